@@ -1,0 +1,67 @@
+//! A daemon's life: configuration, logging, signals and the exit status.
+
+use std::{io::IsTerminal, path::Path, process::ExitCode, time::Duration};
+
+use anyhow::Context;
+use mcp_proto::config::{self, Config};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{Level, info, warn};
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::config::LogLevel;
+
+/// Time for a write that has begun. Nothing else is waited for: a daemon must survive SIGKILL anyway.
+const LAST_WRITES: Duration = Duration::from_secs(1);
+
+/// Loads the configuration and starts logging at the level that it names.
+pub fn configure<C: Config>(path: &Path, level: impl FnOnce(&C) -> LogLevel) -> anyhow::Result<C> {
+    let loaded = config::load::<C>(path)?;
+    let level = match level(&loaded.config) {
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Error => Level::ERROR,
+    };
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_target(false);
+    // Libraries' debug output can hold request headers, and so tokens.
+    let filter = Targets::new().with_target("mcp_", level).with_default(Level::ERROR);
+    tracing_subscriber::registry().with(format).with(filter).try_init()?;
+    for warning in &loaded.warnings {
+        warn!("{warning}");
+    }
+    Ok(loaded.config)
+}
+
+/// Runs `work` until it ends, or until SIGTERM or SIGINT.
+pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    // A second provider can't be linked, so an earlier installation is the same one.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let outcome = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        tokio::select! {
+            outcome = work => return outcome,
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        info!("shutting down");
+        Ok(())
+    });
+    runtime.shutdown_timeout(LAST_WRITES);
+    outcome
+}
+
+pub fn exit(outcome: anyhow::Result<()>) -> ExitCode {
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

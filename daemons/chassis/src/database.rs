@@ -1,0 +1,99 @@
+//! SQLite, in WAL mode, with numbered migrations, off the async threads.
+
+use std::{
+    fs::{File, TryLockError},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use mcp_proto::files;
+use rusqlite::{Connection, Transaction};
+use rusqlite_migration::{M, Migrations};
+
+/// Takes the lock even if its last holder panicked, so that one failed task does not end the others.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone)]
+pub struct Database {
+    connection: Arc<Mutex<Connection>>,
+    _sole_owner: Arc<File>,
+}
+
+fn create_private(path: &Path) -> anyhow::Result<File> {
+    let opened = File::options().create(true).append(true).mode(files::PRIVATE).open(path);
+    opened.with_context(|| format!("cannot open {}", path.display()))
+}
+
+impl Database {
+    /// `migrations` is only ever appended to: a database records how many it has had.
+    pub fn open(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Self> {
+        path.parent().map(files::create_private_dir).transpose()?;
+        let sole_owner = create_private(&path.with_added_extension("lock"))?;
+        match sole_owner.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                bail!("another daemon is using {}; stop it first", path.display())
+            }
+            Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
+        }
+        create_private(path)?;
+        let connection = connect(path, migrations)
+            .with_context(|| format!("cannot open the database {}", path.display()))?;
+        Ok(Self { connection: Arc::new(Mutex::new(connection)), _sole_owner: Arc::new(sole_owner) })
+    }
+
+    /// All of `work` is on disk when this returns, or none of it.
+    pub async fn transact<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Transaction) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let connection = self.connection.clone();
+        let run = move || {
+            let mut connection = lock(&connection);
+            let transaction = connection.transaction()?;
+            let value = work(&transaction)?;
+            transaction.commit()?;
+            Ok(value)
+        };
+        tokio::task::spawn_blocking(run).await?
+    }
+}
+
+fn connect(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Connection> {
+    let mut connection = Connection::open(path)?;
+    connection.busy_timeout(Duration::from_secs(5))?;
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(version as usize <= migrations.len(), "a newer release wrote it; run that release");
+    connection.pragma_update(None, "journal_mode", "WAL")?;
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    connection.pragma_update(None, "foreign_keys", true)?;
+    Migrations::from_iter(migrations.iter().copied().map(M::up)).to_latest(&mut connection)?;
+    Ok(connection)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEPS: [&str; 2] = ["CREATE TABLE a (x)", "CREATE TABLE b (x)"];
+
+    fn refusal(path: &Path, migrations: &[&'static str]) -> String {
+        format!("{:#}", Database::open(path, migrations).err().unwrap())
+    }
+
+    #[test]
+    fn a_database_is_refused_while_in_use_and_when_a_newer_release_wrote_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state.db");
+        let first = Database::open(&path, &STEPS).unwrap();
+        assert!(refusal(&path, &STEPS).contains("another daemon"));
+        drop(first);
+        assert!(refusal(&path, &STEPS[..1]).contains("a newer release"));
+        assert!(Database::open(&path, &STEPS).is_ok());
+    }
+}

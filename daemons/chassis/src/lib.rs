@@ -1,0 +1,10 @@
+//! What every daemon stands on: serving with TLS, authorization, SQLite, logging and shutdown.
+
+pub mod access;
+pub mod config;
+pub mod daemon;
+pub mod database;
+pub mod serve;
+pub mod sockets;
+pub mod stream;
+pub mod token;

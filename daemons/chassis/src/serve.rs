@@ -1,0 +1,107 @@
+//! Serving gRPC to the network: TLS 1.3 only, a token on every call, health and reflection.
+
+use std::{io, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use mcp_proto::{
+    dial::{PING_INTERVAL, PING_TIMEOUT},
+    tls,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Semaphore, mpsc},
+    time::{sleep, timeout},
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{service::Routes, transport::Server};
+use tracing::{info, warn};
+
+use crate::{
+    access::{Guard, Identify},
+    config::ServerSection,
+    sockets,
+};
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const HANDSHAKES_AT_ONCE: usize = 256;
+const LARGEST_HEADERS: u32 = 64 * 1024;
+
+/// A bound port and its certificate. Opening it first makes a bad config fail before any work starts.
+pub struct Port {
+    listener: TcpListener,
+    acceptor: TlsAcceptor,
+}
+
+impl Port {
+    pub fn open(config: &ServerSection) -> anyhow::Result<Self> {
+        let mut tls = rustls::ServerConfig::builder_with_provider(tls::provider())
+            .with_protocol_versions(tls::CONTROL_VERSIONS)?
+            .with_no_client_auth()
+            .with_single_cert(tls::read_certificates(&config.tls_cert)?, tls::read_key(&config.tls_key)?)
+            .with_context(|| {
+                format!("{} is not the key of {}", config.tls_key.display(), config.tls_cert.display())
+            })?;
+        tls.alpn_protocols = vec![b"h2".to_vec()];
+        let listener = sockets::listen_tcp(config.grpc_addr)
+            .with_context(|| format!("cannot listen on {} ([server] grpc_addr)", config.grpc_addr))?;
+        info!(address = %config.grpc_addr, version = mcp_proto::VERSION, "listening");
+        Ok(Self { listener, acceptor: Arc::new(tls).into() })
+    }
+
+    /// `public_service` is the name that health checks may ask about.
+    pub async fn serve(self, routes: Routes, public_service: &str, identify: Identify) -> anyhow::Result<()> {
+        let (reporter, health) = tonic_health::server::health_reporter();
+        reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(mcp_proto::PUBLIC_DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name(public_service)
+                .with_service_name("grpc.health.v1.Health")
+        };
+        let routes = routes
+            .add_service(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
+
+        let (sender, connections) = mpsc::channel(1);
+        let serving = Server::builder()
+            .http2_keepalive_interval(Some(PING_INTERVAL * 10))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
+            .http2_max_header_list_size(LARGEST_HEADERS)
+            .serve_with_incoming(
+                Guard { inner: routes.prepare(), identify },
+                ReceiverStream::new(connections),
+            );
+        tokio::select! {
+            outcome = serving => Ok(outcome?),
+            outcome = self.accept(sender) => outcome,
+        }
+    }
+
+    async fn accept(self, ready: mpsc::Sender<io::Result<TlsStream<TcpStream>>>) -> anyhow::Result<()> {
+        let handshakes = Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE));
+        loop {
+            let permit = handshakes.clone().acquire_owned().await?;
+            let (tcp, peer) = match self.listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Usually out of file descriptors, which passes as connections close.
+                    warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(200)).await;
+                    continue;
+                }
+            };
+            let _ = tcp.set_nodelay(true);
+            let (handshake, ready) = (timeout(HANDSHAKE_LIMIT, self.acceptor.accept(tcp)), ready.clone());
+            tokio::spawn(async move {
+                match handshake.await.map_err(io::Error::from).flatten() {
+                    Ok(stream) => drop(ready.send(Ok(stream)).await),
+                    Err(error) => info!(%peer, %error, "TLS handshake failed"),
+                }
+                drop(permit);
+            });
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Server streams that are fed by a task.
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Response, Status};
+
+/// A slow reader holds up its own producer and nobody else.
+const QUEUE: usize = 4;
+
+pub type Reply<T> = Result<Response<T>, Status>;
+pub type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub struct Feed<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Feed<T> {
+    pub async fn send(&self, item: T) -> Result<(), Status> {
+        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the reader left"))
+    }
+}
+
+/// Runs `produce` until it ends or the reader leaves. Its error ends the stream.
+pub fn stream<T, F>(produce: impl FnOnce(Feed<T>) -> F) -> Stream<T>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<(), Status>> + Send + 'static,
+{
+    let (sender, receiver) = mpsc::channel(QUEUE);
+    let producing = produce(Feed(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            outcome = producing => if let Err(status) = outcome {
+                let _ = sender.send(Err(status)).await;
+            },
+            () = sender.closed() => {}
+        }
+    });
+    ReceiverStream::new(receiver)
+}

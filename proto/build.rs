@@ -1,0 +1,18 @@
+//! Generates the gRPC code with a protobuf compiler written in Rust, so that no `protoc` is needed.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const PUBLIC: [&str; 2] = ["mcp/v1/master.proto", "mcp/v1/agent.proto"];
+const PRIVATE: [&str; 2] = ["mcp/internal/v1/node.proto", "mcp/internal/v1/proxy.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo:rerun-if-changed=mcp");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("public.bin"), protox::compile(PUBLIC, ["."])?.encode_to_vec())?;
+
+    let everything = protox::compile(PUBLIC.iter().chain(&PRIVATE), ["."])?;
+    tonic_prost_build::configure().btree_map(".").build_transport(false).compile_fds(everything)?;
+    Ok(())
+}

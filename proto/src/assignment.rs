@@ -1,0 +1,275 @@
+//! What a node should run of one service, and what each operation makes of that. The master and an
+//! agent that is addressed directly decide by the same function.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tonic::Status;
+
+use crate::{
+    BadValue,
+    internal::apply_request,
+    names::{ComponentName, ServiceName, Target},
+    spec::ServiceSpec,
+    store,
+    text::suggest,
+    v1::{self, OperationKind},
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Assignment {
+    pub service: ServiceName,
+    /// A node never goes back to a lower one.
+    pub generation: u64,
+    pub revision: u64,
+    /// `None`: removed from the node.
+    pub spec: Option<Arc<ServiceSpec>>,
+    pub stopped: BTreeSet<ComponentName>,
+}
+
+/// An assignment that is kept only if the node gets it running.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Trial {
+    pub assignment: Assignment,
+    /// Restarted although they did not change.
+    pub restart: BTreeSet<ComponentName>,
+    /// Their image is looked up again.
+    pub refresh: BTreeSet<ComponentName>,
+    pub pull: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Order {
+    /// Stored at once, and worked towards for as long as it takes.
+    Settled(Assignment),
+    Trial(Trial),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Change {
+    Deploy { spec: Arc<ServiceSpec>, pull: bool },
+    Undeploy,
+    Stop,
+    Start,
+    Restart,
+}
+
+impl Change {
+    pub fn kind(&self) -> OperationKind {
+        match self {
+            Self::Deploy { .. } => OperationKind::Deploy,
+            Self::Undeploy => OperationKind::Undeploy,
+            Self::Stop => OperationKind::Stop,
+            Self::Start => OperationKind::Start,
+            Self::Restart => OperationKind::Restart,
+        }
+    }
+}
+
+impl Order {
+    pub fn assignment(&self) -> &Assignment {
+        match self {
+            Self::Settled(assignment) | Self::Trial(Trial { assignment, .. }) => assignment,
+        }
+    }
+
+    pub fn assignment_mut(&mut self) -> &mut Assignment {
+        match self {
+            Self::Settled(assignment) | Self::Trial(Trial { assignment, .. }) => assignment,
+        }
+    }
+}
+
+/// The components of `spec` that `target` names.
+pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentName>, Status> {
+    let names = || spec.components.iter().map(|component| &component.name);
+    match &target.component {
+        Some(wanted) if spec.component(wanted).is_none() => {
+            let all: Vec<_> = names().map(ComponentName::as_str).collect();
+            let hint = suggest(wanted.as_str(), all.iter().copied(), &format!("it has: {}", all.join(", ")));
+            Err(Status::not_found(format!("{} has no component \"{wanted}\"; {hint}", spec.name)))
+        }
+        _ => Ok(names().filter(|name| target.covers(name)).cloned().collect()),
+    }
+}
+
+impl Assignment {
+    pub fn nothing(service: ServiceName) -> Self {
+        Self { service, generation: 0, revision: 0, spec: None, stopped: BTreeSet::new() }
+    }
+
+    pub fn wants_running(&self, component: &ComponentName) -> bool {
+        !self.stopped.contains(component)
+            && self.spec.as_ref().is_some_and(|spec| spec.component(component).is_some())
+    }
+
+    pub fn spec_digest(&self) -> String {
+        self.spec.as_ref().map(|spec| spec.digest()).unwrap_or_default()
+    }
+
+    /// The order that makes this change. Its generation and revision are left for the caller to raise.
+    pub fn after(&self, change: &Change, target: &Target) -> Result<Order, Status> {
+        let mut next = self.clone();
+        let deployed = || {
+            let spec = self.spec.as_ref().ok_or_else(|| {
+                Status::not_found(format!("{0} is not deployed; run `mcp deploy {0}`", self.service))
+            })?;
+            select(spec, target)
+        };
+        let none = BTreeSet::new;
+        let (started, restart, refresh, pull) = match change {
+            Change::Undeploy if target.component.is_some() => {
+                let message = "undeploy takes a whole service; to drop one component, remove it from the \
+                               definition and deploy";
+                return Err(Status::invalid_argument(message));
+            }
+            Change::Undeploy => return Ok(Order::Settled(Self { spec: None, stopped: none(), ..next })),
+            Change::Stop => {
+                next.stopped.extend(deployed()?);
+                return Ok(Order::Settled(next));
+            }
+            Change::Start => (deployed()?, none(), none(), false),
+            Change::Restart => (deployed()?, deployed()?, none(), false),
+            Change::Deploy { spec, pull } => {
+                let chosen = select(spec, target)?;
+                next.spec = Some(self.merged(spec, target)?);
+                (chosen.clone(), none(), chosen, *pull)
+            }
+        };
+        let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
+        next.stopped = self.stopped.difference(&started).filter(|name| kept(name)).cloned().collect();
+        Ok(Order::Trial(Trial { assignment: next, restart, refresh, pull }))
+    }
+
+    /// What runs now, with only the target taken from `offered`.
+    fn merged(&self, offered: &Arc<ServiceSpec>, target: &Target) -> Result<Arc<ServiceSpec>, Status> {
+        let Some(component) = target.component.as_ref().and_then(|name| offered.component(name)) else {
+            return Ok(offered.clone());
+        };
+        let mut merged = match &self.spec {
+            Some(running) => ServiceSpec::clone(running),
+            None => ServiceSpec { components: Vec::new(), ..ServiceSpec::clone(offered) },
+        };
+        match merged.components.iter_mut().find(|running| running.name == component.name) {
+            Some(running) => *running = component.clone(),
+            None => merged.components.push(component.clone()),
+        }
+        ServiceSpec::try_from(v1::ServiceSpec::from(&merged)).map(Arc::new).map_err(|invalid| {
+            let message =
+                format!("{target} does not fit what is deployed ({invalid}); deploy the whole service");
+            Status::failed_precondition(message)
+        })
+    }
+}
+
+fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
+    texts.iter().map(|text| text.parse()).collect()
+}
+
+fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
+}
+
+impl TryFrom<store::Assignment> for Assignment {
+    type Error = Status;
+
+    fn try_from(wire: store::Assignment) -> Result<Self, Status> {
+        Ok(Self {
+            service: wire.service.parse()?,
+            generation: wire.generation,
+            revision: wire.revision,
+            spec: wire.spec.map(ServiceSpec::try_from).transpose()?.map(Arc::new),
+            stopped: names(&wire.stopped)?,
+        })
+    }
+}
+
+impl From<&Assignment> for store::Assignment {
+    fn from(assignment: &Assignment) -> Self {
+        Self {
+            service: assignment.service.to_string(),
+            generation: assignment.generation,
+            revision: assignment.revision,
+            spec: assignment.spec.as_deref().map(Into::into),
+            stopped: texts(&assignment.stopped),
+        }
+    }
+}
+
+impl TryFrom<store::Trial> for Trial {
+    type Error = Status;
+
+    fn try_from(wire: store::Trial) -> Result<Self, Status> {
+        Ok(Self {
+            assignment: wire.assignment.unwrap_or_default().try_into()?,
+            restart: names(&wire.restart)?,
+            refresh: names(&wire.refresh)?,
+            pull: wire.pull,
+        })
+    }
+}
+
+impl From<&Trial> for store::Trial {
+    fn from(trial: &Trial) -> Self {
+        Self {
+            assignment: Some((&trial.assignment).into()),
+            restart: texts(&trial.restart),
+            refresh: texts(&trial.refresh),
+            pull: trial.pull,
+        }
+    }
+}
+
+impl TryFrom<apply_request::Order> for Order {
+    type Error = Status;
+
+    fn try_from(wire: apply_request::Order) -> Result<Self, Status> {
+        match wire {
+            apply_request::Order::Settled(assignment) => assignment.try_into().map(Self::Settled),
+            apply_request::Order::Trial(trial) => trial.try_into().map(Self::Trial),
+        }
+    }
+}
+
+impl From<&Order> for apply_request::Order {
+    fn from(order: &Order) -> Self {
+        match order {
+            Order::Settled(assignment) => Self::Settled(assignment.into()),
+            Order::Trial(trial) => Self::Trial(trial.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::definition::Definition;
+
+    fn deploy(tag: &str) -> Change {
+        let text = format!(
+            "name = 'wiki'\ncomponents = [{{ name = 'web', image = 'web:{tag}' }}, {{ name = 'db', image = 'db:{tag}' }}]"
+        );
+        Change::Deploy { spec: Arc::new(Definition::parse("x".as_ref(), &text).unwrap().spec), pull: false }
+    }
+
+    fn apply(changes: &[(Change, &str)]) -> Result<Assignment, Status> {
+        changes.iter().try_fold(Assignment::nothing("wiki".parse().unwrap()), |now, (change, target)| {
+            Ok(now.after(change, &target.parse().unwrap())?.assignment().clone())
+        })
+    }
+
+    #[test]
+    fn deploying_one_component_leaves_the_others_as_they_were() {
+        let after =
+            apply(&[(deploy("v1"), "wiki"), (Change::Stop, "wiki"), (deploy("v2"), "wiki/web")]).unwrap();
+        let versions: Vec<_> = after.spec.unwrap().components.iter().map(|part| part.version()).collect();
+        assert_eq!(versions, ["v2", "v1"]);
+        assert_eq!(texts(&after.stopped), ["db"]);
+    }
+
+    #[test]
+    fn an_unknown_component_is_refused_with_the_nearest_name() {
+        let refusal = apply(&[(deploy("v1"), "wiki"), (Change::Stop, "wiki/wbe")]).unwrap_err();
+        assert_eq!(refusal.code(), tonic::Code::NotFound);
+        assert_eq!(refusal.message(), r#"wiki has no component "wbe"; did you mean "web"?"#);
+    }
+}

@@ -1,0 +1,193 @@
+//! Opening an authenticated gRPC connection to a daemon.
+
+use std::{
+    error::Error,
+    fmt, io,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, ensure};
+use hyper_util::rt::TokioIo;
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tonic::{
+    Code, Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Channel, Endpoint},
+};
+
+use crate::{BadValue, files, text};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Together these find a silent link within 8 s, so that the console can say so within 10.
+pub const PING_INTERVAL: Duration = Duration::from_secs(3);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// `host:port`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Address {
+    host: ServerName<'static>,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn host(&self) -> String {
+        self.host.to_str().into_owned()
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host().parse().ok()
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().into(), port: address.port() }
+    }
+}
+
+impl FromStr for Address {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let parse = || {
+            let (host, port) = text.trim().rsplit_once(':')?;
+            let host = host.trim_start_matches('[').trim_end_matches(']');
+            Some(Self { host: host.to_owned().try_into().ok()?, port: port.parse().ok()? })
+        };
+        parse().ok_or_else(|| BadValue(format!("{text:?} is not an address; write it as host:port")))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.ip() {
+            Some(ip) => SocketAddr::new(ip, self.port).fmt(f),
+            None => write!(f, "{}:{}", self.host(), self.port),
+        }
+    }
+}
+
+crate::serde_as_text!(Address);
+
+/// Where to listen: `ip:port`, or `:port` for every interface.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ListenAddress {
+    /// `None`: every interface.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl FromStr for ListenAddress {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let text = text.trim();
+        let parsed = match text.rsplit_once(':') {
+            Some(("", port)) => port.parse().ok().map(|port| (None, port)),
+            Some(("localhost", port)) => port.parse().ok().map(|port| (Some([127, 0, 0, 1].into()), port)),
+            _ => text.parse().ok().map(|address: SocketAddr| (Some(address.ip()), address.port())),
+        };
+        let (ip, port) = parsed.ok_or_else(|| {
+            BadValue(format!(
+                "{text:?} is not an address to listen on; write ip:port, or :port for every interface"
+            ))
+        })?;
+        Ok(Self { ip: ip.filter(|ip: &IpAddr| !ip.is_unspecified()), port })
+    }
+}
+
+impl fmt::Display for ListenAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.ip {
+            Some(ip) => SocketAddr::new(ip, self.port).fmt(f),
+            None => write!(f, ":{}", self.port),
+        }
+    }
+}
+
+crate::serde_as_text!(ListenAddress);
+
+/// Puts a token on every call. It has no printable form.
+#[derive(Clone)]
+pub struct Bearer(Arc<dyn Fn() -> anyhow::Result<String> + Send + Sync>);
+
+impl Bearer {
+    pub fn minted_by(mint: impl Fn() -> anyhow::Result<String> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(mint))
+    }
+
+    pub fn from_file(path: &Path) -> anyhow::Result<Self> {
+        let token = files::read_text(path)?.trim().to_owned();
+        let plausible = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(plausible, "{} should hold a token and nothing else", path.display());
+        Ok(Self::minted_by(move || Ok(token.clone())))
+    }
+}
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let token = (self.0)().map_err(|error| Status::unauthenticated(format!("{error:#}")))?;
+        let mut header = AsciiMetadataValue::try_from(format!("Bearer {token}"))
+            .map_err(|_| Status::unauthenticated("the token is not ASCII"))?;
+        header.set_sensitive(true);
+        request.metadata_mut().insert("authorization", header);
+        Ok(request)
+    }
+}
+
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+/// Connects now, so that success means that the daemon answered and proved its name. The connection
+/// mends itself on later calls.
+pub async fn dial(address: &Address, tls: Arc<ClientConfig>, bearer: Bearer) -> anyhow::Result<Connection> {
+    let (host, port) = (address.host.clone(), address.port);
+    let connector = tower::service_fn(move |_| {
+        let (host, tls) = (host.clone(), TlsConnector::from(tls.clone()));
+        let connect = async move {
+            let tcp = TcpStream::connect((&*host.to_str(), port)).await?;
+            tcp.set_nodelay(true)?;
+            tls.connect(host, tcp).await.map(TokioIo::new)
+        };
+        async move {
+            let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 3 s");
+            tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(silent)?
+        }
+    });
+    // tonic would add TLS of its own to an https URI.
+    let channel = Endpoint::from_shared(format!("http://{address}"))
+        .context("the address does not fit in a URI")?
+        .origin(format!("https://{address}").parse()?)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_with_connector(connector)
+        .await
+        .map_err(|error| anyhow!(root_cause(&error)))?;
+    Ok(InterceptedService::new(channel, bearer))
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| (*error).source());
+    text::chain(causes.last().unwrap_or(error))
+}
+
+/// Whether the call failed in transit, rather than being answered with an error.
+pub fn is_link_failure(status: &Status) -> bool {
+    status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled)
+}
+
+/// A status in words for people.
+pub fn describe(status: &Status) -> String {
+    match status.source() {
+        Some(cause) => format!("the connection failed: {}", root_cause(cause)),
+        None if status.message().is_empty() => status.code().description().to_owned(),
+        None => status.message().to_owned(),
+    }
+}

@@ -1,0 +1,42 @@
+//! The contract between MCP's programs: the wire, the validated values that cross it, how to dial it,
+//! and the conventions for files that clients and daemons share.
+
+pub mod assignment;
+pub mod config;
+pub mod definition;
+pub mod dial;
+pub mod duration;
+pub mod files;
+mod keyword;
+pub mod names;
+pub mod node;
+pub mod pid;
+pub mod spec;
+mod states;
+pub mod text;
+pub mod tls;
+
+pub use keyword::BadValue;
+pub use wire::{internal::v1 as internal, store::v1 as store, v1};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The descriptors of `mcp.v1`, for gRPC reflection.
+pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
+#[allow(clippy::all, clippy::allow_attributes_without_reason, reason = "generated")]
+mod wire {
+    pub mod v1 {
+        tonic::include_proto!("mcp.v1");
+    }
+    pub mod internal {
+        pub mod v1 {
+            tonic::include_proto!("mcp.internal.v1");
+        }
+    }
+    pub mod store {
+        pub mod v1 {
+            tonic::include_proto!("mcp.store.v1");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Image references: `[registry/]repository[:tag][@digest]`.
+
+use std::{fmt, str::FromStr};
+
+use crate::BadValue;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ImageRef {
+    repository: String,
+    tag: Option<String>,
+    digest: Option<String>,
+}
+
+impl ImageRef {
+    /// With its registry, if one was written.
+    pub fn repository(&self) -> &str {
+        &self.repository
+    }
+
+    /// What to pull: the digest, else the tag.
+    pub fn selector(&self) -> &str {
+        self.digest.as_deref().or(self.tag.as_deref()).unwrap_or("latest")
+    }
+
+    /// What to show: the tag, else the start of the digest.
+    pub fn version(&self) -> &str {
+        let short = || self.digest.as_deref()?.split_once(':')?.1.get(..12);
+        self.tag.as_deref().or_else(short).unwrap_or("latest")
+    }
+}
+
+fn is_word(text: &str, letter: fn(&u8) -> bool, punctuation: &[u8]) -> bool {
+    let plain = |byte: &u8| letter(byte) || byte.is_ascii_digit();
+    text.as_bytes().first().is_some_and(|first| plain(first) || *first == b'_' || *first == b'[')
+        && text.bytes().all(|byte| plain(&byte) || punctuation.contains(&byte))
+}
+
+impl FromStr for ImageRef {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let bad = |why: &str| Err(BadValue(format!("{text:?} is not a valid image; {why}")));
+        let whole = text.trim();
+        if whole.contains("://") {
+            return bad("leave out the scheme, as in \"registry.example.net/wiki:v1\"");
+        }
+        let (named, digest) = whole.split_once('@').map_or((whole, None), |(name, hash)| (name, Some(hash)));
+        let (repository, tag) = match named.rsplit_once(':') {
+            Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag)),
+            _ => (named, None),
+        };
+        let path = match repository.split_once('/') {
+            Some((registry, path))
+                if registry.contains(['.', ':']) && is_word(registry, u8::is_ascii_alphabetic, b".-:[]") =>
+            {
+                path
+            }
+            _ => repository,
+        };
+        if repository.len() > 255
+            || !path.split('/').all(|part| is_word(part, u8::is_ascii_lowercase, b"._-"))
+        {
+            return bad("its name may hold lower-case letters, digits and . _ - /");
+        }
+        if tag.is_some_and(|tag| tag.len() > 128 || !is_word(tag, u8::is_ascii_alphabetic, b"._-")) {
+            return bad("its tag may hold up to 128 letters, digits and . _ -");
+        }
+        let is_hash = |hex: &str| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if digest.is_some_and(|digest| !digest.strip_prefix("sha256:").is_some_and(is_hash)) {
+            return bad("a digest is sha256: and 64 hexadecimal digits");
+        }
+        Ok(Self { repository: repository.into(), tag: tag.map(Into::into), digest: digest.map(Into::into) })
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.repository)?;
+        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))?;
+        self.digest.iter().try_for_each(|digest| write!(f, "@{digest}"))
+    }
+}
+
+crate::serde_as_text!(ImageRef);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registry_port_is_not_a_tag() {
+        let pinned = format!("wiki@sha256:{}", "ab".repeat(32));
+        for (text, version) in [
+            ("registry.example.net:8443/wiki:v1.4.0", "v1.4.0"),
+            ("registry.example.net:8443/wiki", "latest"),
+            ("nginx:1.27-alpine", "1.27-alpine"),
+            (&pinned, "abababababab"),
+        ] {
+            let image: ImageRef = text.parse().unwrap();
+            assert_eq!((image.version(), image.to_string().as_str()), (version, text));
+        }
+    }
+
+    #[test]
+    fn a_reference_cannot_escape_a_url_path() {
+        for bad in ["", "../x", "a/../b", "a b", "a?x=1", "a#b", "Wiki", "a:", "a@b", "https://r.net/a"] {
+            assert!(bad.parse::<ImageRef>().is_err(), "{bad}");
+        }
+    }
+}

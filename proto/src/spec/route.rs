@@ -1,0 +1,87 @@
+//! Routes: how a node's proxy reaches a component.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::ComponentSpec;
+use crate::{
+    names::{Hostname, or_empty},
+    v1,
+};
+
+crate::keywords! {
+    pub enum RouteMode as "route mode" {
+        /// TLS passes through to the component, chosen by SNI.
+        L4 = "l4",
+        /// The proxy terminates TLS and forwards HTTP.
+        L7 = "l7",
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Route {
+    pub name: Option<String>,
+    /// The proxy's listener.
+    pub port: u16,
+    pub mode: RouteMode,
+    /// `None`: the service's name in the zone. A public route always has one.
+    pub hostname: Option<Hostname>,
+    pub public: bool,
+    pub container_port: Option<u16>,
+    pub backend_tls: bool,
+}
+
+/// A port on which a component takes routed traffic. Several routes may share one.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Backend {
+    /// `None`: the agent picks the port and tells the component.
+    pub container_port: Option<u16>,
+    /// The variables that carry a picked port.
+    pub variables: Vec<String>,
+}
+
+impl Route {
+    /// Equal for routes of one component that share a backend. Agents store it.
+    pub fn backend_key(&self) -> String {
+        match self.container_port {
+            Some(port) => format!("container/{port}"),
+            None => format!("{}/{}", self.mode, self.port),
+        }
+    }
+
+    pub(super) fn variable(&self) -> Option<String> {
+        Some(format!("PORT_{}", self.name.as_ref()?.to_ascii_uppercase().replace('-', "_")))
+    }
+}
+
+impl ComponentSpec {
+    /// By [`Route::backend_key`].
+    pub fn backends(&self) -> BTreeMap<String, Backend> {
+        let mut backends = BTreeMap::<String, Backend>::new();
+        for route in &self.routes {
+            let backend = backends.entry(route.backend_key()).or_default();
+            backend.container_port = route.container_port;
+            backend.variables.extend(route.variable().filter(|_| route.container_port.is_none()));
+        }
+        let mut picked = backends.values_mut().filter(|backend| backend.container_port.is_none());
+        if let (Some(only), None) = (picked.next(), picked.next()) {
+            only.variables.push("PORT".into());
+        }
+        backends
+    }
+}
+
+impl From<&Route> for v1::RouteSpec {
+    fn from(route: &Route) -> Self {
+        Self {
+            name: or_empty(route.name.as_ref()),
+            port: route.port.into(),
+            mode: route.mode.to_string(),
+            hostname: or_empty(route.hostname.as_ref()),
+            public: route.public,
+            container_port: route.container_port.unwrap_or_default().into(),
+            backend_tls: route.backend_tls,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Volumes: `host_path:container_path[:options]`.
+
+use std::{
+    fmt,
+    path::{Component, Path, PathBuf},
+    str::FromStr,
+};
+
+use crate::BadValue;
+
+/// `z` and `Z` ask the engine to relabel the folder for SELinux.
+const OPTIONS: [&str; 4] = ["ro", "rw", "z", "Z"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Volume {
+    /// If relative, it is inside the service's data folder. It has no `..` in it.
+    pub host: PathBuf,
+    pub container: PathBuf,
+    pub options: Vec<String>,
+}
+
+impl FromStr for Volume {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let bad = |why: &str| Err(BadValue(format!("{text:?} is not a valid volume; {why}")));
+        let (host, container, options) = match text.trim().split(':').collect::<Vec<_>>()[..] {
+            [host, container] if !host.is_empty() => (host, container, Vec::new()),
+            [host, container, options] if !host.is_empty() => (host, container, options.split(',').collect()),
+            _ => return bad("write host_path:container_path, as in \"./data:/data\""),
+        };
+        if text.contains(char::is_control) {
+            return bad("it holds a control character");
+        }
+        if host.starts_with('~') {
+            return bad("~ means nothing on a node, so write the whole path, or one inside the data folder");
+        }
+        if Path::new(host).components().any(|part| part == Component::ParentDir) {
+            return bad("write the host path without \"..\"");
+        }
+        if !container.starts_with('/') {
+            return bad("the container path must start with /");
+        }
+        if !options.iter().all(|option| OPTIONS.contains(option)) {
+            return bad(&format!("its options are: {}", OPTIONS.join(", ")));
+        }
+        let options = options.into_iter().map(Into::into).collect();
+        Ok(Self { host: host.into(), container: container.into(), options })
+    }
+}
+
+impl fmt::Display for Volume {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host.display(), self.container.display())?;
+        if self.options.is_empty() { Ok(()) } else { write!(f, ":{}", self.options.join(",")) }
+    }
+}
+
+crate::serde_as_text!(Volume);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn volumes_read_back_what_they_print() {
+        for text in ["/srv/wiki:/srv/wiki", "./db:/data:ro", "db:/data:ro,Z"] {
+            assert_eq!(text.parse::<Volume>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_volume_cannot_climb_out_of_its_folder() {
+        for bad in
+            ["../other:/data", "/srv/../etc:/data", "~/x:/data", "/data", ":/data", "a:data", "a:/b:rx"]
+        {
+            assert!(bad.parse::<Volume>().is_err(), "{bad}");
+        }
+    }
+}
