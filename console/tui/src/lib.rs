@@ -1,1 +1,1 @@
-
+pub fn main() -> std::process::ExitCode { std::process::ExitCode::FAILURE }
