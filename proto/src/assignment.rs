@@ -30,11 +30,22 @@ pub struct Assignment {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Trial {
     pub assignment: Assignment,
-    /// Restarted although they did not change.
-    pub restart: BTreeSet<ComponentName>,
-    /// Their image is looked up again.
-    pub refresh: BTreeSet<ComponentName>,
-    pub pull: bool,
+    /// The components that must come up.
+    pub targets: BTreeSet<ComponentName>,
+    pub mode: TrialMode,
+}
+
+crate::keywords! {
+    /// What becomes of a target that is running already and whose spec did not change.
+    pub enum TrialMode as "trial mode" {
+        /// It is left alone.
+        Start = "start",
+        Restart = "restart",
+        /// It is replaced if its tag now names another image on the node, unless it has volumes.
+        Deploy = "deploy",
+        /// Its image is pulled, and it is replaced if that is another.
+        Pull = "pull",
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -115,29 +126,30 @@ impl Assignment {
             })?;
             select(spec, target)
         };
-        let none = BTreeSet::new;
-        let (started, restart, refresh, pull) = match change {
+        let (targets, mode) = match change {
             Change::Undeploy if target.component.is_some() => {
                 let message = "undeploy takes a whole service; to drop one component, remove it from the \
                                definition and deploy";
                 return Err(Status::invalid_argument(message));
             }
-            Change::Undeploy => return Ok(Order::Settled(Self { spec: None, stopped: none(), ..next })),
+            Change::Undeploy => {
+                return Ok(Order::Settled(Self { spec: None, stopped: BTreeSet::new(), ..next }));
+            }
             Change::Stop => {
                 next.stopped.extend(deployed()?);
                 return Ok(Order::Settled(next));
             }
-            Change::Start => (deployed()?, none(), none(), false),
-            Change::Restart => (deployed()?, deployed()?, none(), false),
+            Change::Start => (deployed()?, TrialMode::Start),
+            Change::Restart => (deployed()?, TrialMode::Restart),
             Change::Deploy { spec, pull } => {
                 let chosen = select(spec, target)?;
                 next.spec = Some(self.merged(spec, target)?);
-                (chosen.clone(), none(), chosen, *pull)
+                (chosen, if *pull { TrialMode::Pull } else { TrialMode::Deploy })
             }
         };
         let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
-        next.stopped = self.stopped.difference(&started).filter(|name| kept(name)).cloned().collect();
-        Ok(Order::Trial(Trial { assignment: next, restart, refresh, pull }))
+        next.stopped = self.stopped.difference(&targets).filter(|name| kept(name)).cloned().collect();
+        Ok(Order::Trial(Trial { assignment: next, targets, mode }))
     }
 
     /// What runs now, with only the target taken from `offered`.
@@ -201,9 +213,8 @@ impl TryFrom<store::Trial> for Trial {
     fn try_from(wire: store::Trial) -> Result<Self, Status> {
         Ok(Self {
             assignment: wire.assignment.unwrap_or_default().try_into()?,
-            restart: names(&wire.restart)?,
-            refresh: names(&wire.refresh)?,
-            pull: wire.pull,
+            targets: names(&wire.targets)?,
+            mode: wire.mode.parse()?,
         })
     }
 }
@@ -212,9 +223,8 @@ impl From<&Trial> for store::Trial {
     fn from(trial: &Trial) -> Self {
         Self {
             assignment: Some((&trial.assignment).into()),
-            restart: texts(&trial.restart),
-            refresh: texts(&trial.refresh),
-            pull: trial.pull,
+            targets: texts(&trial.targets),
+            mode: trial.mode.to_string(),
         }
     }
 }

@@ -18,3 +18,13 @@ crate::keywords! {
         Unhealthy = "unhealthy",
     }
 }
+
+crate::keywords! {
+    pub enum CertificateSource as "certificate source" {
+        /// The fleet's own authority, which browsers don't trust.
+        BuiltIn = "built-in",
+        Acme = "acme",
+        /// Put on the node by the operator, who also renews it.
+        File = "file",
+    }
+}

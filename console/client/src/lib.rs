@@ -1,1 +1,17 @@
+//! What an operator can do. Each action is written once, here, for both `mcp` and `mcp-console`.
 
+pub mod actions;
+pub mod ansi;
+mod client;
+pub mod config;
+pub mod exec;
+pub mod fleet;
+pub mod folder;
+pub mod format;
+pub mod local;
+pub mod logs;
+pub mod routes;
+mod watch;
+
+pub use client::{Client, Error, Result};
+pub use watch::{EventWatch, FleetWatch};

@@ -1,1 +1,76 @@
+//! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
+mod config;
+mod host;
+mod launch;
+mod local;
+mod logs;
+mod machine;
+mod mounts;
+mod node;
+mod registry;
+mod rpc;
+pub mod runtime;
+mod service;
+mod uplink;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use mcp_chassis::{daemon, serve::Port};
+
+use crate::{config::AgentConfig, node::Node};
+
+/// Runs the services of one node of an MCP fleet.
+#[derive(Parser)]
+#[command(name = "mcp-agent", version)]
+struct Arguments {
+    /// The configuration file
+    #[arg(short, long, global = true, value_name = "FILE", default_value = "/etc/mcp/mcp-agent.toml")]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    Server,
+    /// Print the version
+    Version,
+    #[command(hide = true)]
+    Supervise { folder: PathBuf },
+    #[command(hide = true, subcommand)]
+    Local(local::Chore),
+    #[command(hide = true)]
+    Example { program: local::Example },
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { config, command } = Arguments::parse();
+    daemon::exit(match command {
+        Command::Server => daemon::run(serve(&config)),
+        Command::Version => {
+            println!("mcp-agent {}", mcp_proto::VERSION);
+            Ok(())
+        }
+        Command::Supervise { folder } => runtime::process::supervise(&folder),
+        Command::Local(chore) => daemon::run(chore.run(&config)),
+        Command::Example { program } => daemon::run(program.run()),
+    })
+}
+
+async fn serve(config: &Path) -> anyhow::Result<()> {
+    let config = AgentConfig::load(config)?;
+    let port = Port::open(&config.server)?;
+    let node = Node::open(config).await?;
+    let uplink = uplink::Uplink::new(node.clone())?;
+    tokio::select! {
+        outcome = rpc::serve(port, node.clone()) => outcome,
+        never = node.keep() => match never {},
+        never = uplink.run() => match never {},
+    }
+}

@@ -1,0 +1,136 @@
+//! `ps` and `node list`.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use mcp_client::{
+    Client,
+    fleet::{Component, Fleet, Node, Placement, Service},
+    format::{percent, span},
+};
+use mcp_proto::node::NodeStatus;
+use serde_json::{Value, json};
+
+use crate::{
+    arguments::Format,
+    output::{self, or_dash},
+};
+
+pub fn warn_of_nodes(fleet: &Fleet) {
+    for Node { name, status, problem, .. } in fleet.nodes.values().filter(|node| !node.problem.is_empty()) {
+        let state = if *status == NodeStatus::Healthy { "degraded" } else { "unreachable" };
+        output::note(format_args!("warning: {name} is {state}: {problem}"));
+    }
+}
+
+struct Row<'a> {
+    service: &'a Service,
+    placement: &'a Placement,
+    component: &'a Component,
+}
+
+impl Row<'_> {
+    /// What a silent node said last is not its state.
+    fn state(&self) -> String {
+        if self.placement.stale { "unreachable".into() } else { self.component.state.to_string() }
+    }
+
+    fn started_at(&self) -> Option<Timestamp> {
+        self.component.started_at.filter(|_| !self.placement.stale)
+    }
+}
+
+pub async fn ps(client: &Client, format: Format) -> Result<()> {
+    let fleet = client.fleet().await?;
+    warn_of_nodes(&fleet);
+    let placements =
+        fleet.services.values().flat_map(|service| service.placements.iter().map(move |it| (service, it)));
+    let rows = placements.flat_map(|(service, placement)| {
+        placement.components.iter().map(move |component| Row { service, placement, component })
+    });
+    if format.json {
+        let object = |row: Row| {
+            json!({
+                "service": row.service.name,
+                "component": row.component.name,
+                "node": row.placement.node,
+                "state": row.state(),
+                "version": row.component.version,
+                "started_at": row.started_at(),
+                "restarts": row.component.restarts,
+                "detail": row.component.detail,
+                "comment": row.service.comment,
+            })
+        };
+        return Ok(output::json(&rows.map(object).collect::<Value>())?);
+    }
+    let now = fleet.master_time(Timestamp::now());
+    let cells = |row: Row| {
+        let notes = [&row.component.detail, &row.service.comment].into_iter().filter(|note| !note.is_empty());
+        [
+            row.service.name.to_string(),
+            row.component.name.to_string(),
+            row.placement.node.to_string(),
+            row.state(),
+            or_dash(Some(&row.component.version)),
+            or_dash(row.started_at().map(|since| span(since, now))),
+            notes.cloned().collect::<Vec<_>>().join("; "),
+        ]
+    };
+    Ok(output::table(
+        ["SERVICE", "COMPONENT", "NODE", "STATE", "VERSION", "UPTIME", "COMMENT"],
+        rows.map(cells),
+    )?)
+}
+
+pub async fn nodes(client: &Client, format: Format) -> Result<()> {
+    let fleet = client.fleet().await?;
+    warn_of_nodes(&fleet);
+    if format.json {
+        let object = |node: &Node| {
+            json!({
+                "name": node.name,
+                "role": node.role,
+                "status": node.status,
+                "address": node.address,
+                "arch": node.arch,
+                "containers": node.containers,
+                "services": node.services,
+                "last_heartbeat": node.last_heartbeat,
+                "version": node.version,
+            })
+        };
+        return Ok(output::json(&fleet.nodes.values().map(object).collect::<Value>())?);
+    }
+    let now = fleet.master_time(Timestamp::now());
+    let cells = |node: &Node| {
+        let figure =
+            |share: Option<f64>| or_dash(share.filter(|_| node.status == NodeStatus::Healthy).map(percent));
+        [
+            node.name.to_string(),
+            node.role.to_string(),
+            node.status.to_string(),
+            node.address.clone(),
+            or_dash(node.last_heartbeat.map(|beat| format!("{} ago", span(beat, now)))),
+            figure(node.cpu_used()),
+            figure(node.memory_used()),
+            figure(node.disk_used()),
+            node.services.to_string(),
+            node.containers.to_string(),
+            or_dash(Some(&node.version)),
+        ]
+    };
+    let header = [
+        "NAME",
+        "ROLE",
+        "STATUS",
+        "ADDRESS",
+        "HEARTBEAT",
+        "CPU",
+        "MEM",
+        "DISK",
+        "SERVICES",
+        "CONTAINERS",
+        "VERSION",
+    ];
+    Ok(output::table(header, fleet.nodes.values().map(cells))?)
+}

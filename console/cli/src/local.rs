@@ -1,0 +1,44 @@
+//! `local up` and `local down`.
+
+use anyhow::Result;
+use mcp_client::{
+    Client,
+    config::OperatorConfig,
+    local::{LocalFleet, UpOptions},
+    routes::shell_word,
+};
+
+use crate::{arguments::LocalCommand, output};
+
+pub async fn run(command: LocalCommand) -> Result<()> {
+    match command {
+        LocalCommand::Up { dir, runtime, no_examples, format } => {
+            let local = LocalFleet::at(dir.as_deref())?;
+            let summary = local.up(UpOptions { runtime, no_examples }, &|news| output::note(news)).await?;
+            if format.json {
+                return Ok(output::json(&summary)?);
+            }
+            output::line(format_args!("The local fleet is up, in {}", local.dir.display()))?;
+            if OperatorConfig::locate(None).ok().flatten().as_ref() != Some(&summary.config) {
+                output::line(format_args!(
+                    "  use it:   export MCP_CONFIG={}",
+                    shell_word(&summary.config.to_string_lossy())
+                ))?;
+            }
+            output::line("  watch it: mcp-console")?;
+            let client = Client::new(OperatorConfig::load(&summary.config)?.config);
+            if let Some(route) = client.fleet().await?.public_routes().first() {
+                output::line(format_args!("  open it:  {}", route.curl_command(client.config())))?;
+            }
+        }
+        LocalCommand::Down { dir } => {
+            let local = LocalFleet::at(dir.as_deref())?;
+            local.down().await?;
+            output::line(format_args!(
+                "The local fleet is down. Its state is kept in {}",
+                local.dir.display()
+            ))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! `logs`.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use anyhow::Result;
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use mcp_client::{
+    Client, ansi,
+    logs::{Line, LogItem, LogQuery},
+};
+use mcp_proto::{duration::Period, names::Target, v1::LogSource};
+
+use crate::output;
+
+/// More than a node keeps of a whole log, so no line is cut, and yet a bound.
+const LONGEST_LINE: usize = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct LogsArguments {
+    #[arg(value_name = "SERVICE[/COMPONENT]")]
+    target: Target,
+    /// Go on printing, across restarts and redeploys
+    #[arg(short, long)]
+    follow: bool,
+    /// Begin with only the last N lines
+    #[arg(short = 'n', long, value_name = "N")]
+    tail: Option<u32>,
+    /// Begin at a time (2026-03-01T12:00:00Z) or so long ago (10m)
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    since: Option<Timestamp>,
+    /// Put the time before each line
+    #[arg(short, long)]
+    timestamps: bool,
+}
+
+fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = || Timestamp::now().checked_sub(text.parse::<Period>().ok()?.0).ok();
+    let local =
+        || Some(text.parse::<DateTime>().ok()?.to_zoned_datetime(TimeZone::system()).ok()?.timestamp());
+    text.parse()
+        .ok()
+        .or_else(ago)
+        .or_else(local)
+        .ok_or("write a time like 2026-03-01T12:00:00Z, or an age like 10m")
+}
+
+struct Printer {
+    timestamps: bool,
+    /// Of the column of component names. Zero: there is none.
+    name_width: usize,
+    is_terminal: bool,
+}
+
+impl Printer {
+    fn print(&self, out: &mut impl Write, line: &Line) -> io::Result<()> {
+        if line.source == LogSource::Marker {
+            out.flush()?;
+            let text = format!("{} {}", line.component, String::from_utf8_lossy(&line.text));
+            output::note(format_args!("--- {}", text.trim_start()));
+            return Ok(());
+        }
+        if self.timestamps {
+            write!(out, "{:.3} ", line.time)?;
+        }
+        if self.name_width > 0 {
+            write!(out, "{:1$} | ", line.component, self.name_width)?;
+        }
+        if self.is_terminal {
+            let safe = ansi::with_colours(&line.text);
+            return writeln!(out, "{safe}{}", if safe.contains('\x1b') { "\x1b[0m" } else { "" });
+        }
+        out.write_all(&line.text)?;
+        out.write_all(b"\n")
+    }
+}
+
+pub async fn run(client: &Client, arguments: LogsArguments) -> Result<()> {
+    let LogsArguments { target, follow, tail, since, timestamps } = arguments;
+    let fleet = client.fleet().await?;
+    let components = fleet.services.get(&target.service).into_iter().flat_map(|service| service.components());
+    let widths: Vec<_> =
+        components.filter(|it| target.covers(&it.name)).map(|it| it.name.as_str().len()).collect();
+    let name_width = widths.iter().copied().max().filter(|_| widths.len() > 1).unwrap_or(0);
+    let printer = Printer { timestamps, name_width, is_terminal: io::stdout().is_terminal() };
+
+    let mut reader =
+        client.logs(&LogQuery { target, follow, tail, since, longest_line: LONGEST_LINE }).await?;
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    while let Some(item) = reader.next().await? {
+        let LogItem::Lines(lines) = item else { continue };
+        lines.iter().try_for_each(|line| printer.print(&mut out, line))?;
+        out.flush()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! The operator's configuration, `mcp.toml`.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use directories::ProjectDirs;
+use mcp_proto::{
+    config::{self, Config, Loaded},
+    dial::Address,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::local::LocalFleet;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OperatorConfig {
+    pub master: MasterSection,
+    pub auth: AuthSection,
+    pub services: ServicesSection,
+    pub mcias: MciasSection,
+    pub console: ConsoleSection,
+    /// Where it was read from.
+    #[serde(skip)]
+    pub file: PathBuf,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MasterSection {
+    pub address: Option<Address>,
+    pub ca_cert: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AuthSection {
+    pub token_path: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServicesSection {
+    pub dir: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MciasSection {
+    pub ca_cert: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConsoleSection {
+    /// What the header calls this fleet.
+    pub title: Option<String>,
+    pub theme: Option<String>,
+    pub mouse: Option<bool>,
+    /// From an action's name to the keys that take the place of its own.
+    pub keys: BTreeMap<String, Keys>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a key such as \"ctrl-d\", or a list of keys")]
+pub enum Keys {
+    One(String),
+    Several(Vec<String>),
+}
+
+impl Config for OperatorConfig {
+    fn paths(&mut self) -> Vec<&mut PathBuf> {
+        let Self { master, auth, services, mcias, .. } = self;
+        [&mut master.ca_cert, &mut auth.token_path, &mut services.dir, &mut mcias.ca_cert]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+}
+
+/// The user's folders for configuration and state.
+pub fn user_folders() -> anyhow::Result<ProjectDirs> {
+    ProjectDirs::from("", "", "mcp").context("cannot find the home folder; set $HOME")
+}
+
+/// Where logs and the default local fleet are kept.
+pub fn state_folder() -> anyhow::Result<PathBuf> {
+    let folders = user_folders()?;
+    Ok(folders.state_dir().unwrap_or(folders.data_local_dir()).to_owned())
+}
+
+pub fn default_file() -> anyhow::Result<PathBuf> {
+    Ok(user_folders()?.config_dir().join("mcp.toml"))
+}
+
+impl OperatorConfig {
+    /// The file that was named, else the user's own, else the default local fleet's if that is running.
+    pub fn locate(named: Option<&Path>) -> anyhow::Result<Option<PathBuf>> {
+        if let Some(named) = named {
+            return Ok(Some(named.to_owned()));
+        }
+        let (own, local) = (default_file()?, LocalFleet::at(None)?);
+        Ok(if own.exists() { Some(own) } else { local.is_running().then(|| local.config_file()) })
+    }
+
+    pub fn load(file: &Path) -> anyhow::Result<Loaded<Self>> {
+        let mut loaded = config::load::<Self>(file)?;
+        loaded.config.file = std::path::absolute(file)?;
+        Ok(loaded)
+    }
+
+    pub fn find(named: Option<&Path>) -> anyhow::Result<Loaded<Self>> {
+        match Self::locate(named)? {
+            Some(file) => Self::load(&file),
+            None => bail!(
+                "there is no fleet to talk to; run `mcp local up` to start one here, or write {}",
+                default_file()?.display()
+            ),
+        }
+    }
+
+    /// `None`: the system's roots.
+    pub fn ca_cert(&self) -> Option<&Path> {
+        self.master.ca_cert.as_deref().or(self.mcias.ca_cert.as_deref())
+    }
+
+    pub fn token_path(&self) -> PathBuf {
+        self.auth.token_path.clone().unwrap_or_else(|| self.file.with_file_name("token"))
+    }
+
+    pub fn services_dir(&self) -> PathBuf {
+        self.services.dir.clone().unwrap_or_else(|| self.file.with_file_name("services"))
+    }
+}

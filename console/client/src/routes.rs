@@ -1,0 +1,111 @@
+//! Routes and their certificates.
+
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use mcp_proto::{
+    names::{Hostname, NodeName, ServiceName},
+    node::CertificateSource,
+    spec::RouteMode,
+    v1::{self, Diagnosis, Hop, Outcome},
+};
+
+use crate::config::OperatorConfig;
+
+/// A name that a node's proxy should answer to.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Route {
+    pub hostname: Hostname,
+    pub node: NodeName,
+    /// `None`: added by hand.
+    pub service: Option<ServiceName>,
+    /// On an edge's public listener.
+    pub public: bool,
+    /// Where its listener is reached from the overlay.
+    pub address: Option<SocketAddr>,
+    pub mode: RouteMode,
+    pub backends: Vec<String>,
+    /// The one being served.
+    pub certificate: Option<Certificate>,
+    pub source: CertificateSource,
+    /// Why it is not being served as it should be.
+    pub error: String,
+    pub renewal_error: String,
+    /// The node is out of reach, and this is what it said last.
+    pub stale: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Certificate {
+    /// In decimal.
+    pub serial: String,
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+    /// The subjects, the leaf's first.
+    pub chain: Vec<String>,
+    /// Of the last in the chain.
+    pub issuer: String,
+}
+
+impl Route {
+    pub(crate) fn from_wire(wire: v1::RouteView, node: &NodeName, stale: bool) -> Option<Self> {
+        let certificate = wire.certificate.and_then(|wire| {
+            let (not_before, not_after) = (wire.not_before.parse().ok()?, wire.not_after.parse().ok()?);
+            Some(Certificate {
+                serial: wire.serial,
+                not_before,
+                not_after,
+                chain: wire.chain,
+                issuer: wire.issuer,
+            })
+        });
+        Some(Self {
+            hostname: wire.hostname.parse().ok()?,
+            node: node.clone(),
+            service: wire.service.parse().ok(),
+            public: wire.public,
+            address: wire.address.parse().ok(),
+            mode: wire.mode.parse().unwrap_or_default(),
+            backends: wire.backends,
+            certificate,
+            source: wire.certificate_source.parse().unwrap_or_default(),
+            error: wire.error,
+            renewal_error: wire.renewal_error,
+            stale,
+        })
+    }
+
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.certificate.as_ref().map(|certificate| certificate.not_after)
+    }
+
+    pub fn url(&self) -> String {
+        match self.address.map(|address| address.port()) {
+            None | Some(443) => format!("https://{}/", self.hostname),
+            Some(port) => format!("https://{}:{port}/", self.hostname),
+        }
+    }
+
+    /// A command that fetches it even if its name is not in DNS and its authority is the fleet's own.
+    pub fn curl_command(&self, config: &OperatorConfig) -> String {
+        let mut command = String::from("curl");
+        if let Some(root) = config.ca_cert().filter(|_| self.source == CertificateSource::BuiltIn) {
+            command += &format!(" --cacert {}", shell_word(&root.to_string_lossy()));
+        }
+        if let Some(address) = self.address {
+            command += &format!(" --connect-to {}", shell_word(&format!("::{address}")));
+        }
+        format!("{command} {}", self.url())
+    }
+}
+
+pub fn shell_word(text: &str) -> String {
+    if text.chars().all(|character| character.is_ascii_alphanumeric() || "/._:-".contains(character)) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+pub fn first_broken(diagnosis: &Diagnosis) -> Option<&Hop> {
+    diagnosis.paths.iter().flat_map(|path| &path.hops).find(|hop| hop.outcome() == Outcome::Failed)
+}

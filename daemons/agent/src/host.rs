@@ -1,0 +1,90 @@
+//! What all of a node's services share: its configuration, registry, runtimes and ports.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{Ipv4Addr, TcpListener},
+    ops::RangeInclusive,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Context;
+use mcp_chassis::database::lock;
+use mcp_proto::{names::ServiceName, spec::RuntimeKind};
+use tokio::sync::broadcast;
+
+use crate::{
+    config::AgentConfig,
+    registry::Registry,
+    runtime::{Owner, Runtime, engine::Engine, process::Processes},
+};
+
+/// Ends where Linux begins to pick ports for outgoing connections.
+const ROUTE_PORTS: RangeInclusive<u16> = 10_000..=32_767;
+
+/// Routed ports are bound here, so that only this node's proxy reaches them.
+pub const BACKEND_IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
+
+pub struct Host {
+    pub config: AgentConfig,
+    pub registry: Registry,
+    pub owner: Owner,
+    pub runtimes: BTreeMap<RuntimeKind, Arc<dyn Runtime>>,
+    /// Names each service whose report has changed.
+    pub reported: broadcast::Sender<ServiceName>,
+    ports: Mutex<BTreeMap<ServiceName, BTreeSet<u32>>>,
+}
+
+impl Host {
+    pub fn open(config: AgentConfig) -> anyhow::Result<Self> {
+        let registry = Registry::open(&config.database.path)?;
+        let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
+        let mut runtimes = BTreeMap::<_, Arc<dyn Runtime>>::new();
+        if config.allows(RuntimeKind::Container) {
+            let engine = Engine::new(config.agent.engine_socket.clone(), owner.clone());
+            runtimes.insert(RuntimeKind::Container, Arc::new(engine));
+        }
+        if config.allows(RuntimeKind::Process) {
+            // Still this program after an upgrade has replaced its file.
+            let processes = Processes::new(config.database.beside("processes"), "/proc/self/exe".into());
+            runtimes.insert(RuntimeKind::Process, Arc::new(processes));
+        }
+        Ok(Self {
+            config,
+            registry,
+            owner,
+            runtimes,
+            reported: broadcast::channel(1024).0,
+            ports: Mutex::default(),
+        })
+    }
+
+    pub fn runtime(&self, kind: RuntimeKind) -> anyhow::Result<&Arc<dyn Runtime>> {
+        self.runtimes.get(&kind).with_context(|| format!("{} {}", self.owner.node, not_allowed(kind)))
+    }
+
+    /// A port that nothing listens on and no service here has been given.
+    pub fn pick_port(&self, service: &ServiceName) -> anyhow::Result<u32> {
+        let mut given = lock(&self.ports);
+        let start = fastrand::u16(ROUTE_PORTS);
+        let port = (start..=*ROUTE_PORTS.end())
+            .chain(*ROUTE_PORTS.start()..start)
+            .map(u32::from)
+            .find(|port| !given.values().any(|ports| ports.contains(port)) && is_free(*port))
+            .context("no port from 10000 to 32767 is free for a route")?;
+        given.entry(service.clone()).or_default().insert(port);
+        Ok(port)
+    }
+
+    /// Keeps these for the service, and frees any other that it was given.
+    pub fn keep_ports(&self, service: &ServiceName, ports: impl Iterator<Item = u32>) {
+        lock(&self.ports).insert(service.clone(), ports.collect());
+    }
+}
+
+pub fn is_free(port: u32) -> bool {
+    u16::try_from(port).is_ok_and(|port| TcpListener::bind((BACKEND_IP, port)).is_ok())
+}
+
+pub fn not_allowed(kind: RuntimeKind) -> String {
+    format!("does not allow the {kind} runtime (add \"{kind}\" to its [agent] runtimes)")
+}

@@ -1,0 +1,51 @@
+//! The machine's own figures.
+
+use std::{path::PathBuf, sync::Mutex};
+
+use mcp_chassis::database::lock;
+use mcp_proto::v1::NodeResources;
+use sysinfo::System;
+
+pub struct Machine {
+    system: Mutex<System>,
+    data_root: PathBuf,
+}
+
+/// As container images name it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+impl Machine {
+    pub fn new(data_root: PathBuf) -> anyhow::Result<Self> {
+        Ok(Self { system: Mutex::new(System::new()?), data_root })
+    }
+
+    /// CPU is averaged since the last call, or since boot on the first.
+    pub fn resources(&self) -> NodeResources {
+        let mut system = lock(&self.system);
+        system.refresh_cpu_usage();
+        system.refresh_memory();
+        let figure = |value: u64| i64::try_from(value).unwrap_or(i64::MAX);
+        // Zero means unknown on the wire, so a machine with nothing left reports the least that it can.
+        let left = |value: u64| figure(value).max(1);
+        let cpu_total = system.cpus().len() as u64 * 1000;
+        let idle = (1.0 - f64::from(system.global_cpu_usage()) / 100.0).clamp(0.0, 1.0);
+        let disk = self.data_root.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+        NodeResources {
+            cpu_total_millicores: figure(cpu_total),
+            cpu_free_millicores: left((cpu_total as f64 * idle) as u64),
+            memory_total_bytes: figure(system.total_memory()),
+            memory_free_bytes: left(system.available_memory()),
+            // As df has it: blocks reserved for root count as neither used nor free.
+            disk_total_bytes: disk.as_ref().map_or(0, |disk| {
+                figure((disk.f_blocks.saturating_sub(disk.f_bfree) + disk.f_bavail) * disk.f_frsize)
+            }),
+            disk_free_bytes: disk.as_ref().map_or(0, |disk| left(disk.f_bavail * disk.f_frsize)),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The node as a whole: its services, and the runtimes' events that wake them.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Context;
+use arc_swap::ArcSwapOption;
+use futures_util::future::join_all;
+use mcp_chassis::{
+    database::lock,
+    token::{Audience, Caller, Verifier},
+};
+use mcp_proto::{names::ServiceName, spec::RuntimeKind, store, text::suggest};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
+use tonic::Status;
+use tracing::{info, warn};
+
+use crate::{
+    config::AgentConfig,
+    host::{self, Host},
+    machine::Machine,
+    registry::Holding,
+    runtime::{Notice, Runtime},
+    service::Service,
+};
+
+const REWATCH: Duration = Duration::from_secs(1);
+const MEASURE_EVERY: Duration = Duration::from_secs(5);
+const TOKEN_KEY: &str = "token";
+
+pub struct Node {
+    pub host: Arc<Host>,
+    pub machine: Machine,
+    /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
+    pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
+    /// The master has begun to watch, so it is up and has no figures yet.
+    pub master_called: Notify,
+    services: Mutex<BTreeMap<ServiceName, Arc<Service>>>,
+    verifier: ArcSwapOption<Verifier>,
+}
+
+pub async fn stored_holdings(host: &Host) -> anyhow::Result<Vec<Holding>> {
+    let stored = host.registry.all::<store::Holding>().await?.into_iter();
+    stored
+        .map(|(name, body)| body.try_into().with_context(|| format!("the record of {name} is damaged")))
+        .collect()
+}
+
+impl Node {
+    pub async fn open(config: AgentConfig) -> anyhow::Result<Arc<Self>> {
+        let host = Arc::new(Host::open(config)?);
+        let refused = RuntimeKind::ALL.iter().filter(|kind| !host.runtimes.contains_key(kind));
+        let node = Arc::new(Self {
+            machine: Machine::new(host.config.agent.data_root.clone())?,
+            runtime_problems: watch::Sender::new(
+                refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
+            ),
+            master_called: Notify::new(),
+            services: Mutex::default(),
+            verifier: ArcSwapOption::empty(),
+            host,
+        });
+        if let Some(key) = node.host.registry.all::<Vec<u8>>().await?.get(TOKEN_KEY) {
+            node.verify_with(key);
+        }
+        for holding in stored_holdings(&node.host).await? {
+            lock(&node.services).insert(holding.assignment.service.clone(), node.start_keeping(holding));
+        }
+        Ok(node)
+    }
+
+    fn start_keeping(&self, holding: Holding) -> Arc<Service> {
+        let service = Arc::new(Service::new(self.host.clone(), holding));
+        let kept = service.clone();
+        tokio::spawn(async move { kept.keep().await });
+        service
+    }
+
+    /// Known already or not.
+    pub fn service(&self, name: &ServiceName) -> Arc<Service> {
+        let mut services = lock(&self.services);
+        services
+            .entry(name.clone())
+            .or_insert_with(|| self.start_keeping(Holding::nothing(name.clone())))
+            .clone()
+    }
+
+    pub fn services(&self) -> Vec<Arc<Service>> {
+        lock(&self.services).values().cloned().collect()
+    }
+
+    pub fn deployed(&self, name: &ServiceName) -> Result<Arc<Service>, Status> {
+        let mut services = self.services();
+        services.retain(|service| service.snapshot().is_deployed());
+        services.iter().find(|service| service.name == *name).cloned().ok_or_else(|| {
+            let hint = suggest(
+                name.as_str(),
+                services.iter().map(|service| service.name.as_str()),
+                "deploy it first",
+            );
+            Status::not_found(format!("{name} is not deployed on {}; {hint}", self.host.owner.node))
+        })
+    }
+
+    pub fn running_instances(&self) -> i32 {
+        let running = |service: &Arc<Service>| {
+            service.snapshot().components.values().filter(|c| c.is_running()).count()
+        };
+        self.services().iter().map(running).sum::<usize>().try_into().unwrap_or(i32::MAX)
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        let problems = self.runtime_problems.borrow();
+        self.host.config.needs_engine()
+            && problems.get(&RuntimeKind::Container).is_some_and(|why| !why.is_empty())
+    }
+
+    fn verify_with(&self, key: &[u8]) {
+        let audiences = [Audience::Fleet, Audience::Agent(self.host.owner.node.clone())];
+        self.verifier.store(Some(Arc::new(Verifier::new(key, &audiences))));
+    }
+
+    /// Kept on disk, so that callers can be checked while the master is down.
+    pub async fn trust(&self, key: Vec<u8>) -> anyhow::Result<()> {
+        self.verify_with(&key);
+        self.host.registry.put(TOKEN_KEY, &key).await
+    }
+
+    pub fn identify(&self, token: &str) -> Result<Caller, &'static str> {
+        let verifier = self.verifier.load();
+        verifier.as_ref().ok_or("this agent has not yet learnt from its master whom to trust")?.verify(token)
+    }
+
+    pub async fn keep(&self) -> Infallible {
+        let watching =
+            join_all(self.host.runtimes.iter().map(|(kind, runtime)| self.watch(*kind, &**runtime)));
+        tokio::join!(watching, self.measure()).1
+    }
+
+    async fn measure(&self) -> Infallible {
+        loop {
+            sleep(MEASURE_EVERY).await;
+            for service in self.services() {
+                service.measure().await;
+            }
+        }
+    }
+
+    async fn watch(&self, kind: RuntimeKind, runtime: &dyn Runtime) -> Infallible {
+        let set_problem = |problem: String| {
+            self.runtime_problems.send_if_modified(|all| all.insert(kind, problem.clone()) != Some(problem))
+        };
+        let look_at_all = || self.services().iter().for_each(|service| service.look_again());
+        let notify = |notice| match notice {
+            Notice::Changed(name) => {
+                lock(&self.services).get(&name).into_iter().for_each(|it| it.look_again())
+            }
+            Notice::Watching => {
+                if set_problem(String::new()) {
+                    info!(runtime = %kind, "ready");
+                }
+                look_at_all();
+            }
+        };
+        loop {
+            let Err(error) = runtime.watch(&notify).await;
+            if set_problem(format!("{error:#}")) {
+                warn!(runtime = %kind, error = format!("{error:#}"), "not available");
+                look_at_all();
+            }
+            sleep(REWATCH).await;
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What the agent keeps on disk.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use anyhow::Context;
+use mcp_chassis::database::Database;
+use mcp_proto::{
+    assignment::Assignment,
+    names::{ComponentName, ServiceName},
+    spec::RuntimeKind,
+    store,
+};
+use prost::Message;
+
+const MIGRATIONS: &[&str] = &["
+    CREATE TABLE records (
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        body BLOB NOT NULL, -- a protobuf message, whose type follows from the kind
+        PRIMARY KEY (kind, name)
+    ) STRICT;
+"];
+
+/// A message that the registry can keep, by name.
+pub trait Record: Message + Default + 'static {
+    const KIND: &str;
+}
+
+impl Record for store::Holding {
+    const KIND: &str = "service";
+}
+
+/// The key that the master's tokens are verified with.
+impl Record for Vec<u8> {
+    const KIND: &str = "key";
+}
+
+pub struct Registry(Database);
+
+impl Registry {
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        Database::open(path, MIGRATIONS).map(Self)
+    }
+
+    pub async fn all<R: Record>(&self) -> anyhow::Result<BTreeMap<String, R>> {
+        let read = self.0.transact(|db| {
+            let mut query = db.prepare("SELECT name, body FROM records WHERE kind = ?")?;
+            let rows = query.query_map([R::KIND], |row| Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?)))?;
+            rows.map(|row| {
+                let (name, body) = row?;
+                Ok((name, R::decode(&body[..])?))
+            })
+            .collect()
+        });
+        read.await.with_context(|| format!("cannot read the agent's {} records", R::KIND))
+    }
+
+    pub async fn put<R: Record>(&self, name: &str, record: &R) -> anyhow::Result<()> {
+        self.write([(name.to_owned(), Some(record))]).await
+    }
+
+    /// All or none. `None` deletes.
+    pub async fn write<'a, R: Record>(
+        &self,
+        changes: impl IntoIterator<Item = (String, Option<&'a R>)>,
+    ) -> anyhow::Result<()> {
+        let rows: Vec<_> =
+            changes.into_iter().map(|(name, record)| (name, record.map(R::encode_to_vec))).collect();
+        let write = self.0.transact(move |db| {
+            for (name, body) in rows {
+                match body {
+                    Some(body) => {
+                        db.execute("REPLACE INTO records VALUES (?, ?, ?)", (R::KIND, name, body))?
+                    }
+                    None => db.execute("DELETE FROM records WHERE kind = ? AND name = ?", (R::KIND, name))?,
+                };
+            }
+            Ok(())
+        });
+        write.await.context("cannot write the agent's database")
+    }
+}
+
+/// Everything the agent must remember of one service.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Holding {
+    pub assignment: Assignment,
+    /// Changed here, not by the master.
+    pub drifted: bool,
+    /// Where it may have instances. Widened before any is made, and narrowed once they are gone.
+    pub runtimes: BTreeSet<RuntimeKind>,
+    pub components: BTreeMap<ComponentName, store::ComponentRecord>,
+}
+
+impl Holding {
+    pub fn nothing(service: ServiceName) -> Self {
+        let assignment = Assignment::nothing(service);
+        Self { assignment, drifted: false, runtimes: BTreeSet::new(), components: BTreeMap::new() }
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = u32> {
+        self.components.values().flat_map(|record| record.ports.values().copied())
+    }
+}
+
+impl TryFrom<store::Holding> for Holding {
+    type Error = anyhow::Error;
+
+    fn try_from(stored: store::Holding) -> anyhow::Result<Self> {
+        let components = stored.components.into_iter().map(|(name, record)| Ok((name.parse()?, record)));
+        Ok(Self {
+            assignment: stored.assignment.unwrap_or_default().try_into()?,
+            drifted: stored.drifted,
+            runtimes: stored.runtimes.iter().map(|runtime| runtime.parse()).collect::<Result<_, _>>()?,
+            components: components.collect::<anyhow::Result<_>>()?,
+        })
+    }
+}
+
+impl From<&Holding> for store::Holding {
+    fn from(holding: &Holding) -> Self {
+        Self {
+            assignment: Some((&holding.assignment).into()),
+            drifted: holding.drifted,
+            runtimes: holding.runtimes.iter().map(ToString::to_string).collect(),
+            components: holding
+                .components
+                .iter()
+                .map(|(name, kept)| (name.to_string(), kept.clone()))
+                .collect(),
+        }
+    }
+}

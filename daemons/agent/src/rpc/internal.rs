@@ -1,0 +1,92 @@
+//! What the master calls.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use mcp_chassis::stream::{Feed, Reply, Stream, stream};
+use mcp_proto::{
+    assignment::Order,
+    internal::{
+        ApplyEvent, ApplyRequest, ApplyResult, NodeUpdate, WatchRequest, apply_event::Event, node_server,
+    },
+    spec::RuntimeKind,
+};
+use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use crate::node::Node;
+
+/// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
+const STEP_QUEUE: usize = 1024;
+
+#[tonic::async_trait]
+impl node_server::Node for Api {
+    type ApplyStream = Stream<ApplyEvent>;
+    type WatchStream = Stream<NodeUpdate>;
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Self::ApplyStream> {
+        let request = request.into_inner();
+        let order =
+            Order::try_from(request.order.ok_or_else(|| Status::invalid_argument("there is no order"))?)?;
+        if order.assignment().spec_digest() != request.spec_digest {
+            return Err(Status::failed_precondition(format!(
+                "the definition has a key that this agent ({}) does not know; upgrade the agent",
+                mcp_proto::VERSION
+            )));
+        }
+        let service = self.node.service(&order.assignment().service);
+        let patience = Duration::from_secs(request.timeout_seconds.into());
+        let (sender, mut steps) = mpsc::channel(STEP_QUEUE);
+        let work = tokio::spawn(async move {
+            let outcome = service.obey(order, patience, &move |step| drop(sender.try_send(step))).await;
+            let (error, last_lines) =
+                outcome.err().map(|failed| (failed.message, failed.last_lines)).unwrap_or_default();
+            ApplyResult { error, last_lines, report: Some(service.snapshot().report()) }
+        });
+        Ok(Response::new(stream(async move |feed| {
+            while let Some(step) = steps.recv().await {
+                feed.send(ApplyEvent { event: Some(Event::Step(step)) }).await?;
+            }
+            let result = work.await.map_err(|error| Status::internal(error.to_string()))?;
+            feed.send(ApplyEvent { event: Some(Event::Result(result)) }).await
+        })))
+    }
+
+    async fn watch(&self, _: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let node = self.node.clone();
+        node.master_called.notify_one();
+        Ok(Response::new(stream(async move |feed| watch(&node, feed).await)))
+    }
+}
+
+async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
+    let mut reported = node.host.reported.subscribe();
+    let mut problems = node.runtime_problems.subscribe();
+    // The master places by what the runtimes can do, so they get a moment to say.
+    let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
+    let _ = tokio::time::timeout(Duration::from_secs(2), tried).await;
+
+    // `None`: every service.
+    let mut changed = None;
+    loop {
+        let mut services = node.services();
+        services.retain(|service| {
+            changed.as_ref().is_none_or(|names: &BTreeSet<_>| names.contains(&service.name))
+        });
+        let runtimes = problems.borrow_and_update().clone();
+        let update = NodeUpdate {
+            snapshot: changed.is_none(),
+            services: services.iter().map(|service| service.snapshot().report()).collect(),
+            runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
+            degraded: node.is_degraded(),
+        };
+        feed.send(update).await?;
+        changed = tokio::select! {
+            name = reported.recv() => match name {
+                Ok(name) => Some(BTreeSet::from([name])),
+                Err(RecvError::Lagged(_) | RecvError::Closed) => None,
+            },
+            _ = problems.changed() => Some(BTreeSet::new()),
+        };
+    }
+}

@@ -1,0 +1,140 @@
+//! What operators call when they address an agent directly.
+
+use std::{sync::Arc, time::Duration};
+
+use mcp_chassis::{
+    access,
+    stream::{Reply, Stream, stream},
+};
+use mcp_proto::{
+    assignment::Change,
+    names::{ServiceName, Target},
+    spec::ServiceSpec,
+    v1::{self, mcp_agent_service_server::McpAgentService},
+};
+use tonic::{Request, Response, Status};
+use tracing::info;
+
+use super::Api;
+use crate::{logs, machine};
+
+const PULL_LIMIT: Duration = Duration::from_secs(300);
+
+impl Api {
+    async fn change<T>(
+        &self,
+        request: &Request<T>,
+        change: Change,
+        target: Target,
+    ) -> Result<Vec<v1::ComponentResult>, Status> {
+        let service = match change {
+            Change::Deploy { .. } => self.node.service(&target.service),
+            _ => self.node.deployed(&target.service)?,
+        };
+        info!(caller = access::caller(request)?.name, change = %change.kind(), %target, "direct change");
+        // In a task of its own, so that it is not left half done when the caller hangs up.
+        let work = tokio::spawn(async move { service.change_directly(&change, &target, PULL_LIMIT).await });
+        let (components, outcome) = work.await.map_err(|error| Status::internal(error.to_string()))??;
+        let error = outcome.err().map(|failure| failure.message);
+        let result = |name: &mcp_proto::names::ComponentName| v1::ComponentResult {
+            name: name.to_string(),
+            success: error.is_none(),
+            error: error.clone().unwrap_or_default(),
+        };
+        Ok(components.iter().map(result).collect())
+    }
+
+    fn infos(&self, only: Option<&ServiceName>) -> Vec<v1::ServiceInfo> {
+        let mut services = self.node.services();
+        services.retain(|service| {
+            service.snapshot().is_deployed() && only.is_none_or(|name| *name == service.name)
+        });
+        services.iter().map(|service| service.snapshot().info()).collect()
+    }
+}
+
+#[tonic::async_trait]
+impl McpAgentService for Api {
+    type LogsStream = Stream<v1::LogBatch>;
+
+    async fn deploy(&self, request: Request<v1::DeployRequest>) -> Reply<v1::DeployResponse> {
+        let spec = ServiceSpec::try_from(request.get_ref().service.clone().unwrap_or_default())?;
+        let target = Target::from_wire(spec.name.as_str(), &request.get_ref().component)?;
+        let results =
+            self.change(&request, Change::Deploy { spec: Arc::new(spec), pull: false }, target).await?;
+        Ok(Response::new(v1::DeployResponse { results }))
+    }
+
+    async fn undeploy_service(
+        &self,
+        request: Request<v1::UndeployServiceRequest>,
+    ) -> Reply<v1::UndeployServiceResponse> {
+        let target = Target::from_wire(&request.get_ref().name, "")?;
+        Ok(Response::new(v1::UndeployServiceResponse {
+            results: self.change(&request, Change::Undeploy, target).await?,
+        }))
+    }
+
+    async fn stop_service(&self, request: Request<v1::StopServiceRequest>) -> Reply<v1::StopServiceResponse> {
+        let target = Target::from_wire(&request.get_ref().name, &request.get_ref().component)?;
+        Ok(Response::new(v1::StopServiceResponse {
+            results: self.change(&request, Change::Stop, target).await?,
+        }))
+    }
+
+    async fn start_service(
+        &self,
+        request: Request<v1::StartServiceRequest>,
+    ) -> Reply<v1::StartServiceResponse> {
+        let target = Target::from_wire(&request.get_ref().name, &request.get_ref().component)?;
+        Ok(Response::new(v1::StartServiceResponse {
+            results: self.change(&request, Change::Start, target).await?,
+        }))
+    }
+
+    async fn restart_service(
+        &self,
+        request: Request<v1::RestartServiceRequest>,
+    ) -> Reply<v1::RestartServiceResponse> {
+        let target = Target::from_wire(&request.get_ref().name, &request.get_ref().component)?;
+        Ok(Response::new(v1::RestartServiceResponse {
+            results: self.change(&request, Change::Restart, target).await?,
+        }))
+    }
+
+    async fn list_services(&self, _: Request<v1::ListServicesRequest>) -> Reply<v1::ListServicesResponse> {
+        Ok(Response::new(v1::ListServicesResponse { services: self.infos(None) }))
+    }
+
+    async fn get_service_status(
+        &self,
+        request: Request<v1::GetServiceStatusRequest>,
+    ) -> Reply<v1::GetServiceStatusResponse> {
+        let only = ServiceName::optional(&request.get_ref().name)?;
+        Ok(Response::new(v1::GetServiceStatusResponse { services: self.infos(only.as_ref()) }))
+    }
+
+    async fn node_status(&self, _: Request<v1::NodeStatusRequest>) -> Reply<v1::NodeStatusResponse> {
+        Ok(Response::new(v1::NodeStatusResponse {
+            node_name: self.node.host.owner.node.to_string(),
+            version: mcp_proto::VERSION.into(),
+            arch: machine::architecture().into(),
+            containers: self.node.running_instances(),
+            resources: Some(self.node.machine.resources()),
+        }))
+    }
+
+    async fn health_check(&self, _: Request<v1::HealthCheckRequest>) -> Reply<v1::HealthCheckResponse> {
+        let status = if self.node.is_degraded() { "degraded" } else { "healthy" };
+        Ok(Response::new(v1::HealthCheckResponse {
+            status: status.into(),
+            containers: self.node.running_instances(),
+        }))
+    }
+
+    async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
+        let request = request.into_inner();
+        let (host, service) = (self.node.host.clone(), self.node.deployed(&request.service.parse()?)?);
+        Ok(Response::new(stream(async move |feed| logs::serve(&host, &service, request, &feed).await)))
+    }
+}

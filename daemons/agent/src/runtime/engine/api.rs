@@ -1,0 +1,173 @@
+//! HTTP to the Engine API on a unix socket.
+//!
+//! A typed client such as bollard fails a whole call on a value that it doesn't know, and podman has
+//! several (the state `stopped`, the health `reset`). So replies are decoded into small types of our
+//! own that tolerate anything.
+
+use std::{
+    env, io,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use http::{Method, Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::{io::AsyncRead, time::timeout};
+use tokio_util::{
+    codec::{FramedRead, LinesCodec},
+    io::StreamReader,
+};
+
+/// A busy engine can be this slow and still be working.
+const PATIENCE: Duration = Duration::from_secs(60);
+const LARGEST_REPLY: usize = 16 << 20;
+
+pub struct Api {
+    socket: OnceLock<PathBuf>,
+}
+
+/// The engine answered, and said no.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+/// `None` if the engine has no such thing.
+pub fn found<T>(outcome: Result<T>) -> Result<Option<T>> {
+    // While podman removes a container it answers 500, not 404.
+    let is_missing = |refusal: &Refusal| {
+        refusal.status == StatusCode::NOT_FOUND
+            || ["no such container", "already been removed"].iter().any(|text| refusal.message.contains(text))
+    };
+    match outcome {
+        Err(error) if error.downcast_ref().is_some_and(is_missing) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Where an engine usually listens, in order of preference.
+pub fn usual_sockets() -> Vec<PathBuf> {
+    let named = ["CONTAINER_HOST", "DOCKER_HOST"]
+        .into_iter()
+        .find_map(|variable| Some(env::var(variable).ok()?.strip_prefix("unix://")?.into()));
+    if let Some(socket) = named {
+        return vec![socket];
+    }
+    let rootless = env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("podman/podman.sock"));
+    rootless.into_iter().chain(["/run/podman/podman.sock", "/var/run/docker.sock"].map(Into::into)).collect()
+}
+
+pub struct Call<'a> {
+    api: &'a Api,
+    method: Method,
+    uri: String,
+    body: Option<(&'static str, Bytes)>,
+    patience: Duration,
+}
+
+impl Api {
+    pub fn new(socket: Option<PathBuf>) -> Self {
+        Self { socket: socket.map_or_else(OnceLock::new, OnceLock::from) }
+    }
+
+    /// Once found it never changes, so that a second engine is never taken for an emptied first.
+    fn socket(&self) -> Result<&Path> {
+        if let Some(socket) = self.socket.get() {
+            return Ok(socket);
+        }
+        let socket = usual_sockets().into_iter().find(|socket| socket.exists()).context(
+            "no container engine was found; enable podman.socket or Docker, or set [agent] engine_socket",
+        )?;
+        Ok(self.socket.get_or_init(|| socket))
+    }
+
+    /// Paths carry no API version: podman and Docker have none in common that will last.
+    pub fn call(&self, method: Method, path: &str, query: &[(&str, &str)]) -> Call<'_> {
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        Call { api: self, method, uri: format!("{path}?{query}"), body: None, patience: PATIENCE }
+    }
+}
+
+impl Call<'_> {
+    pub fn with_json(self, body: &serde_json::Value) -> Self {
+        Self { body: Some(("application/json", body.to_string().into())), ..self }
+    }
+
+    pub fn with_tar(self, archive: Vec<u8>) -> Self {
+        Self { body: Some(("application/x-tar", archive.into())), ..self }
+    }
+
+    pub fn allowing(self, longer: Duration) -> Self {
+        Self { patience: self.patience + longer, ..self }
+    }
+
+    async fn send(self) -> Result<Incoming> {
+        let socket = self.api.socket()?;
+        let unreachable = || format!("cannot reach the container engine at {}", socket.display());
+        let stream = mcp_chassis::sockets::connect_unix(socket).await.with_context(unreachable)?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+
+        let request = Request::builder().method(self.method).uri(self.uri).header(header::HOST, "engine");
+        let request = match self.body {
+            Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(Full::new(body)),
+            None => request.body(Full::default()),
+        };
+        let answer = timeout(self.patience, sender.send_request(request?)).await;
+        let response = answer.context("the container engine does not answer")?.with_context(unreachable)?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::NOT_MODIFIED {
+            return Ok(response.into_body());
+        }
+
+        #[derive(Deserialize)]
+        struct Explanation {
+            message: String,
+        }
+        let body = collect(response.into_body()).await?;
+        let message = serde_json::from_slice(&body)
+            .map_or_else(|_| String::from_utf8_lossy(&body).into_owned(), |said: Explanation| said.message);
+        bail!(Refusal { status, message: message.trim().to_owned() })
+    }
+
+    pub async fn done(self) -> Result<()> {
+        collect(self.send().await?).await.map(drop)
+    }
+
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
+        let body = collect(self.send().await?).await?;
+        serde_json::from_slice(&body).context("cannot understand the container engine's reply")
+    }
+
+    pub async fn reader(self) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+        Ok(StreamReader::new(self.send().await?.into_data_stream().map_err(io::Error::other)))
+    }
+
+    /// A reply of one JSON value a line. Lines of another shape are passed over.
+    pub async fn json_lines<T: DeserializeOwned>(
+        self,
+    ) -> Result<impl Stream<Item = Result<T>> + Unpin + use<T>> {
+        let lines = FramedRead::new(self.reader().await?, LinesCodec::new_with_max_length(LARGEST_REPLY));
+        Ok(lines.filter_map(|line| {
+            std::future::ready(match line {
+                Ok(line) => serde_json::from_str(&line).ok().map(Ok),
+                Err(error) => Some(Err(anyhow!("the container engine hung up: {error}"))),
+            })
+        }))
+    }
+}
+
+async fn collect(body: Incoming) -> Result<Bytes> {
+    let whole = timeout(PATIENCE, Limited::new(body, LARGEST_REPLY).collect()).await;
+    let whole = whole.context("the container engine stopped answering")?;
+    Ok(whole.map_err(|error| anyhow!("the container engine hung up: {error}"))?.to_bytes())
+}

@@ -1,0 +1,250 @@
+//! Containers, through the Docker-compatible API that podman and Docker both serve.
+
+mod api;
+mod frames;
+mod model;
+
+use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+pub(crate) use api::usual_sockets;
+use api::{Api, Call, found};
+use futures_util::{StreamExt, TryStreamExt};
+use http::Method;
+use mcp_proto::{names::ServiceName, spec::ImageRef};
+use model::{COMPONENT, Container, Event, Identified, SERVICE, Transfer};
+use serde_json::{Value, json};
+use tokio_util::codec::FramedRead;
+
+use super::{Instance, InstanceId, Launch, LogStream, Notice, Owner, Runtime, Usage};
+
+/// Events that change what a container is doing. Podman says `remove` where Docker says `destroy`.
+const TELLING_EVENTS: [&str; 8] = ["start", "die", "died", "remove", "destroy", "pause", "unpause", "rename"];
+
+/// A pull may be silent for long. Whoever asked for it sets the real limit.
+const PULL_PATIENCE: Duration = Duration::from_secs(3600);
+
+pub struct Engine {
+    api: Api,
+    owner: Owner,
+}
+
+impl Engine {
+    /// With no socket, it looks in the usual places.
+    pub fn new(socket: Option<PathBuf>, owner: Owner) -> Self {
+        Self { api: Api::new(socket), owner }
+    }
+
+    fn on(&self, method: Method, id: &InstanceId, action: &str, query: &[(&str, &str)]) -> Call<'_> {
+        self.api.call(method, &format!("/containers/{id}{action}"), query)
+    }
+
+    async fn container(&self, id_or_name: &str) -> Result<Option<Container>> {
+        found(self.api.call(Method::GET, &format!("/containers/{id_or_name}/json"), &[]).json().await)
+    }
+
+    pub(crate) async fn image_id(&self, image: &ImageRef) -> Result<Option<String>> {
+        let image = found(self.api.call(Method::GET, &format!("/images/{image}/json"), &[]).json().await)?;
+        Ok(image.map(|image: Identified| model::bare_id(&image.id)))
+    }
+
+    /// Makes an image of a root file system.
+    pub(crate) async fn import(&self, image: &ImageRef, archive: Vec<u8>) -> Result<()> {
+        // Podman 4.3 ignores a separate `tag`.
+        let call =
+            self.api.call(Method::POST, "/images/create", &[("fromSrc", "-"), ("repo", &image.to_string())]);
+        transfer(call.with_tar(archive), &|_| {}).await
+    }
+
+    async fn ensure_network(&self, name: &str) -> Result<()> {
+        let exists =
+            async || found(self.api.call(Method::GET, &format!("/networks/{name}"), &[]).done().await);
+        if ["host", "bridge", "none"].contains(&name) || exists().await?.is_some() {
+            return Ok(());
+        }
+        let request = json!({ "Name": name, "Driver": "bridge", "Labels": self.owner.labels() });
+        let created = self.api.call(Method::POST, "/networks/create", &[]).with_json(&request).done().await;
+        // Another service may have made it in the meantime.
+        if created.is_err() && exists().await?.is_some() {
+            return Ok(());
+        }
+        created.with_context(|| format!("cannot create the network {name}"))
+    }
+
+    async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {
+        let query = [&[("stdout", "1"), ("stderr", "1"), ("timestamps", "1")], options].concat();
+        let reader = self.on(Method::GET, id, "/logs", &query).allowing(PULL_PATIENCE).reader().await?;
+        Ok(FramedRead::with_capacity(reader, frames::Frames, 64 << 10).boxed())
+    }
+}
+
+async fn transfer(call: Call<'_>, progress: &(dyn Fn(String) + Sync)) -> Result<()> {
+    let mut lines = call.allowing(PULL_PATIENCE).json_lines::<Transfer>().await?;
+    let mut layers = BTreeMap::new();
+    let mut shown = String::new();
+    while let Some(line) = lines.try_next().await? {
+        ensure!(line.error.is_empty(), line.error);
+        let Some(layer) = line.progress_detail.filter(|layer| layer.total > 0) else { continue };
+        layers.insert(line.id, layer);
+        let (done, total) =
+            layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.current, sum.1 + layer.total));
+        let text = format!("{}% of {} MiB", done * 100 / total, (total >> 20) + 1);
+        if text != shown {
+            progress(text.clone());
+            shown = text;
+        }
+    }
+    Ok(())
+}
+
+/// Puts the cause and the fix in place of the engine's layers of wording, where we know them.
+fn explain_start(error: anyhow::Error) -> anyhow::Error {
+    let said = error.to_string();
+    if said.contains("address already in use") || said.contains("port is already allocated") {
+        let address = said
+            .split(' ')
+            .map(|word| word.trim_end_matches(':'))
+            .find(|word| word.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()));
+        let port = address.map_or("a published port".into(), |address| format!("port {address}"));
+        return anyhow!("{port} is already in use; free it, or change `ports`");
+    }
+    match said.split_once("exec: \"").and_then(|(_, rest)| rest.split_once("\": ")) {
+        Some((program, cause)) => {
+            let cause =
+                if cause.contains("permission denied") { "is not executable" } else { "is not in the image" };
+            anyhow!("the command {program:?} {cause}; check `cmd`")
+        }
+        None => error,
+    }
+}
+
+#[tonic::async_trait]
+impl Runtime for Engine {
+    async fn fetch(&self, launch: &Launch, pull: bool, progress: &(dyn Fn(String) + Sync)) -> Result<String> {
+        let image = launch.spec.image.as_ref().context("a container needs an image")?;
+        if let Some(id) = self.image_id(image).await?.filter(|_| !pull) {
+            return Ok(id);
+        }
+        progress(image.to_string());
+        let query = [("fromImage", image.repository()), ("tag", image.selector())];
+        transfer(self.api.call(Method::POST, "/images/create", &query), progress).await.with_context(
+            || {
+                format!(
+                    "cannot pull {image} (check its name and tag, and that the node can reach the registry)"
+                )
+            },
+        )?;
+        self.image_id(image)
+            .await?
+            .with_context(|| format!("the engine pulled {image}, but does not have it"))
+    }
+
+    async fn check_name(&self, launch: &Launch) -> Result<()> {
+        let Some(holder) = self.container(&launch.name).await? else { return Ok(()) };
+        let labels = holder.labels();
+        let label = |key| labels.get(key).map_or("", String::as_str);
+        let name = &launch.name;
+        ensure!(
+            self.owner.owns(&labels),
+            "the name {name} is taken by a container that MCP does not manage; remove or rename that container"
+        );
+        ensure!(
+            label(SERVICE) == launch.service.as_str(),
+            "the container name {name} is taken by {}/{}; rename the service or the component",
+            label(SERVICE),
+            label(COMPONENT)
+        );
+        Ok(())
+    }
+
+    async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
+        if let Some(network) = &launch.spec.network {
+            self.ensure_network(network).await?;
+        }
+        let call = self.api.call(Method::POST, "/containers/create", &[("name", name)]);
+        let created: Identified = call.with_json(&model::create_request(launch, &self.owner)).json().await?;
+        Ok(InstanceId(created.id))
+    }
+
+    async fn start(&self, id: &InstanceId) -> Result<()> {
+        self.on(Method::POST, id, "/start", &[]).done().await.map_err(explain_start)
+    }
+
+    async fn stop(&self, id: &InstanceId, patience: Duration) -> Result<()> {
+        let seconds = patience.as_millis().div_ceil(1000).to_string();
+        let stop = async || {
+            found(self.on(Method::POST, id, "/stop", &[("t", &seconds)]).allowing(patience).done().await)
+        };
+        match stop().await {
+            // Podman won't stop a paused container.
+            Err(_) if self.on(Method::POST, id, "/unpause", &[]).done().await.is_ok() => {
+                stop().await.map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn remove(&self, id: &InstanceId) -> Result<()> {
+        // A forced removal would wait out the container's stop timeout.
+        self.stop(id, Duration::ZERO).await?;
+        found(self.on(Method::DELETE, id, "", &[("force", "1")]).done().await).map(drop)
+    }
+
+    async fn rename(&self, id: &InstanceId, name: &str) -> Result<()> {
+        self.on(Method::POST, id, "/rename", &[("name", name)]).done().await
+    }
+
+    async fn inspect(&self, id: &InstanceId) -> Result<Option<Instance>> {
+        Ok(self.container(&id.0).await?.and_then(|container| container.into_instance(&self.owner)))
+    }
+
+    async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>> {
+        let mut labels = self.owner.labels();
+        labels.insert(SERVICE.into(), service.to_string());
+        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let query = [("all", "1"), ("filters", &json!({ "label": labels }).to_string())];
+        let listed: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
+        let mut instances = Vec::new();
+        for container in listed {
+            instances.extend(self.inspect(&InstanceId(container.id)).await?);
+        }
+        Ok(instances)
+    }
+
+    async fn usage(&self, id: &InstanceId) -> Result<Usage> {
+        let query = [("stream", "false"), ("one-shot", "true")];
+        let stats: Value = self.on(Method::GET, id, "/stats", &query).json().await?;
+        let figure = |path| stats.pointer(path).and_then(Value::as_u64);
+        let cache = figure("/memory_stats/stats/inactive_file").unwrap_or_default();
+        Ok(Usage {
+            cpu: Duration::from_nanos(figure("/cpu_stats/cpu_usage/total_usage").context("no CPU figure")?),
+            memory_bytes: figure("/memory_stats/usage").context("no memory figure")?.saturating_sub(cache),
+        })
+    }
+
+    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
+        self.read_logs(id, &[("since", &since.max(0).to_string()), ("follow", &follow.to_string())]).await
+    }
+
+    /// Podman 4.3 garbles the text of a tail that crosses a partial line, so only its time is used.
+    async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64> {
+        let tail = (u64::from(lines) + 1).to_string();
+        let first = self.read_logs(id, &[("tail", &tail)]).await?.try_next().await?.unwrap_or_default();
+        Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
+    }
+
+    async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible> {
+        let query = [("filters", r#"{"type":["container"]}"#)];
+        let mut events = self.api.call(Method::GET, "/events", &query).json_lines::<Event>().await?;
+        notify(Notice::Watching);
+        while let Some(Event { action, actor }) = events.try_next().await? {
+            if TELLING_EVENTS.contains(&action.as_str())
+                && self.owner.owns(&actor.attributes)
+                && let Some(Ok(service)) = actor.attributes.get(SERVICE).map(|service| service.parse())
+            {
+                notify(Notice::Changed(service));
+            }
+        }
+        bail!("the container engine hung up")
+    }
+}

@@ -1,0 +1,153 @@
+//! The parts of the Engine API's documents that we read and write.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use mcp_proto::{names::or_empty, spec::RuntimeKind};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::runtime::{Instance, InstanceId, LOG_BYTES, Launch, Owner, Phase};
+
+const FLEET: &str = "mcp.fleet";
+const NODE: &str = "mcp.node";
+pub const SERVICE: &str = "mcp.service";
+pub const COMPONENT: &str = "mcp.component";
+const FINGERPRINT: &str = "mcp.fingerprint";
+
+pub type Labels = BTreeMap<String, String>;
+
+impl Owner {
+    pub(super) fn labels(&self) -> Labels {
+        let fleet = self.fleet.as_ref().map_or("default", |fleet| fleet.as_str());
+        Labels::from([(FLEET.into(), fleet.into()), (NODE.into(), self.node.to_string())])
+    }
+
+    pub(super) fn owns(&self, labels: &Labels) -> bool {
+        self.labels().iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Identified {
+    pub id: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Container {
+    id: String,
+    name: String,
+    image: String,
+    state: State,
+    config: Config,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct State {
+    status: String,
+    exit_code: i32,
+    started_at: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Config {
+    labels: Option<Labels>,
+}
+
+/// Engines disagree on whether an image's id starts with its algorithm.
+pub fn bare_id(id: &str) -> String {
+    id.trim_start_matches("sha256:").to_owned()
+}
+
+impl Container {
+    pub fn labels(&self) -> Labels {
+        self.config.labels.clone().unwrap_or_default()
+    }
+
+    /// `None` if it is not one of the owner's.
+    pub fn into_instance(self, owner: &Owner) -> Option<Instance> {
+        let mut labels = self.config.labels.filter(|labels| owner.owns(labels))?;
+        let phase = match self.state.status.as_str() {
+            "running" | "stopping" => {
+                Phase::Running { since: self.state.started_at.parse().unwrap_or(Timestamp::UNIX_EPOCH) }
+            }
+            "paused" => Phase::Paused,
+            "created" | "configured" | "initialized" => Phase::Created,
+            _ => Phase::Exited { code: Some(self.state.exit_code).filter(|code| *code >= 0) },
+        };
+        Some(Instance {
+            id: InstanceId(self.id),
+            runtime: RuntimeKind::Container,
+            name: self.name.trim_start_matches('/').to_owned(),
+            component: labels.get(COMPONENT)?.parse().ok()?,
+            fingerprint: labels.remove(FINGERPRINT).unwrap_or_default(),
+            image_id: bare_id(&self.image),
+            phase,
+        })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Event {
+    pub action: String,
+    pub actor: Actor,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Actor {
+    pub attributes: Labels,
+}
+
+/// A line of a pull or an import. A failure arrives as one of these, under status 200.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Transfer {
+    pub id: String,
+    pub error: String,
+    pub progress_detail: Option<Progress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub current: i64,
+    pub total: i64,
+}
+
+pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
+    let spec = &launch.spec;
+    let mut labels = owner.labels();
+    labels.insert(SERVICE.into(), launch.service.to_string());
+    labels.insert(COMPONENT.into(), spec.name.to_string());
+    labels.insert(FINGERPRINT.into(), launch.fingerprint.clone());
+
+    let mut bindings = BTreeMap::<String, Vec<Value>>::new();
+    for port in &spec.ports {
+        let binding = json!({ "HostIp": or_empty(port.address), "HostPort": port.host.to_string() });
+        bindings.entry(format!("{}/{}", port.container, port.protocol)).or_default().push(binding);
+    }
+    let exposed: BTreeMap<_, _> = bindings.keys().map(|port| (port, json!({}))).collect();
+    json!({
+        "Image": or_empty(spec.image.as_ref()),
+        "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
+        "Env": spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
+        "User": or_empty(spec.user.as_ref()),
+        "Labels": labels,
+        "ExposedPorts": exposed,
+        "StopTimeout": spec.stop_timeout.0.as_secs(),
+        "HostConfig": {
+            "Binds": spec.volumes.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "PortBindings": bindings,
+            "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
+            // The engine's own restarts have no back-off.
+            "RestartPolicy": { "Name": "no" },
+            "LogConfig": { "Type": "json-file", "Config": { "max-size": LOG_BYTES.to_string() } },
+        },
+    })
+}

@@ -1,0 +1,143 @@
+//! Running things. A container engine and supervised host processes keep the same contract. Neither
+//! restarts anything by itself: that is the agent's job.
+
+pub mod engine;
+pub mod process;
+
+use std::{convert::Infallible, fmt, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use futures_util::stream::BoxStream;
+use jiff::Timestamp;
+use mcp_proto::{
+    names::{ComponentName, NodeName, ServiceName},
+    spec::{ComponentSpec, RuntimeKind},
+    v1::LogLine,
+};
+
+/// Each instance's log is kept within this size.
+const LOG_BYTES: u64 = 50 << 20;
+
+/// Whose instances these are. Ownership is never read from a name.
+#[derive(Debug, Clone)]
+pub struct Owner {
+    pub fleet: Option<NodeName>,
+    pub node: NodeName,
+}
+
+impl Owner {
+    pub fn instance_name(&self, service: &ServiceName, component: &ComponentName) -> String {
+        match &self.fleet {
+            Some(fleet) => format!("{fleet}-{}-{service}-{component}", self.node),
+            None => format!("{service}-{component}"),
+        }
+    }
+}
+
+/// Everything needed to create an instance.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    pub service: ServiceName,
+    pub name: String,
+    pub fingerprint: String,
+    /// With its volumes' real paths, and the ports and variables that its routes add.
+    pub spec: ComponentSpec,
+    pub data_folder: PathBuf,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct InstanceId(String);
+
+impl fmt::Display for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A container, or a process's folder. It can be started many times, and keeps its log throughout.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub runtime: RuntimeKind,
+    pub name: String,
+    pub component: ComponentName,
+    pub fingerprint: String,
+    /// As [`Runtime::fetch`] returned it.
+    pub image_id: String,
+    pub phase: Phase,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Created,
+    Running {
+        since: Timestamp,
+    },
+    Paused,
+    /// Death by a signal is 128 plus its number. `None`: the status was lost.
+    Exited {
+        code: Option<i32>,
+    },
+}
+
+impl Phase {
+    pub fn is_alive(self) -> bool {
+        matches!(self, Self::Running { .. } | Self::Paused)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    /// Since it was started.
+    pub cpu: Duration,
+    pub memory_bytes: u64,
+}
+
+/// A reason to look again.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Notice {
+    /// Watching has begun. Anything may have changed before.
+    Watching,
+    Changed(ServiceName),
+}
+
+pub type LogStream = BoxStream<'static, Result<Vec<LogLine>>>;
+
+#[tonic::async_trait]
+pub trait Runtime: Send + Sync {
+    /// Makes sure that what `launch` runs is on this node, and returns an id that changes when it does.
+    async fn fetch(&self, launch: &Launch, pull: bool, progress: &(dyn Fn(String) + Sync)) -> Result<String>;
+
+    /// Fails if something other than this component has the name.
+    async fn check_name(&self, launch: &Launch) -> Result<()>;
+
+    async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId>;
+
+    /// Does nothing if it is running.
+    async fn start(&self, id: &InstanceId) -> Result<()>;
+
+    /// Asks it to end, and kills it after `patience`. Does nothing if it is not running.
+    async fn stop(&self, id: &InstanceId, patience: Duration) -> Result<()>;
+
+    /// Kills it if need be. Does nothing if it is gone.
+    async fn remove(&self, id: &InstanceId) -> Result<()>;
+
+    async fn rename(&self, id: &InstanceId, name: &str) -> Result<()>;
+
+    /// `None` if it is gone.
+    async fn inspect(&self, id: &InstanceId) -> Result<Option<Instance>>;
+
+    async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>>;
+
+    async fn usage(&self, id: &InstanceId) -> Result<Usage>;
+
+    /// Output from the start of the Unix second `since`. Following ends when the instance does, and
+    /// may miss its last lines: read again without following.
+    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream>;
+
+    /// A Unix second no later than the start of the last `lines` lines.
+    async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64>;
+
+    /// Returns only when the runtime can no longer be watched.
+    async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible>;
+}

@@ -1,0 +1,274 @@
+//! Host processes. Each runs under a small supervisor of its own, so that it outlives the agent and
+//! still has a log and an exit status.
+
+mod folder;
+mod log;
+mod supervisor;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    env, fs, io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use folder::{Folder, Recipe, Run};
+use mcp_proto::{
+    files,
+    names::ServiceName,
+    pid::{ProcessId, ProcessStat},
+    spec::RuntimeKind,
+};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+pub(crate) use supervisor::supervise;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::unix::pipe,
+    process::Command,
+    sync::broadcast,
+    time::timeout,
+};
+
+use super::{Instance, InstanceId, Launch, LogStream, Notice, Phase, Runtime, Usage};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Only a process stuck in the kernel outlives SIGKILL by this long.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Processes {
+    root: PathBuf,
+    /// The `mcp-agent` program.
+    supervisor: PathBuf,
+    changed: broadcast::Sender<ServiceName>,
+}
+
+/// Returns once the process has ended.
+async fn ended(process: &ProcessId) {
+    let pid = process.pid.try_into().ok().and_then(Pid::from_raw);
+    let handle = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    // Tokio's one safe way to await any descriptor is to call it a pipe.
+    if let Some(Ok(handle)) = handle.map(pipe::Receiver::from_owned_fd_unchecked)
+        && process.is_alive()
+    {
+        let _ = handle.readable().await;
+    }
+    // For kernels before 5.3, which have no pidfd.
+    while process.is_alive() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+fn children(folder: &Path) -> Result<Vec<String>> {
+    match fs::read_dir(folder) {
+        Ok(entries) => {
+            Ok(entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+        }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", folder.display())),
+    }
+}
+
+/// Only what any program expects is passed on: the rest of the agent's environment is its own.
+fn environment(launch: &Launch) -> BTreeMap<String, String> {
+    let mut variables = launch.spec.env.clone();
+    for name in ["PATH", "HOME", "USER", "LANG", "TZ"] {
+        if let Ok(value) = env::var(name) {
+            variables.entry(name.into()).or_insert(value);
+        }
+    }
+    variables.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+    variables
+}
+
+impl Processes {
+    pub fn new(root: PathBuf, supervisor: PathBuf) -> Self {
+        Self { root, supervisor, changed: broadcast::channel(1024).0 }
+    }
+
+    fn folder(&self, id: &InstanceId) -> Folder {
+        Folder(self.root.join(&id.0))
+    }
+
+    fn ids(&self, service: &str) -> Result<Vec<InstanceId>> {
+        let names = children(&self.root.join(service))?;
+        Ok(names.iter().map(|name| InstanceId(format!("{service}/{name}"))).collect())
+    }
+
+    fn report_end(&self, service: ServiceName, run: Run) {
+        let changed = self.changed.clone();
+        tokio::spawn(async move {
+            ended(&run.supervisor).await;
+            let _ = changed.send(service);
+        });
+    }
+}
+
+#[tonic::async_trait]
+impl Runtime for Processes {
+    async fn fetch(
+        &self,
+        launch: &Launch,
+        _pull: bool,
+        _progress: &(dyn Fn(String) + Sync),
+    ) -> Result<String> {
+        let program = launch.spec.cmd.first().context("a process needs a `cmd`")?;
+        let candidates: BTreeSet<PathBuf> = if program.contains('/') {
+            [launch.data_folder.join(program)].into()
+        } else {
+            env::split_paths(&environment(launch)["PATH"]).map(|folder| folder.join(program)).collect()
+        };
+        let runs = |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
+        ensure!(
+            candidates.iter().any(|path| path.metadata().is_ok_and(runs)),
+            "the command {program:?} is not an executable file on the node; check `cmd`"
+        );
+        Ok(String::new())
+    }
+
+    /// A process's name is only a label, so it can't be taken.
+    async fn check_name(&self, _launch: &Launch) -> Result<()> {
+        Ok(())
+    }
+
+    async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
+        let id = InstanceId(format!("{}/{}.{:08x}", launch.service, launch.spec.name, fastrand::u32(..)));
+        let folder = self.folder(&id);
+        files::create_private_dir(&folder.0)?;
+        folder.write_recipe(&Recipe {
+            name: name.to_owned(),
+            service: launch.service.clone(),
+            component: launch.spec.name.clone(),
+            fingerprint: launch.fingerprint.clone(),
+            cmd: launch.spec.cmd.clone(),
+            env: environment(launch),
+            workdir: launch.data_folder.clone(),
+        })?;
+        Ok(id)
+    }
+
+    async fn start(&self, id: &InstanceId) -> Result<()> {
+        let folder = self.folder(id);
+        if self.inspect(id).await?.context("the process's folder is gone")?.phase.is_alive() {
+            return Ok(());
+        }
+        let mut supervisor = Command::new(&self.supervisor)
+            .arg0("mcp-agent")
+            .arg("supervise")
+            .arg(&folder.0)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .context("cannot start a supervisor")?;
+        let said = BufReader::new(supervisor.stdout.take().context("no pipe")?).lines().next_line().await?;
+        tokio::spawn(async move { supervisor.wait().await });
+        match said.as_deref() {
+            Some(supervisor::STARTED) => {}
+            Some(error) => bail!("{error}"),
+            None => bail!("the supervisor ended before it started the process"),
+        }
+        let (recipe, run) = folder.recipe()?.zip(folder.run()?).context("the process's folder is gone")?;
+        self.report_end(recipe.service, run);
+        Ok(())
+    }
+
+    async fn stop(&self, id: &InstanceId, patience: Duration) -> Result<()> {
+        let folder = self.folder(id);
+        let Some(run) = folder.run()?.filter(|run| run.supervisor.is_alive()) else { return Ok(()) };
+        // Without the mark the group gets less time to end, which is no reason not to stop it.
+        let _ = fs::write(folder.stop_mark(), "");
+        for (signal, wait) in [(Signal::TERM, patience), (Signal::KILL, KILL_PATIENCE)] {
+            supervisor::signal_group(run.leader.pid, signal);
+            if timeout(wait, ended(&run.supervisor)).await.is_ok() {
+                return Ok(());
+            }
+        }
+        bail!("process {} does not end, even when killed", run.leader.pid)
+    }
+
+    async fn remove(&self, id: &InstanceId) -> Result<()> {
+        self.stop(id, Duration::ZERO).await?;
+        let folder = self.folder(id).0;
+        if folder.exists() {
+            fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+        }
+        // This succeeds only for the service's last instance.
+        let _ = folder.parent().map(fs::remove_dir);
+        Ok(())
+    }
+
+    async fn rename(&self, id: &InstanceId, name: &str) -> Result<()> {
+        let folder = self.folder(id);
+        let recipe = folder.recipe()?.context("the process's folder is gone")?;
+        folder.write_recipe(&Recipe { name: name.to_owned(), ..recipe })
+    }
+
+    async fn inspect(&self, id: &InstanceId) -> Result<Option<Instance>> {
+        let folder = self.folder(id);
+        let Some(recipe) = folder.recipe()? else { return Ok(None) };
+        let phase = match folder.run()? {
+            None => Phase::Created,
+            Some(run) if run.supervisor.is_alive() => Phase::Running { since: run.started_at },
+            Some(run) => {
+                // Left by a supervisor that was killed, it would run unlogged beside its replacement.
+                if run.leader.is_alive() {
+                    supervisor::signal_group(run.leader.pid, Signal::KILL);
+                }
+                Phase::Exited { code: folder.run()?.and_then(|last| last.exit_code) }
+            }
+        };
+        let Recipe { name, component, fingerprint, .. } = recipe;
+        let (id, runtime) = (id.clone(), RuntimeKind::Process);
+        Ok(Some(Instance { id, runtime, name, component, fingerprint, image_id: String::new(), phase }))
+    }
+
+    async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>> {
+        let mut instances = Vec::new();
+        for id in self.ids(service.as_str())? {
+            instances.extend(self.inspect(&id).await?);
+        }
+        Ok(instances)
+    }
+
+    async fn usage(&self, id: &InstanceId) -> Result<Usage> {
+        let group = self.folder(id).run()?.context("it has not run")?.leader.pid;
+        let pids = children(Path::new("/proc"))?.into_iter().filter_map(|name| name.parse().ok());
+        let members = pids.filter_map(ProcessStat::of).filter(|stat| stat.group == group);
+        let (ticks, pages) =
+            members.fold((0, 0), |sum, stat| (sum.0 + stat.cpu_ticks, sum.1 + stat.resident_pages));
+        Ok(Usage {
+            cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+            memory_bytes: pages * rustix::param::page_size() as u64,
+        })
+    }
+
+    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
+        let folder = self.folder(id);
+        let writer = folder.run()?.map(|run| run.supervisor).filter(|_| follow);
+        log::read(folder, since, writer)
+    }
+
+    async fn tail_start(&self, _id: &InstanceId, _lines: u32) -> Result<i64> {
+        // The log is a local file of bounded size, so reading all of it is cheap enough.
+        Ok(0)
+    }
+
+    async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible> {
+        let mut changed = self.changed.subscribe();
+        for service in children(&self.root)? {
+            for id in self.ids(&service)? {
+                if let Ok(Some(run)) = self.folder(&id).run() {
+                    self.report_end(service.parse()?, run);
+                }
+            }
+        }
+        notify(Notice::Watching);
+        loop {
+            notify(changed.recv().await.map_or(Notice::Watching, Notice::Changed));
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! What the rest of the agent may know of a service, without waiting for its lock.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use mcp_proto::{
+    internal::ServiceReport,
+    names::{ComponentName, or_empty},
+    v1::{ComponentInfo, ComponentState, ServiceInfo},
+};
+use tokio::{sync::watch, time::Instant};
+
+use super::{Service, State};
+use crate::{
+    registry::Holding,
+    runtime::{Instance, Phase, Usage},
+};
+
+static SEQUENCE: AtomicU64 = AtomicU64::new(1);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Snapshot {
+    pub holding: Holding,
+    pub components: BTreeMap<ComponentName, Seen>,
+    sequence: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Seen {
+    pub info: ComponentInfo,
+    pub instance: Option<Instance>,
+    sample: Option<(Instant, Usage)>,
+}
+
+impl Seen {
+    pub fn is_running(&self) -> bool {
+        self.info.state() == ComponentState::Running
+    }
+}
+
+impl Snapshot {
+    pub(super) fn of(state: &State) -> Self {
+        let assignment = &state.holding.assignment;
+        let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
+        let components = specs.map(|spec| {
+            let instance = state.instance(&spec.name).cloned();
+            let phase = instance.as_ref().map(|instance| instance.phase);
+            let record = state.holding.components.get(&spec.name).cloned().unwrap_or_default();
+            let supervision = state.supervision.get(&spec.name).cloned().unwrap_or_default();
+            let active = assignment.wants_running(&spec.name);
+            let (observed, detail) = match &state.instances {
+                Ok(_) => supervision.describe(active, record.finished, phase),
+                Err(why) => (ComponentState::Unknown, why.clone()),
+            };
+            let info = ComponentInfo {
+                name: spec.name.to_string(),
+                image: or_empty(spec.image.as_ref()),
+                version: spec.version(),
+                state: observed.into(),
+                started_at: match phase {
+                    Some(Phase::Running { since }) => format!("{since:.3}"),
+                    _ => String::new(),
+                },
+                active,
+                restarts: record.restarts,
+                detail,
+                instance: or_empty(instance.as_ref().map(|instance| &instance.id)),
+                unstable: supervision.is_unstable(),
+                cpu_millicores: None,
+                memory_bytes: None,
+            };
+            (spec.name.clone(), Seen { info, instance, sample: None })
+        });
+        Self { holding: state.holding.clone(), components: components.collect(), sequence: 0 }
+    }
+
+    pub fn is_deployed(&self) -> bool {
+        self.holding.assignment.spec.is_some()
+    }
+
+    pub fn info(&self) -> ServiceInfo {
+        let assignment = &self.holding.assignment;
+        let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
+        let components: Vec<_> =
+            specs.filter_map(|spec| Some(self.components.get(&spec.name)?.info.clone())).collect();
+        ServiceInfo {
+            name: assignment.service.to_string(),
+            active: components.iter().any(|component| component.active),
+            components,
+            comment: or_empty(assignment.spec.as_ref().map(|spec| &spec.comment)),
+            revision: assignment.revision,
+            drifted: self.holding.drifted,
+        }
+    }
+
+    pub fn report(&self) -> ServiceReport {
+        ServiceReport {
+            info: Some(self.info()),
+            generation: self.holding.assignment.generation,
+            removed: !self.is_deployed() && self.holding.runtimes.is_empty(),
+            sequence: self.sequence,
+        }
+    }
+}
+
+impl Service {
+    pub fn snapshot(&self) -> watch::Ref<'_, Snapshot> {
+        self.snapshot.borrow()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Snapshot> {
+        self.snapshot.subscribe()
+    }
+
+    /// `change` returns whether anyone should be told.
+    fn announce(&self, change: impl FnOnce(&mut Snapshot) -> bool) {
+        let changed = self.snapshot.send_if_modified(|snapshot| {
+            let changed = change(snapshot);
+            if changed {
+                snapshot.sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
+            }
+            changed
+        });
+        if changed {
+            let _ = self.host.reported.send(self.name.clone());
+        }
+    }
+
+    pub(super) fn publish(&self, state: &State) {
+        let mut next = Snapshot::of(state);
+        self.announce(|shown| {
+            next.sequence = shown.sequence;
+            for (name, seen) in &mut next.components {
+                let same_run = |old: &&Seen| old.info.started_at == seen.info.started_at;
+                if let Some(old) = shown.components.get(name).filter(same_run) {
+                    seen.sample = old.sample;
+                    seen.info.cpu_millicores = old.info.cpu_millicores;
+                    seen.info.memory_bytes = old.info.memory_bytes;
+                }
+            }
+            std::mem::replace(shown, next) != *shown
+        });
+    }
+
+    /// Says that an order has stopped the component and is about to start it, or its replacement.
+    pub(super) fn publish_interrupted(&self, component: &ComponentName) {
+        self.announce(|shown| {
+            let Some(seen) = shown.components.get_mut(component) else { return false };
+            seen.info.set_state(ComponentState::Starting);
+            seen.info.started_at.clear();
+            (seen.info.cpu_millicores, seen.info.memory_bytes, seen.sample) = (None, None, None);
+            true
+        });
+    }
+
+    /// Measures what is running. CPU is the time used since the last call, over the time that passed.
+    pub async fn measure(&self) {
+        let components = self.snapshot().components.clone();
+        for (name, before) in components.iter().filter(|(_, seen)| seen.is_running()) {
+            let Some(instance) = &before.instance else { continue };
+            let Ok(runtime) = self.host.runtime(instance.runtime) else { continue };
+            let Ok(usage) = runtime.usage(&instance.id).await else { continue };
+            let now = Instant::now();
+            let cpu = before.sample.map(|(then, used)| {
+                (usage.cpu.saturating_sub(used.cpu).div_duration_f64(now - then) * 1000.0).round() as u32
+            });
+            // Finer than the console shows, and coarse enough that an idle service sends nothing.
+            let memory = Some(usage.memory_bytes.next_multiple_of(128 << 10));
+            self.announce(|shown| {
+                let same_run = |seen: &&mut Seen| seen.info.started_at == before.info.started_at;
+                let Some(seen) = shown.components.get_mut(name).filter(same_run) else { return false };
+                seen.sample = Some((now, usage));
+                let changed = (seen.info.cpu_millicores, seen.info.memory_bytes) != (cpu, memory);
+                (seen.info.cpu_millicores, seen.info.memory_bytes) = (cpu, memory);
+                changed
+            });
+        }
+    }
+}

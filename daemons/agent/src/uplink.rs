@@ -1,0 +1,139 @@
+//! Registering with the master, and heartbeats. The agent serves whether or not they get through.
+
+use std::{convert::Infallible, future::pending, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use mcp_proto::{
+    dial::{self, Address, Bearer, Connection},
+    internal::{GetTokenKeyRequest, authority_client::AuthorityClient},
+    tls,
+    v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
+};
+use tokio::{
+    net::UdpSocket,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{config::AgentConfig, machine, node::Node};
+
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
+const CALL_LIMIT: Duration = Duration::from_secs(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+/// Reads the token and the CA anew, so that replacing their files needs no restart.
+pub async fn connect(config: &AgentConfig) -> Result<Connection> {
+    let master = &config.master;
+    let address = master.address.as_ref().context("the agent has no [master] address")?;
+    let token = master.token_path.as_ref().context("[master] address needs [master] token_path beside it")?;
+    let connected =
+        dial::dial(address, tls::control_client(master.ca_cert.as_deref())?, Bearer::from_file(token)?);
+    connected.await.with_context(|| format!("cannot reach the master at {address}"))
+}
+
+pub async fn call<T>(reply: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
+    let reply = timeout(CALL_LIMIT, reply).await.context("the master does not answer")?;
+    reply.map(tonic::Response::into_inner).map_err(|status| anyhow!(dial::describe(&status)))
+}
+
+/// Where others reach this agent: never "every interface", but the one that leads to the master.
+pub async fn own_address(config: &AgentConfig) -> Result<Address> {
+    let listen = config.server.grpc_addr;
+    if let Some(address) = &config.agent.address {
+        return Ok(address.clone());
+    }
+    if let Some(ip) = listen.ip {
+        return Ok(SocketAddr::new(ip, listen.port).into());
+    }
+    let master = config.master.address.as_ref().context("set [agent] address to this node's address")?;
+    let target =
+        tokio::net::lookup_host(master.to_string()).await?.next().context("the master has no address")?;
+    // Connecting a UDP socket sends nothing. It only makes the kernel choose a route.
+    let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
+    socket.connect(target).await?;
+    Ok(SocketAddr::new(socket.local_addr()?.ip(), listen.port).into())
+}
+
+pub struct Uplink {
+    node: Arc<Node>,
+}
+
+impl Uplink {
+    pub fn new(node: Arc<Node>) -> Result<Self> {
+        let master = &node.host.config.master;
+        let is_whole = master.address.is_none() || master.token_path.is_some();
+        anyhow::ensure!(
+            is_whole,
+            "[master] address needs [master] token_path, the file with this agent's token"
+        );
+        Ok(Self { node })
+    }
+
+    pub async fn run(&self) -> Infallible {
+        if self.node.host.config.master.address.is_none() {
+            info!("no master is configured; running alone");
+            return pending().await;
+        }
+        let retries =
+            ExponentialBuilder::new().with_max_delay(LONGEST_RETRY).with_jitter().without_max_times();
+        let mut pauses = retries.build();
+        loop {
+            let error = match self.register().await {
+                Ok(master) => {
+                    info!("registered with the master");
+                    pauses = retries.build();
+                    // A master that lost its database refuses the heartbeat, which leads back to registering.
+                    let Err(error) = self.beat(master).await;
+                    error
+                }
+                Err(error) => error,
+            };
+            warn!(error = format!("{error:#}"), "no contact with the master");
+            tokio::select! {
+                () = sleep(pauses.next().unwrap_or(LONGEST_RETRY).min(LONGEST_RETRY)) => {}
+                () = self.node.master_called.notified() => {}
+            }
+        }
+    }
+
+    async fn register(&self) -> Result<McpMasterServiceClient<Connection>> {
+        let config = &self.node.host.config;
+        let connection = connect(config).await?;
+        // First, because the master calls back as soon as it knows the address.
+        let key = call(AuthorityClient::new(connection.clone()).get_token_key(GetTokenKeyRequest {})).await?;
+        self.node.trust(key.ed25519_public_key).await?;
+
+        let mut master = McpMasterServiceClient::new(connection);
+        let request = RegisterRequest {
+            name: config.agent.node_name.to_string(),
+            role: config.master.role.to_string(),
+            address: own_address(config).await?.to_string(),
+            arch: machine::architecture().into(),
+            version: mcp_proto::VERSION.into(),
+        };
+        call(master.register(request)).await?;
+        Ok(master)
+    }
+
+    async fn beat(&self, mut master: McpMasterServiceClient<Connection>) -> Result<Infallible> {
+        loop {
+            let figures = self.node.machine.resources();
+            let request = HeartbeatRequest {
+                name: self.node.host.owner.node.to_string(),
+                cpu_millicores: figures.cpu_free_millicores,
+                memory_bytes: figures.memory_free_bytes,
+                disk_bytes: figures.disk_free_bytes,
+                containers: self.node.running_instances(),
+                cpu_total_millicores: figures.cpu_total_millicores,
+                memory_total_bytes: figures.memory_total_bytes,
+                disk_total_bytes: figures.disk_total_bytes,
+            };
+            call(master.heartbeat(request)).await?;
+            tokio::select! {
+                () = sleep(HEARTBEAT_EVERY) => {}
+                () = self.node.master_called.notified() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The fleet's certificate authority and token issuer. Their keys are files, made on first use.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use mcp_chassis::token;
+use mcp_proto::files;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, PKCS_ED25519, PublicKeyData, SerialNumber,
+};
+use time::OffsetDateTime;
+
+const DAY: Duration = Duration::from_secs(86_400);
+pub const LEAF_LIFE: Duration = DAY.saturating_mul(90);
+const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
+/// A certificate is good from a little before it was made, for nodes whose clocks are behind.
+const CLOCK_SLACK: Duration = Duration::from_secs(300);
+
+pub struct Authority {
+    pub tokens: token::Issuer,
+    pub root_path: PathBuf,
+    pub root_pem: String,
+    intermediate: Issuer<'static, KeyPair>,
+    intermediate_pem: String,
+}
+
+fn read_or_make(path: &Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
+    if !path.exists() {
+        files::write_atomically(path, make()?, files::PRIVATE)?;
+    }
+    files::read_text(path)
+}
+
+fn parameters(names: Vec<String>, common_name: &str, life: Duration) -> Result<CertificateParams> {
+    let mut parameters = CertificateParams::new(names)?;
+    parameters.distinguished_name = DistinguishedName::new();
+    // X.509 allows a common name 64 characters. Only the alternative names are verified.
+    parameters.distinguished_name.push(DnType::CommonName, common_name.get(..64).unwrap_or(common_name));
+    parameters.not_before = OffsetDateTime::now_utc() - CLOCK_SLACK.min(life / 20);
+    parameters.not_after = OffsetDateTime::now_utc() + life;
+    let mut serial = [0; 16];
+    aws_lc_rs::rand::fill(&mut serial)?;
+    serial[0] = serial[0] & 0x7f | 0x40;
+    parameters.serial_number = Some(SerialNumber::from_slice(&serial));
+    Ok(parameters)
+}
+
+/// A key and its certificate, in one text so that one write keeps both.
+fn new_authority(name: &str, parent: Option<&Issuer<KeyPair>>) -> Result<String> {
+    let key = KeyPair::generate()?;
+    // Fleets are told apart by name in a trust store that holds several.
+    let name = format!("{name} {}", &mcp_proto::spec::digest(key.der_bytes())[..8]);
+    let mut parameters = parameters(Vec::new(), &name, AUTHORITY_LIFE)?;
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(parent.is_none().into()));
+    parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    parameters.use_authority_key_identifier_extension = parent.is_some();
+    let certificate = match parent {
+        Some(parent) => parameters.signed_by(&key, parent)?,
+        None => parameters.self_signed(&key)?,
+    };
+    Ok(key.serialize_pem() + &certificate.pem())
+}
+
+/// The issuer, and its certificate as PEM.
+fn open_authority(
+    path: &Path,
+    make: impl FnOnce() -> Result<String>,
+) -> Result<(Issuer<'static, KeyPair>, String)> {
+    let both = read_or_make(path, make)?;
+    let parse = || {
+        let (key, certificate) =
+            both.split_at(both.find("-----BEGIN CERTIFICATE").context("no certificate")?);
+        anyhow::Ok((Issuer::from_ca_cert_pem(certificate, KeyPair::from_pem(key)?)?, certificate.to_owned()))
+    };
+    parse().with_context(|| format!("{} is damaged; restore it from a backup", path.display()))
+}
+
+impl Authority {
+    pub fn open(folder: &Path) -> Result<Self> {
+        files::create_private_dir(folder)?;
+        let (root, root_pem) = open_authority(&folder.join("root.key"), || new_authority("MCP root", None))?;
+        let (intermediate, intermediate_pem) = open_authority(&folder.join("intermediate.key"), || {
+            new_authority("MCP intermediate", Some(&root))
+        })?;
+        let root_path = folder.join("ca.pem");
+        read_or_make(&root_path, || Ok(root_pem.clone()))?;
+
+        let path = folder.join("token.key");
+        let key = read_or_make(&path, || Ok(KeyPair::generate_for(&PKCS_ED25519)?.serialize_pem()))?;
+        let issuer = || token::Issuer::from_pkcs8(KeyPair::from_pem(&key)?.serialized_der());
+        let tokens =
+            issuer().with_context(|| format!("{} is damaged; restore it from a backup", path.display()))?;
+        Ok(Self { tokens, root_path, root_pem, intermediate, intermediate_pem })
+    }
+
+    /// The leaf and the intermediate, as PEM. Only the public key is the requester's: the rest is ours.
+    pub fn certify(
+        &self,
+        key: &impl PublicKeyData,
+        names: Vec<String>,
+        purpose: ExtendedKeyUsagePurpose,
+        life: Duration,
+    ) -> Result<String> {
+        let common_name = names.first().context("a certificate needs a name")?.clone();
+        let mut parameters = parameters(names, &common_name, life)?;
+        parameters.is_ca = IsCa::ExplicitNoCa;
+        parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        parameters.extended_key_usages = vec![purpose];
+        parameters.use_authority_key_identifier_extension = true;
+        Ok(parameters.signed_by(key, &self.intermediate)?.pem() + &self.intermediate_pem)
+    }
+}

@@ -1,0 +1,211 @@
+//! All that the master knows, in memory: what is stored, and what each node said last. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use mcp_proto::{
+    assignment::Assignment,
+    internal::{NodeUpdate, ServiceReport},
+    names::{NodeName, ServiceName},
+    node::NodeStatus,
+    spec::RuntimeKind,
+    v1::{NodeResources, Step},
+};
+
+use crate::desired::{NodeRecord, OperationRecord, ServiceRecord, Write};
+
+/// The master's watch on a node.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Link {
+    Untried,
+    Up,
+    Down { why: String, last_heard: Option<Timestamp> },
+}
+
+#[derive(Debug)]
+pub struct NodeState {
+    pub record: NodeRecord,
+    pub link: Link,
+    pub resources: Option<NodeResources>,
+    /// By runtime, why the node can't use it. Empty if it can.
+    pub runtimes: BTreeMap<RuntimeKind, String>,
+    pub degraded: bool,
+    pub reports: BTreeMap<ServiceName, ServiceReport>,
+    /// The services that have a placement on it.
+    pub placed: BTreeSet<ServiceName>,
+}
+
+impl NodeState {
+    pub fn status(&self) -> NodeStatus {
+        match self.link {
+            Link::Untried => NodeStatus::Unknown,
+            Link::Up => NodeStatus::Healthy,
+            Link::Down { .. } => NodeStatus::Unhealthy,
+        }
+    }
+
+    /// The highest that the node has accepted.
+    pub fn generation_of(&self, service: &ServiceName) -> u64 {
+        self.reports.get(service).map_or(0, |report| report.generation)
+    }
+
+    pub fn runs(&self, service: &ServiceName) -> bool {
+        self.reports
+            .get(service)
+            .and_then(|report| report.info.as_ref())
+            .is_some_and(|it| !it.components.is_empty())
+    }
+
+    /// Whether a removal needs no more attention: it is done, or the node has had a later order.
+    pub fn has_settled(&self, removal: &Assignment) -> bool {
+        self.reports.get(&removal.service).is_some_and(|report| {
+            report.generation > removal.generation
+                || (report.generation == removal.generation && report.removed)
+        })
+    }
+}
+
+/// The rows that have changed since watchers were last told.
+#[derive(Debug, Default)]
+pub struct Touched {
+    pub nodes: BTreeSet<NodeName>,
+    pub services: BTreeSet<ServiceName>,
+}
+
+impl Touched {
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty() && self.services.is_empty()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Fleet {
+    pub nodes: BTreeMap<NodeName, NodeState>,
+    pub services: BTreeMap<ServiceName, ServiceRecord>,
+    /// Each service's running operation, else its last.
+    pub operations: BTreeMap<ServiceName, OperationRecord>,
+    pub last_operation: u64,
+    pub touched: Touched,
+}
+
+impl Fleet {
+    pub fn apply(&mut self, write: Write) {
+        match write {
+            Write::Node(record) => {
+                self.touched.nodes.insert(record.name.clone());
+                match self.nodes.get_mut(&record.name) {
+                    Some(node) => node.record = record,
+                    None => self.add_node(record),
+                }
+            }
+            Write::Service(record) => {
+                for (name, node) in &mut self.nodes {
+                    if record.placements.contains_key(name) {
+                        node.placed.insert(record.name.clone());
+                    } else if !node.placed.remove(&record.name) {
+                        continue;
+                    }
+                    self.touched.nodes.insert(name.clone());
+                }
+                self.touched.services.insert(record.name.clone());
+                self.services.insert(record.name.clone(), record);
+            }
+            Write::Revision { .. } => {}
+            Write::Operation(record) => {
+                self.last_operation = self.last_operation.max(record.operation.id);
+                self.touched.services.insert(record.service.clone());
+                self.operations.insert(record.service.clone(), *record);
+            }
+        }
+    }
+
+    fn add_node(&mut self, record: NodeRecord) {
+        let placed = self.services.values().filter(|service| service.placements.contains_key(&record.name));
+        let node = NodeState {
+            placed: placed.map(|service| service.name.clone()).collect(),
+            record,
+            link: Link::Untried,
+            resources: None,
+            runtimes: BTreeMap::new(),
+            degraded: false,
+            reports: BTreeMap::new(),
+        };
+        self.nodes.insert(node.record.name.clone(), node);
+    }
+
+    pub fn running_operation(&self, service: &ServiceName) -> Option<&OperationRecord> {
+        self.operations.get(service).filter(|record| record.operation.is_running())
+    }
+
+    pub fn record_step(&mut self, service: &ServiceName, step: Step) {
+        if let Some(record) = self.operations.get_mut(service) {
+            record.operation.record(step);
+            self.touched.services.insert(service.clone());
+        }
+    }
+
+    pub fn placement(&self, service: &ServiceName, node: &NodeName) -> Option<&Assignment> {
+        self.services.get(service)?.placements.get(node)
+    }
+
+    /// Where it is deployed or, if the master has no record of that, where it is seen to be.
+    pub fn node_of(&self, service: &ServiceName) -> Option<&NodeName> {
+        let placed = self.services.get(service).and_then(|record| record.deployed().next());
+        placed.map(|(node, _)| node).or_else(|| {
+            let mut unrecorded = self.nodes.iter().filter(|(_, node)| !node.placed.contains(service));
+            unrecorded.find(|(_, node)| node.runs(service)).map(|(name, _)| name)
+        })
+    }
+
+    /// False if there is no such node.
+    pub fn heartbeat(&mut self, name: &NodeName, resources: NodeResources, now: Timestamp) -> bool {
+        let Some(node) = self.nodes.get_mut(name) else { return false };
+        (node.resources, node.record.last_heartbeat) = (Some(resources), Some(now));
+        self.touched.nodes.insert(name.clone());
+        true
+    }
+
+    /// False if that is no news.
+    pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
+        let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
+        node.link = link;
+        self.touched.nodes.insert(name.clone());
+        self.touched.services.extend(node.placed.iter().chain(node.reports.keys()).cloned());
+        true
+    }
+
+    pub fn absorb(&mut self, name: &NodeName, update: NodeUpdate) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        if update.snapshot {
+            self.touched.services.extend(std::mem::take(&mut node.reports).into_keys());
+            self.touched.nodes.insert(name.clone());
+        }
+        let runtimes =
+            update.runtimes.into_iter().filter_map(|(kind, problem)| Some((kind.parse().ok()?, problem)));
+        node.runtimes = runtimes.collect();
+        if std::mem::replace(&mut node.degraded, update.degraded) != update.degraded {
+            self.touched.nodes.insert(name.clone());
+        }
+        update.services.into_iter().for_each(|report| self.report(name, report));
+    }
+
+    /// A report comes both by the watch and with an order's result, in either order.
+    pub fn report(&mut self, name: &NodeName, report: ServiceReport) {
+        let service = report.info.as_ref().and_then(|info| info.name.parse::<ServiceName>().ok());
+        let Some((node, service)) = self.nodes.get_mut(name).zip(service) else { return };
+        let known = node.reports.get(&service);
+        if known.is_some_and(|known| known.sequence > report.sequence) {
+            return;
+        }
+        if known.map_or(0, running_components) != running_components(&report) {
+            self.touched.nodes.insert(name.clone());
+        }
+        node.reports.insert(service.clone(), report);
+        self.touched.services.insert(service);
+    }
+}
+
+pub fn running_components(report: &ServiceReport) -> usize {
+    let components = report.info.iter().flat_map(|info| &info.components);
+    components.filter(|component| component.state() == mcp_proto::v1::ComponentState::Running).count()
+}

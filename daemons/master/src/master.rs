@@ -1,0 +1,109 @@
+//! The master's shared state, and the only two ways to change it: observing, and committing.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use mcp_chassis::database::lock;
+use mcp_proto::{names::NodeName, tls, v1::FleetUpdate};
+use rustls::ClientConfig;
+use tokio::sync::{broadcast, watch};
+use tonic::Status;
+
+use crate::{authority::Authority, config::MasterConfig, desired::Write, fleet::Fleet, link, store::Store};
+
+/// A watcher that falls this many changes behind gets a new snapshot.
+const BACKLOG: usize = 2048;
+
+pub struct Master {
+    pub config: MasterConfig,
+    pub authority: Authority,
+    pub store: Store,
+    pub agent_tls: Arc<ClientConfig>,
+    pub links: Mutex<BTreeMap<NodeName, link::Handle>>,
+    fleet: Mutex<Fleet>,
+    /// Held from a decision until it is stored, so that the next decision sees it.
+    deciding: tokio::sync::Mutex<()>,
+    deltas: broadcast::Sender<Arc<FleetUpdate>>,
+    changed: watch::Sender<()>,
+}
+
+impl Master {
+    pub async fn open(config: MasterConfig) -> anyhow::Result<Arc<Self>> {
+        let store = Store::open(&config.database.path)?;
+        let authority = Authority::open(&config.keys_folder())?;
+        let loaded = store.load().await?;
+        let mut fleet = Fleet { last_operation: loaded.last_operation, ..Fleet::default() };
+        loaded.state.into_iter().for_each(|write| fleet.apply(write));
+        Ok(Arc::new(Self {
+            agent_tls: tls::control_client(Some(
+                config.master.ca_cert.as_ref().unwrap_or(&authority.root_path),
+            ))?,
+            config,
+            authority,
+            store,
+            links: Mutex::default(),
+            fleet: Mutex::new(fleet),
+            deciding: tokio::sync::Mutex::default(),
+            deltas: broadcast::channel(BACKLOG).0,
+            changed: watch::Sender::new(()),
+        }))
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Fleet) -> T) -> T {
+        read(&lock(&self.fleet))
+    }
+
+    /// Changes what is not stored, and tells the watchers.
+    pub fn observe<T>(&self, change: impl FnOnce(&mut Fleet) -> T) -> T {
+        let mut fleet = lock(&self.fleet);
+        let value = change(&mut fleet);
+        let touched = std::mem::take(&mut fleet.touched);
+        if self.deltas.receiver_count() > 0 && !touched.is_empty() {
+            let _ = self.deltas.send(Arc::new(fleet.delta(&touched)));
+        }
+        self.changed.send_replace(());
+        value
+    }
+
+    /// Decides, stores the decision's writes, and only then lets anyone see them. It must not be
+    /// cancelled, or the store could be ahead of memory: call it from a task of its own.
+    pub async fn commit<T>(
+        &self,
+        decide: impl FnOnce(&Fleet) -> Result<(T, Vec<Write>), Status>,
+    ) -> Result<T, Status> {
+        let _deciding = self.deciding.lock().await;
+        let (value, writes) = self.read(decide)?;
+        if !writes.is_empty() {
+            self.store
+                .commit(writes.clone())
+                .await
+                .map_err(|error| Status::internal(format!("{error:#}")))?;
+            self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
+        }
+        Ok(value)
+    }
+
+    /// What `read` returns now, and every change after that.
+    pub fn subscribe<T>(&self, read: impl FnOnce(&Fleet) -> T) -> (T, broadcast::Receiver<Arc<FleetUpdate>>) {
+        self.read(|fleet| (read(fleet), self.deltas.subscribe()))
+    }
+
+    pub async fn wait_for<T>(&self, check: impl Fn(&Fleet) -> Option<T>) -> T {
+        let mut changed = self.changed.subscribe();
+        loop {
+            if let Some(value) = self.read(&check) {
+                return value;
+            }
+            let _ = changed.changed().await;
+        }
+    }
+}
+
+/// Runs `work` to its end even if the caller hangs up.
+pub async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    tokio::spawn(work).await.map_err(|error| Status::internal(error.to_string()))?
+}

@@ -1,0 +1,84 @@
+//! Passing logs from a service's node to a client. A follower stays with the service when its agent
+//! restarts or it moves.
+
+use std::time::Duration;
+
+use mcp_chassis::stream::Feed;
+use mcp_proto::{
+    dial,
+    names::{NodeName, ServiceName},
+    v1::{LogBatch, LogsRequest, mcp_agent_service_client::McpAgentServiceClient},
+};
+use tokio::time::sleep;
+use tonic::Status;
+
+use crate::{link, master::Master};
+
+struct Relay<'a> {
+    master: &'a Master,
+    feed: &'a Feed<LogBatch>,
+    /// Kept up to date with the cursors, so that it can be made again.
+    request: LogsRequest,
+    has_history: bool,
+    is_interrupted: bool,
+}
+
+impl Relay<'_> {
+    async fn copy(&mut self, node: &NodeName) -> Result<(), Status> {
+        let mut agent = McpAgentServiceClient::new(link::connection(self.master, node)?);
+        let mut batches = agent.logs(self.request.clone()).await?.into_inner();
+        while let Some(batch) = batches.message().await? {
+            if std::mem::take(&mut self.is_interrupted) {
+                self.feed.send(LogBatch::marker("", format!("{node} answers again"))).await?;
+            }
+            if !batch.cursor.is_empty() {
+                self.request.cursors.insert(batch.component.clone(), batch.cursor.clone());
+            }
+            if batch.component.is_empty() && std::mem::replace(&mut self.has_history, true) {
+                continue;
+            }
+            self.feed.send(batch).await?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) -> Result<(), Status> {
+    let service: ServiceName = request.service.parse()?;
+    link::until_all_tried(master).await;
+    let mut node = master
+        .read(|fleet| fleet.node_of(&service).cloned().ok_or_else(|| fleet.unknown_service(&service)))?;
+    let mut relay = Relay { master, feed, request, has_history: false, is_interrupted: false };
+    loop {
+        let here = node.clone();
+        let moved = master.wait_for(|fleet| fleet.node_of(&service).filter(|now| **now != here).cloned());
+        let stay = async {
+            loop {
+                let Err(status) = relay.copy(&here).await else { return Ok(()) };
+                if !relay.has_history {
+                    // Not `unavailable`, which would tell the client that its own link had failed.
+                    let lost = || {
+                        Status::failed_precondition(format!(
+                            "cannot read the log: {}",
+                            dial::describe(&status)
+                        ))
+                    };
+                    return Err(if dial::is_link_failure(&status) { lost() } else { status });
+                }
+                relay.request.tail = None;
+                if dial::is_link_failure(&status) && !std::mem::replace(&mut relay.is_interrupted, true) {
+                    feed.send(LogBatch::marker("", format!("{here} does not answer; waiting"))).await?;
+                }
+                sleep(Duration::from_millis(500)).await;
+                link::until_up(master, &here).await;
+            }
+        };
+        node = tokio::select! {
+            ended = stay => return ended,
+            elsewhere = moved => elsewhere,
+        };
+        feed.send(LogBatch::marker("", format!("moved from {here} to {node}"))).await?;
+        relay.request.cursors.clear();
+        (relay.request.tail, relay.is_interrupted) = (None, false);
+    }
+}

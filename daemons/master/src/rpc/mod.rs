@@ -1,0 +1,163 @@
+//! The master's API.
+
+mod nodes;
+mod watch;
+
+use std::sync::Arc;
+
+use mcp_chassis::{
+    access,
+    serve::Port,
+    stream::{Reply, Stream, stream},
+    token::{Audience, Verifier},
+};
+use mcp_proto::{
+    internal::authority_server::AuthorityServer,
+    v1::{
+        self, Operation, OperationKind, Outcome, SubmitOperationRequest,
+        mcp_master_service_server::{McpMasterService, McpMasterServiceServer, SERVICE_NAME},
+    },
+};
+use tonic::{Code, Request, Response, Status, service::Routes};
+
+use crate::{fleet::Fleet, link, master::Master, operations, relay, view};
+
+struct Api {
+    master: Arc<Master>,
+}
+
+pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
+    let verifier = Verifier::new(master.authority.tokens.public_key(), &[Audience::Fleet]);
+    let api = Arc::new(Api { master });
+    let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
+        .add_service(AuthorityServer::from_arc(api));
+    port.serve(routes, SERVICE_NAME, Arc::new(move |token| verifier.verify(token))).await
+}
+
+impl Api {
+    /// For the calls that wait. A refusal that is not the request's own fault is a failed operation.
+    async fn perform(&self, request: SubmitOperationRequest, caller: String) -> Result<Operation, Status> {
+        match operations::submit(&self.master, request, caller).await {
+            Ok(begun) => operations::follow(&self.master, begun.id, None).await,
+            Err(status) if matches!(status.code(), Code::InvalidArgument | Code::Internal) => Err(status),
+            Err(status) => Ok(Operation {
+                outcome: Outcome::Failed.into(),
+                error: status.message().into(),
+                ..Operation::default()
+            }),
+        }
+    }
+}
+
+fn step_result(operation: &Operation, name: &str, wire_name: &str) -> Option<v1::StepResult> {
+    let step = operation.step(name)?;
+    let success = matches!(step.outcome(), Outcome::Ok | Outcome::Warning);
+    Some(v1::StepResult {
+        step: wire_name.into(),
+        success,
+        error: if success { String::new() } else { step.detail.clone() },
+    })
+}
+
+#[tonic::async_trait]
+impl McpMasterService for Api {
+    type FollowOperationStream = Stream<Operation>;
+    type WatchFleetStream = Stream<v1::FleetUpdate>;
+    type LogsStream = Stream<v1::LogBatch>;
+
+    type EventsStream = Stream<v1::EventBatch>;
+    type ExecStream = Stream<v1::ExecOutput>;
+
+    async fn events(&self, _: Request<v1::EventsRequest>) -> Reply<Self::EventsStream> {
+        Err(Status::unimplemented("this master keeps no events"))
+    }
+
+    async fn exec(&self, _: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
+        Err(Status::unimplemented("this master cannot run commands"))
+    }
+
+    async fn diagnose(&self, _: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
+        Err(Status::unimplemented("this master cannot test routes"))
+    }
+
+    async fn deploy(&self, request: Request<v1::MasterDeployRequest>) -> Reply<v1::MasterDeployResponse> {
+        let caller = access::caller(&request)?.name;
+        let spec = request.into_inner().service.unwrap_or_default();
+        let (kind, service) = (OperationKind::Deploy.into(), spec.name.clone());
+        let request = SubmitOperationRequest { kind, service, spec: Some(spec), ..Default::default() };
+        let operation = self.perform(request, caller).await?;
+        Ok(Response::new(v1::MasterDeployResponse {
+            success: operation.outcome() == Outcome::Ok,
+            deploy_result: step_result(&operation, "deploy", "deploy"),
+            dns_result: step_result(&operation, "dns", "dns"),
+            edge_route_result: step_result(&operation, "edge", "edge_route"),
+            node: operation.node,
+            error: operation.error,
+        }))
+    }
+
+    async fn undeploy(
+        &self,
+        request: Request<v1::MasterUndeployRequest>,
+    ) -> Reply<v1::MasterUndeployResponse> {
+        let caller = access::caller(&request)?.name;
+        let (kind, service) = (OperationKind::Undeploy.into(), request.into_inner().service_name);
+        let operation =
+            self.perform(SubmitOperationRequest { kind, service, ..Default::default() }, caller).await?;
+        Ok(Response::new(v1::MasterUndeployResponse {
+            success: operation.outcome() == Outcome::Ok,
+            error: operation.error,
+        }))
+    }
+
+    async fn status(&self, request: Request<v1::MasterStatusRequest>) -> Reply<v1::MasterStatusResponse> {
+        let views = self.master.read(|fleet| match request.get_ref().service_name.as_str() {
+            "" => fleet.service_views(),
+            name => name.parse().ok().and_then(|name| fleet.service_view(&name)).into_iter().collect(),
+        });
+        Ok(Response::new(v1::MasterStatusResponse {
+            services: views.iter().flat_map(view::statuses).collect(),
+        }))
+    }
+
+    async fn list_nodes(&self, _: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
+        Ok(Response::new(v1::ListNodesResponse { nodes: self.master.read(Fleet::node_infos) }))
+    }
+
+    async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterResponse> {
+        let node = nodes::register(&self.master, request).await?;
+        link::redial(&self.master, &node);
+        Ok(Response::new(v1::RegisterResponse { accepted: true }))
+    }
+
+    async fn heartbeat(&self, request: Request<v1::HeartbeatRequest>) -> Reply<v1::HeartbeatResponse> {
+        let node = nodes::heartbeat(&self.master, &request)?;
+        link::redial(&self.master, &node);
+        Ok(Response::new(v1::HeartbeatResponse { acknowledged: true }))
+    }
+
+    async fn submit_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<Operation> {
+        let caller = access::caller(&request)?.name;
+        operations::submit(&self.master, request.into_inner(), caller).await.map(Response::new)
+    }
+
+    async fn follow_operation(
+        &self,
+        request: Request<v1::FollowOperationRequest>,
+    ) -> Reply<Self::FollowOperationStream> {
+        let (master, id) = (self.master.clone(), request.get_ref().id);
+        Ok(Response::new(stream(async move |feed| {
+            feed.send(operations::follow(&master, id, Some(&feed)).await?).await
+        })))
+    }
+
+    async fn watch_fleet(&self, request: Request<v1::WatchFleetRequest>) -> Reply<Self::WatchFleetStream> {
+        let (master, caller) = (self.master.clone(), access::caller(&request)?);
+        Ok(Response::new(stream(async move |feed| watch::fleet(&master, &caller, &feed).await)))
+    }
+
+    async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
+        let master = self.master.clone();
+        Ok(Response::new(stream(async move |feed| relay::logs(&master, request.into_inner(), &feed).await)))
+    }
+}

@@ -1,0 +1,231 @@
+//! The desired state's one interface: load it, and commit a batch of writes. SQLite implements it.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use mcp_chassis::database::Database;
+use mcp_proto::{names::ServiceName, spec::ServiceSpec, store, v1};
+use prost::Message;
+use rusqlite::{OptionalExtension, Params, Row, Transaction};
+
+use crate::desired::{NodeRecord, OperationRecord, ServiceRecord, Write};
+
+/// Times are Unix milliseconds. Blobs are protobuf messages.
+const MIGRATIONS: &[&str] = &["
+    CREATE TABLE nodes (
+        name TEXT PRIMARY KEY,
+        role TEXT NOT NULL,
+        address TEXT NOT NULL,
+        arch TEXT NOT NULL,
+        version TEXT NOT NULL,
+        last_heartbeat INTEGER
+    ) STRICT;
+    CREATE TABLE revisions (
+        service TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        spec BLOB NOT NULL, -- mcp.v1.ServiceSpec
+        author TEXT NOT NULL,
+        created_at INTEGER NOT NULL,
+        PRIMARY KEY (service, number)
+    ) STRICT;
+    CREATE TABLE services (
+        name TEXT PRIMARY KEY,
+        revision INTEGER NOT NULL,
+        data_node TEXT,
+        FOREIGN KEY (name, revision) REFERENCES revisions DEFERRABLE INITIALLY DEFERRED
+    ) STRICT;
+    CREATE TABLE placements (
+        service TEXT NOT NULL REFERENCES services,
+        node TEXT NOT NULL,
+        assignment BLOB NOT NULL, -- mcp.store.v1.Assignment
+        PRIMARY KEY (service, node)
+    ) STRICT;
+    CREATE TABLE operations (
+        id INTEGER PRIMARY KEY,
+        service TEXT NOT NULL,
+        running INTEGER NOT NULL,
+        operation BLOB NOT NULL, -- mcp.v1.Operation
+        trial BLOB -- mcp.store.v1.Trial
+    ) STRICT;
+    CREATE INDEX running_operations ON operations (id) WHERE running;
+"];
+
+pub struct Store(Database);
+
+pub struct Loaded {
+    /// As the writes that would rebuild it. Of the operations, only those that have not finished.
+    pub state: Vec<Write>,
+    pub last_operation: u64,
+}
+
+fn rows<T>(
+    db: &Transaction,
+    sql: &str,
+    params: impl Params,
+    read: impl Fn(&Row) -> Result<T>,
+) -> Result<Vec<T>> {
+    db.prepare_cached(sql)?.query_and_then(params, read)?.collect()
+}
+
+fn parsed<T: std::str::FromStr<Err = mcp_proto::BadValue>>(row: &Row, column: usize) -> Result<T> {
+    Ok(row.get_ref(column)?.as_str()?.parse()?)
+}
+
+fn decoded<M: Message + Default>(row: &Row, column: usize) -> Result<Option<M>> {
+    Ok(row.get_ref(column)?.as_blob_or_null()?.map(M::decode).transpose()?)
+}
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self> {
+        Database::open(path, MIGRATIONS).map(Self)
+    }
+
+    pub async fn load(&self) -> Result<Loaded> {
+        let load = self.0.transact(|db| {
+            let last: i64 =
+                db.query_row("SELECT coalesce(max(id), 0) FROM operations", [], |row| row.get(0))?;
+            let state = [load_nodes(db)?, load_services(db)?, load_running(db)?].concat();
+            Ok(Loaded { state, last_operation: last.try_into()? })
+        });
+        load.await.context("cannot read the master's database")
+    }
+
+    pub async fn commit(&self, writes: Vec<Write>) -> Result<()> {
+        let commit = self.0.transact(move |db| writes.iter().try_for_each(|write| save(db, write)));
+        commit.await.context("cannot write the master's database")
+    }
+
+    pub async fn operation(&self, id: u64) -> Result<Option<v1::Operation>> {
+        let find = move |db: &Transaction| {
+            let query = "SELECT operation FROM operations WHERE id = ?";
+            let found: Option<Vec<u8>> =
+                db.query_row(query, [id.cast_signed()], |row| row.get(0)).optional()?;
+            Ok(found.map(|blob| v1::Operation::decode(&blob[..])).transpose()?)
+        };
+        self.0.transact(find).await
+    }
+}
+
+fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT name, role, address, arch, version, last_heartbeat FROM nodes", [], |row| {
+        Ok(Write::Node(NodeRecord {
+            name: parsed(row, 0)?,
+            role: parsed(row, 1)?,
+            address: parsed(row, 2)?,
+            arch: row.get(3)?,
+            version: row.get(4)?,
+            last_heartbeat: row.get::<_, Option<i64>>(5)?.map(Timestamp::from_millisecond).transpose()?,
+        }))
+    })
+}
+
+fn load_services(db: &Transaction) -> Result<Vec<Write>> {
+    let query = "SELECT name, revision, spec, data_node FROM services
+                 JOIN revisions ON service = name AND number = revision";
+    rows(db, query, [], |row| {
+        let name: ServiceName = parsed(row, 0)?;
+        let spec = Arc::new(ServiceSpec::try_from(decoded::<v1::ServiceSpec>(row, 2)?.unwrap_or_default())?);
+        let placements =
+            rows(db, "SELECT node, assignment FROM placements WHERE service = ?", [name.as_str()], |row| {
+                let stored = decoded::<store::Assignment>(row, 1)?.unwrap_or_default();
+                let mut assignment = mcp_proto::assignment::Assignment::try_from(stored)?;
+                if assignment.spec.as_ref() == Some(&spec) {
+                    assignment.spec = Some(spec.clone());
+                }
+                Ok((parsed(row, 0)?, assignment))
+            })?;
+        Ok(Write::Service(ServiceRecord {
+            revision: row.get::<_, i64>(1)?.try_into()?,
+            data_node: row.get_ref(3)?.as_str_or_null()?.map(str::parse).transpose()?,
+            placements: placements.into_iter().collect(),
+            spec,
+            name,
+        }))
+    })
+}
+
+fn load_running(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT operation, trial FROM operations WHERE running", [], |row| {
+        let operation = decoded::<v1::Operation>(row, 0)?.unwrap_or_default();
+        Ok(Write::Operation(Box::new(OperationRecord {
+            service: operation.service.parse()?,
+            node: operation.node.parse()?,
+            trial: decoded::<store::Trial>(row, 1)?.map(TryInto::try_into).transpose()?,
+            operation,
+        })))
+    })
+}
+
+fn save(db: &Transaction, write: &Write) -> Result<()> {
+    match write {
+        Write::Node(node) => {
+            let seen = node.last_heartbeat.map(Timestamp::as_millisecond);
+            let row = (
+                node.name.as_str(),
+                node.role.as_str(),
+                node.address.to_string(),
+                &node.arch,
+                &node.version,
+                seen,
+            );
+            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Service(service) => {
+            let name = service.name.as_str();
+            db.execute("DELETE FROM placements WHERE service = ?", [name])?;
+            let data_node = service.data_node.as_ref().map(|node| node.as_str());
+            db.execute(
+                "REPLACE INTO services VALUES (?, ?, ?)",
+                (name, i64::try_from(service.revision)?, data_node),
+            )?;
+            for (node, assignment) in &service.placements {
+                let blob = store::Assignment::from(assignment).encode_to_vec();
+                db.execute("INSERT INTO placements VALUES (?, ?, ?)", (name, node.as_str(), blob))?;
+            }
+        }
+        Write::Revision { spec, number, author, created_at } => {
+            let blob = v1::ServiceSpec::from(&**spec).encode_to_vec();
+            let row =
+                (spec.name.as_str(), i64::try_from(*number)?, blob, author, created_at.as_millisecond());
+            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Operation(record) => {
+            let OperationRecord { service, operation, trial, .. } = &**record;
+            let trial = trial.as_ref().map(|trial| store::Trial::from(trial).encode_to_vec());
+            let id = i64::try_from(operation.id)?;
+            let row = (id, service.as_str(), operation.is_running(), operation.encode_to_vec(), trial);
+            db.execute("REPLACE INTO operations VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{fleet, node, spec};
+
+    #[tokio::test]
+    async fn what_was_committed_is_loaded_again_heartbeat_times_included() {
+        let mut fleet = fleet(&["oak"]);
+        fleet.deploy(spec("wiki", "volumes = ['db:/db']"));
+        let service = fleet.services["wiki"].clone();
+        let oak =
+            NodeRecord { last_heartbeat: Some("2026-03-01T12:30:45.123Z".parse().unwrap()), ..node("oak") };
+        let (spec, author) = (service.spec.clone(), "ada".into());
+        let revision = Write::Revision { spec, number: 1, author, created_at: Timestamp::UNIX_EPOCH };
+
+        let dir = tempfile::tempdir().unwrap();
+        let open = || Store::open(&dir.path().join("master.db")).unwrap();
+        open()
+            .commit(vec![Write::Node(oak.clone()), Write::Service(service.clone()), revision])
+            .await
+            .unwrap();
+        let loaded = open().load().await.unwrap().state;
+        assert!(
+            matches!(&loaded[..], [Write::Node(n), Write::Service(s)] if *n == oak && *s == service),
+            "{loaded:?}"
+        );
+    }
+}

@@ -1,0 +1,175 @@
+//! The fleet as clients see it. Every read is answered from here, so a dead node delays no one.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use mcp_proto::{
+    assignment::Assignment,
+    names::{ServiceName, or_empty},
+    spec::RuntimeKind,
+    v1::{ComponentInfo, ComponentState, FleetUpdate, NodeInfo, PlacementView, ServiceStatus, ServiceView},
+};
+
+use crate::fleet::{Fleet, Link, NodeState, Touched, running_components};
+
+pub fn time(time: Timestamp) -> String {
+    format!("{time:.3}")
+}
+
+fn count(number: usize) -> i32 {
+    number.try_into().unwrap_or(i32::MAX)
+}
+
+/// What is known of components that their node has said nothing about.
+fn unheard_of(assignment: &Assignment) -> Vec<ComponentInfo> {
+    let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
+    let info = specs.map(|spec| ComponentInfo {
+        name: spec.name.to_string(),
+        image: or_empty(spec.image.as_ref()),
+        version: spec.version(),
+        active: assignment.wants_running(&spec.name),
+        ..ComponentInfo::default()
+    });
+    info.collect()
+}
+
+impl Fleet {
+    pub fn node_info(&self, node: &NodeState) -> NodeInfo {
+        let record = &node.record;
+        let is_deployed = |service: &&ServiceName| {
+            self.placement(service, &record.name).is_some_and(|it| it.spec.is_some())
+        };
+        NodeInfo {
+            name: record.name.to_string(),
+            role: record.role.to_string(),
+            address: record.address.to_string(),
+            arch: record.arch.clone(),
+            status: node.status().to_string(),
+            containers: count(node.reports.values().map(running_components).sum()),
+            last_heartbeat: or_empty(record.last_heartbeat.map(time)),
+            services: count(node.placed.iter().filter(is_deployed).count()),
+            version: record.version.clone(),
+            resources: node.resources,
+            problem: match &node.link {
+                Link::Down { why, .. } => why.clone(),
+                Link::Up if node.degraded => or_empty(node.runtimes.get(&RuntimeKind::Container)),
+                Link::Up | Link::Untried => String::new(),
+            },
+        }
+    }
+
+    pub fn node_infos(&self) -> Vec<NodeInfo> {
+        self.nodes.values().map(|node| self.node_info(node)).collect()
+    }
+
+    fn placement_view(&self, service: &ServiceName, node: &NodeState) -> Option<PlacementView> {
+        let placement = self.placement(service, &node.record.name);
+        let removing = placement.is_some_and(|it| it.spec.is_none() && !node.has_settled(it));
+        if !node.runs(service) && !removing && placement.is_none_or(|it| it.spec.is_none()) {
+            return None;
+        }
+        let info = node.reports.get(service).and_then(|report| report.info.as_ref());
+        let reported = info.map(|info| info.components.clone()).filter(|components| !components.is_empty());
+        let is_ahead = placement.is_some_and(|it| node.generation_of(service) > it.generation);
+        Some(PlacementView {
+            node: node.record.name.to_string(),
+            components: reported.or_else(|| placement.map(unheard_of)).unwrap_or_default(),
+            stale: node.link != Link::Up,
+            seen_at: match node.link {
+                Link::Down { last_heard, .. } => or_empty(last_heard.map(time)),
+                Link::Up | Link::Untried => String::new(),
+            },
+            removing,
+            drifted: info.is_some_and(|info| info.drifted)
+                || (is_ahead && self.running_operation(service).is_none()),
+        })
+    }
+
+    /// `None` if nothing of it is on any node, and nothing is being done about that.
+    pub fn service_view(&self, name: &ServiceName) -> Option<ServiceView> {
+        let placements: Vec<_> =
+            self.nodes.values().filter_map(|node| self.placement_view(name, node)).collect();
+        if placements.is_empty() && self.running_operation(name).is_none() {
+            return None;
+        }
+        let record = self.services.get(name).filter(|record| !record.placements.is_empty());
+        let reported = || self.nodes.get(self.node_of(name)?)?.reports.get(name)?.info.as_ref();
+        Some(ServiceView {
+            name: name.to_string(),
+            comment: or_empty(record.map(|it| &it.spec.comment).or_else(|| Some(&reported()?.comment))),
+            tier: or_empty(record.map(|record| record.spec.tier)),
+            revision: record.map_or(0, |record| record.revision),
+            placements,
+            operation: self.operations.get(name).map(|record| record.operation.clone()),
+            spec_digest: or_empty(record.map(|record| record.spec.digest())),
+        })
+    }
+
+    pub fn service_views(&self) -> Vec<ServiceView> {
+        let reported = self.nodes.values().flat_map(|node| node.reports.keys());
+        let names: BTreeSet<_> = self.services.keys().chain(self.operations.keys()).chain(reported).collect();
+        names.into_iter().filter_map(|name| self.service_view(name)).collect()
+    }
+
+    pub fn delta(&self, touched: &Touched) -> FleetUpdate {
+        let nodes = touched.nodes.iter().filter_map(|name| self.nodes.get(name));
+        let mut update =
+            FleetUpdate { nodes: nodes.map(|node| self.node_info(node)).collect(), ..Default::default() };
+        for name in &touched.services {
+            match self.service_view(name) {
+                Some(view) => update.services.push(view),
+                None => update.removed_services.push(name.to_string()),
+            }
+        }
+        update
+    }
+}
+
+fn summary(placement: &PlacementView) -> &'static str {
+    let states = || placement.components.iter().map(ComponentInfo::state);
+    let is_as_wished =
+        |state| matches!(state, ComponentState::Running | ComponentState::Stopped | ComponentState::Exited);
+    if placement.stale {
+        "unreachable"
+    } else if placement.components.is_empty() || states().any(|state| state == ComponentState::Unknown) {
+        "unknown"
+    } else if !states().all(is_as_wished) {
+        "unhealthy"
+    } else if states().any(|state| state == ComponentState::Running) {
+        "running"
+    } else {
+        "stopped"
+    }
+}
+
+/// One for each placement.
+pub fn statuses(view: &ServiceView) -> impl Iterator<Item = ServiceStatus> {
+    view.placements.iter().map(|placement| ServiceStatus {
+        name: view.name.clone(),
+        node: placement.node.clone(),
+        tier: view.tier.clone(),
+        status: summary(placement).into(),
+        edge_routes: Vec::new(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{fleet, spec};
+
+    #[test]
+    fn a_service_is_running_only_while_its_node_says_so() {
+        let mut fleet = fleet(&["oak"]);
+        let status = |fleet: &Fleet| statuses(&fleet.service_views()[0]).next().unwrap().status;
+        fleet.deploy(spec("wiki", ""));
+        assert_eq!(status(&fleet), "unknown");
+        fleet.hear("oak", "wiki", 1, ComponentState::Running);
+        assert_eq!(status(&fleet), "running");
+        fleet.hear("oak", "wiki", 1, ComponentState::Restarting);
+        assert_eq!(status(&fleet), "unhealthy");
+        fleet.hear("oak", "wiki", 1, ComponentState::Running);
+        fleet.lose("oak");
+        assert_eq!(status(&fleet), "unreachable");
+    }
+}

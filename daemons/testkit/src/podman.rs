@@ -1,0 +1,134 @@
+//! A podman of the test's own: its own storage, and its own network namespace.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::process::{Resource, getrlimit};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Background, Ran, run, until_eq};
+
+/// Busybox with all its applets, and `/www/index.html`, which holds "page of v1".
+pub const IMAGE: &str = "localhost/box:v1";
+
+pub struct Podman {
+    dir: TempDir,
+    service: Option<Background>,
+    outer_network: File,
+}
+
+impl Podman {
+    /// Moves the calling thread, and so all that it starts, into a new network namespace. Needs root.
+    pub fn start() -> Self {
+        let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
+        unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root; run deploy/test");
+        run(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
+
+        // Podman refuses a long runroot, so this is not under $TMPDIR.
+        let dir = tempfile::Builder::new().prefix("mcp-").tempdir_in("/tmp").unwrap();
+        let root = dir.path().display();
+        let files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(20_000);
+        let settings = format!(
+            "[containers]\ndefault_ulimits = ['nofile={files}:{files}', 'nproc=4096:4096']\n\
+             [engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n\
+             lock_type = 'file'\ntmp_dir = '{root}/tmp'\n\
+             [network]\nnetwork_backend = 'netavark'\nnetwork_config_dir = '{root}/net'\n"
+        );
+        let storage = format!(
+            "[storage]\ndriver = 'overlay'\ngraphroot = '{root}/root'\nrunroot = '{root}/run'\n\
+             [storage.options.overlay]\nskip_mount_home = 'true'\n"
+        );
+        fs::write(dir.path().join("containers.conf"), settings).unwrap();
+        fs::write(dir.path().join("storage.conf"), storage).unwrap();
+
+        let mut podman = Self { dir, service: None, outer_network };
+        podman.import(IMAGE, "page of v1");
+        podman.start_service();
+        podman
+    }
+
+    /// What makes any podman command use this one's storage.
+    pub fn environment(&self) -> [(&'static str, PathBuf); 2] {
+        let file = |name| self.dir.path().join(name);
+        [("CONTAINERS_CONF", file("containers.conf")), ("CONTAINERS_STORAGE_CONF", file("storage.conf"))]
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join("api.sock")
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("podman");
+        command.args(arguments).envs(self.environment()).env_remove("CONTAINER_HOST");
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        run(&mut self.command(arguments))
+    }
+
+    pub fn start_service(&mut self) {
+        let address = format!("unix://{}", self.socket().display());
+        self.service =
+            Some(Background::start(&mut self.command(&["system", "service", "--time=0", &address])));
+        until_eq(|| self.socket().exists(), true);
+    }
+
+    /// Containers go on running.
+    pub fn kill_service(&mut self) {
+        self.service = None;
+        let _ = fs::remove_file(self.socket());
+    }
+
+    /// Makes an image like [`IMAGE`] with another page.
+    pub fn import(&self, name: &str, page: &str) {
+        let tree = tempfile::tempdir().unwrap();
+        let (bin, archive) = (tree.path().join("bin"), self.dir.path().join("image.tar"));
+        for folder in ["bin", "www", "tmp"] {
+            fs::create_dir(tree.path().join(folder)).unwrap();
+        }
+        fs::write(tree.path().join("www/index.html"), page).unwrap();
+        fs::copy("/bin/busybox", bin.join("busybox"))
+            .expect("this test needs busybox-static; run deploy/test");
+        for applet in
+            run(Command::new("/bin/busybox").arg("--list")).ok().lines().filter(|it| *it != "busybox")
+        {
+            std::os::unix::fs::symlink(Path::new("busybox"), bin.join(applet)).unwrap();
+        }
+        run(Command::new("tar").arg("-C").arg(tree.path()).arg("-cf").arg(&archive).arg(".")).ok();
+        self.run(&["import", "--quiet", archive.to_str().unwrap(), name]).ok();
+    }
+
+    /// The ids of a service's containers, in any state.
+    pub fn containers(&self, service: &str) -> Vec<String> {
+        let filter = format!("label=mcp.service={service}");
+        self.run(&["ps", "--all", "--quiet", "--no-trunc", "--filter", &filter])
+            .ok()
+            .lines()
+            .map(Into::into)
+            .collect()
+    }
+
+    /// What podman says of a component's container, or null if it has none.
+    pub fn inspect(&self, service: &str, component: &str) -> Value {
+        let inspect = |id: String| {
+            serde_json::from_str::<Value>(&self.run(&["inspect", &id]).stdout).ok()?.get(0).cloned()
+        };
+        let mut all = self.containers(service).into_iter().filter_map(inspect);
+        all.find(|container| container["Config"]["Labels"]["mcp.component"] == component).unwrap_or_default()
+    }
+}
+
+impl Drop for Podman {
+    fn drop(&mut self) {
+        let _ = self.command(&["rm", "--all", "--force", "--time=0"]).output();
+        self.kill_service();
+        let _ = setns(&self.outer_network, CloneFlags::CLONE_NEWNET);
+    }
+}
