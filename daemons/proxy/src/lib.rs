@@ -1,1 +1,66 @@
+//! `mcp-proxy`: serves a node's routes and its zone from the last table that its agent sent, with or
+//! without that agent.
 
+mod backend;
+mod certificate;
+mod config;
+mod connection;
+mod control;
+mod dns;
+mod failure;
+mod hello;
+mod keeper;
+mod pair;
+mod ports;
+mod route;
+mod table;
+#[cfg(test)]
+mod tests;
+mod trust;
+mod web;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::Parser;
+use mcp_chassis::daemon;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing::warn;
+
+use crate::config::ProxyConfig;
+
+/// Serves a node's routes and its zone, as its agent directs
+#[derive(Parser)]
+#[command(name = "mcp-proxy", version)]
+enum Command {
+    /// Run the proxy
+    Server {
+        /// The configuration file
+        #[arg(short, long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Print the version
+    Version,
+}
+
+pub fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Server { config } => daemon::exit(server(&config)),
+        Command::Version => {
+            println!("mcp-proxy {}", mcp_proto::VERSION);
+            ExitCode::SUCCESS
+        }
+    }
+}
+
+fn server(path: &Path) -> anyhow::Result<()> {
+    let config = daemon::configure(path, |config: &ProxyConfig| config.log.level)?;
+    // The usual soft limit of 1024 files would run out at 500 clients.
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        warn!(%error, "cannot raise the limit on open files");
+    }
+    daemon::run(control::serve(config))
+}

@@ -1,0 +1,168 @@
+//! One request's hold on an HTTP connection to a backend.
+
+use std::{
+    error::Error,
+    io,
+    pin::Pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use mcp_proto::text;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{Backend, BackendTls, Pool};
+use crate::{
+    failure::{Cause, Failure},
+    web::{LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW, Upload},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+type SendFailure = TrySendError<Request<Upload>>;
+
+pub(super) enum Sender {
+    Http1(http1::SendRequest<Upload>),
+    Http2(Multiplexed),
+}
+
+#[derive(Clone)]
+pub(super) struct Multiplexed {
+    pub sender: http2::SendRequest<Upload>,
+    /// How many streams the backend takes at once. Each copy of the `Arc` but the pool's is one of them.
+    pub capacity: Arc<AtomicUsize>,
+}
+
+pub struct Link {
+    sender: Sender,
+    /// Weak, so that a long stream does not keep a removed backend's idle connections open.
+    pool: Weak<Pool>,
+}
+
+impl Link {
+    pub(super) fn new(sender: Sender, pool: &Arc<Pool>) -> Self {
+        Self { sender, pool: Arc::downgrade(pool) }
+    }
+
+    /// `only` is `None` to let a TLS backend choose.
+    pub async fn open(
+        backend: &Backend,
+        tls: Option<&BackendTls>,
+        only: Option<Protocol>,
+        limit: Duration,
+    ) -> Result<Self, Failure> {
+        let greet = |tcp| async move {
+            let started = match tls {
+                Some(tls) => {
+                    let (stream, protocol) = tls.connect(tcp, only).await?;
+                    start(stream, protocol).await
+                }
+                None => start(tcp, only.unwrap_or(Protocol::Http1)).await,
+            };
+            started.map_err(|error| blame(&error))
+        };
+        let sender = backend.dial(limit, greet).await?;
+        if let Sender::Http2(connection) = &sender {
+            backend.pool.share(connection);
+        }
+        Ok(Self::new(sender, &backend.pool))
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        match self.sender {
+            Sender::Http1(_) => Protocol::Http1,
+            Sender::Http2(_) => Protocol::Http2,
+        }
+    }
+
+    pub async fn send(&mut self, request: Request<Upload>) -> Result<Response<Incoming>, Box<SendFailure>> {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await.map_err(Box::new),
+            Sender::Http2(shared) => shared.sender.try_send_request(request).await.map_err(Box::new),
+        }
+    }
+
+    /// Offers the connection to the next request.
+    pub fn release(self) {
+        if let (Sender::Http1(sender), Some(pool)) = (self.sender, self.pool.upgrade()) {
+            pool.put(sender);
+        }
+    }
+
+    /// Gives the connection no more requests. Those already on it go on.
+    pub fn retire(self) {
+        if let (Sender::Http2(connection), Some(pool)) = (self.sender, self.pool.upgrade()) {
+            pool.forget(&connection);
+        }
+    }
+}
+
+/// The connection's task ends when its senders and its streams are gone. Its errors reach the requests.
+async fn start<T>(stream: T, protocol: Protocol) -> hyper::Result<Sender>
+where
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let stream = TokioIo::new(stream);
+    if protocol == Protocol::Http1 {
+        let (sender, connection) = http1::Builder::new()
+            .max_buf_size(LARGEST_BUFFER)
+            .max_header_size(LARGEST_HEAD as usize)
+            .handshake(stream)
+            .await?;
+        tokio::spawn(connection.with_upgrades());
+        return Ok(Sender::Http1(sender));
+    }
+    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+        .max_header_list_size(LARGEST_HEAD)
+        .initial_stream_window_size(STREAM_WINDOW)
+        // Room for every stream's window, so that clients who stop reading hold up no other.
+        .initial_connection_window_size(STREAM_WINDOW * MOST_STREAMS)
+        .handshake(stream)
+        .await?;
+    let capacity = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
+    let known = Arc::downgrade(&capacity);
+    tokio::spawn(std::future::poll_fn(move |context| {
+        if let Some(capacity) = known.upgrade() {
+            capacity.store(connection.current_max_send_streams(), Relaxed);
+        }
+        Pin::new(&mut connection).poll(context)
+    }));
+    Ok(Sender::Http2(Multiplexed { sender, capacity }))
+}
+
+/// Why a connection to a backend, once made, did not work.
+pub fn blame(error: &(dyn Error + 'static)) -> Failure {
+    let detail = text::chain(error);
+    let causes = || std::iter::successors(Some(error), |error| (*error).source());
+    let io = causes().find_map(|cause| cause.downcast_ref::<io::Error>());
+    let hyper = causes().find_map(|cause| cause.downcast_ref::<hyper::Error>());
+    let cause = match io.and_then(|io| io.get_ref()?.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(_)) => Cause::BackendCertificate,
+        Some(rustls::Error::AlertReceived(_)) => Cause::BackendAlert,
+        Some(_) => Cause::BackendTls,
+        // HTTP/2 keeps only the text of a TLS error.
+        None if detail.contains("received fatal alert") => Cause::BackendAlert,
+        None if io.is_some() => Cause::Terminated,
+        None if hyper.is_some_and(|error| {
+            error.is_incomplete_message() || error.is_canceled() || error.is_closed()
+        }) =>
+        {
+            Cause::Terminated
+        }
+        None => Cause::BackendHttp,
+    };
+    cause.because(detail)
+}

@@ -1,0 +1,69 @@
+//! TLS towards a route's backends.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use mcp_proto::{names::Hostname, store, tls::provider};
+use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use super::{Protocol, blame};
+use crate::{certificate::Certificate, failure::Failure, trust};
+
+pub struct BackendTls {
+    wire: store::BackendTls,
+    name: ServerName<'static>,
+    pub client_certificate: Option<Arc<Certificate>>,
+    any_version: TlsConnector,
+    http1_only: TlsConnector,
+}
+
+impl BackendTls {
+    /// Gives `previous` itself if nothing changed.
+    pub fn build(
+        wire: &store::BackendTls,
+        name: &Hostname,
+        previous: Option<&Arc<Self>>,
+    ) -> anyhow::Result<Arc<Self>> {
+        if let Some(unchanged) = previous.filter(|previous| previous.wire == *wire) {
+            return Ok(unchanged.clone());
+        }
+        let earlier = previous.and_then(|previous| previous.client_certificate.as_ref());
+        let client_certificate =
+            wire.client_certificate.as_ref().map(|files| Certificate::new(files, None, earlier));
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(trust::roots(&wire.roots_pem).context("cannot use the backend's roots")?);
+        let mut config = match &client_certificate {
+            Some(certificate) => builder.with_client_cert_resolver(certificate.clone()),
+            None => builder.with_no_client_auth(),
+        };
+        // A resumed session would go on using a client certificate that has been replaced.
+        config.resumption = Resumption::disabled();
+        let offering = |protocols: &[&str]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().copied().map(Vec::from).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        Ok(Arc::new(Self {
+            wire: wire.clone(),
+            name: name.to_string().try_into()?,
+            client_certificate,
+            any_version: offering(&["h2", "http/1.1"]),
+            http1_only: offering(&["http/1.1"]),
+        }))
+    }
+
+    /// `only` is `None` to let the backend choose.
+    pub async fn connect(
+        &self,
+        tcp: TcpStream,
+        only: Option<Protocol>,
+    ) -> Result<(TlsStream<TcpStream>, Protocol), Failure> {
+        let connector = if only == Some(Protocol::Http1) { &self.http1_only } else { &self.any_version };
+        let tls = connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))?;
+        let chose_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+        Ok((tls, if chose_http2 { Protocol::Http2 } else { Protocol::Http1 }))
+    }
+}

@@ -1,0 +1,76 @@
+//! The configuration file. What to serve is not in it: that is the agent's table.
+
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
+
+use anyhow::ensure;
+use mcp_chassis::config::LogSection;
+use mcp_proto::{config::Config, duration::Period};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProxyConfig {
+    pub proxy: ProxySection,
+    #[serde(default)]
+    pub log: LogSection,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProxySection {
+    pub socket: PathBuf,
+    state_path: Option<PathBuf>,
+}
+
+impl ProxySection {
+    pub fn state_path(&self) -> PathBuf {
+        self.state_path.clone().unwrap_or_else(|| self.socket.with_file_name("proxy-table.bin"))
+    }
+}
+
+impl Config for ProxyConfig {
+    fn paths(&mut self) -> Vec<&mut PathBuf> {
+        [&mut self.proxy.socket].into_iter().chain(&mut self.proxy.state_path).collect()
+    }
+}
+
+/// The skipped fields are fixed, and are here so that tests can shorten them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    pub max_connections: NonZeroU32,
+    /// For a client to send the whole head of its next request.
+    pub idle_timeout: Period,
+    /// For a backend to begin its answer, counted from the last piece of the request.
+    pub response_timeout: Period,
+    #[serde(skip)]
+    pub handshake_timeout: Duration,
+    /// For each address of a backend, with its TLS handshake.
+    #[serde(skip)]
+    pub connect_timeout: Duration,
+    /// How often files are checked and failed binds are tried again.
+    #[serde(skip)]
+    pub upkeep_interval: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_connections: const { NonZeroU32::new(10_000).unwrap() },
+            idle_timeout: Period::seconds(60),
+            // Longer than any usual long poll.
+            response_timeout: Period::seconds(300),
+            handshake_timeout: Duration::from_secs(10),
+            connect_timeout: Duration::from_secs(5),
+            upkeep_interval: Duration::from_secs(1),
+        }
+    }
+}
+
+impl Limits {
+    pub fn check(&self) -> anyhow::Result<()> {
+        ensure!(!self.idle_timeout.0.is_zero(), "limits.idle_timeout must be longer than 0s");
+        ensure!(!self.response_timeout.0.is_zero(), "limits.response_timeout must be longer than 0s");
+        Ok(())
+    }
+}

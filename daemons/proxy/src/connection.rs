@@ -1,0 +1,226 @@
+//! A client's connection, from its acceptance until a route takes it over.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
+    net::TcpStream,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout_at},
+};
+use tokio_rustls::server::{StartHandshake, TlsStream};
+
+use crate::{
+    backend::Backends,
+    config::Limits,
+    dns,
+    failure::{Cause, Failure, Tally},
+    hello::{self, Hello},
+    route::{Handling, Route, Termination},
+    table::Table,
+    trust::EdgeProof,
+    web,
+};
+
+/// A quiet tunnel or stream is never cut, so this is what finds a peer that has vanished.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+
+/// For each direction of a tunnel: one full TLS record.
+const TUNNEL_BUFFER: usize = 17 * 1024;
+
+/// What every connection sees.
+pub struct Shared {
+    pub table: ArcSwap<Table>,
+    pub limits: Limits,
+    /// For failures that belong to no listener of the table's. They are logged and shown nowhere else.
+    pub tally: Arc<Tally>,
+    pub dns_clients: Arc<Semaphore>,
+    clients: Arc<Semaphore>,
+    accepted: AtomicI64,
+}
+
+impl Shared {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            table: ArcSwap::default(),
+            tally: Arc::new(Tally::new("proxy")),
+            dns_clients: Arc::new(Semaphore::new(dns::MOST_TCP_CLIENTS)),
+            clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
+            accepted: AtomicI64::new(0),
+            limits,
+        }
+    }
+
+    pub fn accepted(&self) -> i64 {
+        self.accepted.load(Relaxed)
+    }
+}
+
+/// An admitted connection. It counts against the limit until this is dropped.
+pub struct Client {
+    pub shared: Arc<Shared>,
+    pub ip: IpAddr,
+    pub local: SocketAddr,
+    /// Its listener's.
+    pub tally: Arc<Tally>,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Client {
+    fn admit(shared: &Arc<Shared>, tcp: &TcpStream, local: SocketAddr, tally: Arc<Tally>) -> Option<Self> {
+        let ip = tcp.peer_addr().ok()?.ip().to_canonical();
+        let Ok(slot) = shared.clients.clone().try_acquire_owned() else {
+            let detail = format!("limits.max_connections is {}", shared.limits.max_connections);
+            tally.record(&Cause::ConnectionLimit.because(detail), Some(ip));
+            return None;
+        };
+        tune(tcp);
+        shared.accepted.fetch_add(1, Relaxed);
+        tally.open.fetch_add(1, Relaxed);
+        Some(Self { shared: shared.clone(), ip, local, tally, _slot: slot })
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.tally.open.fetch_sub(1, Relaxed);
+    }
+}
+
+/// These fail only on a connection that is already dead, which its first read will say.
+pub fn tune(tcp: &TcpStream) {
+    let _ = tcp.set_nodelay(true);
+    let _ = SockRef::from(tcp).set_tcp_keepalive(&KEEPALIVE);
+}
+
+/// Copies both ways until both have ended. The end of one is passed on as a half-close.
+pub async fn tunnel(
+    mut one: impl AsyncRead + AsyncWrite + Unpin,
+    mut other: impl AsyncRead + AsyncWrite + Unpin,
+) {
+    // A reset is an ordinary way for either side to leave.
+    let _ = copy_bidirectional_with_sizes(&mut one, &mut other, TUNNEL_BUFFER, TUNNEL_BUFFER).await;
+}
+
+/// A socket for every interface shows IPv4 addresses in their IPv6 form.
+fn local_address(tcp: &TcpStream) -> Option<SocketAddr> {
+    tcp.local_addr().ok().map(|local| SocketAddr::new(local.ip().to_canonical(), local.port()))
+}
+
+pub fn take_plain(shared: &Arc<Shared>, tcp: TcpStream) {
+    let client =
+        local_address(&tcp).and_then(|local| Client::admit(shared, &tcp, local, shared.tally.clone()));
+    if let Some(client) = client {
+        tokio::spawn(web::serve_plain(tcp, client));
+    }
+}
+
+pub fn take_tls(shared: &Arc<Shared>, tcp: TcpStream) {
+    let client = local_address(&tcp).and_then(|local| {
+        let tally = shared.table.load().listener_at(local)?.tally.clone();
+        Client::admit(shared, &tcp, local, tally)
+    });
+    let Some(client) = client else { return };
+    tokio::spawn(async move {
+        // Boxed, so that a long connection does not carry the handshake's memory.
+        match Box::pin(open(tcp, &client)).await {
+            Some(Opened::Passed { near, far }) => tunnel(near, far).await,
+            Some(Opened::Terminated { tls, name, proof }) => web::serve_tls(tls, client, name, proof).await,
+            None => {}
+        }
+    });
+}
+
+/// Holds nothing of the table, so that a long connection keeps no old route alive.
+enum Opened {
+    Passed { near: TcpStream, far: TcpStream },
+    Terminated { tls: Box<TlsStream<TcpStream>>, name: String, proof: Option<EdgeProof> },
+}
+
+async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
+    let deadline = Instant::now() + client.shared.limits.handshake_timeout;
+    let chosen = timeout_at(deadline, choose(&mut tcp, client)).await.unwrap_or_else(|_| Err(too_slow()));
+    let (hello, name, route) =
+        chosen.map_err(|failure| client.tally.record(&failure, Some(client.ip))).ok()??;
+    let failure = match &route.handling {
+        Handling::Pass(backends) => match connect(&hello, backends, &route.tally, client).await {
+            Some(far) => return Some(Opened::Passed { near: tcp, far }),
+            None => None,
+        },
+        Handling::Terminate(termination) if termination.certificate.key().is_some() => {
+            let opened = timeout_at(deadline, terminate(tcp, hello, name, termination)).await;
+            let opened = opened.unwrap_or_else(|_| Err(too_slow()));
+            return opened.map_err(|failure| route.tally.record(&failure, Some(client.ip))).ok();
+        }
+        Handling::Terminate(termination) => termination.certificate.error(),
+        Handling::Refuse(error) => Some(error.clone()),
+    };
+    if let Some(error) = failure {
+        route.tally.record(&Cause::Misconfigured.because(error), Some(client.ip));
+    }
+    let _ = tcp.write_all(&hello::INTERNAL_ERROR).await;
+    None
+}
+
+fn too_slow() -> Failure {
+    Cause::HandshakeTimeout.because("the client did not finish its handshake in time")
+}
+
+async fn choose(
+    tcp: &mut TcpStream,
+    client: &Client,
+) -> Result<Option<(Hello, String, Arc<Route>)>, Failure> {
+    let Some(hello) = Hello::read(tcp).await? else { return Ok(None) };
+    let route = |name: &str| client.shared.table.load().listener_at(client.local)?.route(name).cloned();
+    let detail = match hello.name() {
+        Some(name) => match route(&name) {
+            Some(route) => return Ok(Some((hello, name, route))),
+            None => format!("no route for {name}"),
+        },
+        None => "the client sent no server name".to_owned(),
+    };
+    let _ = tcp.write_all(&hello::UNRECOGNIZED_NAME).await;
+    Err(Cause::UnknownName.because(detail))
+}
+
+/// The first backend that takes the hello. Records each that does not.
+async fn connect(hello: &Hello, backends: &Backends, tally: &Tally, client: &Client) -> Option<TcpStream> {
+    tally.served.fetch_add(1, Relaxed);
+    if let Err(failure) = backends.any() {
+        tally.record(&failure, Some(client.ip));
+    }
+    let greet = |mut far: TcpStream| async {
+        far.write_all(&hello.raw).await.map_err(|error| Cause::Terminated.because(error))?;
+        Ok(far)
+    };
+    for backend in backends.in_turn() {
+        match backend.dial(client.shared.limits.connect_timeout, greet).await {
+            Ok(far) => return Some(far),
+            Err(failure) => tally.record(&failure, Some(client.ip)),
+        }
+    }
+    None
+}
+
+async fn terminate(
+    tcp: TcpStream,
+    hello: Hello,
+    name: String,
+    route: &Termination,
+) -> Result<Opened, Failure> {
+    let handshake = StartHandshake::from_parts(hello.accepted, tcp).into_stream(route.server.clone());
+    let tls = handshake.await.map_err(|error| Cause::HandshakeFailed.because(error))?;
+    let chain = tls.get_ref().1.peer_certificates().filter(|chain| !chain.is_empty());
+    let proof = chain.map(|chain| EdgeProof { chain: chain.to_vec(), checked_by: route.trust.clone() });
+    Ok(Opened::Terminated { tls: Box::new(tls), name, proof })
+}

@@ -1,0 +1,90 @@
+//! The control service. Whoever can open its socket is the agent.
+
+use anyhow::Context;
+use mcp_chassis::{
+    sockets,
+    stream::{Reply, Stream, stream},
+};
+use mcp_proto::{
+    files,
+    internal::{
+        GetStatusRequest, ProxyStatus,
+        proxy_server::{Proxy, ProxyServer},
+    },
+    store::ProxyTable,
+};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Request, Response, Status, transport::Server};
+use tracing::info;
+
+use crate::{
+    config::ProxyConfig,
+    keeper::{Call, Keeper},
+};
+
+const WAITING_CALLS: usize = 16;
+
+/// A table repeats its authorities for each route, so it may outgrow an ordinary message.
+const LARGEST_TABLE: usize = 32 << 20;
+
+/// Runs the whole proxy.
+pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
+    config.limits.check()?;
+    let path = &config.proxy.socket;
+    path.parent().map(files::create_private_dir).transpose()?;
+    // The socket comes first, so that a second proxy stops before it touches a port.
+    let socket =
+        sockets::listen_unix(path).await.with_context(|| format!("cannot listen on {}", path.display()))?;
+    info!(version = mcp_proto::VERSION, socket = %path.display(), "proxy started");
+
+    let keeper = Keeper::new(config.proxy.state_path(), config.limits);
+    let (calls, inbox) = mpsc::channel(WAITING_CALLS);
+    let service = ProxyServer::new(Control { calls, changes: keeper.changes() })
+        .max_decoding_message_size(LARGEST_TABLE);
+    tokio::select! {
+        outcome = keeper.run(inbox) => outcome,
+        outcome = Server::builder().serve_with_incoming(service, UnixListenerStream::new(socket)) => {
+            outcome.context("the control socket failed")
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Control {
+    calls: mpsc::Sender<Call>,
+    changes: watch::Receiver<ProxyStatus>,
+}
+
+impl Control {
+    async fn call(&self, table: Option<ProxyTable>) -> Result<ProxyStatus, Status> {
+        let stopping = || Status::unavailable("the proxy is stopping");
+        let (reply, status) = oneshot::channel();
+        self.calls.send(Call { table, reply }).await.map_err(|_| stopping())?;
+        status.await.map_err(|_| stopping())
+    }
+}
+
+#[tonic::async_trait]
+impl Proxy for Control {
+    type WatchStatusStream = Stream<ProxyStatus>;
+
+    async fn set_table(&self, request: Request<ProxyTable>) -> Reply<ProxyStatus> {
+        self.call(Some(request.into_inner())).await.map(Response::new)
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<ProxyStatus> {
+        self.call(None).await.map(Response::new)
+    }
+
+    async fn watch_status(&self, _: Request<GetStatusRequest>) -> Reply<Self::WatchStatusStream> {
+        let mut control = self.clone();
+        control.changes.mark_changed();
+        Ok(Response::new(stream(|feed| async move {
+            while control.changes.changed().await.is_ok() {
+                feed.send(control.call(None).await?).await?;
+            }
+            Ok(())
+        })))
+    }
+}

@@ -1,0 +1,190 @@
+//! The agent's table, parsed. Building one never fails: a part that makes no sense carries its error and
+//! holds up no other. Counts, certificates and pooled connections pass from each table to the next.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use anyhow::ensure;
+use mcp_proto::{dial::ListenAddress, names::Hostname, store, v1::ProxyListenerInfo};
+use tracing::warn;
+
+use crate::{
+    certificate::Reread,
+    dns::Zone,
+    failure::Tally,
+    ports::{Purpose, Socket},
+    route::Route,
+    trust::EdgeTrust,
+    web::Plain,
+};
+
+#[derive(Default)]
+pub struct Table {
+    pub id: String,
+    /// In the agent's order, each with its address as the agent wrote it.
+    listed: Vec<(String, Result<Arc<Listener>, String>)>,
+    listeners: HashMap<ListenAddress, Arc<Listener>>,
+    pub plain: Part<Plain>,
+    pub zone: Part<Zone>,
+}
+
+/// Something that a table may leave out.
+#[derive(Default)]
+pub enum Part<T> {
+    #[default]
+    Absent,
+    Invalid(String),
+    Served(T),
+}
+
+impl<T> Part<T> {
+    fn new(what: &str, parsed: Option<anyhow::Result<T>>) -> Self {
+        match parsed {
+            None => Self::Absent,
+            Some(Ok(part)) => Self::Served(part),
+            Some(Err(error)) => Self::Invalid(rejected(what, &error)),
+        }
+    }
+
+    pub fn served(&self) -> Option<&T> {
+        match self {
+            Self::Served(part) => Some(part),
+            Self::Absent | Self::Invalid(_) => None,
+        }
+    }
+
+    pub fn error(&self, unbound: impl FnOnce(&T) -> Option<String>) -> String {
+        match self {
+            Self::Absent => String::new(),
+            Self::Invalid(error) => error.clone(),
+            Self::Served(part) => unbound(part).unwrap_or_default(),
+        }
+    }
+}
+
+/// Logs that a part of the table is not served, and gives the reason as the status shows it.
+pub fn rejected(part: &str, error: &anyhow::Error) -> String {
+    let error = format!("{error:#}");
+    warn!(part, error, "a part of the table is not served");
+    error
+}
+
+pub fn listen_address(text: &str) -> anyhow::Result<ListenAddress> {
+    let address: ListenAddress = text.parse()?;
+    ensure!(address.port != 0, "{text:?} names no port");
+    Ok(address)
+}
+
+impl Table {
+    pub fn build(wire: store::ProxyTable, previous: &Self) -> Self {
+        let mut table = Self {
+            id: wire.id,
+            plain: Part::new("plain HTTP", wire.plain.map(Plain::parse)),
+            zone: Part::new("zone", wire.zone.map(Zone::parse)),
+            ..Self::default()
+        };
+        for listener in wire.listeners {
+            let written = listener.address.clone();
+            let built = listen_address(&written).and_then(|address| {
+                ensure!(!table.listeners.contains_key(&address), "{address} is listed twice");
+                let previous = previous.listeners.get(&address).map(Arc::as_ref);
+                let listener = Arc::new(Listener::build(address, listener, previous));
+                table.listeners.insert(address, listener.clone());
+                Ok(listener)
+            });
+            let built = built.map_err(|error| rejected(&written, &error));
+            table.listed.push((written, built));
+        }
+        table
+    }
+
+    /// The listener that owns connections made to `local`.
+    pub fn listener_at(&self, local: SocketAddr) -> Option<&Arc<Listener>> {
+        let at = |ip| self.listeners.get(&ListenAddress { ip, port: local.port() });
+        at(Some(local.ip())).or_else(|| at(None))
+    }
+
+    pub fn sockets(&self) -> BTreeSet<Socket> {
+        let routes = self.listeners.keys().map(|address| (Purpose::Routes, *address));
+        let plain = self.plain.served().map(|plain| (Purpose::Plain, plain.address));
+        let dns = [Purpose::DnsUdp, Purpose::DnsTcp]
+            .map(|purpose| self.zone.served().map(|zone| (purpose, zone.address)));
+        routes.chain(plain).chain(dns.into_iter().flatten()).collect()
+    }
+
+    /// Catches up with the files and the clock. It blocks.
+    pub fn refresh(&self, reread: Reread) {
+        for route in self.listeners.values().flat_map(|listener| &listener.listed) {
+            route.refresh(reread);
+        }
+        if let Some(zone) = self.zone.served() {
+            zone.forwarder.refresh();
+        }
+    }
+
+    pub fn describe(&self, unbound: impl Fn(ListenAddress) -> Option<String>) -> Vec<ProxyListenerInfo> {
+        let describe = |(addr, listener): &(String, Result<Arc<Listener>, String>)| match listener {
+            Ok(listener) => ProxyListenerInfo {
+                addr: addr.clone(),
+                active_connections: listener.tally.open.load(Relaxed),
+                routes: listener.listed.iter().map(|route| route.describe()).collect(),
+                error: unbound(listener.address).unwrap_or_default(),
+                failures: listener.tally.failures(),
+            },
+            Err(error) => {
+                ProxyListenerInfo { addr: addr.clone(), error: error.clone(), ..Default::default() }
+            }
+        };
+        self.listed.iter().map(describe).collect()
+    }
+}
+
+pub struct Listener {
+    address: ListenAddress,
+    listed: Vec<Arc<Route>>,
+    routes: HashMap<Hostname, Arc<Route>>,
+    pub trust: Arc<EdgeTrust>,
+    pub tally: Arc<Tally>,
+}
+
+impl Listener {
+    fn build(address: ListenAddress, wire: store::Listener, previous: Option<&Self>) -> Self {
+        let trust = previous.map(|previous| previous.trust.clone());
+        let mut listener = Self {
+            address,
+            listed: Vec::new(),
+            routes: HashMap::new(),
+            trust: trust
+                .filter(|trust| trust.pem == wire.edge_ca_pem)
+                .unwrap_or_else(|| Arc::new(EdgeTrust::new(wire.edge_ca_pem))),
+            tally: previous.map_or_else(|| Arc::new(Tally::new(address)), |previous| previous.tally.clone()),
+        };
+        for wire in wire.routes {
+            let route = match listener.unused_name(&wire.hostname) {
+                Ok(name) => {
+                    let previous = previous.and_then(|previous| previous.route(name.as_str()));
+                    let route = Route::build(wire, &name, address, &listener.trust, previous);
+                    listener.routes.insert(name, route.clone());
+                    route
+                }
+                Err(error) => Route::nameless(wire, &error),
+            };
+            listener.listed.push(route);
+        }
+        listener
+    }
+
+    fn unused_name(&self, text: &str) -> anyhow::Result<Hostname> {
+        let name: Hostname = text.parse()?;
+        ensure!(!self.routes.contains_key(&name), "{name} is listed twice on {}", self.address);
+        Ok(name)
+    }
+
+    /// `name` is in lower case, with no final dot.
+    pub fn route(&self, name: &str) -> Option<&Arc<Route>> {
+        self.routes.get(name)
+    }
+}

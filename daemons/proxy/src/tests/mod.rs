@@ -1,0 +1,12 @@
+//! The real proxy in this process, configured through its socket, with real TLS and backends on loopback.
+
+mod backends;
+mod certificates;
+mod control;
+mod hops;
+mod limits;
+mod listeners;
+mod requests;
+mod rig;
+mod streams;
+mod zone;

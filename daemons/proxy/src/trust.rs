@@ -1,0 +1,61 @@
+//! Whom the proxy believes: backends, by their route's roots, and edges, by their listener's authority.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use mcp_proto::tls::provider;
+use rustls::{
+    RootCertStore,
+    pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+};
+
+pub fn roots(pem: &str) -> anyhow::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+        roots.add(certificate?)?;
+    }
+    ensure!(!roots.is_empty(), "it holds no PEM certificate");
+    Ok(roots)
+}
+
+/// A listener's `edge_ca_pem`. One value lasts for as long as the text stays the same.
+pub struct EdgeTrust {
+    pub pem: String,
+    pub verifier: Arc<dyn ClientCertVerifier>,
+    /// Why no client is taken for an edge although an authority is named.
+    pub error: Option<String>,
+}
+
+impl EdgeTrust {
+    pub fn new(pem: String) -> Self {
+        let optional = || {
+            let roots = roots(&pem).context("cannot use the edges' authority")?;
+            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+            anyhow::Ok(builder.allow_unauthenticated().build()?)
+        };
+        let (verifier, error) = match (!pem.trim().is_empty()).then(optional) {
+            Some(Ok(verifier)) => (verifier, None),
+            Some(Err(error)) => {
+                (WebPkiClientVerifier::no_client_auth(), Some(crate::table::rejected("edge_ca_pem", &error)))
+            }
+            None => (WebPkiClientVerifier::no_client_auth(), None),
+        };
+        Self { pem, verifier, error }
+    }
+}
+
+/// The chain that a client proved in its handshake.
+pub struct EdgeProof {
+    pub chain: Vec<CertificateDer<'static>>,
+    pub checked_by: Arc<EdgeTrust>,
+}
+
+impl EdgeProof {
+    /// A connection may outlive the authority that let it in.
+    pub fn satisfies(&self, trust: &Arc<EdgeTrust>) -> bool {
+        let verifies = |(leaf, rest)| trust.verifier.verify_client_cert(leaf, rest, UnixTime::now()).is_ok();
+        Arc::ptr_eq(&self.checked_by, trust)
+            || trust.verifier.offer_client_auth() && self.chain.split_first().is_some_and(verifies)
+    }
+}
