@@ -1,0 +1,211 @@
+//! The one table of actions. The keymap, the hints, the help, the command line and the manual's table of
+//! keys all come from it.
+
+use mcp_proto::v1::OperationKind;
+
+use crate::model::Pane;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Motion {
+    Up,
+    Down,
+    PageUp,
+    PageDown,
+    Top,
+    Bottom,
+}
+
+impl Motion {
+    /// Downwards.
+    pub fn rows(self, page: usize) -> isize {
+        let page = isize::try_from(page.max(1)).unwrap_or(isize::MAX);
+        match self {
+            Self::Up => -1,
+            Self::Down => 1,
+            Self::PageUp => -page,
+            Self::PageDown => page,
+            Self::Top => -isize::MAX,
+            Self::Bottom => isize::MAX,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogCommand {
+    Follow,
+    Wrap,
+    Timestamps,
+    OlderMatch,
+    NewerMatch,
+    OnlyMatching,
+    Save,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Command {
+    Move(Motion),
+    Left,
+    Right,
+    NextPane,
+    PreviousPane,
+    Focus(Pane),
+    Zoom,
+    Details,
+    Back,
+    Filter,
+    Palette,
+    Problems,
+    Sort,
+    Reverse,
+    Mark,
+    Operate(OperationKind),
+    Edit,
+    New,
+    Shell,
+    Logs,
+    Why,
+    Copy,
+    CopyCurl,
+    Log(LogCommand),
+    Help,
+    Redraw,
+    Suspend,
+    Quit,
+}
+
+impl Command {
+    /// A read-only console refuses these.
+    pub fn changes_something(self) -> bool {
+        matches!(self, Self::Operate(_) | Self::Edit | Self::New | Self::Shell)
+    }
+
+    /// On the command line, a service may follow these.
+    pub fn takes_service(self) -> bool {
+        matches!(self, Self::Operate(_) | Self::Edit | Self::Shell | Self::Logs | Self::Why | Self::Details)
+    }
+
+    /// These keys work in the log pane only, and there they come before any others.
+    pub fn is_for_logs(self) -> bool {
+        matches!(self, Self::Log(_))
+    }
+
+    pub fn name(self) -> &'static str {
+        actions().find(|action| action.command == self).map_or("", |action| action.name)
+    }
+}
+
+#[derive(Debug)]
+pub struct Action {
+    pub command: Command,
+    /// On the command line, in hints and in `[console.keys]`.
+    pub name: &'static str,
+    /// Separated by spaces.
+    pub keys: &'static str,
+    pub help: &'static str,
+}
+
+const fn action(command: Command, name: &'static str, keys: &'static str, help: &'static str) -> Action {
+    Action { command, name, keys, help }
+}
+
+pub const GROUPS: &[(&str, &[Action])] = {
+    use Command::*;
+    use OperationKind::{Deploy, Restart, Start, Stop, Undeploy};
+    &[
+        (
+            "Change",
+            &[
+                action(Operate(Deploy), "deploy", "d", "deploy the definition, else the stored revision"),
+                action(Operate(Stop), "stop", "s", "stop the service or component"),
+                action(Operate(Start), "start", "S", "start the service or component"),
+                action(Operate(Restart), "restart", "r", "restart the service or component"),
+                action(Operate(Undeploy), "undeploy", "U", "remove the service, and keep its data"),
+                action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
+                action(New, "new", "n", "write a new definition"),
+                action(Shell, "shell", "x", "open a shell in the component"),
+                action(Mark, "mark", "space", "mark rows, to act on several and merge their logs"),
+            ],
+        ),
+        (
+            "Look",
+            &[
+                action(Details, "details", "enter", "show all about the row"),
+                action(Logs, "logs", "l", "show the logs, zoomed"),
+                action(Why, "why", "w", "test each hop of a request, now"),
+                action(Filter, "filter", "/", "filter rows as you type; in the logs, search"),
+                action(Problems, "problems", "!", "show only what is wrong"),
+                action(Sort, "sort", "o", "sort by the next column"),
+                action(Reverse, "reverse", "O", "reverse the order"),
+                action(Copy, "copy", "c", "copy the name, hostname or log lines in view"),
+                action(CopyCurl, "curl", "C", "copy a curl command that opens the route"),
+            ],
+        ),
+        (
+            "In the log pane",
+            &[
+                action(Log(LogCommand::Follow), "follow", "f", "follow new lines, or pause"),
+                action(Log(LogCommand::Wrap), "wrap", "w", "wrap long lines"),
+                action(Log(LogCommand::Timestamps), "times", "t", "show or hide timestamps"),
+                action(Log(LogCommand::OlderMatch), "older", "n", "go to the next match, upwards"),
+                action(Log(LogCommand::NewerMatch), "newer", "N", "go to the next match, downwards"),
+                action(Log(LogCommand::OnlyMatching), "matching", "&", "show matching lines only"),
+                action(Log(LogCommand::Save), "save", "ctrl-s", "save the lines to a file"),
+            ],
+        ),
+        (
+            "Move",
+            &[
+                action(Move(Motion::Down), "down", "j down", "go down a row"),
+                action(Move(Motion::Up), "up", "k up", "go up a row"),
+                action(Move(Motion::PageDown), "page-down", "pgdn ctrl-f", "go down a page"),
+                action(Move(Motion::PageUp), "page-up", "pgup ctrl-b", "go up a page"),
+                action(Move(Motion::Top), "top", "g home", "go to the top"),
+                action(Move(Motion::Bottom), "bottom", "G end", "go to the bottom"),
+                action(Right, "right", "right", "show a service's components; scroll logs right"),
+                action(Left, "left", "left", "hide a service's components; scroll logs left"),
+                action(NextPane, "next-pane", "tab", "focus the next pane"),
+                action(PreviousPane, "previous-pane", "shift-tab", "focus the previous pane"),
+                action(Focus(Pane::Nodes), "nodes", "1", "focus Nodes"),
+                action(Focus(Pane::Services), "services", "2", "focus Services"),
+                action(Focus(Pane::Routes), "routes", "3", "focus Edge routes"),
+                action(Focus(Pane::Logs), "log-pane", "4", "focus Logs"),
+                action(Focus(Pane::Events), "events", "5", "focus Events and alerts"),
+                action(Zoom, "zoom", "z", "give the pane the whole screen"),
+                action(Back, "back", "esc", "close, dismiss, or clear the filter or marks"),
+            ],
+        ),
+        (
+            "Console",
+            &[
+                action(Palette, "command", ":", "run any action, or jump to anything, by name"),
+                action(Help, "help", "?", "list the keys"),
+                action(Redraw, "redraw", "ctrl-l", "draw the screen afresh"),
+                action(Suspend, "suspend", "ctrl-z", "suspend to the shell"),
+                action(Quit, "quit", "q ctrl-c", "quit; operations under way carry on"),
+            ],
+        ),
+    ]
+};
+
+pub fn actions() -> impl Iterator<Item = &'static Action> {
+    GROUPS.iter().flat_map(|(_, actions)| *actions)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_exactly_the_table_of_actions() {
+        let mut table = String::from("| Keys | Name | Action |\n|---|---|---|\n");
+        for (group, actions) in GROUPS {
+            table += &format!("| **{group}** | | |\n");
+            for Action { name, keys, help, .. } in *actions {
+                table += &format!("| `{}` | `{name}` | {help} |\n", keys.replace(' ', "` `"));
+            }
+        }
+        let manual =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/console.md")).unwrap();
+        assert!(manual.contains(&format!("\n\n{table}\n")), "docs/console.md should hold:\n{table}");
+    }
+}

@@ -1,0 +1,242 @@
+//! The log pane's streams, lines and place. While it is paused its lines hold still, and new ones wait
+//! in a scrollback of their own.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use mcp_proto::names::Target;
+use unicode_width::UnicodeWidthStr;
+
+use super::scrollback::{LogLine, Pattern, Scrollback};
+use crate::event::StreamId;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum StreamState {
+    /// Its service is not deployed, or the master is out of reach.
+    Waiting,
+    Opening(StreamId),
+    Live(StreamId),
+    Ended {
+        at: Timestamp,
+        why: Option<String>,
+    },
+}
+
+#[derive(Debug)]
+pub struct Stream {
+    pub state: StreamState,
+    /// Of its last line, by its node's clock.
+    pub last_time: Option<Timestamp>,
+}
+
+/// The bottom of the view.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Place {
+    line: usize,
+    /// Of a wrapped line.
+    rows_below: usize,
+}
+
+#[derive(Debug)]
+struct Pause {
+    place: Place,
+    arrived: Scrollback,
+    /// The line that a search led to.
+    found: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct LogPane {
+    pub streams: BTreeMap<Target, Stream>,
+    pub last_id: StreamId,
+    scrollback: Scrollback,
+    pause: Option<Pause>,
+    pattern: Pattern,
+    pub only_matching: bool,
+    pub wraps: bool,
+    pub hides_times: bool,
+    /// Columns scrolled off to the left.
+    pub shift: usize,
+    pub widest_origin: usize,
+}
+
+/// How many rows a line takes.
+pub type Height<'a> = &'a dyn Fn(&LogLine) -> usize;
+
+impl LogPane {
+    pub fn switch_to(&mut self, targets: Vec<Target>) {
+        let waiting = |target| (target, Stream { state: StreamState::Waiting, last_time: None });
+        self.streams = targets.into_iter().map(waiting).collect();
+        (self.scrollback, self.pause, self.shift, self.widest_origin) = Default::default();
+    }
+
+    pub fn push(&mut self, mut line: LogLine) {
+        line.is_match = self.pattern.is_in(&line);
+        if line.origin.len() > self.widest_origin {
+            self.widest_origin = self.widest_origin.max(line.origin.width());
+        }
+        self.pause.as_mut().map_or(&mut self.scrollback, |pause| &mut pause.arrived).push(line);
+    }
+
+    /// Each service's history arrives by itself.
+    pub fn interleave(&mut self) {
+        if self.streams.len() > 1 && self.pause.is_none() {
+            self.scrollback.lines.make_contiguous().sort_by_key(|line| line.time);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.scrollback.lines.is_empty()
+    }
+
+    /// `None` while it follows.
+    pub fn new_while_paused(&self) -> Option<usize> {
+        self.pause.as_ref().map(|pause| pause.arrived.lines.len() + pause.arrived.dropped)
+    }
+
+    fn is_shown(&self, line: &LogLine) -> bool {
+        !self.only_matching || line.is_match || self.pattern.is_empty()
+    }
+
+    /// Oldest first, with their positions.
+    fn shown(
+        &self,
+        positions: impl std::ops::RangeBounds<usize>,
+    ) -> impl DoubleEndedIterator<Item = (usize, &LogLine)> {
+        let all = self.scrollback.lines.iter().enumerate();
+        all.filter(move |(position, line)| positions.contains(position) && self.is_shown(line))
+    }
+
+    pub fn all_shown(&self) -> impl Iterator<Item = &LogLine> {
+        self.shown(..).map(|(_, line)| line)
+    }
+
+    fn place(&self) -> Place {
+        let end = Place { line: self.scrollback.lines.len().saturating_sub(1), rows_below: 0 };
+        self.pause.as_ref().map_or(end, |pause| pause.place)
+    }
+
+    /// The lines from the bottom of the view upwards, each with whether a search led to it, and how many
+    /// of their rows lie below the view.
+    pub fn upwards(&self) -> (impl Iterator<Item = (&LogLine, bool)>, usize) {
+        let (Place { line, rows_below }, found) = (self.place(), self.pause.as_ref().and_then(|it| it.found));
+        (self.shown(..=line).rev().map(move |(position, line)| (line, found == Some(position))), rows_below)
+    }
+
+    pub fn pause(&mut self) {
+        self.pause_at(self.place());
+    }
+
+    fn pause_at(&mut self, place: Place) -> &mut Pause {
+        let pause =
+            self.pause.get_or_insert_with(|| Pause { place, arrived: Scrollback::default(), found: None });
+        pause.place = place;
+        pause
+    }
+
+    pub fn follow(&mut self) {
+        let Some(Pause { arrived, .. }) = self.pause.take() else { return };
+        if arrived.dropped > 0 {
+            // It is full by itself, and the older lines would only stand before a gap.
+            self.scrollback = arrived;
+        } else {
+            arrived.lines.into_iter().for_each(|line| self.scrollback.push(line));
+        }
+    }
+
+    /// Up pauses, and stops where the first line is at the top. Down past the end follows again.
+    pub fn scroll(&mut self, rows: isize, page: usize, height: Height) {
+        let Place { line, rows_below } = self.place();
+        let place = match rows {
+            ..0 => self.place_above(line, rows_below.saturating_add(rows.unsigned_abs()), page, height),
+            0.. => self.place_below(line, rows_below, rows.unsigned_abs(), height),
+        };
+        match place {
+            Some(place) => drop(self.pause_at(place)),
+            None => self.follow(),
+        }
+    }
+
+    fn place_above(&self, start: usize, mut rows: usize, page: usize, height: Height) -> Option<Place> {
+        let highest = self.place_at_top(page, height)?;
+        if rows < isize::MAX.unsigned_abs() {
+            for (line, text) in self.shown(highest.line..=start).rev() {
+                match rows.checked_sub(height(text)) {
+                    Some(rest) => rows = rest,
+                    None if line == highest.line && rows > highest.rows_below => break,
+                    None => return Some(Place { line, rows_below: rows }),
+                }
+            }
+        }
+        Some(highest)
+    }
+
+    fn place_at_top(&self, page: usize, height: Height) -> Option<Place> {
+        let (mut filled, mut place) = (0, None);
+        for (line, text) in self.shown(..) {
+            filled += height(text);
+            place = Some(Place { line, rows_below: filled.saturating_sub(page.max(1)) });
+            if filled >= page {
+                break;
+            }
+        }
+        place
+    }
+
+    fn place_below(&self, line: usize, rows_below: usize, rows: usize, height: Height) -> Option<Place> {
+        if rows == isize::MAX.unsigned_abs() {
+            return None;
+        }
+        let (mut place, mut later) = (Place { line, rows_below }, self.shown(line + 1..));
+        while place.rows_below < rows {
+            let (line, text) = later.next()?;
+            place = Place { line, rows_below: place.rows_below + height(text) };
+        }
+        Some(Place { rows_below: place.rows_below - rows, ..place })
+    }
+
+    pub fn pattern(&self) -> &Pattern {
+        &self.pattern
+    }
+
+    pub fn set_pattern(&mut self, text: &str) {
+        self.pattern = Pattern(text.to_owned());
+        let arrived = self.pause.iter_mut().flat_map(|pause| {
+            pause.found = None;
+            &mut pause.arrived.lines
+        });
+        for line in self.scrollback.lines.iter_mut().chain(arrived) {
+            line.is_match = self.pattern.is_in(line);
+        }
+    }
+
+    pub fn matches(&self) -> usize {
+        self.scrollback.lines.iter().filter(|line| line.is_match).count()
+    }
+
+    /// Brings the next match to the middle of the view. False if there is none that way.
+    pub fn find(&mut self, is_upwards: bool, page: usize, height: Height) -> bool {
+        let from = self.pause.as_ref().and_then(|pause| pause.found).unwrap_or(self.place().line + 1);
+        let is_match = |(_, line): &(usize, &LogLine)| line.is_match;
+        let found = if is_upwards {
+            self.shown(..from).rfind(is_match)
+        } else {
+            self.shown(from + 1..).find(is_match)
+        };
+        let Some((line, text)) = found else { return false };
+        let first_row = height(text).saturating_sub(1);
+        let centred = (0..=page / 2).rev().find_map(|rows| self.place_below(line, first_row, rows, height));
+        let Place { line: bottom, rows_below } = centred.unwrap_or(Place { line, rows_below: 0 });
+        let place = self.place_above(bottom, rows_below, page, height).unwrap_or(self.place());
+        self.pause_at(place).found = Some(line);
+        true
+    }
+
+    /// After a change to which lines show or how tall they are.
+    pub fn realign(&mut self, page: usize, height: Height) {
+        if self.pause.is_some() {
+            let line = self.place().line;
+            self.pause_at(self.place_above(line, 0, page, height).unwrap_or(Place { line, rows_below: 0 }));
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! All that the console knows. Plain values: nothing here does I/O or reads a clock.
+
+mod health;
+mod list;
+mod log_pane;
+mod overlay;
+mod report;
+mod rows;
+mod scrollback;
+mod service;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+pub use health::{Health, expiry_health, node_health, route_health, severity_health};
+use jiff::{SignedDuration, Timestamp, tz::TimeZone};
+pub use list::{List, Row, Sort};
+pub use log_pane::{LogPane, StreamState};
+use mcp_client::{
+    config::OperatorConfig,
+    fleet::{self, Alert, Fleet},
+    format::span,
+    routes::Route,
+};
+use mcp_proto::names::{NodeName, ServiceName, Target};
+pub use overlay::{Choice, Dialog, Intent, Page, Prompt, Purpose, Suggestion, Topic};
+use ratatui::layout::Size;
+pub use report::Report;
+pub use scrollback::{LogLine, Pattern};
+pub use service::{DefinitionFile, ServiceRow, State};
+
+use crate::{
+    keymap::Keymap,
+    theme::{Theme, Themes},
+};
+
+/// Long enough to read a line twice.
+const NOTICE_TIME: SignedDuration = SignedDuration::from_secs(6);
+const MOST_REPORTS: usize = 100;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pane {
+    Nodes,
+    Services,
+    Routes,
+    Logs,
+    Events,
+}
+
+impl Pane {
+    pub const ALL: [Self; 5] = [Self::Nodes, Self::Services, Self::Routes, Self::Logs, Self::Events];
+    /// Those that hold rows.
+    pub const LISTS: [Self; 4] = [Self::Nodes, Self::Services, Self::Routes, Self::Events];
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Nodes => "Nodes",
+            Self::Services => "Services",
+            Self::Routes => "Edge routes",
+            Self::Logs => "Logs",
+            Self::Events => "Events",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Link {
+    Connecting,
+    Live,
+    Lost { since: Timestamp, why: String },
+}
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub config: OperatorConfig,
+    pub keymap: Keymap,
+    pub themes: Themes,
+    pub time_zone: TimeZone,
+    pub readonly: bool,
+}
+
+/// A line that shows for a moment.
+#[derive(Debug)]
+pub struct Notice {
+    pub health: Health,
+    pub text: String,
+    pub until: Timestamp,
+}
+
+/// A node's figures at one heartbeat, as shares from 0 to 1.
+#[derive(Debug, Clone, Copy)]
+pub struct Sample {
+    pub cpu: f64,
+    pub memory: f64,
+}
+
+/// The figures that would otherwise take a pass over every service in each frame.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// Deployed or defined.
+    pub listed: usize,
+    pub meant_to_run: usize,
+    pub running: usize,
+    pub routes: usize,
+    pub next_expiry: Option<(Timestamp, Health)>,
+}
+
+#[derive(Debug)]
+pub struct Model {
+    pub settings: Settings,
+    pub theme: Theme,
+    pub size: Size,
+    /// By this machine's clock.
+    pub now: Timestamp,
+
+    pub link: Link,
+    pub fleet: Fleet,
+    pub definitions: BTreeMap<ServiceName, DefinitionFile>,
+    /// Oldest first, as are the events.
+    pub samples: BTreeMap<NodeName, VecDeque<Sample>>,
+    pub events: VecDeque<fleet::Event>,
+    pub events_error: Option<String>,
+    pub tally: Tally,
+    /// The lists and the tally are behind the data above.
+    pub is_outdated: bool,
+
+    pub focus: Pane,
+    /// The pane to go back to when the zoom ends.
+    pub zoomed_from: Option<Pane>,
+    pub problems_only: bool,
+    lists: [List; 4],
+    pub expanded: BTreeSet<ServiceName>,
+    pub marks: BTreeSet<Target>,
+    pub logs: LogPane,
+
+    pub page: Option<Page>,
+    pub dialog: Option<Dialog>,
+    pub prompt: Option<Prompt>,
+    /// The last is on screen.
+    pub reports: VecDeque<Report>,
+    pub notice: Option<Notice>,
+}
+
+/// The log pane has no rows of its own: it is about the selected service.
+fn list_index(pane: Pane) -> usize {
+    match pane {
+        Pane::Nodes => 0,
+        Pane::Services | Pane::Logs => 1,
+        Pane::Routes => 2,
+        Pane::Events => 3,
+    }
+}
+
+impl Model {
+    pub fn new(settings: Settings, theme: Theme, now: Timestamp) -> Self {
+        Self {
+            settings,
+            theme,
+            size: Size::ZERO,
+            now,
+            link: Link::Connecting,
+            fleet: Fleet::default(),
+            definitions: BTreeMap::new(),
+            samples: BTreeMap::new(),
+            events: VecDeque::new(),
+            events_error: None,
+            tally: Tally::default(),
+            is_outdated: false,
+            focus: Pane::Services,
+            zoomed_from: None,
+            problems_only: false,
+            lists: Pane::LISTS.map(List::new),
+            expanded: BTreeSet::new(),
+            marks: BTreeSet::new(),
+            logs: LogPane::default(),
+            page: None,
+            dialog: None,
+            prompt: None,
+            reports: VecDeque::new(),
+            notice: None,
+        }
+    }
+
+    pub fn list(&self, pane: Pane) -> &List {
+        &self.lists[list_index(pane)]
+    }
+
+    pub fn list_mut(&mut self, pane: Pane) -> &mut List {
+        &mut self.lists[list_index(pane)]
+    }
+
+    pub fn is_readonly(&self) -> bool {
+        self.settings.readonly || self.fleet.role == "viewer"
+    }
+
+    /// Whether the master has ever answered.
+    pub fn has_fleet(&self) -> bool {
+        !self.fleet.caller.is_empty()
+    }
+
+    pub fn master_now(&self) -> Timestamp {
+        self.fleet.master_time(self.now)
+    }
+
+    /// Of something that the master or a node timed.
+    pub fn age(&self, time: Timestamp) -> String {
+        span(time, self.master_now())
+    }
+
+    pub fn local_time(&self, time: Timestamp, format: &str) -> String {
+        self.settings.time_zone.to_datetime(time).strftime(format).to_string()
+    }
+
+    pub fn service_row<'a>(&'a self, target: &'a Target) -> ServiceRow<'a> {
+        ServiceRow { component: target.component.as_ref(), ..self.whole_service(&target.service) }
+    }
+
+    pub fn whole_service<'a>(&'a self, name: &'a ServiceName) -> ServiceRow<'a> {
+        let (deployed, file) = (self.fleet.services.get(name), self.definitions.get(name));
+        ServiceRow { name, component: None, deployed, file }
+    }
+
+    /// Deployed or defined, each once.
+    pub fn service_names(&self) -> impl Iterator<Item = &ServiceName> {
+        let only_defined = self.definitions.keys().filter(|name| !self.fleet.services.contains_key(*name));
+        self.fleet.services.keys().chain(only_defined)
+    }
+
+    pub fn routes_of(&self, service: &ServiceName) -> impl Iterator<Item = &Route> {
+        self.fleet.routes.values().flatten().filter(move |route| route.service.as_ref() == Some(service))
+    }
+
+    pub fn route(&self, row: &Row) -> Option<&Route> {
+        let Row::Route(hostname, node) = row else { return None };
+        self.fleet.routes.get(node)?.iter().find(|route| route.public && route.hostname == *hostname)
+    }
+
+    pub fn alert(&self, row: &Row) -> Option<&Alert> {
+        let Row::Alert { kind, subject } = row else { return None };
+        self.fleet.alerts.iter().find(|alert| alert.kind == *kind && alert.subject == *subject)
+    }
+
+    pub fn event(&self, row: &Row) -> Option<&fleet::Event> {
+        let Row::Event(id) = row else { return None };
+        self.events.get(self.events.binary_search_by_key(id, |event| event.id).ok()?)
+    }
+
+    /// The row that a key would act on: the open page's, else the focused pane's.
+    pub fn current_row(&self) -> Option<Row> {
+        match self.page.as_ref().map(|page| &page.topic) {
+            Some(Topic::Details(row)) => Some(row.clone()),
+            Some(Topic::Why(service, _)) => Some(Row::Service(service.clone().into())),
+            Some(Topic::Help) | None => self.list(self.focus).selected().cloned(),
+        }
+    }
+
+    /// The service that the current row is, or is about.
+    pub fn current_target(&self) -> Option<Target> {
+        let row = self.current_row()?;
+        let service = match &row {
+            Row::Service(target) => return Some(target.clone()),
+            Row::Node(_) => return None,
+            Row::Route(..) => &self.route(&row)?.service,
+            Row::Alert { .. } => &self.alert(&row)?.service,
+            Row::Event(_) => &self.event(&row)?.service,
+        };
+        service.clone().map(Target::from)
+    }
+
+    pub fn notify(&mut self, health: Health, text: impl Into<String>) {
+        let until = self.now.saturating_add(NOTICE_TIME).unwrap_or(self.now);
+        self.notice = Some(Notice { health, text: text.into(), until });
+    }
+
+    pub fn report(&mut self, report: Report) {
+        if self.reports.len() == MOST_REPORTS {
+            self.reports.pop_front();
+        }
+        self.reports.push_back(report);
+    }
+}

@@ -1,0 +1,52 @@
+//! Bad news, which stays on screen until it is dismissed.
+
+use mcp_client::{Error, actions::Action};
+use mcp_proto::{
+    names::ServiceName,
+    v1::{Operation, Outcome},
+};
+
+use super::Health;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Report {
+    pub health: Health,
+    pub title: String,
+    pub service: Option<ServiceName>,
+    pub cause: String,
+    /// The output of the component that failed.
+    pub last_lines: Vec<String>,
+}
+
+impl Report {
+    pub fn new(health: Health, title: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self { health, title: title.into(), service: None, cause: cause.into(), last_lines: Vec::new() }
+    }
+
+    /// `None` if all went well.
+    pub fn of(action: &Action, result: Result<Operation, Error>) -> Option<Self> {
+        let Action { kind, target, .. } = action;
+        let report = |health, ending: &str, cause: String| Self {
+            service: Some(target.service.clone()),
+            ..Self::new(health, format!("{kind} {target} {ending}"), cause)
+        };
+        match result {
+            Err(error @ Error::Unreachable { .. }) => Some(report(
+                Health::Unknown,
+                "is unconfirmed",
+                format!("{error}\nIt will not be sent again."),
+            )),
+            Err(error) => Some(report(Health::Bad, "was refused", error.to_string())),
+            Ok(operation) if operation.outcome() != Outcome::Ok => Some(Self {
+                last_lines: operation.last_lines,
+                ..report(Health::Bad, "failed", operation.error)
+            }),
+            Ok(operation) => {
+                let warned = operation.steps.iter().filter(|step| step.outcome() == Outcome::Warning);
+                let warnings: Vec<_> = warned.map(|step| format!("{}: {}", step.name, step.detail)).collect();
+                (!warnings.is_empty())
+                    .then(|| report(Health::Warning, "done, with a warning", warnings.join("\n")))
+            }
+        }
+    }
+}

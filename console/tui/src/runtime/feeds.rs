@@ -1,0 +1,158 @@
+//! The tasks that bring news: of the fleet, its events, the definitions folder and the logs.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mcp_client::{
+    Client, Error,
+    folder::{Folder, Stamp},
+    logs::{Line, LogItem, LogQuery},
+};
+use mcp_proto::{names::ServiceName, v1::LogSource};
+use tokio::{
+    sync::mpsc::Sender,
+    task::{JoinSet, spawn_blocking},
+    time::sleep,
+};
+
+use crate::{
+    event::{Event, LogNews, StreamId},
+    model::{DefinitionFile, LogLine},
+    update::MOST_EVENTS,
+};
+
+const RECONNECT: Duration = Duration::from_millis(500);
+/// A refusal, such as of an expired token, is not mended in a moment.
+const AFTER_REFUSAL: Duration = Duration::from_secs(3);
+const FOLDER_POLL: Duration = Duration::from_millis(400);
+/// A large folder is looked at less often: listing it takes at most one part in so many of a core.
+const FOLDER_THRIFT: u32 = 400;
+/// The most that the loop takes in between two looks at the keyboard.
+const LINES_AT_A_TIME: usize = 500;
+
+/// They end when the set is dropped.
+pub fn start(client: &Client, news: &Sender<Event>) -> JoinSet<()> {
+    let mut feeds = JoinSet::new();
+    feeds.spawn(fleet(client.clone(), news.clone()));
+    feeds.spawn(events(client.clone(), news.clone()));
+    feeds.spawn(definitions(client.folder(), news.clone()));
+    feeds
+}
+
+async fn pause_after(error: &Error) {
+    sleep(if matches!(error, Error::Unreachable { .. }) { RECONNECT } else { AFTER_REFUSAL }).await;
+}
+
+async fn fleet(client: Client, news: Sender<Event>) {
+    let mut last_told = String::new();
+    loop {
+        let error = match client.watch_fleet().await {
+            Err(error) => error,
+            Ok(mut watch) => loop {
+                match watch.next().await {
+                    Ok(change) => drop(news.send(Event::Fleet(change)).await),
+                    Err(error) => break error,
+                }
+                last_told.clear();
+            },
+        };
+        let why = error.to_string();
+        if why != last_told {
+            tracing::warn!(why, "the link is down");
+            last_told.clone_from(&why);
+            let _ = news.send(Event::LinkLost(why)).await;
+        }
+        pause_after(&error).await;
+    }
+}
+
+/// Each connection starts the history afresh, since a master with a new database counts from one again.
+async fn events(client: Client, news: Sender<Event>) {
+    loop {
+        let follow = async {
+            let mut watch = client.events(None, MOST_EVENTS as u32, 0, true).await?;
+            let _ = news.send(Event::History(Ok(watch.next().await?.unwrap_or_default()))).await;
+            while let Some(events) = watch.next().await? {
+                let _ = news.send(Event::Happened(events)).await;
+            }
+            Ok::<_, Error>(())
+        };
+        match follow.await {
+            Ok(()) => sleep(RECONNECT).await,
+            Err(error) => {
+                let _ = news.send(Event::History(Err(error.to_string()))).await;
+                pause_after(&error).await;
+            }
+        }
+    }
+}
+
+type Stamps = BTreeMap<ServiceName, Stamp>;
+
+fn changed_files(
+    folder: &Folder,
+    before: &Stamps,
+    now: &Stamps,
+) -> Vec<(ServiceName, Option<DefinitionFile>)> {
+    let saved = now.iter().filter(|(name, stamp)| before.get(*name) != Some(stamp));
+    let saved = saved.map(|(name, _)| (name.clone(), Some(folder.load(name).into())));
+    let gone = before.keys().filter(|name| !now.contains_key(*name)).map(|name| (name.clone(), None));
+    saved.chain(gone).collect()
+}
+
+async fn definitions(folder: Folder, news: Sender<Event>) {
+    let mut known = Stamps::new();
+    loop {
+        let folder = folder.clone();
+        let look = spawn_blocking(move || {
+            let began = Instant::now();
+            let (stamps, took) = (folder.list(), began.elapsed());
+            (changed_files(&folder, &known, &stamps), stamps, took)
+        });
+        let Ok((changed, stamps, took)) = look.await else { return };
+        known = stamps;
+        if !changed.is_empty() {
+            let _ = news.send(Event::Definitions(changed)).await;
+        }
+        sleep((took * FOLDER_THRIFT).clamp(FOLDER_POLL, 10 * FOLDER_POLL)).await;
+    }
+}
+
+pub async fn log(client: Client, id: StreamId, query: LogQuery, news: Sender<Event>) {
+    let tell = async |told| drop(news.send(Event::Log(id, told)).await);
+    let follow = async {
+        let mut reader = client.logs(&query).await?;
+        while let Some(item) = reader.next().await? {
+            match item {
+                LogItem::CaughtUp => tell(LogNews::CaughtUp).await,
+                LogItem::Lines(lines) => {
+                    for lines in lines.chunks(LINES_AT_A_TIME) {
+                        tell(LogNews::Lines(make_safe(lines))).await;
+                    }
+                }
+            }
+        }
+        Ok::<_, Error>(())
+    };
+    let why = follow.await.err().map(|error| error.to_string());
+    tell(LogNews::Ended { why }).await;
+}
+
+fn make_safe(lines: &[Line]) -> Vec<LogLine> {
+    let mut origin: Arc<str> = "".into();
+    let safe = |line: &Line| {
+        if *origin != line.component {
+            origin = line.component.as_str().into();
+        }
+        if line.source != LogSource::Marker || origin.is_empty() {
+            return LogLine::new(line, origin.clone());
+        }
+        // A marker is drawn with a rule where the name would be.
+        let text = [line.component.as_bytes(), b" ", &line.text].concat();
+        LogLine::new(&Line { text, ..line.clone() }, origin.clone())
+    };
+    lines.iter().map(safe).collect()
+}

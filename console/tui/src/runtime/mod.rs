@@ -1,0 +1,205 @@
+//! The one loop: events in, effects out, and a frame when something has changed.
+
+mod editor;
+mod feeds;
+mod pace;
+mod signals;
+
+use std::{io, pin::Pin, time::Duration};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use mcp_client::{Client, config::state_folder};
+use mcp_proto::files;
+use pace::{Pace, Urgency};
+use rustix::process::{Signal, kill_current_process_group};
+pub use signals::Signals;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    task::JoinSet,
+    time::{sleep_until, timeout},
+};
+
+use crate::{
+    event::{Effect, Event},
+    model::Model,
+    terminal::{self, Keyboard, Screen},
+    update::update,
+    view::view,
+};
+
+const NEWS_QUEUE: usize = 64;
+/// Short, since each entry is a batch. A full queue slows the node's reading of the log, and loses nothing.
+const LOG_QUEUE: usize = 4;
+/// Lets an action that was confirmed just before quitting reach the master.
+const LAST_WORDS: Duration = Duration::from_millis(700);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Quit,
+    /// By a signal or a hang-up. Nobody is waiting, and there is no time to.
+    CutOff,
+}
+
+/// Another program's turn at the terminal.
+type Loan = Pin<Box<dyn Future<Output = Event>>>;
+
+struct Console {
+    model: Model,
+    client: Client,
+    screen: Screen,
+    log_news: mpsc::Sender<Event>,
+    /// Each ends with an event.
+    errands: JoinSet<Event>,
+    log_streams: JoinSet<()>,
+    loan: Option<Loan>,
+    ending: Option<Ending>,
+}
+
+pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<Ending> {
+    let client = Client::new(model.settings.config.clone());
+    let (news, mut inbox) = mpsc::channel(NEWS_QUEUE);
+    let (log_news, mut log_inbox) = mpsc::channel(LOG_QUEUE);
+    let _feeds = feeds::start(&client, &news);
+    let mut keyboard = Keyboard::new().context("cannot read the terminal")?;
+    let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
+    let (errands, log_streams) = (JoinSet::new(), JoinSet::new());
+    let mut console =
+        Console { model, client, screen, log_news, errands, log_streams, loan: None, ending: None };
+    console.take_terminal().context("cannot take over the terminal")?;
+
+    let mut pace = Pace::new();
+    let ending = loop {
+        if let Some(ending) = console.ending {
+            break ending;
+        }
+        let is_lent = console.loan.is_some();
+        if !is_lent && pace.take_frame() {
+            console.draw();
+            continue;
+        }
+        // In this order, so that no flood of lines can keep a key waiting.
+        let event = tokio::select! {
+            biased;
+            () = signals.ended(!is_lent) => break Ending::CutOff,
+            input = keyboard.next(), if !is_lent => match input {
+                Some(input) => Event::Input(input),
+                None => break Ending::CutOff,
+            },
+            returned = until_returned(&mut console.loan) => match returned {
+                Some(event) if console.take_terminal().is_ok() => event,
+                _ => break Ending::CutOff,
+            },
+            _ = resized.recv() => {
+                console.screen.forget();
+                Event::Resize(terminal::size())
+            }
+            Some(Ok(event)) = console.errands.join_next() => event,
+            Some(event) = inbox.recv() => event,
+            Some(event) = log_inbox.recv() => event,
+            () = sleep_until(pace.next_frame()), if !is_lent => continue,
+        };
+        pace.note(if matches!(event, Event::Log(..)) { Urgency::Stream } else { Urgency::Prompt });
+        console.handle(event);
+    };
+    console.loan = None;
+    terminal::release();
+    let _ = timeout(LAST_WORDS, console.errands.join_all()).await;
+    Ok(ending)
+}
+
+/// `None`: the terminal hung up meanwhile.
+async fn until_returned(loan: &mut Option<Loan>) -> Option<Event> {
+    let Some(turn) = loan else { return std::future::pending().await };
+    let event = tokio::select! {
+        event = turn => Some(event),
+        () = terminal::until_hung_up() => None,
+    };
+    *loan = None;
+    event
+}
+
+impl Console {
+    fn take_terminal(&mut self) -> io::Result<()> {
+        self.screen.take()?;
+        self.handle(Event::Resize(terminal::size()));
+        self.handle(Event::Tick(Timestamp::now()));
+        Ok(())
+    }
+
+    fn draw(&mut self) {
+        self.handle(Event::Tick(Timestamp::now()));
+        if let Err(error) = self.screen.show(view(&self.model)) {
+            self.lose_terminal(&error);
+        }
+    }
+
+    fn lose_terminal(&mut self, error: &io::Error) {
+        tracing::warn!(%error, "cannot write to the terminal");
+        self.ending = Some(Ending::CutOff);
+    }
+
+    fn handle(&mut self, event: Event) {
+        for effect in update(&mut self.model, event) {
+            if let Err(error) = self.carry_out(effect) {
+                self.lose_terminal(&error);
+            }
+        }
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> io::Result<()> {
+        let client = self.client.clone();
+        match effect {
+            Effect::Perform(action) => drop(self.errands.spawn(async move {
+                tracing::info!(kind = %action.kind, target = %action.target, "asking for an operation");
+                // Its steps arrive with the fleet, as those of anyone else's operation do.
+                let result = client.perform(&action, |_| {}).await;
+                Event::Performed(action, result)
+            })),
+            Effect::Diagnose(service) => drop(self.errands.spawn(async move {
+                let result = client.diagnose(&service).await.map_err(|error| error.to_string());
+                Event::Diagnosed(service, result)
+            })),
+            Effect::Save { name, text } => drop(self.errands.spawn_blocking(move || {
+                Event::Saved(save(&name, &text).map_err(|error| format!("{error:#}")))
+            })),
+            Effect::OpenLog(id, query) => {
+                while self.log_streams.try_join_next().is_some() {}
+                self.log_streams.spawn(feeds::log(client, id, query, self.log_news.clone()));
+            }
+            Effect::CloseLogs => self.log_streams = JoinSet::new(),
+            Effect::Edit(service) => self.lend(async move {
+                let result = editor::edit(&client.folder(), &service).await;
+                Event::Edited(service, result.map_err(|error| format!("{error:#}")))
+            }),
+            Effect::Shell(target) => self.lend(async move {
+                crate::launch::say(&format!("A shell in {target}. Leave it to return to the console."));
+                let result = client.exec(&target, Vec::new()).await;
+                Event::ShellEnded(target, result.map_err(|error| error.to_string()))
+            }),
+            Effect::Copy(text) => self.screen.copy(&text)?,
+            Effect::Redraw => self.screen.forget(),
+            Effect::Suspend => {
+                terminal::release();
+                // This returns when the shell continues the job.
+                kill_current_process_group(Signal::TSTP)?;
+                self.take_terminal()?;
+            }
+            Effect::Quit => self.ending = Some(Ending::Quit),
+        }
+        Ok(())
+    }
+
+    fn lend(&mut self, turn: impl Future<Output = Event> + 'static) {
+        terminal::release();
+        self.loan = Some(Box::pin(turn));
+    }
+}
+
+/// Returns where it went.
+fn save(name: &str, text: &str) -> Result<String> {
+    let file = state_folder()?.join("saved").join(name);
+    files::write_atomically(&file, text, files::PRIVATE)?;
+    Ok(file.display().to_string())
+}

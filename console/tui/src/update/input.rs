@@ -1,0 +1,95 @@
+//! Who gets a key, a click or a paste: the dialog, else the prompt, else the keymap.
+
+use crossterm::event::KeyCode;
+use ratatui::layout::Position;
+
+use super::{changes, navigate, prompt, run};
+use crate::{
+    commands::{Command, Motion},
+    event::{Effect, Input},
+    keymap::Key,
+    model::{Model, Pane},
+    view::Layout,
+};
+
+const ROWS_A_NOTCH: isize = 3;
+
+pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
+    model.notice = None;
+    let arrangement = |model: &Model| {
+        let filters = Pane::LISTS.map(|pane| model.list(pane).filter.clone());
+        (filters, model.problems_only, model.expanded.len())
+    };
+    let before = arrangement(model);
+    let is_busy = model.dialog.is_some() || model.prompt.is_some();
+    let mut effects = Vec::new();
+    match input {
+        // No binding and no dialog can take away the way out.
+        Input::Key(Key::Control('c')) => effects.push(Effect::Quit),
+        Input::Key(key) if model.dialog.is_some() => effects = answer(model, key),
+        Input::Key(key) if model.prompt.is_some() => effects.extend(prompt::press(model, key)),
+        Input::Key(key) => {
+            let is_in_logs = model.focus == Pane::Logs && model.page.is_none();
+            effects.extend(
+                model.settings.keymap.command(key, is_in_logs).and_then(|command| run(model, command)),
+            );
+        }
+        Input::Paste(text) => prompt::paste(model, &text),
+        Input::Click(_) | Input::Wheel(..) if is_busy => {}
+        Input::Click(position) => click(model, position),
+        Input::Wheel(position, notches) => wheel(model, position, notches),
+    }
+    // At once, because the next key may come before the next frame.
+    if arrangement(model) != before {
+        model.refresh_rows();
+    }
+    effects
+}
+
+fn answer(model: &mut Model, key: Key) -> Vec<Effect> {
+    let (Some(dialog), Key::Plain(code)) = (&mut model.dialog, key) else { return Vec::new() };
+    let is_confirmed = match code {
+        KeyCode::Char('y' | 'Y') => true,
+        KeyCode::Enter => dialog.is_armed,
+        KeyCode::Char('n' | 'N' | 'q') | KeyCode::Esc => false,
+        KeyCode::Tab | KeyCode::BackTab | KeyCode::Left | KeyCode::Right => {
+            dialog.is_armed ^= true;
+            return Vec::new();
+        }
+        _ => return Vec::new(),
+    };
+    let dialog = model.dialog.take().filter(|_| is_confirmed);
+    dialog.map(|dialog| changes::carry_out(model, dialog.intent)).unwrap_or_default()
+}
+
+fn click(model: &mut Model, position: Position) {
+    let layout = Layout::of(model);
+    if model.page.is_some() {
+        model.page.take_if(|_| !layout.page.contains(position));
+        return;
+    }
+    let Some(pane) = layout.pane_at(position) else { return };
+    let had_focus = model.focus == pane;
+    navigate::focus(model, pane);
+    let Some(rows) = layout.rows(pane).filter(|rows| pane != Pane::Logs && rows.contains(position)) else {
+        return;
+    };
+    let list = model.list_mut(pane);
+    if let Some(row) = list.in_view(rows.height.into()).nth((position.y - rows.y).into())
+        && std::mem::replace(&mut list.cursor, row) == row
+        && had_focus
+    {
+        run(model, Command::Details);
+    }
+}
+
+fn wheel(model: &mut Model, position: Position, notches: isize) {
+    let pane = Layout::of(model).pane_at(position).unwrap_or(model.focus);
+    let is_text = pane == Pane::Logs || model.page.is_some();
+    if !is_text {
+        navigate::focus(model, pane);
+    }
+    for _ in 0..notches.abs() * if is_text { ROWS_A_NOTCH } else { 1 } {
+        navigate::go_in(model, pane, if notches < 0 { Motion::Up } else { Motion::Down });
+    }
+}

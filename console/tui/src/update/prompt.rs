@@ -1,0 +1,126 @@
+//! Typing on the bottom line: a filter, a search, a name or a command.
+
+use crossterm::event::{Event as TerminalEvent, KeyCode};
+use mcp_proto::{names::ServiceName, text::is_unprintable};
+use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
+
+use super::{command_line, logs};
+use crate::{
+    event::Effect,
+    keymap::Key,
+    model::{Health, Model, Pane, Prompt, Purpose},
+};
+
+/// Longer than any name or sensible search, and short enough to match against at every key.
+const LONGEST_INPUT: usize = 256;
+
+fn open(model: &mut Model, purpose: Purpose, text: String) {
+    model.prompt = Some(Prompt { purpose, input: Input::new(text) });
+}
+
+pub fn open_filter(model: &mut Model) {
+    model.page = None;
+    match model.focus {
+        Pane::Logs => open(model, Purpose::Search, String::new()),
+        pane => open(model, Purpose::Filter(pane), model.list(pane).filter.clone()),
+    }
+}
+
+pub fn open_command_line(model: &mut Model) {
+    let suggestions = command_line::suggest(model, "");
+    open(model, Purpose::CommandLine { suggestions, chosen: 0 }, String::new());
+}
+
+pub fn open_new_service(model: &mut Model) {
+    open(model, Purpose::NewService, String::new());
+}
+
+pub fn press(model: &mut Model, key: Key) -> Option<Effect> {
+    match key {
+        Key::Plain(KeyCode::Enter) => return accept(model),
+        Key::Plain(KeyCode::Esc) => match model.prompt.take()?.purpose {
+            Purpose::Filter(pane) => model.list_mut(pane).filter.clear(),
+            Purpose::Search => logs::clear_search(model),
+            Purpose::NewService | Purpose::CommandLine { .. } => {}
+        },
+        Key::Plain(KeyCode::Down) | Key::Control('n') => choose(model, 1),
+        Key::Plain(KeyCode::Up | KeyCode::BackTab) | Key::Control('p') => choose(model, -1),
+        Key::Plain(KeyCode::Tab) => complete(model),
+        _ => edit(model, to_input_request(&TerminalEvent::Key(key.into()))),
+    }
+    None
+}
+
+/// Pasted text is only ever text: it goes into the prompt if there is one, and never accepts it.
+pub fn paste(model: &mut Model, text: &str) {
+    let characters = text.trim().chars().filter(|character| !is_unprintable(*character));
+    edit(model, characters.take(LONGEST_INPUT).map(InputRequest::InsertChar));
+}
+
+fn edit(model: &mut Model, requests: impl IntoIterator<Item = InputRequest>) {
+    let Some(Prompt { input, .. }) = &mut model.prompt else { return };
+    let before = input.value().to_owned();
+    for request in requests {
+        if input.value().len() < LONGEST_INPUT || !matches!(request, InputRequest::InsertChar(_)) {
+            input.handle(request);
+        }
+    }
+    if input.value() != before {
+        react(model);
+    }
+}
+
+fn react(model: &mut Model) {
+    let Some(mut prompt) = model.prompt.take() else { return };
+    let text = prompt.input.value();
+    match &mut prompt.purpose {
+        Purpose::Filter(pane) => model.list_mut(*pane).filter = text.to_owned(),
+        Purpose::Search => logs::search(model, text),
+        Purpose::NewService => {}
+        Purpose::CommandLine { suggestions, chosen } => {
+            (*suggestions, *chosen) = (command_line::suggest(model, text), 0)
+        }
+    }
+    model.prompt = Some(prompt);
+}
+
+fn choose(model: &mut Model, step: isize) {
+    match model.prompt.as_mut().map(|prompt| &mut prompt.purpose) {
+        Some(Purpose::CommandLine { suggestions, chosen }) => {
+            *chosen = chosen.saturating_add_signed(step).min(suggestions.len().saturating_sub(1));
+        }
+        Some(&mut Purpose::Filter(pane)) => model.list_mut(pane).step(step),
+        Some(Purpose::Search | Purpose::NewService) | None => {}
+    }
+}
+
+fn complete(model: &mut Model) {
+    if let Some(Prompt { purpose: Purpose::CommandLine { suggestions, chosen }, input }) = &mut model.prompt
+        && let Some(suggestion) = suggestions.get(*chosen)
+    {
+        *input = Input::new(format!("{} ", suggestion.text));
+        react(model);
+    }
+}
+
+fn accept(model: &mut Model) -> Option<Effect> {
+    let prompt = model.prompt.take()?;
+    let text = prompt.input.value().trim();
+    match &prompt.purpose {
+        Purpose::Filter(_) => {}
+        Purpose::Search => logs::accept_search(model),
+        Purpose::NewService => match text.parse::<ServiceName>() {
+            Ok(name) => return Some(Effect::Edit(name)),
+            Err(bad) => {
+                model.notify(Health::Warning, bad.0);
+                model.prompt = Some(prompt);
+            }
+        },
+        Purpose::CommandLine { suggestions, chosen } => match suggestions.get(*chosen) {
+            Some(_) if text.is_empty() && *chosen == 0 => {}
+            Some(suggestion) => return command_line::choose(model, suggestion.choice.clone()),
+            None => model.notify(Health::Warning, format!("nothing is called {text:?}")),
+        },
+    }
+    None
+}

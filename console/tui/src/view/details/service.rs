@@ -1,0 +1,130 @@
+//! The details of a service, or of one of its components.
+
+use mcp_client::{
+    fleet::Component,
+    format::{bytes, percent},
+};
+use mcp_proto::{names::or_empty, v1::Operation};
+
+use super::write_history;
+use crate::{
+    commands::Command,
+    model::{Health, Model, ServiceRow, route_health},
+    theme::Role,
+    view::{figures::counted, report, routes::countdown, services::remarks, sheet::Sheet},
+};
+
+pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
+    let (theme, state) = (sheet.theme, row.state());
+    let mut facts = Vec::from_iter((!row.placements().is_empty()).then(|| format!("on {}", row.nodes())));
+    if let Some(service) = row.deployed.filter(|service| service.revision > 0) {
+        facts.extend([format!("revision {}", service.revision), format!("{} tier", service.tier)]);
+    }
+    let lead =
+        vec![theme.span(state.health().role(), format!("{} {} ", state.health().glyph(), state.word()))];
+    sheet.hanging(lead, Role::Text, &facts.join(" · "));
+    if !row.comment().is_empty() {
+        sheet.text(Role::Muted, row.comment());
+    }
+    remarks(model, row).into_iter().for_each(|(role, text)| sheet.text(role, &text));
+    for held in model.reports.iter().filter(|report| report.service.as_ref() == Some(row.name)) {
+        sheet.gap();
+        sheet.text(held.health.role(), &held.title);
+        report::write(sheet, held);
+    }
+
+    write_components(sheet, model, row);
+    for (index, route) in model.routes_of(row.name).enumerate() {
+        if index == 0 {
+            sheet.heading("Routes");
+        }
+        let health = route_health(route, model.master_now());
+        let glyph = theme.span(health.role(), format!("{} ", health.glyph()));
+        let place = theme.span(Role::Muted, format!(" {} ", route.node));
+        let url = theme.span(if route.public { Role::Accent } else { Role::Text }, route.url());
+        sheet.lines.push([vec![glyph, url, place], countdown(model, route, 0)].concat());
+    }
+    if let Some(operation) = row.operation() {
+        write_operation(sheet, model, operation);
+    }
+    write_definition(sheet, row);
+    write_history(sheet, model, |event| event.service.as_ref() == Some(row.name));
+}
+
+fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
+    let (theme, names) = (sheet.theme, row.component_names());
+    if let (Some(_), Some(component)) = (row.component, row.components().next()) {
+        return write_component(sheet, model, row, component);
+    }
+    if !names.is_empty() {
+        sheet.heading("Components");
+    }
+    if let (Some(heading), true) = (sheet.lines.last_mut(), names.len() > 1 && model.page.is_some()) {
+        let key = model.settings.keymap.label(Command::Right);
+        heading.push(theme.span(Role::Muted, format!("  {key} steps through them")));
+    }
+    let widest = names.iter().map(|name| name.as_str().len()).max().unwrap_or(0);
+    for name in names {
+        let part = ServiceRow { component: Some(name), ..*row };
+        let state = part.observed_state();
+        let facts = [
+            Some(state.word()),
+            part.started_at().map(|since| format!("up {}", model.age(since))),
+            part.cpu_used().map(|used| format!("{} CPU", percent(used))),
+            part.memory_bytes().map(bytes),
+            part.restarts().filter(|count| *count > 0).map(|count| counted(count as usize, "restart")),
+        ];
+        let image = part.components().map(|it| &it.image).chain(part.defined().map(|it| &it.image)).next();
+        let text =
+            format!("{}\n{}", Vec::from_iter(facts.into_iter().flatten()).join(" · "), or_empty(image));
+        let glyph = theme.span(state.health().role(), format!("{} ", state.health().glyph()));
+        sheet.hanging(vec![glyph, theme.span(Role::Text, format!("{name:widest$}  "))], Role::Muted, &text);
+    }
+}
+
+fn write_component(sheet: &mut Sheet, model: &Model, row: &ServiceRow, component: &Component) {
+    sheet.gap();
+    sheet.field(
+        "runs",
+        Role::Text,
+        if component.image.is_empty() { "a host process" } else { &component.image },
+    );
+    sheet.field("instance", Role::Text, &component.instance);
+    sheet.field("started", Role::Text, or_empty(row.started_at().map(|since| super::moment(model, since))));
+    sheet.field("restarts", Role::Text, or_empty(row.restarts()));
+    sheet.field(
+        "CPU",
+        Role::Text,
+        or_empty(row.cpu_used().map(|used| format!("{} of a core", percent(used)))),
+    );
+    sheet.field("memory", Role::Text, or_empty(row.memory_bytes().map(bytes)));
+    sheet.field("wanted", Role::Text, if component.active { "running" } else { "stopped, by an operator" });
+}
+
+fn write_operation(sheet: &mut Sheet, model: &Model, operation: &Operation) {
+    let theme = sheet.theme;
+    sheet.heading(if operation.is_running() { "Under way" } else { "Last operation" });
+    let health = Health::from(operation.outcome());
+    let when =
+        operation.started_at.parse().map(|time| format!(", {} ago", model.age(time))).unwrap_or_default();
+    let summary = format!("{} {} by {}{when}", operation.kind(), operation.target(), operation.caller);
+    sheet.hanging(vec![theme.span(health.role(), format!("{} ", health.tick()))], Role::Text, &summary);
+    for step in &operation.steps {
+        let health = Health::from(step.outcome());
+        let name =
+            theme.span(Role::Text, format!("{} {}", step.name, step.component).trim_end().to_owned() + "  ");
+        let lead = vec![theme.span(health.role(), format!("  {} ", health.tick())), name];
+        sheet.hanging(lead, if health.is_problem() { health.role() } else { Role::Muted }, &step.detail);
+    }
+    operation.last_lines.iter().for_each(|line| sheet.output(line));
+}
+
+fn write_definition(sheet: &mut Sheet, row: &ServiceRow) {
+    if let Some(mistake) = row.mistake() {
+        sheet.heading("Definition");
+        sheet.located(Role::Bad, &mistake.to_string());
+    } else if let Some(outline) = row.outline().filter(|outline| !outline.warnings.is_empty()) {
+        sheet.heading("Definition");
+        outline.warnings.iter().for_each(|warning| sheet.text(Role::Warning, warning));
+    }
+}

@@ -1,0 +1,42 @@
+//! Figures drawn small: sparklines, bars and graphs.
+
+use super::canvas::Spans;
+use crate::theme::{Role, Theme};
+
+const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+/// Rows from the top down, of the last `width` shares. The part not yet observed is a faint floor.
+pub fn graph(theme: &Theme, shares: &[f64], width: usize, height: usize) -> Vec<Spans> {
+    let shares = &shares[shares.len().saturating_sub(width)..];
+    let row = |row: usize| {
+        let level = |share: &f64| {
+            let eighths = ((share * (height * 8) as f64).ceil() as usize).max(1);
+            LEVELS[eighths.saturating_sub(row * 8).min(8)]
+        };
+        let unobserved = if row == 0 { "▁" } else { " " }.repeat(width - shares.len());
+        vec![
+            theme.span(Role::Border, unobserved),
+            theme.span(Role::Accent, String::from_iter(shares.iter().map(level))),
+        ]
+    };
+    (0..height).rev().map(row).collect()
+}
+
+pub fn sparkline(theme: &Theme, shares: &[f64], width: usize) -> Spans {
+    graph(theme, shares, width, 1).concat()
+}
+
+/// Only nothing at all is an empty bar.
+pub fn bar(theme: &Theme, role: Role, share: f64, width: usize) -> Spans {
+    let full = ((share * width as f64).ceil() as usize).min(width);
+    vec![theme.span(role, "━".repeat(full)), theme.span(Role::Border, "┄".repeat(width - full))]
+}
+
+pub fn or_dash(theme: &Theme, role: Role, text: Option<impl AsRef<str>>) -> Spans {
+    let text = text.filter(|text| !text.as_ref().is_empty());
+    vec![text.map_or_else(|| theme.span(Role::Muted, "-"), |text| theme.span(role, text))]
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,94 @@
+//! The top line: whose fleet this is, whether the picture is live, and what is wrong.
+
+use mcp_client::format::span;
+use mcp_proto::{names::or_empty, node::NodeStatus};
+
+use super::{
+    Layout,
+    canvas::{Canvas, Spans, padded, width_of},
+};
+use crate::{
+    model::{Health, Link, Model},
+    theme::Role,
+};
+
+/// Each level gives up more for a narrower screen.
+const BREVITIES: std::ops::RangeInclusive<u8> = 0..=5;
+
+pub fn draw(canvas: &mut Canvas, model: &Model, layout: &Layout) {
+    let fits =
+        |(left, right): &(Spans, Spans)| width_of(left) + width_of(right) + 2 <= layout.header.width.into();
+    let (left, right) = BREVITIES
+        .map(|brevity| (identity(model, brevity), summary(model, brevity)))
+        .find(fits)
+        .unwrap_or_else(|| (identity(model, *BREVITIES.end()), Vec::new()));
+    canvas.line(layout.header, left);
+    canvas.line_at_right(padded(layout.header), right);
+    if let Link::Lost { why, .. } = &model.link {
+        canvas
+            .line(padded(layout.banner), vec![model.theme.span(Role::Bad, format!("✕ reconnecting: {why}"))]);
+    }
+}
+
+fn identity(model: &Model, brevity: u8) -> Spans {
+    let (theme, config, fleet) = (&model.theme, &model.settings.config, &model.fleet);
+    let title = config.console.title.clone().unwrap_or_else(|| or_empty(config.master.address.as_ref()));
+    let caller = match brevity {
+        _ if !model.has_fleet() => None,
+        0 => Some(format!("{} ({})", fleet.caller, fleet.role)),
+        1 | 2 => Some(fleet.caller.clone()),
+        _ => None,
+    };
+    let link = match &model.link {
+        Link::Connecting => theme.span(Role::Busy, "connecting"),
+        Link::Live => theme.span(Role::Good, "live"),
+        Link::Lost { since, .. } => theme.span(Role::Bad, format!("link lost {}", span(*since, model.now))),
+    };
+    let parts = [
+        (brevity < 5).then(|| theme.span(Role::Heading, title)),
+        caller.map(|caller| theme.span(Role::Text, caller)),
+        model.is_readonly().then(|| theme.span(Role::Warning, if brevity < 3 { "read-only" } else { "ro" })),
+        Some(link),
+    ];
+    let mut spans = Vec::from_iter((brevity < 4).then(|| theme.span(Role::Badge, " mcp ")));
+    spans.push(theme.span(Role::Text, " "));
+    spans.extend(parts.into_iter().flatten().flat_map(|part| [theme.span(Role::Muted, " · "), part]).skip(1));
+    spans
+}
+
+fn summary(model: &Model, brevity: u8) -> Spans {
+    if !model.has_fleet() {
+        return Vec::new();
+    }
+    let (theme, fleet, tally) = (&model.theme, &model.fleet, &model.tally);
+    let of = |well: usize, all: usize| {
+        (format!("{well}/{all}"), if well < all { Health::Bad } else { Health::Good })
+    };
+    let healthy = fleet.nodes.values().filter(|node| node.status == NodeStatus::Healthy).count();
+    let now = model.master_now();
+    let expiry = tally.next_expiry.filter(|(_, health)| brevity < 3 || health.is_problem());
+    let expiry =
+        expiry.map(|(time, health)| (if time <= now { "expired".into() } else { span(now, time) }, health));
+    let alerts =
+        (fleet.alerts.len().to_string(), if fleet.alerts.is_empty() { Health::Good } else { Health::Bad });
+    let figures = [
+        (["nodes", "nodes"], Some(of(healthy, fleet.nodes.len()))),
+        (["services", "svc"], Some(of(tally.running, tally.meant_to_run))),
+        (["next cert", "cert"], expiry.filter(|_| brevity < 5)),
+        (["alerts", "!"], Some(alerts).filter(|(_, health)| brevity < 3 || health.is_problem())),
+    ];
+    let mut spans = Vec::new();
+    for ([long, short], figure) in figures {
+        let Some((figure, health)) = figure else { continue };
+        let gap = " ".repeat(if brevity == 0 {
+            3
+        } else if brevity < 4 {
+            2
+        } else {
+            1
+        });
+        spans.push(theme.span(Role::Muted, format!("{gap}{} ", if brevity < 2 { long } else { short })));
+        spans.push(theme.span(if model.link == Link::Live { health.role() } else { Role::Muted }, figure));
+    }
+    spans
+}

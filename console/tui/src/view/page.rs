@@ -1,0 +1,78 @@
+//! Pages: help, details and why, over the panes. On a wide screen, the selection's details beside them.
+
+use ratatui::layout::{Constraint, Rect};
+
+use super::{
+    Layout,
+    canvas::{Canvas, cells, inside, padded},
+    details, help,
+    sheet::Sheet,
+    why,
+};
+use crate::{
+    model::{Model, Topic},
+    theme::Role,
+};
+
+const WIDTH: u16 = 100;
+/// Two columns.
+const HELP_WIDTH: u16 = 156;
+
+/// Its title and its text.
+fn compose<'a>(model: &'a Model, topic: &Topic, area: Rect) -> (String, Sheet<'a>) {
+    let mut sheet = Sheet::within(model, area);
+    let title = match topic {
+        Topic::Help => help::write(&mut sheet, model),
+        Topic::Details(row) => details::write(&mut sheet, model, row),
+        Topic::Why(service, answer) => why::write(&mut sheet, service, answer.as_ref()),
+    };
+    (title, sheet)
+}
+
+pub fn area(model: &Model, body: Rect) -> Rect {
+    let Some(page) = &model.page else { return Rect::ZERO };
+    let is_two_columns = matches!(page.topic, Topic::Help) && body.width >= HELP_WIDTH;
+    let column =
+        body.centered_horizontally(Constraint::Length(if is_two_columns { HELP_WIDTH } else { WIDTH }));
+    let lines = compose(model, &page.topic, column).1.lines.len();
+    if Layout::is_compact(model) {
+        column
+    } else {
+        column.centered_vertically(Constraint::Length(cells(lines + 2)))
+    }
+}
+
+/// How many lines of the open page show, and how many don't.
+pub fn page_extent(model: &Model) -> (usize, usize) {
+    let Some(page) = &model.page else { return (0, 0) };
+    let area = Layout::of(model).page;
+    let height = inside(area).height.into();
+    (height, compose(model, &page.topic, area).1.lines.len().saturating_sub(height))
+}
+
+pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
+    let Some(page) = &model.page else { return };
+    let ((title, sheet), place) = (compose(model, &page.topic, area), padded(inside(area)));
+    canvas.clear(area);
+    canvas.frame(area, Role::Focus, vec![model.theme.span(Role::Focus, title)]);
+    let hidden = sheet.lines.len().saturating_sub(place.height.into());
+    let scroll = page.scroll.min(hidden);
+    if scroll < hidden {
+        canvas.caption(area, vec![model.theme.span(Role::Muted, format!("↓ {} more", hidden - scroll))]);
+    }
+    canvas.lines(place, sheet.lines.into_iter().skip(scroll));
+}
+
+pub fn draw_preview(canvas: &mut Canvas, model: &Model, area: Rect) {
+    if area.is_empty() {
+        return;
+    }
+    let mut sheet = Sheet::within(model, area);
+    let title = model.list(model.focus).selected().map(|row| details::write(&mut sheet, model, row));
+    canvas.frame(
+        area,
+        Role::Border,
+        vec![model.theme.span(Role::Heading, title.as_deref().unwrap_or("Details"))],
+    );
+    canvas.lines(padded(inside(area)), sheet.lines);
+}

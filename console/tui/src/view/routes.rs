@@ -1,0 +1,107 @@
+//! The Edge routes pane.
+
+use mcp_client::{format::span, routes::Route};
+use mcp_proto::{names::or_empty, node::CertificateSource};
+use ratatui::layout::Rect;
+
+use super::{
+    canvas::{Canvas, Spans, width_of},
+    figures::{bar, or_dash},
+    pane,
+    table::{Column, Entry, Table},
+};
+use crate::{
+    model::{Model, Pane, Sort, expiry_health, route_health},
+    theme::Role,
+};
+
+const COLUMNS: [Column; 4] = [
+    Column::words("HOSTNAME", 9, 8).sorted(Sort::Name),
+    Column::words("SERVICE", 1, 7),
+    Column::words("EDGE", 2, 4).sorted(Sort::Node),
+    Column::words("EXPIRES", 8, 7).sorted(Sort::Expiry),
+];
+
+pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
+    pane::draw_frame(canvas, model, Pane::Routes, area, Vec::new());
+    let Some(selected) = model.list(Pane::Routes).selected() else {
+        let advice = "Nothing is public. Give a route a hostname and public = true, and deploy.";
+        return pane::draw_empty(canvas, model, Pane::Routes, area, advice);
+    };
+    let bar_width = usize::from(area.width / 7).clamp(4, 16);
+    let table = Table { pane: Pane::Routes, columns: &COLUMNS, note: Column::words("", 0, 0) };
+    table.draw(canvas, model, area, |row| Some(entry(model, model.route(row)?, bar_width, area.width)));
+    if let Some(route) = model.route(selected) {
+        canvas.caption(area, trouble(model, route).unwrap_or_else(|| how_to_open(model, route, area.width)));
+    }
+}
+
+fn how_to_open(model: &Model, route: &Route, width: u16) -> Spans {
+    let mut spans = vec![model.theme.span(Role::Accent, route.url())];
+    if route.source == CertificateSource::BuiltIn {
+        let room = usize::from(width).saturating_sub(width_of(&spans) + 4);
+        let notes = [" · built-in CA, which browsers don't trust", " · built-in CA"];
+        spans.extend(
+            notes
+                .iter()
+                .find(|note| note.chars().count() <= room)
+                .map(|note| model.theme.span(Role::Muted, note)),
+        );
+    }
+    spans
+}
+
+fn trouble(model: &Model, route: &Route) -> Option<Spans> {
+    let (role, text) = match route {
+        Route { stale: true, node, .. } => (Role::Warning, format!("{node} is unreachable")),
+        Route { error, .. } if !error.is_empty() => (Role::Bad, error.clone()),
+        Route { renewal_error, .. } if !renewal_error.is_empty() => {
+            (Role::Warning, format!("cannot renew: {renewal_error}"))
+        }
+        _ => return None,
+    };
+    Some(vec![model.theme.span(role, text)])
+}
+
+/// A bar of the certificate's life that is left, and that in words.
+pub fn countdown(model: &Model, route: &Route, bar_width: usize) -> Spans {
+    let (theme, now) = (&model.theme, model.master_now());
+    let Some(certificate) = &route.certificate else {
+        return match route.error.is_empty() {
+            true => vec![theme.span(Role::Muted, "-")],
+            false => vec![theme.span(Role::Bad, "not served")],
+        };
+    };
+    if certificate.not_after <= now {
+        return vec![theme.span(Role::Bad, "expired")];
+    }
+    let (left, health) = expiry_health(certificate, now);
+    let mut spans = bar(theme, health.role(), left, bar_width);
+    spans.push(theme.span(health.text_role(), format!(" {:>3}", span(now, certificate.not_after))));
+    spans
+}
+
+fn entry(model: &Model, route: &Route, bar_width: usize, width: u16) -> Entry {
+    let theme = &model.theme;
+    let source = || if width < 72 { Vec::new() } else { vec![theme.span(Role::Muted, issuer(route))] };
+    Entry {
+        health: route_health(route, model.master_now()),
+        is_marked: false,
+        cells: vec![
+            vec![theme.span(Role::Text, route.hostname.as_str())],
+            or_dash(theme, Role::Text, Some(or_empty(route.service.as_ref()))),
+            vec![theme.span(Role::Muted, route.node.as_str())],
+            countdown(model, route, bar_width),
+        ],
+        note: trouble(model, route).unwrap_or_else(source),
+        spare_from: None,
+    }
+}
+
+pub fn issuer(route: &Route) -> &'static str {
+    match route.source {
+        CertificateSource::BuiltIn => "built-in CA",
+        CertificateSource::Acme => "ACME",
+        CertificateSource::File => "from a file",
+    }
+}

@@ -1,0 +1,188 @@
+//! The Services pane.
+
+use mcp_client::format::{bytes, percent};
+use mcp_proto::{
+    names::Target,
+    v1::{Operation, Outcome},
+};
+use ratatui::layout::Rect;
+
+use super::{
+    canvas::{Canvas, Spans},
+    figures::or_dash,
+    pane,
+    table::{Column, Entry, Table},
+};
+use crate::{
+    commands::Command,
+    model::{Health, Model, Pane, Row, ServiceRow, Sort, State},
+    theme::{Role, Theme},
+};
+
+const READY: usize = 3;
+const CPU: usize = 5;
+
+fn columns(width: u16) -> [Column; 9] {
+    [
+        Column::words("SERVICE", 9, 8).sorted(Sort::Name),
+        Column::words("NODE", 7, 6).sorted(Sort::Node),
+        Column::words("STATE", 9, 10).sorted(Sort::State),
+        Column::words("READY", 6, 5),
+        Column::words("VERSION", 1, 7),
+        Column::figures("CPU", 4, 4).sorted(Sort::Cpu),
+        Column::figures("MEM", 4, 4).sorted(Sort::Memory),
+        Column::figures(if width < 100 { "RST" } else { "RESTARTS" }, 2, 3).sorted(Sort::Restarts),
+        Column::figures("UP", 3, 3).sorted(Sort::Uptime),
+    ]
+}
+
+pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
+    let marked = model.marks.len();
+    let about =
+        Vec::from_iter((marked > 0).then(|| model.theme.span(Role::Accent, format!(" · {marked} marked"))));
+    pane::draw_frame(canvas, model, Pane::Services, area, about);
+    if model.list(Pane::Services).rows.is_empty() {
+        let (key, folder) = (model.settings.keymap.label(Command::New), model.settings.config.services_dir());
+        let advice = format!(
+            "No services yet. Press {key} to write one, or save a definition in {}.",
+            folder.display()
+        );
+        return pane::draw_empty(canvas, model, Pane::Services, area, &advice);
+    }
+    let table =
+        Table { pane: Pane::Services, columns: &columns(area.width), note: Column::words("NOTE", 5, 12) };
+    let cut_note = table.draw(canvas, model, area, |row| {
+        let Row::Service(target) = row else { return None };
+        Some(entry(model, target))
+    });
+    canvas.caption(area, cut_note);
+}
+
+fn name(model: &Model, row: &ServiceRow) -> Spans {
+    let theme = &model.theme;
+    let siblings = model.whole_service(row.name).component_names();
+    match row.component {
+        Some(component) => {
+            let branch = if siblings.last() == Some(&component) { "└ " } else { "├ " };
+            vec![theme.span(Role::Border, branch), theme.span(Role::Text, component.as_str())]
+        }
+        None => {
+            let is_folded = siblings.len() > 1 && !model.expanded.contains(row.name);
+            vec![
+                theme.span(Role::Text, row.name.as_str()),
+                theme.span(Role::Muted, if is_folded { " ▸" } else { "" }),
+            ]
+        }
+    }
+}
+
+fn entry(model: &Model, target: &Target) -> Entry {
+    let (theme, row) = (&model.theme, model.service_row(target));
+    let (state, health) = (row.state(), row.health());
+    let ready_role = if state.health().is_problem() { Role::Warning } else { Role::Text };
+    let restarts = row.restarts();
+    Entry {
+        health,
+        is_marked: model.marks.contains(target),
+        cells: vec![
+            name(model, &row),
+            or_dash(theme, Role::Text, Some(row.nodes())),
+            vec![theme.span(state.health().role(), state.word())],
+            or_dash(theme, ready_role, row.ready().map(|(running, all)| format!("{running}/{all}"))),
+            or_dash(theme, Role::Text, row.version()),
+            or_dash(theme, Role::Text, row.cpu_used().map(percent)),
+            or_dash(theme, Role::Text, row.memory_bytes().map(bytes)),
+            or_dash(
+                theme,
+                if restarts > Some(0) { Role::Warning } else { Role::Muted },
+                restarts.map(|it| it.to_string()),
+            ),
+            or_dash(theme, Role::Text, row.started_at().map(|since| model.age(since))),
+        ],
+        note: note(model, &row),
+        spare_from: match state {
+            State::Invalid | State::Changing(_) => Some(READY),
+            State::NotDeployed | State::Unreachable | State::Removing => Some(CPU),
+            State::NotRunning(_) if health.is_problem() => Some(CPU),
+            State::Running | State::Partial | State::NotRunning(_) => None,
+        },
+    }
+}
+
+/// Each step by its name, whatever the number of components, and the detail of the one under way.
+fn steps(theme: &Theme, operation: &Operation) -> Spans {
+    let mut merged: Vec<(&str, Health)> = Vec::new();
+    for step in &operation.steps {
+        match merged.iter_mut().find(|(name, _)| *name == step.name) {
+            Some((_, health)) => *health = (*health).max(step.outcome().into()),
+            None => merged.push((&step.name, step.outcome().into())),
+        }
+    }
+    let mut spans: Spans = merged
+        .into_iter()
+        .map(|(name, health)| theme.span(health.role(), format!("{}{name} ", health.tick())))
+        .collect();
+    let under_way =
+        operation.steps.iter().rfind(|step| step.outcome() == Outcome::Running && !step.detail.is_empty());
+    spans.extend(under_way.map(|step| theme.span(Role::Text, &step.detail)));
+    spans
+}
+
+/// All that is worth saying of it, the most pressing first.
+pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
+    let mut remarks = Vec::new();
+    for placement in row.placements() {
+        let node = &placement.node;
+        let seen = placement
+            .seen_at
+            .map_or_else(|| "not seen yet".into(), |time| format!("seen {} ago", model.age(time)));
+        match (placement.stale, placement.removing) {
+            (true, true) => remarks.push((Role::Warning, format!("removal waits for {node}, {seen}"))),
+            (true, false) => remarks.push((Role::Warning, seen)),
+            (false, true) => remarks.push((Role::Busy, format!("removing from {node}"))),
+            (false, false) => {}
+        }
+    }
+    if let Some(component) = row.most_troubled() {
+        let is_one_of_several = row.components().nth(1).is_some();
+        let whose = if is_one_of_several { format!("{}: ", component.name) } else { String::new() };
+        let role = if row.health().is_problem() { row.health().role() } else { Role::Muted };
+        remarks.push((role, format!("{whose}{}", component.detail)));
+    }
+    if row.component.is_some() {
+        return remarks;
+    }
+    remarks
+        .extend(row.failed_operation().map(|it| (Role::Bad, format!("{} failed: {}", it.kind(), it.error))));
+    remarks.extend(row.mistake().map(|mistake| {
+        (
+            Role::Bad,
+            format!(
+                "{}{}",
+                if row.deployed.is_some() { "invalid definition: " } else { "" },
+                mistake.summary()
+            ),
+        )
+    }));
+    remarks.extend(row.has_drifted().then(|| (Role::Warning, "drifted: changed on its node".into())));
+    remarks.extend(
+        row.is_unmanaged().then(|| (Role::Warning, "unmanaged: the master has no record of it".into())),
+    );
+    remarks.extend(row.is_edited().then(|| (Role::Accent, "changed since deployed".into())));
+    remarks
+}
+
+fn note(model: &Model, row: &ServiceRow) -> Spans {
+    let theme = &model.theme;
+    if let Some(operation) = row.operation().filter(|operation| operation.is_running()) {
+        return steps(theme, operation);
+    }
+    let mut remarks = remarks(model, row);
+    if remarks.is_empty() && row.component.is_none() {
+        let is_new = row.comment().is_empty() && row.deployed.is_none();
+        remarks.push((Role::Muted, if is_new { "new definition" } else { row.comment() }.into()));
+    }
+    let spans =
+        remarks.into_iter().flat_map(|(role, text)| [theme.span(Role::Muted, " · "), theme.span(role, text)]);
+    spans.skip(1).collect()
+}

@@ -1,0 +1,46 @@
+//! The page that answers "why": the first broken hop and its remedy, then every hop.
+
+use mcp_client::routes::first_broken;
+use mcp_proto::{
+    names::ServiceName,
+    v1::{Diagnosis, Hop},
+};
+
+use super::sheet::Sheet;
+use crate::{model::Health, theme::Role};
+
+pub fn write(sheet: &mut Sheet, service: &ServiceName, answer: Option<&Result<Diagnosis, String>>) -> String {
+    match answer {
+        None => sheet.text(Role::Busy, "◐ Testing each hop of a request…"),
+        Some(Err(why)) => sheet.text(Role::Warning, &format!("The hops could not be tested: {why}")),
+        Some(Ok(diagnosis)) => {
+            write_verdict(sheet, diagnosis);
+            for path in &diagnosis.paths {
+                sheet.heading(&path.title);
+                path.hops.iter().for_each(|hop| write_hop(sheet, hop));
+            }
+        }
+    }
+    format!("Why: {service}")
+}
+
+fn write_verdict(sheet: &mut Sheet, diagnosis: &Diagnosis) {
+    let Some(hop) = first_broken(diagnosis) else { return sheet.text(Role::Good, "✓ No hop is broken.") };
+    let theme = sheet.theme;
+    sheet.hanging(vec![theme.span(Role::Bad, "✕ ")], Role::Bad, &format!("First broken hop: {}", hop.name));
+    sheet.hanging(vec![theme.span(Role::Text, "  ")], Role::Text, &hop.detail);
+    if !hop.advice.is_empty() {
+        sheet.hanging(vec![theme.span(Role::Focus, "→ ")], Role::Focus, &hop.advice);
+    }
+}
+
+fn write_hop(sheet: &mut Sheet, hop: &Hop) {
+    let (theme, health) = (sheet.theme, Health::from(hop.outcome()));
+    let name = format!("{:17} ", hop.name);
+    let role = if health == Health::Idle { Role::Muted } else { health.text_role() };
+    let lead = vec![theme.span(health.role(), format!("{} ", health.tick())), theme.span(role, &name)];
+    let detail = if hop.detail.is_empty() && health == Health::Idle { "not tested" } else { &hop.detail };
+    let advice = if health == Health::Warning { &*hop.advice } else { "" };
+    let text = if advice.is_empty() { detail.to_owned() } else { format!("{detail}\n→ {advice}") };
+    sheet.hanging(lead, if health.is_problem() { Role::Text } else { Role::Muted }, &text);
+}
