@@ -22,7 +22,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{BadValue, files, text};
+use crate::{BadValue, files};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -175,7 +175,11 @@ pub async fn dial(address: &Address, tls: Arc<ClientConfig>, bearer: Bearer) -> 
 
 fn root_cause(error: &(dyn Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| (*error).source());
-    text::chain(causes.last().unwrap_or(error))
+    match causes.last().unwrap_or(error).to_string() {
+        // rustls says this in three lines and a link.
+        text if text.contains("close_notify") => "the other end went away".into(),
+        text => text,
+    }
 }
 
 /// Whether the call failed in transit, rather than being answered with an error.

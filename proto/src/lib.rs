@@ -11,6 +11,7 @@ mod keyword;
 pub mod names;
 pub mod node;
 pub mod pid;
+pub mod publication;
 pub mod spec;
 mod states;
 pub mod text;

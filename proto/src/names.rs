@@ -96,6 +96,15 @@ name_type!(
 );
 
 impl Hostname {
+    pub fn default_zone() -> Self {
+        Self("svc.mcp.internal".into())
+    }
+
+    /// The service's name in this zone.
+    pub fn of_service(&self, service: &ServiceName) -> Self {
+        Self(format!("{service}.{self}"))
+    }
+
     /// Whether this is `domain` or a name below it, by whole labels.
     pub fn is_within(&self, domain: &Hostname) -> bool {
         self.0.strip_suffix(&domain.0).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))

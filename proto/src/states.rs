@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     names::{ComponentName, or_empty},
-    v1::{ComponentState, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome, Step},
+    v1::{ComponentState, Hop, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome, Step},
 };
 
 impl fmt::Display for ComponentState {
@@ -90,6 +90,36 @@ impl Operation {
         } else {
             format!("{}/{}", self.service, self.component)
         }
+    }
+}
+
+impl Hop {
+    pub const PUBLIC_DNS: &str = "public DNS";
+    pub const EDGE_CERTIFICATE: &str = "edge certificate";
+    pub const EDGE_PROXY: &str = "edge proxy";
+    pub const OVERLAY: &str = "overlay";
+    pub const WORKER_PROXY: &str = "worker proxy";
+    pub const CONTAINER_PORT: &str = "container port";
+    pub const CONTAINER_STATE: &str = "container state";
+
+    fn new(name: &str, outcome: Outcome, detail: String, advice: String) -> Self {
+        Self { name: name.to_owned(), outcome: outcome.into(), detail, advice }
+    }
+
+    pub fn ok(name: &str, detail: impl Into<String>) -> Self {
+        Self::new(name, Outcome::Ok, detail.into(), String::new())
+    }
+
+    pub fn untested(name: &str, why: impl Into<String>) -> Self {
+        Self::new(name, Outcome::Unknown, why.into(), String::new())
+    }
+
+    pub fn warning(name: &str, detail: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self::new(name, Outcome::Warning, detail.into(), advice.into())
+    }
+
+    pub fn broken(name: &str, detail: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self::new(name, Outcome::Failed, detail.into(), advice.into())
     }
 }
 

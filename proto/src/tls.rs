@@ -45,6 +45,12 @@ pub fn roots(ca_cert: Option<&Path>) -> anyhow::Result<RootCertStore> {
     Ok(roots)
 }
 
+/// For other people's servers, which may still be on TLS 1.2.
+pub fn web_client(roots: RootCertStore) -> anyhow::Result<ClientConfig> {
+    let versions = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(versions.with_root_certificates(roots).with_no_client_auth())
+}
+
 /// For gRPC to a daemon.
 pub fn control_client(ca_cert: Option<&Path>) -> anyhow::Result<Arc<ClientConfig>> {
     let mut config = ClientConfig::builder_with_provider(provider())

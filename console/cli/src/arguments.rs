@@ -6,7 +6,9 @@ use clap::{Args, Parser, Subcommand};
 use mcp_client::local::RuntimeChoice;
 use mcp_proto::names::{ServiceName, Target};
 
-use crate::{events::EventsArguments, logs::LogsArguments};
+use crate::{
+    dns::DnsCommand, edge::EdgeCommand, events::EventsArguments, logs::LogsArguments, route::RouteCommand,
+};
 
 const TARGET: &str = "SERVICE[/COMPONENT]";
 
@@ -81,6 +83,17 @@ pub enum Command {
     Check {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// The routes of one node's proxy
+    Route(RouteCommand),
+    /// Public routes and their certificates
+    Edge(EdgeCommand),
+    /// List the zone, or check the public names
+    Dns {
+        #[command(subcommand)]
+        check: Option<DnsCommand>,
         #[command(flatten)]
         format: Format,
     },

@@ -3,11 +3,14 @@
 mod arguments;
 mod change;
 mod check;
+mod dns;
+mod edge;
 mod events;
 mod listings;
 mod local;
 mod logs;
 mod output;
+mod route;
 mod why;
 
 use std::{io, path::Path, process::ExitCode};
@@ -63,6 +66,10 @@ async fn run(command: Command, config: Option<&Path>) -> Result<ExitCode> {
         Command::Node(NodeCommand::List(format)) => listings::nodes(&client()?, format).await?,
         Command::Logs(arguments) => logs::run(&client()?, arguments).await?,
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
+        Command::Route(command) => route::run(&client()?, command).await?,
+        Command::Edge(command) => edge::run(&client()?, command).await?,
+        Command::Dns { check: None, format } => dns::list(&client()?, format).await?,
+        Command::Dns { check: Some(_), format } => return dns::check(&client()?, format).await,
         Command::Local(command) => local::run(command).await?,
         Command::Version => output::line(format_args!("mcp {}", mcp_proto::VERSION))?,
         Command::Check { files, format } => return check::run(&files, format),

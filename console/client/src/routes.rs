@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use mcp_proto::{
-    names::{Hostname, NodeName, ServiceName},
+    names::{Hostname, NodeName, ServiceName, or_empty},
     node::CertificateSource,
     spec::RouteMode,
-    v1::{self, Diagnosis, Hop, Outcome},
+    v1::{self, Diagnosis, Hop, Outcome, change_route_request::Change},
 };
 
-use crate::config::OperatorConfig;
+use crate::{Client, Result, config::OperatorConfig};
 
 /// A name that a node's proxy should answer to.
 #[derive(Debug, Clone, PartialEq)]
@@ -108,4 +108,27 @@ pub fn shell_word(text: &str) -> String {
 
 pub fn first_broken(diagnosis: &Diagnosis) -> Option<&Hop> {
     diagnosis.paths.iter().flat_map(|path| &path.hops).find(|hop| hop.outcome() == Outcome::Failed)
+}
+
+impl Client {
+    /// Returns the node that made the change.
+    pub async fn change_route(&self, node: Option<&NodeName>, change: Change) -> Result<String> {
+        let request = v1::ChangeRouteRequest { node: or_empty(node), change: Some(change) };
+        Ok(self.call(async move |mut master| master.change_route(request).await).await?.node)
+    }
+
+    /// What a node's proxy is serving at this moment, with its counts.
+    pub async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse> {
+        let request = v1::ListProxyRoutesRequest { node: node.to_string() };
+        self.call(async move |mut master| master.list_proxy_routes(request).await).await
+    }
+
+    pub async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse> {
+        self.call(async |mut master| master.list_dns_records(v1::ListDnsRecordsRequest {}).await).await
+    }
+
+    /// Whether each public name leads to its edge.
+    pub async fn check_dns(&self) -> Result<Vec<v1::DnsCheck>> {
+        Ok(self.call(async |mut master| master.check_dns(v1::CheckDnsRequest {}).await).await?.checks)
+    }
 }

@@ -3,15 +3,24 @@
 use std::{
     collections::BTreeSet,
     env,
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
+use ipnet::IpNet;
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, ServerSection},
     daemon,
+    web::Url,
 };
-use mcp_proto::{config::Config, dial::Address, names::NodeName, node::NodeRole, spec::RuntimeKind};
+use mcp_proto::{
+    config::Config,
+    dial::{Address, ListenAddress},
+    names::NodeName,
+    node::NodeRole,
+    spec::RuntimeKind,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +32,14 @@ pub struct AgentConfig {
     pub master: MasterSection,
     #[serde(default)]
     pub log: LogSection,
+    #[serde(default)]
+    proxy: ProxySection,
+    #[serde(default)]
+    pub dns: DnsSection,
+    #[serde(default)]
+    pub edge: EdgeSection,
+    acme: Option<AcmeSection>,
+    metacrypt: Option<MetacryptSection>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,15 +71,81 @@ pub struct MasterSection {
     pub role: NodeRole,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct ProxySection {
+    socket: Option<PathBuf>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DnsSection {
+    listen: Option<ListenAddress>,
+    /// Where containers' other questions go. None: the servers in /etc/resolv.conf.
+    pub upstreams: Vec<SocketAddr>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EdgeSection {
+    pub listen: ListenAddress,
+    /// `None`: port 80 at the address of `listen`.
+    pub plain_listen: Option<ListenAddress>,
+    pub overlay_networks: Vec<IpNet>,
+    /// Addresses that lead here and are on none of this machine's interfaces, as behind NAT.
+    pub public_addresses: Vec<IpAddr>,
+    pub backend_ca: Option<PathBuf>,
+    pub cert_dir: Option<PathBuf>,
+}
+
+impl Default for EdgeSection {
+    fn default() -> Self {
+        const TAILSCALE: [&str; 2] = ["100.64.0.0/10", "fd7a:115c:a1e0::/48"];
+        Self {
+            listen: ListenAddress { ip: None, port: 443 },
+            plain_listen: None,
+            overlay_networks: TAILSCALE.iter().flat_map(|network| network.parse()).collect(),
+            public_addresses: Vec::new(),
+            backend_ca: None,
+            cert_dir: None,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct AcmeSection {
+    directory: Url,
+    email: Option<String>,
+    ca_cert: Option<PathBuf>,
+}
+
+/// Metacrypt is reached as an ACME authority.
+#[derive(Debug, Serialize, Deserialize)]
+struct MetacryptSection {
+    acme_directory: Url,
+    ca_cert: Option<PathBuf>,
+}
+
+pub struct Acme<'a> {
+    pub directory: &'a Url,
+    pub email: Option<&'a str>,
+    pub ca_cert: Option<&'a Path>,
+}
+
 impl Config for AgentConfig {
     fn paths(&mut self) -> Vec<&mut PathBuf> {
-        let Self { server, database, agent, master, log: _ } = self;
+        let Self { server, database, agent, master, log: _, proxy, dns: _, edge, acme, metacrypt } = self;
         [&mut server.tls_cert, &mut server.tls_key, &mut database.path, &mut agent.data_root]
             .into_iter()
             .chain(&mut agent.allowed_mounts)
             .chain(&mut agent.engine_socket)
             .chain(&mut master.ca_cert)
             .chain(&mut master.token_path)
+            .chain(&mut proxy.socket)
+            .chain(&mut edge.backend_ca)
+            .chain(&mut edge.cert_dir)
+            .chain(acme.iter_mut().flat_map(|acme| &mut acme.ca_cert))
+            .chain(metacrypt.iter_mut().flat_map(|metacrypt| &mut metacrypt.ca_cert))
             .collect()
     }
 }
@@ -79,6 +162,28 @@ impl AgentConfig {
         master.ca_cert = master.ca_cert.take().or(variable("MCP_MASTER_CA_CERT").map(Into::into));
         master.token_path = master.token_path.take().or(variable("MCP_MASTER_TOKEN_PATH").map(Into::into));
         Ok(config)
+    }
+
+    pub fn acme(&self) -> Option<Acme<'_>> {
+        let own = self.acme.as_ref().map(|it| Acme {
+            directory: &it.directory,
+            email: it.email.as_deref(),
+            ca_cert: it.ca_cert.as_deref(),
+        });
+        own.or(self.metacrypt.as_ref().map(|it| Acme {
+            directory: &it.acme_directory,
+            email: None,
+            ca_cert: it.ca_cert.as_deref(),
+        }))
+    }
+
+    pub fn proxy_socket(&self) -> PathBuf {
+        self.proxy.socket.clone().unwrap_or_else(|| self.database.beside("proxy.sock"))
+    }
+
+    /// Where the zone is served, on a node that has this address.
+    pub fn dns_listener(&self, ip: Option<IpAddr>) -> Option<ListenAddress> {
+        self.dns.listen.or(ip.map(|ip| ListenAddress { ip: Some(ip), port: 53 }))
     }
 
     pub fn allows(&self, runtime: RuntimeKind) -> bool {

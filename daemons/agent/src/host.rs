@@ -2,20 +2,23 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{Ipv4Addr, TcpListener},
+    net::{IpAddr, Ipv4Addr, TcpListener},
     ops::RangeInclusive,
+    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
 use anyhow::Context;
 use mcp_chassis::database::lock;
 use mcp_proto::{names::ServiceName, spec::RuntimeKind};
-use tokio::sync::broadcast;
+use tokio::sync::{Notify, OnceCell, broadcast};
 
 use crate::{
     config::AgentConfig,
     registry::Registry,
+    routing::Holdings,
     runtime::{Owner, Runtime, engine::Engine, process::Processes},
+    uplink,
 };
 
 /// Ends where Linux begins to pick ports for outgoing connections.
@@ -31,6 +34,10 @@ pub struct Host {
     pub runtimes: BTreeMap<RuntimeKind, Arc<dyn Runtime>>,
     /// Names each service whose report has changed.
     pub reported: broadcast::Sender<ServiceName>,
+    /// What each service holds, and a signal when that changes.
+    pub holdings: Mutex<Holdings>,
+    pub reassigned: Notify,
+    ip: OnceCell<Option<IpAddr>>,
     ports: Mutex<BTreeMap<ServiceName, BTreeSet<u32>>>,
 }
 
@@ -54,12 +61,39 @@ impl Host {
             owner,
             runtimes,
             reported: broadcast::channel(1024).0,
+            holdings: Mutex::default(),
+            reassigned: Notify::new(),
+            ip: OnceCell::new(),
             ports: Mutex::default(),
         })
     }
 
     pub fn runtime(&self, kind: RuntimeKind) -> anyhow::Result<&Arc<dyn Runtime>> {
         self.runtimes.get(&kind).with_context(|| format!("{} {}", self.owner.node, not_allowed(kind)))
+    }
+
+    /// This node's address on the overlay. `None`: it runs alone, and has been given none.
+    pub async fn ip(&self) -> anyhow::Result<Option<IpAddr>> {
+        let config = &self.config;
+        let find = async || {
+            if config.master.address.is_none() && config.agent.address.is_none() {
+                return Ok(config.server.grpc_addr.ip);
+            }
+            mcp_chassis::sockets::resolve(&uplink::own_address(config).await?).await.map(Some)
+        };
+        self.ip.get_or_try_init(find).await.copied().context("cannot find this node's own address")
+    }
+
+    /// The address at which containers can ask this node's proxy for names.
+    pub fn resolver(&self) -> Option<IpAddr> {
+        let own = self.ip.get().copied().flatten();
+        let listener = self.config.dns_listener(own).filter(|listener| listener.port == 53)?;
+        listener.ip.or(own).filter(|ip| !ip.is_loopback() && self.root_certificate().exists())
+    }
+
+    /// It exists once the node has heard from a master.
+    pub fn root_certificate(&self) -> PathBuf {
+        self.config.database.beside("fleet-ca.pem")
     }
 
     /// A port that nothing listens on and no service here has been given.

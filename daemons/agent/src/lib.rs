@@ -9,6 +9,7 @@ mod machine;
 mod mounts;
 mod node;
 mod registry;
+mod routing;
 mod rpc;
 pub mod runtime;
 mod service;
@@ -71,6 +72,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     tokio::select! {
         outcome = rpc::serve(port, node.clone()) => outcome,
         never = node.keep() => match never {},
+        never = node.router.keep() => match never {},
         never = uplink.run() => match never {},
     }
 }

@@ -1,10 +1,10 @@
 //! The machine's own figures.
 
-use std::{path::PathBuf, sync::Mutex};
+use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Mutex};
 
 use mcp_chassis::database::lock;
 use mcp_proto::v1::NodeResources;
-use sysinfo::System;
+use sysinfo::{Networks, System};
 
 pub struct Machine {
     system: Mutex<System>,
@@ -18,6 +18,25 @@ pub fn architecture() -> &'static str {
         "aarch64" => "arm64",
         other => other,
     }
+}
+
+/// Those that another machine could use.
+pub fn interface_addresses() -> Vec<IpAddr> {
+    let interfaces = Networks::new_with_refreshed_list().into_iter();
+    let networks =
+        interfaces.flat_map(|all| all.values().flat_map(|it| it.ip_networks().to_vec()).collect::<Vec<_>>());
+    let is_link_local = |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    let usable = networks
+        .map(|network| network.addr)
+        .filter(|address| !address.is_loopback() && !is_link_local(address));
+    usable.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The machine's own name servers, other than those that a container can't reach.
+pub fn name_servers() -> Vec<IpAddr> {
+    let settings = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let servers = settings.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
+    servers.filter(|server: &IpAddr| !server.is_loopback()).collect()
 }
 
 impl Machine {

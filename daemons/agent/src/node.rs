@@ -14,7 +14,13 @@ use mcp_chassis::{
     database::lock,
     token::{Audience, Caller, Verifier},
 };
-use mcp_proto::{names::ServiceName, spec::RuntimeKind, store, text::suggest};
+use mcp_proto::{
+    names::ServiceName,
+    spec::{RuntimeKind, ServiceSpec},
+    store,
+    text::suggest,
+    v1::{Outcome, Step},
+};
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -27,8 +33,9 @@ use crate::{
     host::{self, Host},
     machine::Machine,
     registry::Holding,
+    routing::Router,
     runtime::{Notice, Runtime},
-    service::Service,
+    service::{Failure, Progress, Service},
 };
 
 const REWATCH: Duration = Duration::from_secs(1);
@@ -37,6 +44,7 @@ const TOKEN_KEY: &str = "token";
 
 pub struct Node {
     pub host: Arc<Host>,
+    pub router: Router,
     pub machine: Machine,
     /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
     pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
@@ -57,7 +65,10 @@ impl Node {
     pub async fn open(config: AgentConfig) -> anyhow::Result<Arc<Self>> {
         let host = Arc::new(Host::open(config)?);
         let refused = RuntimeKind::ALL.iter().filter(|kind| !host.runtimes.contains_key(kind));
+        // Containers that are made again at once need it to find their names. The router tries again.
+        let _ = host.ip().await;
         let node = Arc::new(Self {
+            router: Router::open(host.clone()).await?,
             machine: Machine::new(host.config.agent.data_root.clone())?,
             runtime_problems: watch::Sender::new(
                 refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
@@ -107,6 +118,35 @@ impl Node {
             );
             Status::not_found(format!("{name} is not deployed on {}; {hint}", self.host.owner.node))
         })
+    }
+
+    /// Does `work` on a service, with its routes checked before and served after. `deploying` is the
+    /// definition that it brings, if any. A route that can't be served afterwards is a failed step.
+    pub async fn with_routes<T>(
+        &self,
+        deploying: Option<&ServiceSpec>,
+        progress: Progress<'_>,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let attempt = async {
+            let _reserved = match deploying {
+                Some(spec) => Some(self.router.prepare(spec).await?),
+                None => None,
+            };
+            let done = work.await?;
+            self.router.apply().await;
+            Ok(done)
+        };
+        let outcome: Result<T, Failure> = attempt.await;
+        match (&outcome, deploying.map(|spec| self.router.problems_of(&spec.name).join("; "))) {
+            // This drops the certificates that were obtained for it.
+            (Err(_), _) => self.router.apply().await,
+            (Ok(_), Some(problems)) if !problems.is_empty() => {
+                progress(Step::new("routes", None, Outcome::Failed, problems))
+            }
+            (Ok(_), _) => {}
+        }
+        outcome
     }
 
     pub fn running_instances(&self) -> i32 {

@@ -33,6 +33,22 @@ impl Record for store::Holding {
     const KIND: &str = "service";
 }
 
+impl Record for store::Publication {
+    const KIND: &str = "publication";
+}
+
+impl Record for store::FleetSettings {
+    const KIND: &str = "settings";
+}
+
+impl Record for store::ManualRoute {
+    const KIND: &str = "route";
+}
+
+impl Record for store::ManualEdgeRoute {
+    const KIND: &str = "edge route";
+}
+
 /// The key that the master's tokens are verified with.
 impl Record for Vec<u8> {
     const KIND: &str = "key";

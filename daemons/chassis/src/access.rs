@@ -3,9 +3,12 @@
 use std::{
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
-use futures_util::future::{Either, Ready, ready};
+use futures_util::future::{BoxFuture, Either};
+use http_body_util::BodyExt;
+use tokio::time::timeout;
 use tonic::{Status, body::Body};
 
 use crate::token::{Caller, Role, Role::*};
@@ -20,18 +23,35 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("grpc.reflection.v1.ServerReflection", EVERYONE, &["ServerReflectionInfo"]),
     ("grpc.reflection.v1alpha.ServerReflection", EVERYONE, &["ServerReflectionInfo"]),
     ("mcp.v1.McpMasterService", READERS, &["Status", "ListNodes", "WatchFleet", "FollowOperation", "Logs"]),
-    ("mcp.v1.McpMasterService", READERS, &["Events", "Diagnose"]),
-    ("mcp.v1.McpMasterService", OPERATORS, &["Deploy", "Undeploy", "SubmitOperation", "Exec"]),
+    (
+        "mcp.v1.McpMasterService",
+        READERS,
+        &["Events", "Diagnose", "ListProxyRoutes", "ListDNSRecords", "CheckDNS"],
+    ),
+    ("mcp.v1.McpMasterService", OPERATORS, &["Deploy", "Undeploy", "SubmitOperation", "Exec", "ChangeRoute"]),
     ("mcp.v1.McpMasterService", &[Agent], &["Register", "Heartbeat"]),
-    ("mcp.internal.v1.Authority", &[Agent], &["GetTokenKey"]),
-    ("mcp.v1.McpAgentService", READERS, &["ListServices", "GetServiceStatus", "NodeStatus"]),
-    ("mcp.v1.McpAgentService", &[Viewer, Operator, Admin, Master], &["HealthCheck", "Logs"]),
+    ("mcp.internal.v1.Authority", &[Agent], &["GetTokenKey", "IssueCertificate"]),
+    (
+        "mcp.v1.McpAgentService",
+        READERS,
+        &["ListServices", "GetServiceStatus", "NodeStatus", "ListEdgeRoutes", "ListDNSRecords"],
+    ),
+    (
+        "mcp.v1.McpAgentService",
+        &[Viewer, Operator, Admin, Master],
+        &["HealthCheck", "Logs", "ListProxyRoutes"],
+    ),
+    (
+        "mcp.v1.McpAgentService",
+        &[Operator, Admin, Master],
+        &["SetupEdgeRoute", "RemoveEdgeRoute", "AddProxyRoute", "RemoveProxyRoute"],
+    ),
     (
         "mcp.v1.McpAgentService",
         OPERATORS,
         &["Deploy", "UndeployService", "StopService", "StartService", "RestartService"],
     ),
-    ("mcp.internal.v1.Node", &[Master], &["Apply", "Watch"]),
+    ("mcp.internal.v1.Node", &[Master], &["Apply", "Watch", "Publish", "Probe"]),
 ];
 
 /// `path` is `/package.Service/Method`.
@@ -84,7 +104,7 @@ where
 {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = Either<S::Future, Ready<Result<S::Response, S::Error>>>;
+    type Future = Either<S::Future, BoxFuture<'static, Result<S::Response, S::Error>>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -96,7 +116,11 @@ where
                 request.extensions_mut().insert(caller);
                 Either::Left(self.inner.call(request))
             }
-            Err(refusal) => Either::Right(ready(Ok(refusal.into_http()))),
+            Err(refusal) => Either::Right(Box::pin(async move {
+                // Some clients drop an answer that arrives while they are still sending.
+                let _ = timeout(Duration::from_secs(1), request.into_body().frame()).await;
+                Ok(refusal.into_http())
+            })),
         }
     }
 }

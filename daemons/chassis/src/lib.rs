@@ -8,3 +8,4 @@ pub mod serve;
 pub mod sockets;
 pub mod stream;
 pub mod token;
+pub mod web;

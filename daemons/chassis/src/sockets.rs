@@ -6,9 +6,14 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use mcp_proto::{dial::ListenAddress, files};
+use anyhow::Context;
+use mcp_proto::{
+    dial::{Address, ListenAddress},
+    files,
+};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 
@@ -69,4 +74,13 @@ pub async fn listen_unix(path: &Path) -> io::Result<UnixListener> {
     let listener = UnixListener::bind(short)?;
     fs::set_permissions(path, Permissions::from_mode(files::PRIVATE))?;
     Ok(listener)
+}
+
+/// The one address by which a node is known. IPv4 is preferred, so that every daemon picks the same.
+pub async fn resolve(address: &Address) -> anyhow::Result<IpAddr> {
+    let host = address.host();
+    let found =
+        tokio::time::timeout(Duration::from_secs(5), tokio::net::lookup_host((&*host, address.port))).await;
+    let found = found.map_err(io::Error::from).flatten().with_context(|| format!("cannot resolve {host}"))?;
+    found.map(|address| address.ip()).min().with_context(|| format!("{host} has no address"))
 }

@@ -1,4 +1,4 @@
-//! Server streams that are fed by a task.
+//! Answering calls: streams that are fed by a task, and work that outlives its caller.
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -35,4 +35,16 @@ where
         }
     });
     ReceiverStream::new(receiver)
+}
+
+/// Runs `work` to its end even if the caller hangs up.
+pub async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    tokio::spawn(work).await.map_err(|error| Status::internal(error.to_string()))?
+}
+
+/// For a failure that is not the caller's.
+pub fn internal(error: anyhow::Error) -> Status {
+    Status::internal(format!("{error:#}"))
 }

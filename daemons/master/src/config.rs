@@ -3,17 +3,25 @@
 use std::{
     env,
     error::Error,
+    net::SocketAddr,
     path::{Path, PathBuf},
     str::FromStr,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, ServerSection},
     daemon,
+    web::Url,
 };
-use mcp_proto::{config::Config, duration::Period};
+use mcp_proto::{
+    config::Config,
+    duration::Period,
+    names::{Hostname, NodeName},
+};
 use serde::{Deserialize, Serialize};
+
+use crate::authority::LEAF_LIFE;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MasterConfig {
@@ -27,6 +35,50 @@ pub struct MasterConfig {
     pub timeouts: Timeouts,
     #[serde(default)]
     pub log: LogSection,
+    #[serde(default)]
+    pub edge: EdgeSection,
+    #[serde(default)]
+    pub dns: DnsSection,
+    #[serde(default)]
+    pub certificates: CertificatesSection,
+    pub mcns: Option<McnsSection>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EdgeSection {
+    /// Empty: any.
+    pub allowed_domains: Vec<Hostname>,
+    pub default_node: Option<NodeName>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DnsSection {
+    zone: Option<Hostname>,
+    /// Where public names are looked up. `None`: as the system does.
+    pub resolver: Option<SocketAddr>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CertificatesSection {
+    /// Of those that the built-in authority issues for routes.
+    pub lifetime: Period,
+}
+
+impl Default for CertificatesSection {
+    fn default() -> Self {
+        Self { lifetime: Period(LEAF_LIFE) }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct McnsSection {
+    pub server_url: Url,
+    pub ca_cert: Option<PathBuf>,
+    pub token_path: PathBuf,
+    pub zone: Option<Hostname>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -54,19 +106,22 @@ impl Default for Registration {
 #[serde(default)]
 pub struct Timeouts {
     pub deploy: Period,
+    pub edge_route: Period,
     pub undeploy: Period,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { deploy: Period::seconds(300), undeploy: Period::seconds(120) }
+        Self { deploy: Period::seconds(300), edge_route: Period::seconds(30), undeploy: Period::seconds(120) }
     }
 }
 
 impl Config for MasterConfig {
     fn paths(&mut self) -> Vec<&mut PathBuf> {
         let required = [&mut self.server.tls_cert, &mut self.server.tls_key, &mut self.database.path];
-        required.into_iter().chain(&mut self.master.ca_cert).collect()
+        let mcns =
+            self.mcns.iter_mut().flat_map(|mcns| [&mut mcns.token_path].into_iter().chain(&mut mcns.ca_cert));
+        required.into_iter().chain(&mut self.master.ca_cert).chain(mcns).collect()
     }
 }
 
@@ -91,7 +146,22 @@ impl MasterConfig {
         override_from("MCP_MASTER_SERVER_TLS_CERT", &mut config.server.tls_cert)?;
         override_from("MCP_MASTER_SERVER_TLS_KEY", &mut config.server.tls_key)?;
         override_from("MCP_MASTER_DATABASE_PATH", &mut config.database.path)?;
+        let is_safe = config.mcns.as_ref().is_none_or(|mcns| mcns.server_url.is_https());
+        ensure!(is_safe, "[mcns] server_url must start with https://, since a token is sent to it");
+        ensure!(
+            config.certificates.lifetime >= Period::seconds(5),
+            "[certificates] lifetime must be at least 5s"
+        );
         Ok(config)
+    }
+
+    pub fn zone(&self) -> Hostname {
+        let of_mcns = |mcns: &McnsSection| mcns.zone.clone().or("svc.mcp.metacircular.net".parse().ok());
+        self.dns
+            .zone
+            .clone()
+            .or_else(|| self.mcns.as_ref().and_then(of_mcns))
+            .unwrap_or_else(Hostname::default_zone)
     }
 
     pub fn keys_folder(&self) -> PathBuf {

@@ -8,6 +8,7 @@ use mcp_proto::{
     dial::Address,
     names::{NodeName, ServiceName},
     node::NodeRole,
+    publication::Publication,
     spec::ServiceSpec,
     v1::Operation,
 };
@@ -56,4 +57,5 @@ pub enum Write {
     Service(ServiceRecord),
     Revision { spec: Arc<ServiceSpec>, number: u64, author: String, created_at: Timestamp },
     Operation(Box<OperationRecord>),
+    Publication(Publication),
 }

@@ -1,18 +1,25 @@
 //! All that the master knows, in memory: what is stored, and what each node said last. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use jiff::Timestamp;
 use mcp_proto::{
     assignment::Assignment,
-    internal::{NodeUpdate, ServiceReport},
+    internal::{NodeUpdate, RoutingReport, ServiceReport},
     names::{NodeName, ServiceName},
     node::NodeStatus,
+    publication::Publication,
     spec::RuntimeKind,
     v1::{NodeResources, Step},
 };
 
-use crate::desired::{NodeRecord, OperationRecord, ServiceRecord, Write};
+use crate::{
+    desired::{NodeRecord, OperationRecord, ServiceRecord, Write},
+    routing::rules::Policy,
+};
 
 /// The master's watch on a node.
 #[derive(Debug, Clone, PartialEq)]
@@ -26,6 +33,9 @@ pub enum Link {
 pub struct NodeState {
     pub record: NodeRecord,
     pub link: Link,
+    /// What its address resolved to when it was last reached.
+    pub ip: Option<IpAddr>,
+    pub routing: RoutingReport,
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
@@ -70,11 +80,12 @@ impl NodeState {
 pub struct Touched {
     pub nodes: BTreeSet<NodeName>,
     pub services: BTreeSet<ServiceName>,
+    pub routes: BTreeSet<NodeName>,
 }
 
 impl Touched {
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.services.is_empty()
+        self.nodes.is_empty() && self.services.is_empty() && self.routes.is_empty()
     }
 }
 
@@ -85,6 +96,10 @@ pub struct Fleet {
     /// Each service's running operation, else its last.
     pub operations: BTreeMap<ServiceName, OperationRecord>,
     pub last_operation: u64,
+    pub publications: BTreeMap<ServiceName, Publication>,
+    /// The highest generation among them.
+    pub last_publication: u64,
+    pub policy: Policy,
     pub touched: Touched,
 }
 
@@ -111,6 +126,15 @@ impl Fleet {
                 self.services.insert(record.name.clone(), record);
             }
             Write::Revision { .. } => {}
+            Write::Publication(publication) => {
+                self.last_publication = self.last_publication.max(publication.generation);
+                let before = self.publications.insert(publication.service.clone(), publication.clone());
+                let routes = before
+                    .into_iter()
+                    .chain([publication])
+                    .flat_map(|it| it.content.public_routes.into_values());
+                self.touched.routes.extend(routes.map(|route| route.edge));
+            }
             Write::Operation(record) => {
                 self.last_operation = self.last_operation.max(record.operation.id);
                 self.touched.services.insert(record.service.clone());
@@ -125,6 +149,8 @@ impl Fleet {
             placed: placed.map(|service| service.name.clone()).collect(),
             record,
             link: Link::Untried,
+            ip: None,
+            routing: RoutingReport::default(),
             resources: None,
             runtimes: BTreeMap::new(),
             degraded: false,
@@ -169,6 +195,7 @@ impl Fleet {
     pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
         let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
         node.link = link;
+        self.touched.routes.insert(name.clone());
         self.touched.nodes.insert(name.clone());
         self.touched.services.extend(node.placed.iter().chain(node.reports.keys()).cloned());
         true
@@ -179,6 +206,7 @@ impl Fleet {
         if update.snapshot {
             self.touched.services.extend(std::mem::take(&mut node.reports).into_keys());
             self.touched.nodes.insert(name.clone());
+            node.routing.sequence = 0;
         }
         let runtimes =
             update.runtimes.into_iter().filter_map(|(kind, problem)| Some((kind.parse().ok()?, problem)));
@@ -187,6 +215,18 @@ impl Fleet {
             self.touched.nodes.insert(name.clone());
         }
         update.services.into_iter().for_each(|report| self.report(name, report));
+        update.routing.into_iter().for_each(|report| self.reroute(name, report));
+    }
+
+    pub fn reroute(&mut self, name: &NodeName, report: RoutingReport) {
+        if let Some(node) = self
+            .nodes
+            .get_mut(name)
+            .filter(|node| node.routing.sequence <= report.sequence && node.routing != report)
+        {
+            node.routing = report;
+            self.touched.routes.insert(name.clone());
+        }
     }
 
     /// A report comes both by the watch and with an order's result, in either order.

@@ -11,6 +11,7 @@ mod placement;
 mod plan;
 mod provision;
 mod relay;
+mod routing;
 mod rpc;
 mod store;
 #[cfg(test)]

@@ -8,6 +8,8 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use mcp_chassis::{
     database::lock,
+    sockets,
+    stream::detached,
     token::{Audience, Caller, Role},
 };
 use mcp_proto::{
@@ -15,6 +17,7 @@ use mcp_proto::{
     dial::{self, Bearer, Connection},
     internal::{ApplyRequest, ApplyResult, WatchRequest, apply_event::Event, node_client::NodeClient},
     names::NodeName,
+    store::FleetSettings,
     v1::Step,
 };
 use tokio::{
@@ -27,11 +30,13 @@ use tracing::{info, warn};
 use crate::{
     desired::Write,
     fleet::{Fleet, Link},
-    master::{Master, detached},
+    master::Master,
+    routing::publish,
 };
 
 /// Each call gets a fresh token. This only has to outlast the difference between two clocks.
 const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
+pub const LARGEST_REPORT: usize = 64 << 20;
 const FIRST_ANSWER: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const RESYNC: Duration = Duration::from_secs(30);
@@ -48,6 +53,8 @@ struct Wakers {
     redial: Notify,
     /// It may be missing an order.
     resync: Notify,
+    /// It may be missing a publication.
+    republish: Notify,
 }
 
 pub fn start_all(master: &Arc<Master>) {
@@ -67,7 +74,10 @@ pub fn redial(master: &Arc<Master>, node: &NodeName) {
 }
 
 pub fn resync_all(master: &Master) {
-    lock(&master.links).values().for_each(|handle| handle.wakers.resync.notify_one());
+    for handle in lock(&master.links).values() {
+        handle.wakers.resync.notify_one();
+        handle.wakers.republish.notify_one();
+    }
 }
 
 pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status> {
@@ -137,16 +147,21 @@ async fn watch(master: &Arc<Master>, node: &NodeName, wakers: &Wakers) -> Result
     });
     let connection = dial::dial(&dialled, master.agent_tls.clone(), bearer).await?;
 
+    let ip = sockets::resolve(&dialled).await?;
+    let settings =
+        FleetSettings { zone: master.config.zone().to_string(), root_pem: master.authority.root_pem.clone() };
+
     let described = |status| anyhow!(dial::describe(&status));
     let open = async {
-        let mut client = NodeClient::new(connection.clone()).max_decoding_message_size(64 << 20);
-        let mut updates = client.watch(WatchRequest {}).await?.into_inner();
+        let mut client = NodeClient::new(connection.clone()).max_decoding_message_size(LARGEST_REPORT);
+        let mut updates = client.watch(WatchRequest { settings: Some(settings) }).await?.into_inner();
         Ok((updates.message().await?, updates))
     };
     let (snapshot, mut updates) =
         timeout(FIRST_ANSWER, open).await.context("it does not answer")?.map_err(described)?;
     set_connection(master, node, Some(connection));
     master.observe(|fleet| {
+        fleet.nodes.entry(node.clone()).and_modify(|node| node.ip = Some(ip));
         fleet.absorb(node, snapshot.unwrap_or_default());
         fleet.set_link(node, Link::Up);
     });
@@ -167,6 +182,14 @@ async fn watch(master: &Arc<Master>, node: &NodeName, wakers: &Wakers) -> Result
             let _ = timeout(RESYNC, wakers.resync.notified()).await;
         }
     };
+    // Apart from the orders, so that a long pull holds up no name.
+    let name = async {
+        let mut sent = 0;
+        loop {
+            publish::catch_up(master, node, &mut sent).await;
+            let _ = timeout(RESYNC, wakers.republish.notified()).await;
+        }
+    };
     let moved = async {
         while address().as_ref() == Some(&dialled) {
             wakers.redial.notified().await;
@@ -176,6 +199,7 @@ async fn watch(master: &Arc<Master>, node: &NodeName, wakers: &Wakers) -> Result
     tokio::select! {
         lost = listen => lost,
         never = deliver => never,
+        never = name => never,
         lost = moved => lost,
     }
 }

@@ -5,13 +5,16 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use mcp_chassis::database::lock;
+use mcp_chassis::{database::lock, stream::internal};
 use mcp_proto::{names::NodeName, tls, v1::FleetUpdate};
 use rustls::ClientConfig;
 use tokio::sync::{broadcast, watch};
 use tonic::Status;
 
-use crate::{authority::Authority, config::MasterConfig, desired::Write, fleet::Fleet, link, store::Store};
+use crate::{
+    authority::Authority, config::MasterConfig, desired::Write, fleet::Fleet, link, routing::rules::Policy,
+    store::Store,
+};
 
 /// A watcher that falls this many changes behind gets a new snapshot.
 const BACKLOG: usize = 2048;
@@ -34,7 +37,12 @@ impl Master {
         let store = Store::open(&config.database.path)?;
         let authority = Authority::open(&config.keys_folder())?;
         let loaded = store.load().await?;
-        let mut fleet = Fleet { last_operation: loaded.last_operation, ..Fleet::default() };
+        let policy = Policy {
+            zone: config.zone(),
+            allowed_domains: config.edge.allowed_domains.clone(),
+            default_edge: config.edge.default_node.clone(),
+        };
+        let mut fleet = Fleet { last_operation: loaded.last_operation, policy, ..Fleet::default() };
         loaded.state.into_iter().for_each(|write| fleet.apply(write));
         Ok(Arc::new(Self {
             agent_tls: tls::control_client(Some(
@@ -76,10 +84,7 @@ impl Master {
         let _deciding = self.deciding.lock().await;
         let (value, writes) = self.read(decide)?;
         if !writes.is_empty() {
-            self.store
-                .commit(writes.clone())
-                .await
-                .map_err(|error| Status::internal(format!("{error:#}")))?;
+            self.store.commit(writes.clone()).await.map_err(internal)?;
             self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
         }
         Ok(value)
@@ -99,11 +104,4 @@ impl Master {
             let _ = changed.changed().await;
         }
     }
-}
-
-/// Runs `work` to its end even if the caller hangs up.
-pub async fn detached<T: Send + 'static>(
-    work: impl Future<Output = Result<T, Status>> + Send + 'static,
-) -> Result<T, Status> {
-    tokio::spawn(work).await.map_err(|error| Status::internal(error.to_string()))?
 }

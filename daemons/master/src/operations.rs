@@ -4,12 +4,12 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use mcp_chassis::stream::Feed;
+use mcp_chassis::stream::{Feed, detached, internal};
 use mcp_proto::{
     assignment::Order,
     dial,
     duration::Period,
-    v1::{Operation, OperationKind, SubmitOperationRequest},
+    v1::{Operation, OperationKind, Outcome, SubmitOperationRequest},
 };
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -19,8 +19,9 @@ use crate::{
     desired::{OperationRecord, Write},
     fleet::Fleet,
     link,
-    master::{Master, detached},
+    master::Master,
     plan::Ending,
+    routing::publish,
 };
 
 /// Long enough for an agent to be restarted in the middle of an order.
@@ -61,6 +62,15 @@ async fn drive(master: Arc<Master>, begun: OperationRecord) {
     if begun.operation.step(&kind.to_string()).is_none() {
         let ending = give_order(&master, &begun).await;
         persist(&master, |fleet| fleet.conclude(&begun, &ending, Timestamp::now())).await;
+    }
+    let has_failed = |fleet: &Fleet| {
+        let step =
+            fleet.operations.get(&begun.service).and_then(|record| record.operation.step(&kind.to_string()));
+        step.is_none_or(|step| step.outcome() == Outcome::Failed)
+    };
+    // An undeploy is stored whatever its node says, so its names go too.
+    if kind == OperationKind::Undeploy || (kind == OperationKind::Deploy && !master.read(has_failed)) {
+        publish::run_steps(&master, &begun.service).await;
     }
     let _ = link::forget_removed(&master, &begun.node).await;
     persist(&master, |fleet| vec![Write::Operation(Box::new(fleet.finish(&begun, Timestamp::now())))]).await;
@@ -142,6 +152,6 @@ pub async fn follow(master: &Master, id: u64, feed: Option<&Feed<Operation>>) ->
         };
         shown = master.wait_for(changed).await;
     }
-    let stored = master.store.operation(id).await.map_err(|error| Status::internal(format!("{error:#}")))?;
+    let stored = master.store.operation(id).await.map_err(internal)?;
     stored.ok_or_else(|| Status::not_found(format!("there is no operation {id}")))
 }

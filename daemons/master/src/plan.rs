@@ -141,7 +141,10 @@ impl Fleet {
         match (change, &order.assignment().spec) {
             // A removal is stored whatever the node's state, so that it can't be forgotten.
             (Change::Undeploy, _) => {}
-            (Change::Deploy { .. }, Some(spec)) => self.fits(node, spec).map_err(refuse)?,
+            (Change::Deploy { .. }, Some(spec)) => {
+                self.fits(node, spec).map_err(refuse)?;
+                self.check_names(spec)?;
+            }
             _ => reachable(node).map_err(refuse)?,
         }
 

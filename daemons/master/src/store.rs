@@ -49,6 +49,10 @@ const MIGRATIONS: &[&str] = &["
         trial BLOB -- mcp.store.v1.Trial
     ) STRICT;
     CREATE INDEX running_operations ON operations (id) WHERE running;
+    CREATE TABLE publications (
+        service TEXT PRIMARY KEY,
+        publication BLOB NOT NULL -- mcp.store.v1.Publication
+    ) STRICT;
 "];
 
 pub struct Store(Database);
@@ -85,7 +89,8 @@ impl Store {
         let load = self.0.transact(|db| {
             let last: i64 =
                 db.query_row("SELECT coalesce(max(id), 0) FROM operations", [], |row| row.get(0))?;
-            let state = [load_nodes(db)?, load_services(db)?, load_running(db)?].concat();
+            let state =
+                [load_nodes(db)?, load_services(db)?, load_running(db)?, load_publications(db)?].concat();
             Ok(Loaded { state, last_operation: last.try_into()? })
         });
         load.await.context("cannot read the master's database")
@@ -157,6 +162,12 @@ fn load_running(db: &Transaction) -> Result<Vec<Write>> {
     })
 }
 
+fn load_publications(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT publication FROM publications", [], |row| {
+        Ok(Write::Publication(decoded::<store::Publication>(row, 0)?.unwrap_or_default().try_into()?))
+    })
+}
+
 fn save(db: &Transaction, write: &Write) -> Result<()> {
     match write {
         Write::Node(node) => {
@@ -189,6 +200,10 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row =
                 (spec.name.as_str(), i64::try_from(*number)?, blob, author, created_at.as_millisecond());
             db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Publication(publication) => {
+            let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
+            db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;
         }
         Write::Operation(record) => {
             let OperationRecord { service, operation, trial, .. } = &**record;

@@ -6,8 +6,12 @@ use jiff::Timestamp;
 use mcp_proto::{
     assignment::Assignment,
     names::{ServiceName, or_empty},
-    spec::RuntimeKind,
-    v1::{ComponentInfo, ComponentState, FleetUpdate, NodeInfo, PlacementView, ServiceStatus, ServiceView},
+    publication::Publication,
+    spec::{RouteMode, RuntimeKind},
+    v1::{
+        ComponentInfo, ComponentState, EdgeRouteStatus, FleetUpdate, NodeInfo, NodeRoutes, PlacementView,
+        RouteView, ServiceStatus, ServiceView,
+    },
 };
 
 use crate::fleet::{Fleet, Link, NodeState, Touched, running_components};
@@ -111,10 +115,71 @@ impl Fleet {
         names.into_iter().filter_map(|name| self.service_view(name)).collect()
     }
 
+    /// What the node says that it serves, and the public routes that it has yet to take.
+    pub fn route_views(&self, node: &NodeState) -> Vec<RouteView> {
+        let mut routes = node.routing.routes.clone();
+        let taken: BTreeSet<_> = node.public_routes().map(|route| route.hostname.as_str()).collect();
+        for Publication { service, content, .. } in self.publications.values() {
+            let given = content.public_routes.iter().filter(|(_, route)| route.edge == node.record.name);
+            routes.extend(given.filter(|(hostname, _)| !taken.contains(hostname.as_str())).map(
+                |(hostname, _)| RouteView {
+                    hostname: hostname.to_string(),
+                    service: service.to_string(),
+                    public: true,
+                    mode: RouteMode::L7.to_string(),
+                    error: format!("{} has not confirmed this route", node.record.name),
+                    ..RouteView::default()
+                },
+            ));
+        }
+        routes
+    }
+
+    pub fn node_routes(&self, node: &NodeState) -> NodeRoutes {
+        NodeRoutes {
+            node: node.record.name.to_string(),
+            routes: self.route_views(node),
+            stale: node.link != Link::Up,
+        }
+    }
+
+    /// One for each placement.
+    pub fn statuses(&self, view: &ServiceView) -> Vec<ServiceStatus> {
+        let routes =
+            self.publications.get(view.name.as_str()).into_iter().flat_map(|it| &it.content.public_routes);
+        let edge_routes: Vec<_> = routes
+            .map(|(hostname, route)| {
+                let mut served = self.nodes.get(&route.edge).into_iter().flat_map(NodeState::public_routes);
+                let certificate =
+                    served.find(|it| it.hostname == hostname.as_str()).and_then(|it| it.certificate.as_ref());
+                let cert_expires = or_empty(certificate.map(|certificate| &certificate.not_after));
+                EdgeRouteStatus {
+                    hostname: hostname.to_string(),
+                    edge_node: route.edge.to_string(),
+                    cert_expires,
+                }
+            })
+            .collect();
+        let status = |placement: &PlacementView| ServiceStatus {
+            name: view.name.clone(),
+            node: placement.node.clone(),
+            tier: view.tier.clone(),
+            status: summary(placement).into(),
+            edge_routes: edge_routes.clone(),
+        };
+        view.placements.iter().map(status).collect()
+    }
+
     pub fn delta(&self, touched: &Touched) -> FleetUpdate {
         let nodes = touched.nodes.iter().filter_map(|name| self.nodes.get(name));
         let mut update =
             FleetUpdate { nodes: nodes.map(|node| self.node_info(node)).collect(), ..Default::default() };
+        update.routes = touched
+            .routes
+            .iter()
+            .filter_map(|name| self.nodes.get(name))
+            .map(|node| self.node_routes(node))
+            .collect();
         for name in &touched.services {
             match self.service_view(name) {
                 Some(view) => update.services.push(view),
@@ -142,17 +207,6 @@ fn summary(placement: &PlacementView) -> &'static str {
     }
 }
 
-/// One for each placement.
-pub fn statuses(view: &ServiceView) -> impl Iterator<Item = ServiceStatus> {
-    view.placements.iter().map(|placement| ServiceStatus {
-        name: view.name.clone(),
-        node: placement.node.clone(),
-        tier: view.tier.clone(),
-        status: summary(placement).into(),
-        edge_routes: Vec::new(),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -161,7 +215,7 @@ mod tests {
     #[test]
     fn a_service_is_running_only_while_its_node_says_so() {
         let mut fleet = fleet(&["oak"]);
-        let status = |fleet: &Fleet| statuses(&fleet.service_views()[0]).next().unwrap().status;
+        let status = |fleet: &Fleet| fleet.statuses(&fleet.service_views()[0]).remove(0).status;
         fleet.deploy(spec("wiki", ""));
         assert_eq!(status(&fleet), "unknown");
         fleet.hear("oak", "wiki", 1, ComponentState::Running);

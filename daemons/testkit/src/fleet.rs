@@ -172,8 +172,8 @@ impl Drop for Fleet {
                 files.map(|file| file.path()).filter(|path| path.extension().is_some_and(|it| it == "log"))
             {
                 let text = fs::read_to_string(&log).unwrap_or_default();
-                let lines: Vec<_> = text.lines().collect();
-                eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(15)..].join("\n"));
+                let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
+                eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(8)..].join("\n"));
             }
         }
         let _ = self.command("mcp").args(["local", "down"]).output();

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use image::ImageRef;
 pub use port::{PortMapping, Protocol};
 use prost::Message;
-pub use route::{Backend, Route, RouteMode};
+pub use route::{Backend, Route, RouteMode, ServedName};
 use serde::Serialize;
 pub use validate::{FieldPath, InvalidField, PathStep};
 pub use volume::Volume;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::ComponentSpec;
+use super::{ComponentSpec, ServiceSpec};
 use crate::{
     names::{Hostname, or_empty},
     v1,
@@ -69,6 +69,40 @@ impl ComponentSpec {
             only.variables.push("PORT".into());
         }
         backends
+    }
+}
+
+/// A name that the proxy on a service's node answers to, on the route's port.
+#[derive(Debug, Clone)]
+pub struct ServedName<'a> {
+    pub hostname: Hostname,
+    pub component: &'a ComponentSpec,
+    pub route: &'a Route,
+}
+
+impl ServiceSpec {
+    /// Each route's own name and, on every port, the service's name in the zone. Where no route asks for
+    /// that name, it leads to the port's first route.
+    pub fn served_names(&self, zone: &Hostname) -> Vec<ServedName<'_>> {
+        let internal = zone.of_service(&self.name);
+        let own = self
+            .routes()
+            .map(|(component, route)| (route.hostname.as_ref().unwrap_or(&internal), component, route));
+        let implied = self.routes().map(|(component, route)| (&internal, component, route));
+        let mut names: Vec<ServedName> = Vec::new();
+        for (hostname, component, route) in own.chain(implied) {
+            if !names.iter().any(|known| known.hostname == *hostname && known.route.port == route.port) {
+                names.push(ServedName { hostname: hostname.clone(), component, route });
+            }
+        }
+        names
+    }
+
+    /// With their routes' ports.
+    pub fn public_names(&self) -> impl Iterator<Item = (&Hostname, u16)> {
+        self.routes()
+            .filter(|(_, route)| route.public)
+            .filter_map(|(_, route)| Some((route.hostname.as_ref()?, route.port)))
     }
 }
 

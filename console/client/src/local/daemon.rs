@@ -81,10 +81,10 @@ impl Daemon {
         serde_json::from_slice(&fs::read(self.file("pid")).ok()?).ok().filter(ProcessId::is_alive)
     }
 
-    /// The program with its configuration, and none of this environment's overrides of that.
-    pub fn command(&self) -> Result<tokio::process::Command> {
+    /// One of the program's commands, with its configuration and none of this environment's overrides.
+    pub fn command(&self, verb: &str) -> Result<tokio::process::Command> {
         let mut command = tokio::process::Command::new(program(self.name)?);
-        command.arg("--config").arg(self.file("toml")).current_dir(&self.folder);
+        command.args([verb, "--config"]).arg(self.file("toml")).current_dir(&self.folder);
         for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("MCP_MASTER_"))
         {
             command.env_remove(name);
@@ -93,7 +93,7 @@ impl Daemon {
     }
 
     pub fn serve(&self) -> Result<()> {
-        self.start(self.command()?.arg("server").as_std_mut())
+        self.start(self.command("server")?.as_std_mut())
     }
 
     pub fn start(&self, command: &mut Command) -> Result<()> {

@@ -63,6 +63,8 @@ async fn start_podman(dir: &Path, how: Service) -> Result<PathBuf> {
     let address = socket.to_str().filter(is_plain).unwrap_or("/proc/self/cwd/api.sock");
     let mut command = Command::new(daemon::on_path("podman").context("podman is not installed")?);
     command.args(["system", "service", "--time=0", &format!("unix://{address}")]).current_dir(&daemon.folder);
+    // Even empty, this turns podman into a client of another.
+    command.env_remove("CONTAINER_HOST");
     if how == Service::OwnModestPodman {
         let settings = daemon.folder.join("containers.conf");
         files::write_atomically(&settings, modest_settings(), files::PUBLIC)?;
@@ -89,21 +91,22 @@ async fn find(dir: &Path) -> Result<Engine> {
         let socket = probe(Some(socket.as_ref())).await.with_context(|| format!("${variable} ({value})"))?;
         return Ok(Engine { socket, service: Service::Outside });
     }
-    let mut failure = match probe(None).await {
-        Ok(socket) => return Ok(Engine { socket, service: Service::Outside }),
-        Err(error) => error,
-    };
-    if daemon::on_path("podman").is_none() {
-        bail!("{failure:#}, and podman is not installed");
-    }
+    // The user's own podman comes first: a socket in one of the usual places may be root's.
+    let mut failure = "podman is not installed".to_owned();
     for how in [Service::OwnPodman, Service::OwnModestPodman] {
+        if daemon::on_path("podman").is_none() {
+            break;
+        }
         match async { probe(Some(&start_podman(dir, how).await?)).await }.await {
             Ok(socket) => return Ok(Engine { socket, service: how }),
-            Err(error) => failure = error,
+            Err(error) => failure = format!("podman cannot run a container here ({error:#})"),
         }
         daemon::stop_all([service(dir)]).await;
     }
-    Err(failure.context("podman cannot run a container here"))
+    match probe(None).await {
+        Ok(socket) => Ok(Engine { socket, service: Service::Outside }),
+        Err(error) => bail!("{failure}, and {error:#}"),
+    }
 }
 
 /// The engine, or why there is none.

@@ -107,7 +107,9 @@ impl LocalFleet {
 
     /// In the order in which they start.
     fn daemons(&self) -> impl Iterator<Item = Daemon> {
-        [self.master()].into_iter().chain(NODES.iter().flat_map(|node| [self.agent(node.name)]))
+        [self.master()]
+            .into_iter()
+            .chain(NODES.iter().flat_map(|node| [self.proxy(node.name), self.agent(node.name)]))
     }
 
     /// Makes two commands on one fleet take turns.
@@ -167,12 +169,13 @@ impl LocalFleet {
                     .get(name)
                     .is_some_and(|node| node.status == NodeStatus::Healthy && node.cpu_used().is_some())
             };
-            match NODES.iter().find(|node| !is_ready(node.name)) {
-                Some(node) => {
-                    bail!("{} has not joined; see {}", node.name, self.agent(node.name).log().display())
-                }
-                None => Ok(()),
+            if let Some(node) = NODES.iter().find(|node| !is_ready(node.name)) {
+                bail!("{} has not joined; see {}", node.name, self.agent(node.name).log().display());
             }
+            for node in fleet.nodes.keys() {
+                client.proxy_routes(node).await?;
+            }
+            Ok(())
         })
         .await?;
 
@@ -189,7 +192,7 @@ impl LocalFleet {
     async fn start_daemons(&self, plan: &Plan) -> Result<Vec<Daemon>> {
         let master = self.master();
         let provision = async |folder: &Path, options: &[&str]| {
-            daemon::run(master.command()?.arg("provision").arg(folder).args(options)).await.map(drop)
+            daemon::run(master.command("provision")?.arg(folder).args(options)).await.map(drop)
         };
         provision(&self.dir, &["--name", &layout::operator_name(), "--role", "admin"]).await?;
         if master.process().is_none() {
@@ -199,7 +202,10 @@ impl LocalFleet {
         until(&[self.master()], async || Ok(std::net::TcpStream::connect(plan.master_address()).map(drop)?))
             .await?;
         for node in &NODES {
-            let agent = self.agent(node.name);
+            let (proxy, agent) = (self.proxy(node.name), self.agent(node.name));
+            if proxy.process().is_none() {
+                proxy.serve()?;
+            }
             if agent.process().is_none() {
                 let (host, identity) = (plan.ip(node).to_string(), format!("agent-{}", node.name));
                 provision(&agent.folder, &["--host", &host, "--name", &identity, "--role", "agent"]).await?;
@@ -227,7 +233,7 @@ impl LocalFleet {
         let Some(plan) = Plan::load(&self.dir)? else { return Ok(()) };
         engine::revive(&self.dir, plan.engine.as_ref()).await?;
         let halt = async |node: &layout::LocalNode| {
-            let halted = daemon::run(self.agent(node.name).command()?.args(["local", "halt"])).await;
+            let halted = daemon::run(self.agent(node.name).command("local")?.arg("halt")).await;
             halted.with_context(|| format!("cannot stop the services of {}", node.name))
         };
         let halted = tokio::join!(halt(&NODES[0]), halt(&NODES[1]), halt(&NODES[2]));

@@ -76,8 +76,14 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
     let service = Definition::parse(Path::new("probe"), &definition)?.spec;
     let spec = service.components.first().context("no component")?.clone();
     let name = owner.instance_name(&service.name, &spec.name);
-    let launch =
-        Launch { service: service.name, name, fingerprint: String::new(), spec, data_folder: PathBuf::new() };
+    let launch = Launch {
+        service: service.name,
+        name,
+        fingerprint: String::new(),
+        spec,
+        data_folder: PathBuf::new(),
+        name_servers: Vec::new(),
+    };
 
     let id = engine.create(&launch, &launch.name).await?;
     let outcome = async {

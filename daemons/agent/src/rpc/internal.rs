@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use mcp_chassis::stream::{Feed, Reply, Stream, stream};
+use mcp_chassis::stream::{Feed, Reply, Stream, detached, internal, stream};
 use mcp_proto::{
-    assignment::Order,
+    assignment::{Order, Trial, TrialMode},
     internal::{
-        ApplyEvent, ApplyRequest, ApplyResult, NodeUpdate, WatchRequest, apply_event::Event, node_server,
+        ApplyEvent, ApplyRequest, ApplyResult, NodeUpdate, ProbeRequest, ProbeResult, PublishRequest,
+        RoutingReport, WatchRequest, apply_event::Event, node_server,
     },
+    publication::Publication,
     spec::RuntimeKind,
 };
 use tokio::sync::{broadcast::error::RecvError, mpsc};
@@ -37,8 +39,18 @@ impl node_server::Node for Api {
         let service = self.node.service(&order.assignment().service);
         let patience = Duration::from_secs(request.timeout_seconds.into());
         let (sender, mut steps) = mpsc::channel(STEP_QUEUE);
+        let node = self.node.clone();
         let work = tokio::spawn(async move {
-            let outcome = service.obey(order, patience, &move |step| drop(sender.try_send(step))).await;
+            let progress = move |step| drop(sender.try_send(step));
+            let deploying = match &order {
+                Order::Trial(Trial { assignment, mode: TrialMode::Deploy | TrialMode::Pull, .. }) => {
+                    assignment.spec.clone()
+                }
+                Order::Trial(_) | Order::Settled(_) => None,
+            };
+            let outcome = node
+                .with_routes(deploying.as_deref(), &progress, service.obey(order, patience, &progress))
+                .await;
             let (error, last_lines) =
                 outcome.err().map(|failed| (failed.message, failed.last_lines)).unwrap_or_default();
             ApplyResult { error, last_lines, report: Some(service.snapshot().report()) }
@@ -52,7 +64,25 @@ impl node_server::Node for Api {
         })))
     }
 
-    async fn watch(&self, _: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+    async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
+        let PublishRequest { publications, await_certificates } = request.into_inner();
+        let publications = publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
+        let node = self.node.clone();
+        detached(
+            async move { node.router.publish(publications, await_certificates).await.map_err(internal) },
+        )
+        .await?;
+        Ok(Response::new(self.node.router.report.borrow().clone()))
+    }
+
+    async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResult> {
+        let service = self.node.deployed(&request.get_ref().service.parse()?).ok();
+        self.node.router.probe(request.into_inner(), service).await.map(Response::new)
+    }
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let (node, settings) = (self.node.clone(), request.into_inner().settings.unwrap_or_default());
+        detached(async move { node.router.adopt_settings(settings).await.map_err(internal) }).await?;
         let node = self.node.clone();
         node.master_called.notify_one();
         Ok(Response::new(stream(async move |feed| watch(&node, feed).await)))
@@ -62,6 +92,8 @@ impl node_server::Node for Api {
 async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
     let mut reported = node.host.reported.subscribe();
     let mut problems = node.runtime_problems.subscribe();
+    let mut routing = node.router.report.subscribe();
+    let mut has_rerouted = true;
     // The master places by what the runtimes can do, so they get a moment to say.
     let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
     let _ = tokio::time::timeout(Duration::from_secs(2), tried).await;
@@ -79,6 +111,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             services: services.iter().map(|service| service.snapshot().report()).collect(),
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
             degraded: node.is_degraded(),
+            routing: (std::mem::take(&mut has_rerouted) || changed.is_none())
+                .then(|| routing.borrow_and_update().clone()),
         };
         feed.send(update).await?;
         changed = tokio::select! {
@@ -87,6 +121,10 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
                 Err(RecvError::Lagged(_) | RecvError::Closed) => None,
             },
             _ = problems.changed() => Some(BTreeSet::new()),
+            _ = routing.changed() => {
+                has_rerouted = true;
+                Some(BTreeSet::new())
+            }
         };
     }
 }

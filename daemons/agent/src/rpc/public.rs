@@ -1,13 +1,16 @@
 //! What operators call when they address an agent directly.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use mcp_chassis::{
     access,
-    stream::{Reply, Stream, stream},
+    stream::{Reply, Stream, detached, stream},
 };
 use mcp_proto::{
-    assignment::Change,
+    assignment::{Change, select},
     names::{ServiceName, Target},
     spec::ServiceSpec,
     v1::{self, mcp_agent_service_server::McpAgentService},
@@ -16,7 +19,7 @@ use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::Api;
-use crate::{logs, machine};
+use crate::{logs, machine, node::Node};
 
 const PULL_LIMIT: Duration = Duration::from_secs(300);
 
@@ -32,16 +35,42 @@ impl Api {
             _ => self.node.deployed(&target.service)?,
         };
         info!(caller = access::caller(request)?.name, change = %change.kind(), %target, "direct change");
-        // In a task of its own, so that it is not left half done when the caller hangs up.
-        let work = tokio::spawn(async move { service.change_directly(&change, &target, PULL_LIMIT).await });
-        let (components, outcome) = work.await.map_err(|error| Status::internal(error.to_string()))??;
-        let error = outcome.err().map(|failure| failure.message);
+        let (spec, node) = (service.snapshot().holding.assignment.spec.clone(), self.node.clone());
+        let offered = if let Change::Deploy { spec, .. } = &change { Some(spec.clone()) } else { None };
+        let components = offered
+            .as_ref()
+            .or(spec.as_ref())
+            .map(|spec| select(spec, &target))
+            .transpose()?
+            .unwrap_or_default();
+        let error = detached(async move {
+            let failed_step = OnceLock::new();
+            let progress = |step: v1::Step| drop(failed_step.set(step.detail));
+            let work = service.change_directly(&change, &target, PULL_LIMIT);
+            let outcome = node.with_routes(offered.as_deref(), &progress, work).await;
+            Ok(outcome.err().map(|failure| failure.message).or(failed_step.into_inner()))
+        })
+        .await?;
         let result = |name: &mcp_proto::names::ComponentName| v1::ComponentResult {
             name: name.to_string(),
             success: error.is_none(),
             error: error.clone().unwrap_or_default(),
         };
         Ok(components.iter().map(result).collect())
+    }
+
+    /// Logs who changed a route, and sees the change through even if they hang up.
+    async fn reroute<T, R: Default, F>(
+        &self,
+        request: Request<T>,
+        work: impl FnOnce(Arc<Node>, T) -> F,
+    ) -> Reply<R>
+    where
+        T: std::fmt::Debug,
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        info!(caller = access::caller(&request)?.name, request = ?request.get_ref(), "route change");
+        detached(work(self.node.clone(), request.into_inner())).await.map(|()| Response::new(R::default()))
     }
 
     fn infos(&self, only: Option<&ServiceName>) -> Vec<v1::ServiceInfo> {
@@ -130,6 +159,72 @@ impl McpAgentService for Api {
             status: status.into(),
             containers: self.node.running_instances(),
         }))
+    }
+
+    async fn setup_edge_route(
+        &self,
+        request: Request<v1::SetupEdgeRouteRequest>,
+    ) -> Reply<v1::SetupEdgeRouteResponse> {
+        self.reroute(request, async |node, route| node.router.set_up_edge_route(route).await).await
+    }
+
+    async fn remove_edge_route(
+        &self,
+        request: Request<v1::RemoveEdgeRouteRequest>,
+    ) -> Reply<v1::RemoveEdgeRouteResponse> {
+        self.reroute(request, async |node, route| {
+            node.router.remove_edge_route(&route.hostname.parse()?).await
+        })
+        .await
+    }
+
+    async fn list_edge_routes(
+        &self,
+        _: Request<v1::ListEdgeRoutesRequest>,
+    ) -> Reply<v1::ListEdgeRoutesResponse> {
+        Ok(Response::new(v1::ListEdgeRoutesResponse { routes: self.node.router.edge_routes() }))
+    }
+
+    async fn add_proxy_route(
+        &self,
+        request: Request<v1::AddProxyRouteRequest>,
+    ) -> Reply<v1::AddProxyRouteResponse> {
+        self.reroute(request, async |node, route| node.router.add_route(route).await).await
+    }
+
+    async fn remove_proxy_route(
+        &self,
+        request: Request<v1::RemoveProxyRouteRequest>,
+    ) -> Reply<v1::RemoveProxyRouteResponse> {
+        self.reroute(request, async |node, route| {
+            node.router.remove_route(route.listener_addr.parse()?, &route.hostname.parse()?).await
+        })
+        .await
+    }
+
+    async fn list_proxy_routes(
+        &self,
+        _: Request<v1::ListProxyRoutesRequest>,
+    ) -> Reply<v1::ListProxyRoutesResponse> {
+        let status = self
+            .node
+            .router
+            .proxy_status()
+            .await
+            .map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        Ok(Response::new(v1::ListProxyRoutesResponse {
+            version: status.version,
+            total_connections: status.total_connections,
+            started_at: Some(prost_types::Timestamp { seconds: status.started_unix_seconds, nanos: 0 }),
+            listeners: status.listeners,
+        }))
+    }
+
+    async fn list_dns_records(
+        &self,
+        _: Request<v1::ListDnsRecordsRequest>,
+    ) -> Reply<v1::ListDnsRecordsResponse> {
+        Ok(Response::new(self.node.router.dns_records().await))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {

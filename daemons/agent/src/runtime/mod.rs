@@ -4,10 +4,11 @@
 pub mod engine;
 pub mod process;
 
-use std::{convert::Infallible, fmt, path::PathBuf, time::Duration};
+use std::{convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use futures_util::stream::BoxStream;
+use ipnet::IpNet;
 use jiff::Timestamp;
 use mcp_proto::{
     names::{ComponentName, NodeName, ServiceName},
@@ -43,6 +44,8 @@ pub struct Launch {
     /// With its volumes' real paths, and the ports and variables that its routes add.
     pub spec: ComponentSpec,
     pub data_folder: PathBuf,
+    /// For a container. None: the engine's choice.
+    pub name_servers: Vec<IpAddr>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -137,6 +140,9 @@ pub trait Runtime: Send + Sync {
 
     /// A Unix second no later than the start of the last `lines` lines.
     async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64>;
+
+    /// The networks in which its instances have addresses of their own.
+    async fn networks(&self) -> Result<Vec<IpNet>>;
 
     /// Returns only when the runtime can no longer be watched.
     async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible>;

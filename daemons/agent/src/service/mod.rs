@@ -10,7 +10,8 @@ mod trial;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use mcp_chassis::database::lock;
 use mcp_proto::{
     assignment::{Assignment, Change, Order},
     names::{ComponentName, ServiceName, Target},
@@ -24,7 +25,6 @@ use tokio::{
     sync::{Mutex, Notify, watch},
     time::{Instant, sleep_until},
 };
-use tonic::Status;
 use tracing::warn;
 
 use crate::{
@@ -105,6 +105,7 @@ impl Service {
     pub fn new(host: Arc<Host>, holding: Holding) -> Self {
         let name = holding.assignment.service.clone();
         host.keep_ports(&name, holding.ports());
+        lock(&host.holdings).insert(name.clone(), Arc::new(holding.clone()));
         let state =
             State { holding, supervision: BTreeMap::new(), instances: Err("not looked at yet".into()) };
         Self {
@@ -176,20 +177,17 @@ impl Service {
         self.carry_out(order, false, patience, progress).await
     }
 
-    /// Makes a change without the master. Returns the components that it concerned, and the outcome.
+    /// Makes a change without the master.
     pub async fn change_directly(
         &self,
         change: &Change,
         target: &Target,
         patience: Duration,
-    ) -> Result<(Vec<ComponentName>, Result<(), Failure>), Status> {
+    ) -> Result<(), Failure> {
         let _one_order = self.one_order.lock().await;
-        let before = self.lock_for_order().await.holding.assignment.clone();
-        let order = before.after(change, target)?;
-        let spec = order.assignment().spec.clone().or(before.spec);
-        let names = spec.iter().flat_map(|spec| &spec.components).map(|component| component.name.clone());
-        let concerned = names.filter(|name| target.covers(name)).collect();
-        Ok((concerned, self.carry_out(order, true, patience, &|_| {}).await))
+        let order = self.lock_for_order().await.holding.assignment.after(change, target);
+        self.carry_out(order.map_err(|refusal| anyhow!("{}", refusal.message()))?, true, patience, &|_| {})
+            .await
     }
 
     async fn carry_out(
@@ -243,6 +241,10 @@ impl Service {
         if holding != state.holding {
             self.host.registry.put(self.name.as_str(), &store::Holding::from(&holding)).await?;
             state.supervision.retain(|name, _| holding.components.contains_key(name));
+            lock(&self.host.holdings).insert(self.name.clone(), Arc::new(holding.clone()));
+            if holding.assignment != state.holding.assignment {
+                self.host.reassigned.notify_one();
+            }
             state.holding = holding;
         }
         Ok(())

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use mcp_chassis::{
     access,
     serve::Port,
-    stream::{Reply, Stream, stream},
+    stream::{Reply, Stream, detached, stream},
     token::{Audience, Verifier},
 };
 use mcp_proto::{
     internal::authority_server::AuthorityServer,
+    publication::list_records,
     v1::{
         self, Operation, OperationKind, Outcome, SubmitOperationRequest,
         mcp_master_service_server::{McpMasterService, McpMasterServiceServer, SERVICE_NAME},
@@ -20,7 +21,13 @@ use mcp_proto::{
 };
 use tonic::{Code, Request, Response, Status, service::Routes};
 
-use crate::{fleet::Fleet, link, master::Master, operations, relay, view};
+use crate::{
+    fleet::Fleet,
+    link,
+    master::Master,
+    operations, relay,
+    routing::{diagnose, manual, public_dns},
+};
 
 struct Api {
     master: Arc<Master>,
@@ -76,8 +83,44 @@ impl McpMasterService for Api {
         Err(Status::unimplemented("this master cannot run commands"))
     }
 
-    async fn diagnose(&self, _: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
-        Err(Status::unimplemented("this master cannot test routes"))
+    async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
+        diagnose::diagnose(&self.master, &request.get_ref().service.parse()?).await.map(Response::new)
+    }
+
+    async fn change_route(&self, request: Request<v1::ChangeRouteRequest>) -> Reply<v1::ChangeRouteResponse> {
+        let (master, caller) = (self.master.clone(), access::caller(&request)?.name);
+        detached(async move {
+            let (node, done) = manual::change(&master, request.into_inner()).await?;
+            tracing::info!(caller, "{done}");
+            Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
+        })
+        .await
+    }
+
+    async fn list_proxy_routes(
+        &self,
+        request: Request<v1::ListProxyRoutesRequest>,
+    ) -> Reply<v1::ListProxyRoutesResponse> {
+        let node = request.get_ref().node.parse()?;
+        link::until_all_tried(&self.master).await;
+        let listed = manual::agent(&self.master, &node)?.list_proxy_routes(request.into_inner()).await;
+        listed
+            .map(|listed| Response::new(listed.into_inner()))
+            .map_err(|status| manual::relayed(&node, status))
+    }
+
+    async fn list_dns_records(
+        &self,
+        _: Request<v1::ListDnsRecordsRequest>,
+    ) -> Reply<v1::ListDnsRecordsResponse> {
+        Ok(Response::new(
+            self.master.read(|fleet| list_records(&fleet.policy.zone, fleet.publications.values())),
+        ))
+    }
+
+    async fn check_dns(&self, _: Request<v1::CheckDnsRequest>) -> Reply<v1::CheckDnsResponse> {
+        link::until_all_tried(&self.master).await;
+        Ok(Response::new(v1::CheckDnsResponse { checks: public_dns::check_all(&self.master).await }))
     }
 
     async fn deploy(&self, request: Request<v1::MasterDeployRequest>) -> Reply<v1::MasterDeployResponse> {
@@ -115,9 +158,8 @@ impl McpMasterService for Api {
             "" => fleet.service_views(),
             name => name.parse().ok().and_then(|name| fleet.service_view(&name)).into_iter().collect(),
         });
-        Ok(Response::new(v1::MasterStatusResponse {
-            services: views.iter().flat_map(view::statuses).collect(),
-        }))
+        let services = self.master.read(|fleet| views.iter().flat_map(|view| fleet.statuses(view)).collect());
+        Ok(Response::new(v1::MasterStatusResponse { services }))
     }
 
     async fn list_nodes(&self, _: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {

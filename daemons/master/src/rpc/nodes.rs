@@ -3,14 +3,20 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use jiff::Timestamp;
-use mcp_chassis::{access, stream::Reply};
+use mcp_chassis::{
+    access,
+    stream::{Reply, detached, internal},
+};
 use mcp_proto::{
     dial::{Address, ListenAddress},
-    internal::{GetTokenKeyRequest, TokenKey, authority_server::Authority},
-    names::NodeName,
+    internal::{
+        GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, TokenKey, authority_server::Authority,
+    },
+    names::{Hostname, NodeName},
     text::printable,
     v1::{HeartbeatRequest, NodeResources, RegisterRequest},
 };
+use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose};
 use tonic::{Request, Response, Status};
 use tracing::info;
 
@@ -18,7 +24,7 @@ use super::Api;
 use crate::{
     desired::{NodeRecord, Write},
     fleet::Fleet,
-    master::{Master, detached},
+    master::Master,
 };
 
 fn calling_node<T>(request: &Request<T>) -> Result<NodeName, Status> {
@@ -91,6 +97,32 @@ pub fn heartbeat(master: &Master, request: &Request<HeartbeatRequest>) -> Result
 
 #[tonic::async_trait]
 impl Authority for Api {
+    async fn issue_certificate(&self, request: Request<IssueCertificateRequest>) -> Reply<IssuedCertificate> {
+        let (node, request) = (calling_node(&request)?, request.into_inner());
+        let hostname = Hostname::optional(&request.hostname)?;
+        let (name, purpose) = match &hostname {
+            Some(hostname) => (hostname.to_string(), ExtendedKeyUsagePurpose::ServerAuth),
+            None => (format!("{node}.edge.invalid"), ExtendedKeyUsagePurpose::ClientAuth),
+        };
+        if !self.master.read(|fleet| fleet.may_certify(&node, hostname.as_ref())) {
+            let why = hostname
+                .map_or("is not an edge".into(), |hostname| format!("is not meant to serve {hostname}"));
+            return Err(Status::permission_denied(format!("{node} {why}")));
+        }
+        let parsed = CertificateSigningRequestParams::from_der(&request.signing_request.into());
+        let key = parsed
+            .map_err(|error| Status::invalid_argument(format!("the signing request: {error}")))?
+            .public_key;
+        info!(%node, name, "issuing a certificate");
+        let chain = self.master.authority.certify(
+            &key,
+            vec![name],
+            purpose,
+            self.master.config.certificates.lifetime.0,
+        );
+        Ok(Response::new(IssuedCertificate { chain_pem: chain.map_err(internal)? }))
+    }
+
     async fn get_token_key(&self, _: Request<GetTokenKeyRequest>) -> Reply<TokenKey> {
         Ok(Response::new(TokenKey { ed25519_public_key: self.master.authority.tokens.public_key().to_vec() }))
     }

@@ -1,6 +1,6 @@
 //! Streaming the fleet to one client: a snapshot, then changes, and a new snapshot if it falls behind.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::take, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
@@ -27,6 +27,7 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             snapshot_end: true,
             nodes: fleet.node_infos(),
             services: fleet.service_views(),
+            routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
             ..FleetUpdate::default()
         });
         send_in_parts(snapshot, feed).await?;
@@ -37,16 +38,20 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
 }
 
 async fn send_in_parts(mut update: FleetUpdate, feed: &Feed<FleetUpdate>) -> Result<(), Status> {
-    let (services, snapshot_end) =
-        (std::mem::take(&mut update.services), std::mem::take(&mut update.snapshot_end));
+    let (services, routes, snapshot_end) =
+        (take(&mut update.services), take(&mut update.routes), take(&mut update.snapshot_end));
+    let services = services.into_iter().map(|row| (row.encoded_len(), Some(row), None));
     let mut bytes = 0;
-    for service in services {
+    for (size, service, routes) in
+        services.chain(routes.into_iter().map(|row| (row.encoded_len(), None, Some(row))))
+    {
         if bytes > MESSAGE_BYTES {
-            feed.send(std::mem::take(&mut update)).await?;
+            feed.send(take(&mut update)).await?;
             bytes = 0;
         }
-        bytes += service.encoded_len();
-        update.services.push(service);
+        bytes += size;
+        update.services.extend(service);
+        update.routes.extend(routes);
     }
     feed.send(FleetUpdate { snapshot_end, ..update }).await
 }

@@ -233,6 +233,14 @@ impl Runtime for Engine {
         Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
     }
 
+    async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {
+        let networks: Vec<Value> = self.api.call(Method::GET, "/networks", &[]).json().await?;
+        // Other drivers share a network with machines that are not this node's containers.
+        let bridges = networks.iter().filter(|network| network["Driver"] == "bridge");
+        let ranges = bridges.filter_map(|network| network["IPAM"]["Config"].as_array()).flatten();
+        Ok(ranges.filter_map(|range| range["Subnet"].as_str()?.parse().ok()).collect())
+    }
+
     async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible> {
         let query = [("filters", r#"{"type":["container"]}"#)];
         let mut events = self.api.call(Method::GET, "/events", &query).json_lines::<Event>().await?;

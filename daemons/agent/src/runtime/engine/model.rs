@@ -144,6 +144,7 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
         "HostConfig": {
             "Binds": spec.volumes.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "PortBindings": bindings,
+            "Dns": launch.name_servers,
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
             // The engine's own restarts have no back-off.
             "RestartPolicy": { "Name": "no" },

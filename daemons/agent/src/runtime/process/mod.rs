@@ -257,6 +257,10 @@ impl Runtime for Processes {
         Ok(0)
     }
 
+    async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {
+        Ok(Vec::new())
+    }
+
     async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible> {
         let mut changed = self.changed.subscribe();
         for service in children(&self.root)? {

@@ -1,0 +1,317 @@
+//! Keeping the node's proxy in step: its routes, its names and its certificates.
+//!
+//! The agent is the proxy's only writer, and always sends the whole table. All that the table is made
+//! of is in the registry, so a proxy that has lost its state gets it back with no master.
+
+mod acme;
+mod certificates;
+mod manual;
+mod plan;
+mod probe;
+mod proxy;
+mod renewal;
+mod table;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    io::ErrorKind,
+    net::{Ipv4Addr, TcpListener},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use certificates::{Certificates, Wanted};
+use futures_util::future::join_all;
+use ipnet::IpNet;
+use mcp_chassis::database::lock;
+use mcp_proto::{
+    files,
+    internal::{ProxyStatus, RoutingReport},
+    names::{Hostname, ServiceName},
+    publication::{self, Publication},
+    spec::ServiceSpec,
+    store,
+    v1::ListDnsRecordsResponse,
+};
+use plan::{Entry, Inputs, Site, Stored};
+use proxy::Proxy;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{host::Host, registry::Holding};
+
+/// For what nothing announces: a new file in the certificate folder, a backend's new address.
+const RESYNC: Duration = Duration::from_secs(30);
+const RECONNECT: Duration = Duration::from_millis(250);
+const SETTINGS: &str = "fleet";
+
+pub struct Router {
+    host: Arc<Host>,
+    proxy: Proxy,
+    certificates: Certificates,
+    /// Held from reading the inputs until the proxy has the table, so that no older one overtakes it.
+    stored: tokio::sync::Mutex<Stored>,
+    shown: Mutex<Shown>,
+    pub report: watch::Sender<RoutingReport>,
+    resync: Notify,
+    acme_account: tokio::sync::Mutex<()>,
+}
+
+/// The last table, and what the proxy made of it.
+struct Shown {
+    entries: Vec<Entry>,
+    table_id: String,
+    status: Result<ProxyStatus, String>,
+    container_networks: Vec<IpNet>,
+    public_addresses: Vec<String>,
+}
+
+impl Router {
+    pub async fn open(host: Arc<Host>) -> Result<Self> {
+        let registry = &host.registry;
+        let publication = |(name, wire): (String, store::Publication)| Ok((name.parse()?, wire.try_into()?));
+        let stored = Stored {
+            settings: registry.all::<store::FleetSettings>().await?.remove(SETTINGS),
+            publications: registry.all().await?.into_iter().map(publication).collect::<Result<_>>()?,
+            routes: manual::load::<store::ManualRoute, _>(registry).await?,
+            edge_routes: manual::load::<store::ManualEdgeRoute, _>(registry).await?,
+        };
+        let shown = Shown {
+            entries: Vec::new(),
+            table_id: String::new(),
+            status: Err("the proxy has not been reached yet".into()),
+            container_networks: Vec::new(),
+            public_addresses: Vec::new(),
+        };
+        Ok(Self {
+            proxy: Proxy::new(host.config.proxy_socket()),
+            certificates: Certificates::new(host.config.database.beside("certs")),
+            stored: stored.into(),
+            shown: shown.into(),
+            report: watch::Sender::default(),
+            resync: Notify::new(),
+            acme_account: tokio::sync::Mutex::default(),
+            host,
+        })
+    }
+
+    pub async fn keep(&self) -> Infallible {
+        tokio::select! {
+            never = self.keep_table() => never,
+            never = self.watch_proxy() => never,
+            never = self.keep_certificates() => never,
+        }
+    }
+
+    async fn keep_table(&self) -> Infallible {
+        loop {
+            self.refresh_backends().await;
+            self.look_around().await;
+            let pause = if self.host.ip().await.is_ok() { RESYNC } else { Duration::from_secs(2) };
+            self.apply().await;
+            tokio::select! {
+                () = self.resync.notified() => {}
+                () = self.host.reassigned.notified() => {}
+                () = sleep(pause) => {}
+            }
+        }
+    }
+
+    async fn look_around(&self) {
+        let mut networks = Vec::new();
+        for runtime in self.host.runtimes.values() {
+            networks.extend(
+                timeout(Duration::from_secs(2), runtime.networks()).await.into_iter().flatten().flatten(),
+            );
+        }
+        let edge = &self.host.config.edge;
+        let listening = edge.listen.ip.map_or_else(crate::machine::interface_addresses, |ip| vec![ip]);
+        let mut shown = lock(&self.shown);
+        shown.public_addresses =
+            edge.public_addresses.iter().chain(&listening).map(ToString::to_string).collect();
+        // While the engine's API is down its containers still run, and still need their names.
+        if !networks.is_empty() {
+            shown.container_networks = networks;
+        }
+    }
+
+    async fn watch_proxy(&self) -> Infallible {
+        loop {
+            let watching = self.proxy.watch(|status| {
+                // During an update the proxy is a moment ahead of us or behind, and `apply` has the last word.
+                if lock(&self.shown).table_id == status.table_id {
+                    self.show(|shown| shown.status = Ok(status));
+                } else {
+                    self.resync.notify_one();
+                }
+            });
+            let Err(error) = watching.await;
+            self.show(|shown| shown.status = Err(format!("{error:#}")));
+            sleep(RECONNECT).await;
+        }
+    }
+
+    async fn site(&self) -> Result<Site<'_>> {
+        let config = &self.host.config;
+        let files = config.edge.cert_dir.iter().flat_map(|folder| certificates::operators_files(folder));
+        Ok(Site { config, ip: self.host.ip().await?, certificate_files: files.collect() })
+    }
+
+    /// Sends the proxy the table as it should be now. What came of it is in the report.
+    pub async fn apply(&self) {
+        self.apply_locked(&*self.stored.lock().await).await;
+    }
+
+    async fn apply_locked(&self, stored: &Stored) {
+        let site = match self.site().await {
+            Ok(site) => site,
+            // The proxy's own last table is better than one made without this node's address.
+            Err(error) => return self.show(|shown| shown.status = Err(format!("{error:#}"))),
+        };
+        let holdings = lock(&self.host.holdings).clone();
+        let entries = plan::entries(&Inputs { site: &site, stored, holdings: &holdings });
+        self.certificates.want(entries.iter().flat_map(Entry::certificates));
+        let networks = lock(&self.shown).container_networks.clone();
+        let table = table::build(&site, stored, &entries, &self.certificates, &networks);
+        let table_id = table.id.clone();
+        let status = self.proxy.set_table(table).await.map_err(|error| format!("{error:#}"));
+        if status.is_ok() {
+            self.certificates.discard_unwanted();
+        }
+        self.show(|shown| (shown.entries, shown.table_id, shown.status) = (entries, table_id, status));
+    }
+
+    fn show(&self, change: impl FnOnce(&mut Shown)) {
+        let mut shown = lock(&self.shown);
+        change(&mut shown);
+        let status = shown.status.as_ref();
+        let mut next = RoutingReport {
+            routes: shown
+                .entries
+                .iter()
+                .map(|entry| table::view(entry, status, &self.certificates))
+                .collect(),
+            dns_error: status.map_or_else(Clone::clone, |status| status.dns_error.clone()),
+            public_addresses: shown.public_addresses.clone(),
+            sequence: 0,
+        };
+        self.report.send_if_modified(|report| {
+            next.sequence = report.sequence;
+            let changed = *report != next;
+            *report = RoutingReport { sequence: next.sequence + u64::from(changed), ..next };
+            changed
+        });
+    }
+
+    pub async fn adopt_settings(&self, settings: store::FleetSettings) -> Result<()> {
+        settings.zone.parse::<Hostname>()?;
+        let mut stored = self.stored.lock().await;
+        if stored.settings.as_ref() != Some(&settings) || !self.host.root_certificate().exists() {
+            files::write_atomically(&self.host.root_certificate(), &settings.root_pem, files::PUBLIC)?;
+            self.host.registry.put(SETTINGS, &settings).await?;
+            stored.settings = Some(settings);
+            self.apply_locked(&stored).await;
+        }
+        Ok(())
+    }
+
+    /// Takes only what is newer, so that a master with an older database changes nothing.
+    pub async fn publish(&self, offered: Vec<Publication>, await_certificates: bool) -> Result<()> {
+        let services: BTreeSet<_> = offered.iter().map(|publication| publication.service.clone()).collect();
+        {
+            let mut stored = self.stored.lock().await;
+            let is_newer = |new: &Publication| {
+                stored.publications.get(&new.service).is_none_or(|it| it.generation < new.generation)
+            };
+            let newer: Vec<_> = offered.into_iter().filter(is_newer).collect();
+            let records: Vec<_> = newer.iter().map(store::Publication::from).collect();
+            self.host
+                .registry
+                .write(records.iter().map(|record| (record.service.clone(), Some(record))))
+                .await?;
+            stored
+                .publications
+                .extend(newer.into_iter().map(|publication| (publication.service.clone(), publication)));
+            self.apply_locked(&stored).await;
+        }
+        if await_certificates {
+            let is_theirs =
+                |entry: &&Entry| entry.is_public() && entry.service().is_some_and(|it| services.contains(it));
+            let wanted: BTreeSet<_> =
+                lock(&self.shown).entries.iter().filter(is_theirs).flat_map(Entry::certificates).collect();
+            // Each failure is in the report, beside its route.
+            join_all(wanted.iter().map(|wanted| self.obtain_if_missing(wanted))).await;
+            self.apply().await;
+        }
+        Ok(())
+    }
+
+    /// Checks that the service's routes can be served, and gets their certificates, which are kept for
+    /// as long as the returned value is.
+    pub async fn prepare(&self, spec: &ServiceSpec) -> Result<certificates::Reservation<'_>> {
+        let mut planned = Vec::new();
+        if spec.routes().next().is_some() {
+            // Held throughout, so that no other deploy opens a listener between the two looks at it.
+            let stored = self.stored.lock().await;
+            planned = plan::of_service(&self.site().await?, &stored, spec, None);
+            let status = self.proxy.status().await.context("its routes need the node's proxy")?;
+            planned.iter().try_for_each(|entry| self.check_free(entry, &spec.name, &status))?;
+        }
+        let wanted: BTreeSet<Wanted> = planned.iter().flat_map(Entry::certificates).collect();
+        let reservation = self.certificates.reserve(wanted.clone());
+        for outcome in join_all(wanted.iter().map(|wanted| self.obtain_if_missing(wanted))).await {
+            outcome?;
+        }
+        Ok(reservation)
+    }
+
+    fn check_free(&self, entry: &Entry, service: &ServiceName, status: &ProxyStatus) -> Result<()> {
+        let Entry { listener, hostname, .. } = entry;
+        ensure!(entry.problem.is_empty(), "{}", entry.problem);
+        let shown = lock(&self.shown);
+        let rival = |other: &&Entry| other.hostname == *hostname && other.listener.port == listener.port;
+        if let Some(other) = shown.entries.iter().filter(rival).find(|other| other.service() != Some(service))
+        {
+            bail!(
+                "{hostname} on port {} belongs to {}; choose another `hostname`",
+                listener.port,
+                other.owner()
+            );
+        }
+        let port = format!(":{}", listener.port);
+        let is_ours = status.listeners.iter().any(|open| open.error.is_empty() && open.addr.ends_with(&port));
+        let bound = TcpListener::bind((listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port));
+        // Any other failure may be ours alone: the proxy can have rights that the agent lacks.
+        let is_taken = bound.is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+        ensure!(
+            is_ours || !is_taken,
+            "port {listener} is already in use; free it, or change the route's `port`"
+        );
+        Ok(())
+    }
+
+    /// What is wrong with the service's own routes on this node.
+    pub fn problems_of(&self, service: &ServiceName) -> Vec<String> {
+        let report = self.report.borrow();
+        let own = report.routes.iter().filter(|route| route.service == service.as_str() && !route.public);
+        let problems: BTreeSet<_> =
+            own.map(|route| route.error.clone()).filter(|error| !error.is_empty()).collect();
+        problems.into_iter().collect()
+    }
+
+    pub async fn dns_records(&self) -> ListDnsRecordsResponse {
+        let stored = self.stored.lock().await;
+        publication::list_records(&stored.zone(), stored.publications.values())
+    }
+
+    pub async fn proxy_status(&self) -> Result<ProxyStatus> {
+        self.proxy.status().await
+    }
+}
+
+/// What the router needs to know of the services on this node.
+pub type Holdings = BTreeMap<ServiceName, Arc<Holding>>;

@@ -1,0 +1,380 @@
+//! Which names this node's proxy should answer to, and where each leads. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use mcp_proto::{
+    dial::ListenAddress,
+    names::{Hostname, ServiceName},
+    node::CertificateSource,
+    publication::{PublicRoute, Publication},
+    spec::{RouteMode, ServedName, ServiceSpec},
+    store::{FleetSettings, KeyFiles},
+};
+
+use super::{
+    Holdings,
+    certificates::Wanted,
+    manual::{ManualEdgeRoute, ManualRoute},
+};
+use crate::{config::AgentConfig, host::BACKEND_IP, registry::Holding};
+
+pub struct Stored {
+    pub settings: Option<FleetSettings>,
+    pub publications: BTreeMap<ServiceName, Publication>,
+    pub routes: BTreeMap<String, ManualRoute>,
+    pub edge_routes: BTreeMap<String, ManualEdgeRoute>,
+}
+
+impl Stored {
+    pub fn zone(&self) -> Hostname {
+        self.settings
+            .as_ref()
+            .and_then(|settings| settings.zone.parse().ok())
+            .unwrap_or_else(Hostname::default_zone)
+    }
+
+    /// `None` if the zone has no such name.
+    pub fn look_up(&self, name: &str) -> Option<&BTreeSet<IpAddr>> {
+        let mut contents = self.publications.values().map(|publication| &publication.content);
+        contents.find(|content| content.names.contains(name)).map(|content| &content.addresses)
+    }
+}
+
+/// The facts about this node.
+pub struct Site<'a> {
+    pub config: &'a AgentConfig,
+    /// `None`: it runs alone, on every interface.
+    pub ip: Option<IpAddr>,
+    /// The operator's own, by hostname.
+    pub certificate_files: BTreeMap<Hostname, KeyFiles>,
+}
+
+pub struct Inputs<'a> {
+    pub site: &'a Site<'a>,
+    pub stored: &'a Stored,
+    pub holdings: &'a Holdings,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Origin {
+    /// A route of a service on this node.
+    Service(ServiceName),
+    Manual,
+    /// On the public listener. `None`: set up by hand.
+    Edge {
+        service: Option<ServiceName>,
+        backend_hostname: String,
+        backend_port: u16,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Credential {
+    /// It passes TLS through.
+    None,
+    Files(KeyFiles),
+    Managed(Wanted),
+}
+
+/// How the proxy speaks to what is behind an l7 route.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Onward {
+    Plain,
+    Tls,
+    /// To another node's proxy, showing this edge's own certificate.
+    TlsAsEdge,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    pub listener: ListenAddress,
+    /// Where the listener is reached from the overlay.
+    pub address: SocketAddr,
+    pub hostname: Hostname,
+    pub origin: Origin,
+    pub credential: Credential,
+    pub backends: Vec<String>,
+    pub onward: Onward,
+    /// Why it is left out of the table.
+    pub problem: String,
+}
+
+impl Entry {
+    pub fn service(&self) -> Option<&ServiceName> {
+        match &self.origin {
+            Origin::Service(service) => Some(service),
+            Origin::Edge { service, .. } => service.as_ref(),
+            Origin::Manual => None,
+        }
+    }
+
+    pub fn owner(&self) -> String {
+        self.service()
+            .map_or("a route that was added by hand".into(), |service| format!("the service {service}"))
+    }
+
+    pub fn is_public(&self) -> bool {
+        matches!(self.origin, Origin::Edge { .. })
+    }
+
+    pub fn mode(&self) -> RouteMode {
+        if self.credential == Credential::None { RouteMode::L4 } else { RouteMode::L7 }
+    }
+
+    /// Those that the agent must obtain before it can be served.
+    pub fn certificates(&self) -> impl Iterator<Item = Wanted> + use<> {
+        let own = match &self.credential {
+            Credential::Managed(wanted) => Some(wanted.clone()),
+            Credential::None | Credential::Files(_) => None,
+        };
+        own.into_iter().chain((self.onward == Onward::TlsAsEdge).then_some(Wanted::EdgeIdentity))
+    }
+
+    pub fn source(&self) -> Option<CertificateSource> {
+        match self.credential {
+            Credential::None => None,
+            Credential::Files(_) => Some(CertificateSource::File),
+            Credential::Managed(Wanted::Acme(_)) => Some(CertificateSource::Acme),
+            Credential::Managed(Wanted::BuiltIn(_) | Wanted::EdgeIdentity) => {
+                Some(CertificateSource::BuiltIn)
+            }
+        }
+    }
+}
+
+impl Site<'_> {
+    fn entry(
+        &self,
+        listener: ListenAddress,
+        hostname: &Hostname,
+        origin: Origin,
+        credential: Credential,
+    ) -> Entry {
+        Entry {
+            address: SocketAddr::new(listener.ip.or(self.ip).unwrap_or(BACKEND_IP.into()), listener.port),
+            listener,
+            hostname: hostname.clone(),
+            origin,
+            credential,
+            backends: Vec::new(),
+            onward: Onward::Plain,
+            problem: String::new(),
+        }
+    }
+
+    fn public_entry(&self, hostname: &Hostname, origin: Origin) -> Entry {
+        let credential = match self.certificate_files.get(hostname) {
+            Some(files) => Credential::Files(files.clone()),
+            None if self.config.acme().is_some() => Credential::Managed(Wanted::Acme(hostname.clone())),
+            None => Credential::Managed(Wanted::BuiltIn(hostname.clone())),
+        };
+        self.entry(self.config.edge.listen, hostname, origin, credential)
+    }
+
+    /// Every address is checked, so that one name can't lead both inside the overlay and out of it.
+    pub fn check_overlay<'a>(&self, addresses: impl IntoIterator<Item = &'a IpAddr>) -> Result<(), String> {
+        let networks = &self.config.edge.overlay_networks;
+        match addresses.into_iter().find(|address| !networks.iter().any(|network| network.contains(*address)))
+        {
+            None => Ok(()),
+            Some(outside) => {
+                let networks: Vec<_> = networks.iter().map(ToString::to_string).collect();
+                Err(format!(
+                    "the backend {outside} is outside [edge] overlay_networks ({})",
+                    networks.join(", ")
+                ))
+            }
+        }
+    }
+
+    fn across_overlay(&self, entry: Entry, addresses: &BTreeSet<IpAddr>, port: u16) -> Entry {
+        Entry {
+            backends: addresses.iter().map(|address| SocketAddr::new(*address, port).to_string()).collect(),
+            onward: if self.config.master.address.is_some() { Onward::TlsAsEdge } else { Onward::Tls },
+            problem: self.check_overlay(addresses).err().unwrap_or_default(),
+            ..entry
+        }
+    }
+
+    /// Whether a listener on this port would be one that the public reaches.
+    fn is_public_port(&self, stored: &Stored, port: u16) -> bool {
+        let listen = self.config.edge.listen;
+        let is_apart = self.ip.is_some_and(|ip| match listen.ip {
+            Some(public) => public != ip,
+            None => self.check_overlay([&ip]).is_ok(),
+        });
+        let routes = || {
+            stored.publications.values().flat_map(|publication| publication.content.public_routes.values())
+        };
+        let is_edge = || {
+            !stored.edge_routes.is_empty() || routes().any(|route| route.edge == self.config.agent.node_name)
+        };
+        port == listen.port && !is_apart && is_edge()
+    }
+}
+
+/// What is told to run gets traffic. Its observed state is left out, so that an agent that has only just
+/// started, or can't reach the engine, takes nothing out of service.
+fn backends(holding: Option<&Holding>, served: &ServedName) -> Vec<String> {
+    let name = &served.component.name;
+    let running = holding.filter(|holding| holding.assignment.wants_running(name));
+    let port =
+        running.and_then(|holding| holding.components.get(name)?.ports.get(&served.route.backend_key()));
+    port.map(|port| format!("{BACKEND_IP}:{port}")).into_iter().collect()
+}
+
+pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, holding: Option<&Holding>) -> Vec<Entry> {
+    let entry = |served: ServedName| {
+        let ServedName { hostname, route, .. } = &served;
+        let own_files = site.certificate_files.get(hostname).filter(|_| site.config.master.address.is_none());
+        let credential = match (route.mode, own_files) {
+            (RouteMode::L4, _) => Credential::None,
+            (RouteMode::L7, Some(files)) => Credential::Files(files.clone()),
+            (RouteMode::L7, None) => Credential::Managed(Wanted::BuiltIn(hostname.clone())),
+        };
+        let listener = ListenAddress { ip: site.ip, port: route.port };
+        let mut entry = site.entry(listener, hostname, Origin::Service(spec.name.clone()), credential);
+        entry.backends = backends(holding, &served);
+        entry.onward = if route.backend_tls { Onward::Tls } else { Onward::Plain };
+        if site.is_public_port(stored, route.port) {
+            // The public listener's own entry serves a public route, and nothing else may be on it.
+            if route.public {
+                return None;
+            }
+            entry.problem =
+                format!("port {} is this node's public listener; change the route's `port`", route.port);
+        }
+        Some(entry)
+    };
+    spec.served_names(&stored.zone()).into_iter().filter_map(entry).collect()
+}
+
+fn of_public_route(
+    inputs: &Inputs,
+    publication: &Publication,
+    hostname: &Hostname,
+    route: &PublicRoute,
+) -> Entry {
+    let (site, service, zone) = (inputs.site, &publication.service, inputs.stored.zone());
+    let backend_hostname = zone.of_service(service).to_string();
+    let origin = Origin::Edge { service: Some(service.clone()), backend_hostname, backend_port: route.port };
+    let entry = site.public_entry(hostname, origin);
+    if !publication.content.nodes.contains(&site.config.agent.node_name) {
+        return site.across_overlay(entry, &publication.content.addresses, route.port);
+    }
+    let holding = inputs.holdings.get(service).map(|holding| &**holding);
+    let served =
+        holding.and_then(|holding| holding.assignment.spec.as_ref()).map(|spec| spec.served_names(&zone));
+    match served.into_iter().flatten().find(|served| served.hostname == *hostname && served.route.public) {
+        Some(served) => {
+            let speaks_tls = served.route.backend_tls || served.route.mode == RouteMode::L4;
+            Entry {
+                backends: backends(holding, &served),
+                onward: if speaks_tls { Onward::Tls } else { Onward::Plain },
+                ..entry
+            }
+        }
+        None => entry,
+    }
+}
+
+pub fn of_edge_route(site: &Site, stored: &Stored, route: &ManualEdgeRoute) -> Entry {
+    let (backend_hostname, backend_port) = (route.backend_hostname.clone(), route.backend_port);
+    let entry =
+        site.public_entry(&route.hostname, Origin::Edge { service: None, backend_hostname, backend_port });
+    site.across_overlay(
+        entry,
+        stored.look_up(&route.backend_hostname).unwrap_or(&route.addresses),
+        backend_port,
+    )
+}
+
+pub fn entries(inputs: &Inputs) -> Vec<Entry> {
+    let Inputs { site, stored, holdings } = inputs;
+    let mut entries = Vec::new();
+    for publication in stored.publications.values() {
+        let here = publication
+            .content
+            .public_routes
+            .iter()
+            .filter(|(_, route)| route.edge == site.config.agent.node_name);
+        entries.extend(here.map(|(hostname, route)| of_public_route(inputs, publication, hostname, route)));
+    }
+    entries.extend(stored.edge_routes.values().map(|route| of_edge_route(site, stored, route)));
+    for holding in holdings.values() {
+        entries.extend(
+            holding.assignment.spec.iter().flat_map(|spec| of_service(site, stored, spec, Some(holding))),
+        );
+    }
+    entries.extend(stored.routes.values().map(|route| Entry {
+        backends: vec![route.backend.to_string()],
+        onward: if route.backend_tls { Onward::Tls } else { Onward::Plain },
+        ..site.entry(
+            route.listener,
+            &route.hostname,
+            Origin::Manual,
+            route.files.clone().map_or(Credential::None, Credential::Files),
+        )
+    }));
+
+    let mut owners = BTreeMap::new();
+    for entry in entries.iter_mut().filter(|entry| entry.problem.is_empty()) {
+        match owners.get(&(entry.listener, entry.hostname.clone())) {
+            Some(owner) => entry.problem = format!("this name on this listener belongs to {owner}"),
+            None => drop(owners.insert((entry.listener, entry.hostname.clone()), entry.owner())),
+        }
+    }
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use mcp_proto::{definition::Definition, publication::Content};
+
+    use super::*;
+
+    /// A fleet of one machine at this address, whose public route uses the public listener's port.
+    fn on_one_machine(ip: &str) -> Vec<(String, String, bool)> {
+        let config = "server = { grpc_addr = ':1', tls_cert = 'c', tls_key = 'k' }\ndatabase.path = 'd'\nagent.node_name = 'oak'";
+        let definition = "name = 'app'\n[[components]]\nname = 'web'\nimage = 'x'\n\
+            routes = [{ port = 443, hostname = 'app.example.net', public = true }, { port = 443, hostname = 'admin.lan' }]";
+        let mut holding = Holding::nothing("app".parse().unwrap());
+        holding.assignment.spec = Some(Definition::parse("x".as_ref(), definition).unwrap().spec.into());
+        let route = PublicRoute { edge: "oak".parse().unwrap(), port: 443 };
+        let content = Content {
+            nodes: [route.edge.clone()].into(),
+            public_routes: [("app.example.net".parse().unwrap(), route)].into(),
+            ..Content::default()
+        };
+        let service = holding.assignment.service.clone();
+        let publications =
+            [(service.clone(), Publication { service: service.clone(), generation: 1, content })].into();
+        let stored =
+            Stored { settings: None, publications, routes: BTreeMap::new(), edge_routes: BTreeMap::new() };
+        let site = Site {
+            config: &toml::from_str(config).unwrap(),
+            ip: ip.parse().ok(),
+            certificate_files: BTreeMap::new(),
+        };
+        let entries =
+            entries(&Inputs { site: &site, stored: &stored, holdings: &[(service, holding.into())].into() });
+        entries
+            .into_iter()
+            .map(|it| (it.listener.to_string(), it.hostname.to_string(), it.problem.is_empty()))
+            .collect()
+    }
+
+    #[test]
+    fn an_internal_name_is_never_on_a_listener_that_the_public_reaches() {
+        let public = (":443".to_owned(), "app.example.net".to_owned(), true);
+        let exposed = on_one_machine("203.0.113.7");
+        assert_eq!(exposed, [public.clone(), ("203.0.113.7:443".into(), "admin.lan".into(), false)]);
+
+        let on_overlay = on_one_machine("100.64.0.7");
+        assert_eq!((&on_overlay[0], on_overlay.len()), (&public, 4));
+        assert!(on_overlay[1..].iter().all(|(listener, _, served)| listener == "100.64.0.7:443" && *served));
+    }
+}

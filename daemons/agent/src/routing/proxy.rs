@@ -1,0 +1,77 @@
+//! Calls to the node's proxy, over its unix socket.
+
+use std::{convert::Infallible, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use hyper_util::rt::TokioIo;
+use mcp_proto::{
+    dial,
+    internal::{GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
+    store::ProxyTable,
+};
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const LARGEST_STATUS: usize = 64 << 20;
+
+pub struct Proxy {
+    socket: PathBuf,
+}
+
+impl Proxy {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket }
+    }
+
+    /// A connection for each call: they are rare, and one that is kept would fail once after a restart.
+    fn client(&self) -> ProxyClient<Channel> {
+        let socket = self.socket.clone();
+        let connector = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { mcp_chassis::sockets::connect_unix(&socket).await.map(TokioIo::new) }
+        });
+        let endpoint = Endpoint::from_static("http://proxy")
+            .timeout(PATIENCE)
+            .http2_keep_alive_interval(dial::PING_INTERVAL)
+            .keep_alive_timeout(dial::PING_TIMEOUT);
+        ProxyClient::new(endpoint.connect_with_connector_lazy(connector))
+            .max_decoding_message_size(LARGEST_STATUS)
+    }
+
+    fn explain(&self, status: Status) -> anyhow::Error {
+        if dial::is_link_failure(&status) {
+            return anyhow!("mcp-proxy does not answer on {}; start it", self.socket.display());
+        }
+        anyhow!("the proxy refused: {}", dial::describe(&status))
+    }
+
+    pub async fn set_table(&self, table: ProxyTable) -> Result<ProxyStatus> {
+        Ok(self.client().set_table(table).await.map_err(|status| self.explain(status))?.into_inner())
+    }
+
+    pub async fn status(&self) -> Result<ProxyStatus> {
+        Ok(self
+            .client()
+            .get_status(GetStatusRequest {})
+            .await
+            .map_err(|status| self.explain(status))?
+            .into_inner())
+    }
+
+    pub async fn watch(&self, on_status: impl Fn(ProxyStatus)) -> Result<Infallible> {
+        let opened = self.client().watch_status(GetStatusRequest {}).await;
+        let mut statuses = opened.map_err(|status| self.explain(status))?.into_inner();
+        loop {
+            on_status(
+                statuses
+                    .message()
+                    .await
+                    .map_err(|status| self.explain(status))?
+                    .context("the proxy hung up")?,
+            );
+        }
+    }
+}

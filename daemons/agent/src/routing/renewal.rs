@@ -1,0 +1,103 @@
+//! Obtaining certificates: at once for a deploy, and in the background when they are due.
+
+use std::{collections::BTreeSet, convert::Infallible, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use jiff::Timestamp;
+use mcp_proto::{
+    internal::{IssueCertificateRequest, authority_client::AuthorityClient},
+    names::{Hostname, or_empty},
+};
+use rcgen::{CertificateParams, DistinguishedName, KeyPair};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Router, certificates::Wanted};
+use crate::uplink;
+
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(90);
+const AT_ONCE: usize = 8;
+/// The schedule is by the wall clock, which can jump.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+impl Router {
+    pub(super) async fn keep_certificates(&self) -> Infallible {
+        let (mut attempts, mut busy) = (FuturesUnordered::new(), BTreeSet::new());
+        loop {
+            let mut pause = LONGEST_SLEEP;
+            for (wanted, due) in self.certificates.schedule() {
+                match Duration::try_from(due.duration_since(Timestamp::now())) {
+                    Ok(wait) => pause = pause.min(wait),
+                    Err(_) if busy.len() < AT_ONCE && busy.insert(wanted.clone()) => {
+                        attempts.push(self.renew(wanted))
+                    }
+                    Err(_) => {}
+                }
+            }
+            tokio::select! {
+                Some(done) = attempts.next() => drop(busy.remove(&done)),
+                () = self.certificates.news.notified() => {}
+                () = sleep(pause) => {}
+            }
+        }
+    }
+
+    async fn renew(&self, wanted: Wanted) -> Wanted {
+        let turn = self.certificates.turn(&wanted).await;
+        // A deploy may have got it while this waited for its turn.
+        if self.certificates.schedule().get(&wanted).is_some_and(|due| *due <= Timestamp::now()) {
+            let _ = self.obtain(&wanted).await;
+        }
+        drop(turn);
+        self.apply().await;
+        wanted
+    }
+
+    pub(super) async fn obtain_if_missing(&self, wanted: &Wanted) -> Result<()> {
+        let _turn = self.certificates.turn(wanted).await;
+        if self.certificates.is_valid(wanted, Timestamp::now()) { Ok(()) } else { self.obtain(wanted).await }
+    }
+
+    async fn obtain(&self, wanted: &Wanted) -> Result<()> {
+        let attempt = async {
+            let key = KeyPair::generate()?;
+            let chain = match wanted {
+                Wanted::Acme(hostname) => {
+                    self.order_by_acme(hostname, &signing_request(&key, Some(hostname))?).await?
+                }
+                Wanted::BuiltIn(hostname) => self.ask_master(&key, Some(hostname)).await?,
+                Wanted::EdgeIdentity => self.ask_master(&key, None).await?,
+            };
+            Ok(key.serialize_pem() + &chain)
+        };
+        let obtained =
+            timeout(ATTEMPT_LIMIT, attempt).await.context("the authority does not answer").flatten();
+        let recorded = self.certificates.record(wanted, obtained, Timestamp::now());
+        match &recorded {
+            Ok(()) => info!("got {wanted}"),
+            Err(error) => warn!("{error:#}"),
+        }
+        recorded
+    }
+
+    async fn ask_master(&self, key: &KeyPair, hostname: Option<&Hostname>) -> Result<String> {
+        let config = &self.host.config;
+        ensure!(
+            config.master.address.is_some(),
+            "this agent has none; put the certificate in [edge] cert_dir"
+        );
+        let request = IssueCertificateRequest {
+            hostname: or_empty(hostname),
+            signing_request: signing_request(key, hostname)?,
+        };
+        let mut authority = AuthorityClient::new(uplink::connect(config).await?);
+        Ok(uplink::call(authority.issue_certificate(request)).await?.chain_pem)
+    }
+}
+
+fn signing_request(key: &KeyPair, hostname: Option<&Hostname>) -> Result<Vec<u8>> {
+    let mut parameters = CertificateParams::new(Vec::from_iter(hostname.map(ToString::to_string)))?;
+    parameters.distinguished_name = DistinguishedName::new();
+    Ok(parameters.serialize_request(key)?.der().to_vec())
+}

@@ -1,0 +1,172 @@
+//! From the planned entries to the proxy's table, and from the proxy's status back to a report.
+
+use std::collections::BTreeMap;
+
+use ipnet::IpNet;
+use mcp_proto::{
+    dial::ListenAddress,
+    files,
+    internal::ProxyStatus,
+    names::or_empty,
+    spec,
+    store::{BackendTls, Listener, PlainListener, ProxyRoute, ProxyTable, Zone, ZoneRecord},
+    v1::{ProxyListenerInfo, ProxyRouteInfo, RouteView},
+};
+use prost::Message;
+use tracing::warn;
+
+use super::{
+    certificates::{Certificates, Wanted},
+    plan::{Credential, Entry, Onward, Origin, Site, Stored},
+};
+
+/// The authorities that a backend's certificate may come from.
+pub fn backend_roots(site: &Site, stored: &Stored) -> String {
+    let own = site.config.edge.backend_ca.as_deref().map(files::read_text).transpose();
+    let own = own.inspect_err(|error| warn!(error = format!("{error:#}"), "cannot use [edge] backend_ca"));
+    format!(
+        "{}\n{}",
+        or_empty(stored.settings.as_ref().map(|it| &it.root_pem)),
+        own.ok().flatten().unwrap_or_default()
+    )
+}
+
+/// `None` if it can't be served: no certificate, no route.
+fn route(entry: &Entry, certificates: &Certificates, roots_pem: &str) -> Option<ProxyRoute> {
+    let certificate = match &entry.credential {
+        _ if !entry.problem.is_empty() => return None,
+        Credential::None => None,
+        Credential::Files(files) => Some(files.clone()),
+        Credential::Managed(wanted) => Some(certificates.files(wanted)?),
+    };
+    let tls = |client_certificate| Some(BackendTls { roots_pem: roots_pem.to_owned(), client_certificate });
+    Some(ProxyRoute {
+        hostname: entry.hostname.to_string(),
+        mode: entry.mode().to_string(),
+        backends: entry.backends.clone(),
+        certificate,
+        backend_tls: match entry.onward {
+            Onward::Plain => None,
+            Onward::Tls => tls(None),
+            Onward::TlsAsEdge => tls(Some(certificates.files(&Wanted::EdgeIdentity)?)),
+        },
+        service: or_empty(entry.service()),
+    })
+}
+
+fn listeners(site: &Site, stored: &Stored, entries: &[Entry], certificates: &Certificates) -> Vec<Listener> {
+    let roots = backend_roots(site, stored);
+    let routes: Vec<_> =
+        entries.iter().filter_map(|entry| Some((entry, route(entry, certificates, &roots)?))).collect();
+    let mut listeners = BTreeMap::<ListenAddress, Listener>::new();
+    for (entry, route) in &routes {
+        let listener = listeners.entry(entry.listener).or_default();
+        listener.address = entry.listener.to_string();
+        listener.routes.push(route.clone());
+        if let (Origin::Service(_), Some(settings)) = (&entry.origin, &stored.settings) {
+            listener.edge_ca_pem.clone_from(&settings.root_pem);
+        }
+    }
+    // A listener on one address hides the one on every interface, so it takes over that one's names.
+    for (address, listener) in listeners.iter_mut().filter(|(address, _)| address.ip.is_some()) {
+        let everywhere = ListenAddress { ip: None, port: address.port };
+        for (_, route) in routes.iter().filter(|(entry, _)| entry.listener == everywhere) {
+            if !listener.routes.iter().any(|own| own.hostname == route.hostname) {
+                listener.routes.push(route.clone());
+            }
+        }
+    }
+    listeners.into_values().collect()
+}
+
+fn zone(site: &Site, stored: &Stored, container_networks: &[IpNet]) -> Option<Zone> {
+    let address = site.config.dns_listener(site.ip)?;
+    let mut records = Vec::new();
+    for content in stored.publications.values().map(|publication| &publication.content) {
+        let addresses: Vec<_> = content.addresses.iter().map(ToString::to_string).collect();
+        records.extend(
+            content
+                .names
+                .iter()
+                .map(|name| ZoneRecord { name: name.to_string(), addresses: addresses.clone() }),
+        );
+    }
+    // Containers on the host's network, and rootless ones, ask from the node's own address.
+    let own = address.ip.or(site.ip).map(IpNet::from);
+    Some(Zone {
+        address: address.to_string(),
+        name: stored.settings.as_ref()?.zone.clone(),
+        records,
+        forward_for: container_networks.iter().chain(&own).map(ToString::to_string).collect(),
+        upstreams: site.config.dns.upstreams.iter().map(ToString::to_string).collect(),
+    })
+}
+
+pub fn build(
+    site: &Site,
+    stored: &Stored,
+    entries: &[Entry],
+    certificates: &Certificates,
+    networks: &[IpNet],
+) -> ProxyTable {
+    let edge = &site.config.edge;
+    let public: Vec<_> =
+        entries.iter().filter(|entry| entry.is_public()).map(|entry| entry.hostname.to_string()).collect();
+    let challenges = certificates.challenges();
+    let plain = (!public.is_empty() || !challenges.is_empty()).then(|| PlainListener {
+        address: edge.plain_listen.unwrap_or(ListenAddress { port: 80, ..edge.listen }).to_string(),
+        hostnames: public,
+        https_port: edge.listen.port.into(),
+        challenges,
+    });
+    let mut table = ProxyTable {
+        id: String::new(),
+        listeners: listeners(site, stored, entries, certificates),
+        plain,
+        zone: zone(site, stored, networks),
+    };
+    table.id = spec::digest(&table.encode_to_vec());
+    table
+}
+
+pub fn find<'a>(
+    entry: &Entry,
+    status: &'a ProxyStatus,
+) -> Option<(&'a ProxyListenerInfo, &'a ProxyRouteInfo)> {
+    let listener = status.listeners.iter().find(|listener| listener.addr == entry.listener.to_string())?;
+    Some((listener, listener.routes.iter().find(|route| route.hostname == entry.hostname.as_str())?))
+}
+
+/// Why the entry lacks a certificate that it needs.
+pub fn missing_certificate(entry: &Entry, certificates: &Certificates) -> Option<String> {
+    let missing = entry.certificates().find(|wanted| certificates.files(wanted).is_none())?;
+    Some(certificates.failure(&missing).unwrap_or_else(|| "it is waiting for its certificate".into()))
+}
+
+pub fn view(entry: &Entry, status: Result<&ProxyStatus, &String>, certificates: &Certificates) -> RouteView {
+    let served = status.ok().and_then(|status| find(entry, status)).filter(|_| entry.problem.is_empty());
+    let missing = missing_certificate(entry, certificates);
+    let errors = [
+        Some(entry.problem.clone()),
+        missing.clone(),
+        status.err().cloned(),
+        served.map(|(listener, _)| listener.error.clone()),
+        served.map(|(_, route)| route.error.clone()),
+    ];
+    let renewal =
+        entry.certificates().find_map(|wanted| certificates.failure(&wanted)).filter(|_| missing.is_none());
+    RouteView {
+        hostname: entry.hostname.to_string(),
+        service: or_empty(entry.service()),
+        public: entry.is_public(),
+        address: entry.address.to_string(),
+        mode: entry.mode().to_string(),
+        backends: entry.backends.clone(),
+        certificate: served
+            .filter(|(listener, _)| listener.error.is_empty())
+            .and_then(|(_, it)| it.certificate.clone()),
+        certificate_source: or_empty(entry.source()),
+        error: errors.into_iter().flatten().find(|error| !error.is_empty()).unwrap_or_default(),
+        renewal_error: renewal.unwrap_or_default(),
+    }
+}

@@ -1,0 +1,106 @@
+//! Routes that an operator changes by hand, passed on to their node once the fleet's rules allow them.
+
+use mcp_proto::{
+    dial::{self, Connection},
+    names::{Hostname, NodeName},
+    text::suggest,
+    v1::{ChangeRouteRequest, change_route_request::Change, mcp_agent_service_client::McpAgentServiceClient},
+};
+use tokio::time::timeout;
+use tonic::Status;
+
+use super::public_dns;
+use crate::{link, master::Master};
+
+pub fn agent(master: &Master, node: &NodeName) -> Result<McpAgentServiceClient<Connection>, Status> {
+    master.read(|fleet| match fleet.nodes.contains_key(node) {
+        true => Ok(()),
+        false => {
+            let hint =
+                suggest(node.as_str(), fleet.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+            Err(Status::not_found(format!("{node} is not a node; {hint}")))
+        }
+    })?;
+    link::connection(master, node).map(McpAgentServiceClient::new).map_err(|status| relayed(node, status))
+}
+
+/// A node's failure must not look to the client like a failure of its own link.
+pub fn relayed(node: &NodeName, status: Status) -> Status {
+    match dial::describe(&status) {
+        why if !dial::is_link_failure(&status) => Status::new(status.code(), why),
+        why if why.starts_with(node.as_str()) => Status::failed_precondition(why),
+        why => Status::failed_precondition(format!("{node}: {why}")),
+    }
+}
+
+async fn edge_for(
+    master: &Master,
+    hostname: &Hostname,
+    named: Option<NodeName>,
+    is_setup: bool,
+) -> Result<NodeName, Status> {
+    let present = master.read(|fleet| {
+        if let Some(service) = fleet.owner_of(hostname, None) {
+            return Err(Status::already_exists(format!(
+                "{hostname} belongs to {service}; change its definition"
+            )));
+        }
+        let present = fleet.edge_serving(hostname).map(|(edge, _)| edge.clone());
+        if is_setup {
+            fleet.policy.check_public(hostname)?;
+            if let Some(present) =
+                present.as_ref().filter(|present| named.as_ref().is_some_and(|it| it != *present))
+            {
+                return Err(Status::already_exists(format!(
+                    "{hostname} is on {present}; remove it there first"
+                )));
+            }
+        }
+        Ok(present)
+    })?;
+    if let Some(edge) = named.or(present) {
+        return Ok(edge);
+    }
+    let resolved = public_dns::resolve(master, hostname).await.unwrap_or_default();
+    master.read(|fleet| fleet.choose_edge(&resolved, None))
+}
+
+/// Returns the node, and what was done in words.
+pub async fn change(master: &Master, request: ChangeRouteRequest) -> Result<(NodeName, String), Status> {
+    link::until_all_tried(master).await;
+    let change = request.change.ok_or_else(|| Status::invalid_argument("there is no change"))?;
+    let (hostname, verb) = match &change {
+        Change::AddProxyRoute(route) => (&route.hostname, "added a proxy route for"),
+        Change::RemoveProxyRoute(route) => (&route.hostname, "removed the proxy route for"),
+        Change::SetupEdgeRoute(route) => (&route.hostname, "set up an edge route for"),
+        Change::RemoveEdgeRoute(route) => (&route.hostname, "removed the edge route for"),
+    };
+    let hostname: Hostname = hostname.parse()?;
+    let node = match &change {
+        Change::AddProxyRoute(_) | Change::RemoveProxyRoute(_) => request.node.parse()?,
+        Change::SetupEdgeRoute(_) => {
+            edge_for(master, &hostname, NodeName::optional(&request.node)?, true).await?
+        }
+        Change::RemoveEdgeRoute(_) => {
+            edge_for(master, &hostname, NodeName::optional(&request.node)?, false).await?
+        }
+    };
+    let mut agent = agent(master, &node)?;
+    let call = async {
+        match change {
+            Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
+            Change::RemoveProxyRoute(route) => agent.remove_proxy_route(route).await.map(drop),
+            Change::SetupEdgeRoute(route) => agent.setup_edge_route(route).await.map(drop),
+            Change::RemoveEdgeRoute(route) => agent.remove_edge_route(route).await.map(drop),
+        }
+    };
+    let late = |_| Status::deadline_exceeded(format!("{node} is still at it; see `mcp edge list`"));
+    timeout(master.config.timeouts.edge_route.0, call)
+        .await
+        .map_err(late)?
+        .map_err(|status| relayed(&node, status))?;
+    // So that a listing made straight after this call shows the change.
+    super::publish::ask_for_report(master, &node).await;
+    let done = format!("{verb} {hostname} on {node}");
+    Ok((node, done))
+}

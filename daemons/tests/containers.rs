@@ -1,0 +1,194 @@
+//! Services on real podman, each step checked against podman itself.
+
+use std::{fs, net::TcpListener, process::Command};
+
+use mcp_testkit::{Fleet, IMAGE, Podman, free_port, run, until, until_eq};
+use serde_json::{Value, json};
+
+use crate::IDLE;
+
+fn run_of(podman: &Podman, service: &str, component: &str) -> (Value, Value) {
+    let container = podman.inspect(service, component);
+    assert_eq!(container["State"]["Running"], true, "{container}");
+    (container["Id"].clone(), container["State"]["StartedAt"].clone())
+}
+
+fn fetch(port: u16, path: &str) -> String {
+    run(Command::new("curl").args([
+        "-sS",
+        "--noproxy",
+        "*",
+        "-m",
+        "5",
+        &format!("http://127.0.0.1:{port}{path}"),
+    ]))
+    .stdout
+}
+
+#[test]
+#[ignore = "needs root, podman and curl"]
+fn every_way_back_up_keeps_the_ports_variables_and_volumes_of_the_deploy() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let port = free_port();
+    let script = "echo $WORD $PORT >> /data/starts; httpd -p 80 -h /data; ".to_owned() + IDLE;
+    let keys = format!(
+        "env = ['WORD=hi']\nvolumes = ['./state:/data']\nports = ['127.0.0.1:{port}:80']\nroutes = [{{ port = 8443 }}]"
+    );
+    fleet.deploy("web", &(fleet.component("app", &script) + &keys));
+    let line =
+        until(|| fetch(port, "/starts"), |text| text.starts_with("hi ") && text.len() == "hi 12345\n".len());
+    let id = || podman.containers("web").remove(0);
+
+    fleet.mcp(&["restart", "web"]).ok();
+    until_eq(|| fetch(port, "/starts"), line.repeat(2));
+
+    fleet.mcp(&["stop", "web"]).ok();
+    assert_eq!(podman.inspect("web", "app")["State"]["Running"], false);
+    fleet.mcp(&["start", "web"]).ok();
+    until_eq(|| fetch(port, "/starts"), line.repeat(3));
+
+    podman.run(&["kill", &id()]).ok();
+    until_eq(|| fetch(port, "/starts"), line.repeat(4));
+
+    let removed = id();
+    podman.run(&["rm", "--force", "--time=0", &removed]).ok();
+    until_eq(|| fetch(port, "/starts"), line.repeat(5));
+    assert_ne!(id(), removed);
+    until_eq(|| fleet.row("web", "app")["restarts"].clone(), 2);
+
+    fleet.mcp(&["undeploy", "web"]).ok();
+    assert_eq!(podman.containers("web"), [""; 0]);
+    assert_eq!(fs::read_to_string(fleet.dir().join("hub/data/web/state/starts")).unwrap(), line.repeat(5));
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn containers_outlive_master_and_agent_and_are_neither_recreated_nor_forgotten() {
+    let podman = Podman::start();
+    let mut fleet = Fleet::on(&podman);
+    fleet.deploy("app", &(fleet.component("web", IDLE) + &fleet.component("idle", IDLE)));
+    fleet.mcp(&["stop", "app/idle"]).ok();
+    let (before, listed) = (run_of(&podman, "app", "web"), fleet.mcp(&["ps", "--json"]).json());
+
+    for daemons in [&["master"][..], &["hub/agent"], &["master", "hub/agent"]] {
+        daemons.iter().for_each(|daemon| fleet.kill(daemon));
+        assert_eq!(run_of(&podman, "app", "web"), before);
+        fleet.up();
+        until_eq(|| fleet.mcp(&["ps", "--json"]).json(), listed.clone());
+        assert_eq!(run_of(&podman, "app", "web"), before);
+        assert_eq!(podman.inspect("app", "idle")["State"]["Running"], false);
+    }
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn a_deploy_that_cannot_work_says_why_and_leaves_nothing() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let good = fleet.component("first", IDLE) + "volumes = ['db:/db']\n";
+    let second = |keys: &str| format!("[[components]]\nname = 'second'\n{keys}");
+    for (bad, cause) in [
+        (second("image = '127.0.0.1:1/absent:v1'"), "cannot pull 127.0.0.1:1/absent:v1".to_owned()),
+        (
+            second(&format!("image = '{IMAGE}'\ncmd = ['nope']")),
+            "the command \"nope\" is not in the image".into(),
+        ),
+        (
+            fleet.component("second", "echo no config >&2; exit 7"),
+            "status 7 as soon as it started\n  | no config".into(),
+        ),
+        (
+            fleet.component("second", IDLE) + &format!("ports = ['127.0.0.1:{port}:80']"),
+            format!("{port} is already in use"),
+        ),
+        (fleet.component("second", IDLE) + "volumes = ['/etc:/host']", "allowed_mounts".into()),
+    ] {
+        fleet.define("app", &(good.clone() + &bad));
+        fleet.mcp(&["deploy", "app"]).fails_with(&cause);
+        assert_eq!(podman.containers("app"), [""; 0]);
+        assert_eq!(fleet.mcp(&["ps", "--json"]).json(), json!([]));
+        assert!(!fleet.dir().join("hub/data/app").exists());
+    }
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn a_redeploy_replaces_only_what_changed_and_a_failed_one_restores_it() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let definition =
+        |web: &str| fleet.component("web", web) + &fleet.component("db", IDLE) + "volumes = ['db:/db']";
+    fleet.deploy("app", &definition(IDLE));
+    let (web, db) = (run_of(&podman, "app", "web"), run_of(&podman, "app", "db"));
+    let name = podman.inspect("app", "web")["Name"].clone();
+
+    fleet.deploy("app", &definition(IDLE));
+    assert_eq!(run_of(&podman, "app", "web"), web);
+
+    fleet.define("app", &definition("exit 1"));
+    fleet.mcp(&["deploy", "app"]).fails_with("status 1");
+    assert_eq!((run_of(&podman, "app", "web").0, podman.containers("app").len()), (web.0.clone(), 2));
+
+    // The tag moves. That replaces the component with no volume, and not the database.
+    podman.import(IMAGE, "page of v2");
+    fleet.deploy("app", &definition(IDLE));
+    assert_ne!(run_of(&podman, "app", "web").0, web.0);
+    assert_eq!((&podman.inspect("app", "web")["Name"], podman.containers("app").len()), (&name, 2));
+    assert_eq!(run_of(&podman, "app", "db"), db);
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn a_name_that_is_taken_is_refused_and_its_holder_left_alone() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let on_hub = |component| format!("node = 'hub'\n{}", fleet.component(component, IDLE));
+    fleet.deploy("a-b", &on_hub("c"));
+    let holder = run_of(&podman, "a-b", "c");
+    fleet.define("a", &on_hub("b-c"));
+    fleet.mcp(&["deploy", "a"]).fails_with("is taken by a-b/c");
+    assert_eq!(run_of(&podman, "a-b", "c"), holder);
+
+    let foreign = podman.inspect("a-b", "c")["Name"].as_str().unwrap().replace("a-b-c", "x-y");
+    podman.run(&["create", "--name", &foreign, IMAGE, "true"]).ok();
+    fleet.define("x", &on_hub("y"));
+    fleet.mcp(&["deploy", "x"]).fails_with("a container that MCP does not manage");
+    podman.run(&["container", "exists", &foreign]).ok();
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn while_the_engine_is_silent_nothing_is_called_running() {
+    let mut podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    fleet.deploy("app", &fleet.component("web", IDLE));
+    let before = run_of(&podman, "app", "web");
+
+    podman.kill_service();
+    fleet.until_state("app", "web", "unknown");
+    until(|| fleet.mcp(&["node", "list"]).stderr, |warnings| warnings.contains("hub is degraded"));
+    podman.start_service();
+    fleet.until_state("app", "web", "running");
+    assert_eq!(run_of(&podman, "app", "web"), before);
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn the_local_fleet_starts_podman_itself_and_runs_its_examples_as_containers() {
+    let podman = Podman::start();
+    let mut fleet = Fleet::prepare();
+    fleet.set_env("CONTAINER_HOST", "");
+    podman.environment().into_iter().for_each(|(name, file)| fleet.set_env(name, file));
+    fleet.up_with(&[]);
+    assert_eq!(fleet.summary["runtime"], "engine");
+    run_of(&podman, "hello", "web");
+    until(|| fleet.mcp(&["logs", "primes"]).ok(), |log| log.contains("primes from 1000000"));
+
+    fleet.mcp(&["local", "down"]).ok();
+    assert_eq!(podman.run(&["ps", "--all", "--quiet"]).ok(), "");
+    fleet.up();
+    fleet.until_state("hello", "web", "running");
+}

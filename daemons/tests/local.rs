@@ -1,0 +1,78 @@
+//! The local fleet, and the commands that need none.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use mcp_testkit::{Fleet, is_alive, until};
+
+#[test]
+fn with_no_engine_the_examples_run_as_processes_and_their_state_survives_a_stop() {
+    let mut fleet = Fleet::prepare();
+    let up = fleet.mcp(&["local", "up"]);
+    assert!(up.stderr.contains("services run as host processes: $CONTAINER_HOST"), "{up:?}");
+    fleet.up();
+    assert_eq!(fleet.summary["runtime"], "process");
+    until(|| fleet.mcp(&["logs", "hello"]).ok(), |log| log.contains("GET /health 200"));
+    let nodes = fleet.mcp(&["node", "list", "--json"]).json();
+    let roles: Vec<_> =
+        nodes.as_array().unwrap().iter().map(|it| [&it["name"], &it["role"], &it["status"]]).collect();
+    assert_eq!(
+        roles,
+        [["edge", "edge", "healthy"], ["hub", "master", "healthy"], ["worker", "worker", "healthy"]]
+    );
+    for secret in
+        ["token", "hub/token", "hub/tls.key", "master/state/keys/root.key", "master/state/master.db"]
+    {
+        assert_eq!(
+            fs::metadata(fleet.dir().join(secret)).unwrap().permissions().mode() & 0o777,
+            0o600,
+            "{secret}"
+        );
+    }
+
+    let (master, agent) = (fleet.pid("master"), fleet.pid("hub/agent"));
+    fleet.kill("hub/agent");
+    fleet.up();
+    assert!(fleet.pid("master") == master && fleet.pid("hub/agent") != agent);
+
+    fleet.mcp(&["stop", "primes"]).ok();
+    fleet.mcp(&["local", "down"]).ok();
+    assert!(!is_alive(master) && !is_alive(fleet.pid("hub/agent")));
+    let processes = fs::read_dir("/proc").unwrap().flatten();
+    let in_fleet = processes
+        .filter(|it| fs::read_link(it.path().join("cwd")).is_ok_and(|cwd| cwd.starts_with(fleet.dir())));
+    assert_eq!(in_fleet.count(), 0);
+    fleet.mcp(&["ps"]).fails_with("run `mcp local up`");
+
+    fleet.up_with(&[]);
+    fleet.until_state("hello", "web", "running");
+    assert_eq!(fleet.row("primes", "search")["state"], "stopped");
+}
+
+#[test]
+fn a_fleet_that_cannot_start_says_why_and_leaves_nothing_running() {
+    let fleet = Fleet::of_processes();
+    fleet.mcp(&["local", "down"]).ok();
+    fleet.mcp(&["local", "up", "--runtime", "engine"]).fails_with("was made with --runtime process");
+    let _taken = std::net::TcpListener::bind(fleet.node("edge")["address"].as_str().unwrap()).unwrap();
+    fleet.mcp(&["local", "up"]).fails_with("cannot listen on");
+    fleet.mcp(&["ps"]).fails_with("there is no fleet");
+}
+
+#[test]
+fn check_reports_every_file_and_prints_the_defaults() {
+    let fleet = Fleet::prepare();
+    let (bad, good) = (fleet.home().join("bad.toml"), fleet.home().join("good.toml"));
+    fs::write(&bad, "name = 'bad'\nteir = 'core'\n").unwrap();
+    fs::write(&good, "\u{feff}name = 'good'\r\n[[components]]\r\nname = 'web'\r\nimage = 'nginx'\r\n")
+        .unwrap();
+    let (bad, good) = (bad.to_str().unwrap(), good.to_str().unwrap());
+
+    let checked = fleet.mcp(&["check", bad, good]).fails_with("did you mean \"tier\"?");
+    assert!(
+        checked.stderr.contains("bad.toml:2:1") && checked.stdout.ends_with("good.toml: ok\n"),
+        "{checked:?}"
+    );
+    let printed = &fleet.mcp(&["check", "--json", good]).json()[0];
+    assert_eq!([&printed["tier"], &printed["components"][0]["restart"]], ["worker", "unless-stopped"]);
+    assert_eq!(printed["active"], true);
+}
