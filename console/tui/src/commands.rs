@@ -123,7 +123,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition"),
                 action(Shell, "shell", "x", "open a shell in the component"),
-                action(Mark, "mark", "space", "mark rows, to act on several and merge their logs"),
+                action(Mark, "mark", "space", "mark rows, to act on them and merge their logs"),
             ],
         ),
         (

@@ -32,3 +32,33 @@ pub fn end_on_panic() {
         std::process::exit(101);
     }));
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env, process::Command};
+
+    use mcp_testkit::Terminal;
+
+    use crate::terminal::{Abilities, Screen};
+
+    /// It runs itself again, in a terminal, to do the panicking.
+    #[test]
+    fn a_panic_on_any_thread_gives_the_terminal_back() {
+        if env::var_os("PANIC_NOW").is_some() {
+            super::end_on_panic();
+            let mut screen = Screen::new(Abilities::detect(), true);
+            screen.take().unwrap();
+            let _ = std::thread::spawn(|| panic!("on purpose")).join();
+            unreachable!("the hook ends the program");
+        }
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
+            .args(["--nocapture", "a_panic_on_any_thread"])
+            .env("PANIC_NOW", "1")
+            .env("RUST_BACKTRACE", "0");
+        let mut terminal = Terminal::start(&command, 80, 24);
+        assert_eq!(terminal.until_exit(), 101);
+        terminal.until_line(&["on purpose"]);
+        assert!(terminal.is_cooked() && !terminal.screen().alternate_screen());
+    }
+}

@@ -87,10 +87,13 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
                 Some(input) => Event::Input(input),
                 None => break Ending::CutOff,
             },
-            returned = until_returned(&mut console.loan) => match returned {
-                Some(event) if console.take_terminal().is_ok() => event,
-                _ => break Ending::CutOff,
-            },
+            returned = until_returned(&mut console.loan) => {
+                keyboard.discard();
+                match returned {
+                    Some(event) if console.take_terminal().is_ok() => event,
+                    _ => break Ending::CutOff,
+                }
+            }
             _ = resized.recv() => {
                 console.screen.forget();
                 Event::Resize(terminal::size())
@@ -100,8 +103,12 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
             Some(event) = log_inbox.recv() => event,
             () = sleep_until(pace.next_frame()), if !is_lent => continue,
         };
-        pace.note(if matches!(event, Event::Log(..)) { Urgency::Stream } else { Urgency::Prompt });
+        let (is_log, is_fleet) = (matches!(event, Event::Log(..)), matches!(event, Event::Fleet(_)));
         console.handle(event);
+        // Fresh figures alone wait for the next second's frame.
+        if !is_fleet || console.model.is_outdated {
+            pace.note(if is_log { Urgency::Stream } else { Urgency::Prompt });
+        }
     };
     console.loan = None;
     terminal::release();

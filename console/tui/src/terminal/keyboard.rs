@@ -2,7 +2,10 @@
 
 use std::{io, os::fd::AsFd, time::Duration};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    termios::{QueueSelector, tcflush},
+};
 use tokio::{
     net::unix::pipe::Receiver,
     time::{Instant, sleep, timeout_at},
@@ -55,6 +58,12 @@ impl Keyboard {
                 return Some(self.decoder.decide());
             }
         }
+    }
+
+    /// What was typed for an editor or a shell must not reach the console as commands.
+    pub fn discard(&mut self) {
+        self.decoder = Decoder::default();
+        let _ = tcflush(&self.stdin, QueueSelector::IFlush);
     }
 
     async fn read(&mut self) -> Option<()> {

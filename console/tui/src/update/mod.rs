@@ -5,23 +5,17 @@ mod command_line;
 mod input;
 mod logs;
 mod navigate;
+mod news;
 mod prompt;
 
-use mcp_client::{
-    fleet::{self, Change},
-    format::span,
-};
+pub use news::MOST_EVENTS;
 
 use crate::{
     commands::Command,
     event::{Effect, Event},
-    model::{Health, Link, Model, Page, Pane, Sample, Topic},
+    model::{Health, Link, Model, Page, Pane, Topic},
     view::Layout,
 };
-
-/// Twenty minutes of heartbeats, and more than the widest graph.
-const MOST_SAMPLES: usize = 240;
-pub const MOST_EVENTS: usize = 1000;
 
 pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
     match event {
@@ -36,7 +30,7 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             model.size = size;
             logs::realign(model);
         }
-        Event::Fleet(change) => apply(model, change),
+        Event::Fleet(change) => news::apply(model, change),
         Event::LinkLost(why) => {
             let since = if let Link::Lost { since, .. } = model.link { since } else { model.now };
             model.link = Link::Lost { since, why };
@@ -44,10 +38,10 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
         Event::History(Ok(events)) => {
             model.events.clear();
             model.events_error = None;
-            record(model, events);
+            news::record(model, events);
         }
         Event::History(Err(why)) => model.events_error = Some(why),
-        Event::Happened(events) => record(model, events),
+        Event::Happened(events) => news::record(model, events),
         Event::Definitions(files) => {
             for (name, file) in files {
                 match file {
@@ -88,34 +82,6 @@ fn prepare_frame(model: &mut Model) -> Vec<Effect> {
         }
     }
     logs::keep_streams(model)
-}
-
-fn apply(model: &mut Model, change: Change) {
-    let nodes: Vec<_> = match &change {
-        Change::Snapshot(fleet) => fleet.nodes.values().collect(),
-        Change::Rows(rows) => rows.nodes.iter().collect(),
-    };
-    for node in nodes {
-        let known = model.fleet.nodes.get(&node.name).filter(|known| known.cpu_used().is_some());
-        let is_new_beat = known.is_none_or(|known| known.last_heartbeat != node.last_heartbeat);
-        if let (true, Some(cpu), Some(memory)) = (is_new_beat, node.cpu_used(), node.memory_used()) {
-            let samples = model.samples.entry(node.name.clone()).or_default();
-            samples.push_back(Sample { cpu, memory });
-            samples.drain(..samples.len().saturating_sub(MOST_SAMPLES));
-        }
-    }
-    if let Link::Lost { since, .. } = std::mem::replace(&mut model.link, Link::Live) {
-        model.notify(Health::Good, format!("the master answers again, after {}", span(since, model.now)));
-    }
-    model.fleet.apply(change);
-    model.samples.retain(|name, _| model.fleet.nodes.contains_key(name));
-    model.is_outdated = true;
-}
-
-fn record(model: &mut Model, events: Vec<fleet::Event>) {
-    model.events.extend(events);
-    model.events.drain(..model.events.len().saturating_sub(MOST_EVENTS));
-    model.is_outdated = true;
 }
 
 fn run(model: &mut Model, command: Command) -> Option<Effect> {

@@ -4,6 +4,7 @@ use mcp_proto::{names::Target, v1::OperationKind};
 use ratatui::layout::{Constraint, Rect};
 
 use super::{
+    Layout,
     canvas::{Canvas, cells, inside, padded},
     figures::counted,
     sheet::Sheet,
@@ -38,7 +39,8 @@ pub fn draw(canvas: &mut Canvas, model: &Model, dialog: &Dialog, body: Rect) {
             (format!("{service}.toml is invalid"), "edit it".into(), Role::Bad)
         }
     };
-    let height = cells(sheet.lines.len()).saturating_add(TRIM);
+    let height =
+        if Layout::is_compact(model) { body.height } else { cells(sheet.lines.len()).saturating_add(TRIM) };
     let area = body.centered(Constraint::Length(WIDTH), Constraint::Length(height));
     canvas.clear(area);
     canvas.frame(area, role, vec![theme.span(role, title)]);
@@ -70,15 +72,16 @@ fn describe(sheet: &mut Sheet, model: &Model, kind: OperationKind, targets: &[Ta
         return counted(targets.len(), "service");
     };
     let row = model.service_row(target);
-    let place = if row.placements().is_empty() { String::new() } else { format!(" on {}", row.nodes()) };
-    sheet.text(Role::Heading, &format!("{target}{place}"));
+    let place =
+        if row.placements().is_empty() { "is not deployed".into() } else { format!("on {}", row.nodes()) };
+    sheet.text(Role::Heading, &format!("{target} {place}"));
     if kind != OperationKind::Deploy {
         sheet.text(Role::Text, effect(kind));
         return target.to_string();
     }
     let file = format!("{}.toml", target.service);
     let source = match row.deployed {
-        None => format!("The master places it on a node, and starts it as {file} says."),
+        None => format!("It is placed on a node and started, as {file} says."),
         Some(service) if row.file.is_none() => {
             format!("There is no {file} here, so the stored revision {} is deployed again.", service.revision)
         }

@@ -12,7 +12,7 @@ use super::{
     table::draw_gutter,
 };
 use crate::{
-    model::{Health, Model, Pane, Row, severity_health},
+    model::{Health, Link, Model, Pane, Row, severity_health},
     theme::Role,
 };
 
@@ -22,9 +22,12 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     pane::draw_frame(canvas, model, Pane::Events, area, Vec::from_iter(about));
     let (list, rows) = (model.list(Pane::Events), rows_of(Pane::Events, area));
     if list.rows.is_empty() {
-        let unavailable = model.events_error.as_ref().map(|why| format!("No events: {why}"));
-        let text = unavailable.as_deref().unwrap_or("Nothing has happened yet.");
-        return pane::draw_empty(canvas, model, Pane::Events, area, text);
+        return match &model.events_error {
+            Some(why) if model.events.is_empty() && model.link == Link::Live => {
+                pane::draw_message(canvas, model, area, &format!("No events: {why}"))
+            }
+            _ => pane::draw_empty(canvas, model, Pane::Events, area, "Nothing has happened yet."),
+        };
     }
     pane::draw_position(canvas, model, Pane::Events, area, rows.height);
     for (place, index) in rows.rows().zip(list.in_view(rows.height.into())) {

@@ -10,7 +10,8 @@ pub fn graph(theme: &Theme, shares: &[f64], width: usize, height: usize) -> Vec<
     let shares = &shares[shares.len().saturating_sub(width)..];
     let row = |row: usize| {
         let level = |share: &f64| {
-            let eighths = ((share * (height * 8) as f64).ceil() as usize).max(1);
+            // Never quite full, so that it stands clear of the row above.
+            let eighths = ((share * (height * 8 - 1) as f64).ceil() as usize).max(1);
             LEVELS[eighths.saturating_sub(row * 8).min(8)]
         };
         let unobserved = if row == 0 { "▁" } else { " " }.repeat(width - shares.len());

@@ -42,7 +42,8 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
     let target = model.current_target();
     let row = target.as_ref().map(|target| model.service_row(target));
     let for_service = match row.map(|row| row.state()) {
-        None => vec![New],
+        None if model.page.is_none() && model.focus == Pane::Services => return vec![New, Filter, Palette],
+        None => Vec::new(),
         Some(State::Invalid) => vec![Edit, New],
         Some(State::NotDeployed) => vec![Operate(Deploy), Edit, New],
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
@@ -56,7 +57,9 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         (Some(Topic::Details(_)), _) => vec![Back, Copy],
         (None, Pane::Services) => {
             let more = vec![Details, Filter, Palette, Shell, Mark, Problems, Sort, Zoom];
-            [for_service, more].concat()
+            let is_folded =
+                row.is_some_and(|it| it.component_names().len() > 1 && !model.expanded.contains(it.name));
+            [for_service, Vec::from_iter(is_folded.then_some(Right)), more].concat()
         }
         (None, Pane::Nodes) => vec![Details, Filter, Sort, Problems, Copy, Zoom, Palette],
         (None, Pane::Routes) => vec![Details, CopyCurl, Why, Logs, Filter, Copy, Sort, Zoom, Palette],
@@ -83,9 +86,14 @@ fn hints(model: &Model, width: usize) -> Spans {
         let word = match command {
             Command::Filter if model.focus == Pane::Logs => "search",
             Command::NextPane => "pane",
+            Command::Right => "parts",
             _ => command.name(),
         };
-        let key = if key == "enter" { "↵".into() } else { key };
+        let key = match key.as_str() {
+            "enter" => "↵",
+            "right" => "→",
+            name => name,
+        };
         Some(vec![model.theme.span(Role::Accent, key), model.theme.span(Role::Muted, format!(" {word}  "))])
     };
     let always = match Layout::is_compact(model) {

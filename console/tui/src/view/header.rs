@@ -6,6 +6,7 @@ use mcp_proto::{names::or_empty, node::NodeStatus};
 use super::{
     Layout,
     canvas::{Canvas, Spans, padded, width_of},
+    sheet::Sheet,
 };
 use crate::{
     model::{Health, Link, Model},
@@ -13,7 +14,8 @@ use crate::{
 };
 
 /// Each level gives up more for a narrower screen.
-const BREVITIES: std::ops::RangeInclusive<u8> = 0..=5;
+const BREVITIES: std::ops::RangeInclusive<u8> = 0..=6;
+const MOST_BANNER_LINES: usize = 2;
 
 pub fn draw(canvas: &mut Canvas, model: &Model, layout: &Layout) {
     let fits =
@@ -24,10 +26,18 @@ pub fn draw(canvas: &mut Canvas, model: &Model, layout: &Layout) {
         .unwrap_or_else(|| (identity(model, *BREVITIES.end()), Vec::new()));
     canvas.line(layout.header, left);
     canvas.line_at_right(padded(layout.header), right);
+    canvas.lines(padded(layout.banner), banner(model));
+}
+
+/// Why the link is lost.
+pub fn banner(model: &Model) -> Vec<Spans> {
+    let mut sheet =
+        Sheet { theme: &model.theme, width: model.size.width.saturating_sub(2).into(), lines: Vec::new() };
     if let Link::Lost { why, .. } = &model.link {
-        canvas
-            .line(padded(layout.banner), vec![model.theme.span(Role::Bad, format!("✕ reconnecting: {why}"))]);
+        sheet.hanging(vec![model.theme.span(Role::Bad, "✕ ")], Role::Bad, &format!("{why}; trying again"));
     }
+    sheet.lines.truncate(MOST_BANNER_LINES);
+    sheet.lines
 }
 
 fn identity(model: &Model, brevity: u8) -> Spans {
@@ -45,7 +55,7 @@ fn identity(model: &Model, brevity: u8) -> Spans {
         Link::Lost { since, .. } => theme.span(Role::Bad, format!("link lost {}", span(*since, model.now))),
     };
     let parts = [
-        (brevity < 5).then(|| theme.span(Role::Heading, title)),
+        (brevity < 6).then(|| theme.span(Role::Heading, title)),
         caller.map(|caller| theme.span(Role::Text, caller)),
         model.is_readonly().then(|| theme.span(Role::Warning, if brevity < 3 { "read-only" } else { "ro" })),
         Some(link),

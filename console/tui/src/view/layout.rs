@@ -4,9 +4,9 @@ use ratatui::layout::{Position, Rect};
 
 use super::{
     canvas::{cells, inside},
-    page, report,
+    header, page, report,
 };
-use crate::model::{Link, Model, Pane};
+use crate::model::{Model, Pane};
 
 /// Below either, one pane shows at a time.
 const DASHBOARD_WIDTH: u16 = 72;
@@ -17,8 +17,9 @@ const WIDE: u16 = 132;
 const VERY_WIDE: u16 = 200;
 /// A table's frame and its headings.
 const TABLE_TRIM: usize = 3;
-/// A frame and one line.
-const LEAST_PANE: u16 = 3;
+/// What a report leaves to these two: two rows each.
+const LEAST_SERVICES: u16 = 5;
+const LEAST_LOGS: u16 = 4;
 
 #[derive(Default)]
 pub struct Layout {
@@ -60,7 +61,7 @@ impl Layout {
         let mut rest = Rect::from((Position::ORIGIN, model.size));
         let header = take_top(&mut rest, 1);
         let footer = take_bottom(&mut rest, 1);
-        let banner = take_top(&mut rest, matches!(model.link, Link::Lost { .. }).into());
+        let banner = take_top(&mut rest, cells(header::banner(model).len()));
         let page = page::area(model, rest);
         let mut layout = Self { header, banner, body: rest, page, footer, ..Self::default() };
         if Self::is_compact(model) || model.zoomed_from.is_some() {
@@ -85,27 +86,21 @@ impl Layout {
         // Sizes follow how many rows there are, not how many match, so that typing a filter moves nothing.
         let top_rows = model.fleet.nodes.len().max(model.tally.routes).max(3);
         let mut nodes = take_top(&mut rest, cells(top_rows + TABLE_TRIM).min(share(height, 28).max(6)));
-        let routes_width = share(nodes.width, 47);
+        let routes_width = share(nodes.width, if (WIDE..VERY_WIDE).contains(&width) { 43 } else { 47 });
         let routes = take_right(&mut nodes, routes_width);
 
+        let spare = rest.height.saturating_sub(LEAST_SERVICES + LEAST_LOGS).min(share(rest.height, 45));
+        let report_height = report::height(model, rest.width).min(spare);
         let opened: usize =
             model.expanded.iter().map(|it| model.whole_service(it).component_names().len()).sum();
-        let wanted = cells(model.tally.listed + opened + TABLE_TRIM).max(share(rest.height, 25)).max(6);
-        let most = share(rest.height, 60);
+        let wanted = cells(model.tally.listed + opened + TABLE_TRIM).max(share(rest.height, 20)).max(6);
+        let most = share(rest.height - report_height, 60).max(LEAST_SERVICES);
         let services = take_top(&mut rest, wanted.min(most));
         self.panes.extend([(Pane::Nodes, nodes), (Pane::Routes, routes), (Pane::Services, services)]);
-
-        let report_height = report::height(model, rest.width).min(rest.height.min(16));
-        let is_reading = matches!(model.focus, Pane::Logs | Pane::Events);
-        let report_height = match rest.height - report_height {
-            _ if is_reading => report_height.min(rest.height / 2),
-            ..LEAST_PANE => rest.height,
-            LEAST_PANE.. => report_height,
-        };
         self.report = take_top(&mut rest, report_height);
 
         if (WIDE..VERY_WIDE).contains(&width) {
-            self.arrange_side(take_right(&mut rest, routes_width.min(share(width, 40))));
+            self.arrange_side(take_right(&mut rest, routes_width));
         }
         let shows_events = width < WIDE && model.focus == Pane::Events;
         self.panes.push((if shows_events { Pane::Events } else { Pane::Logs }, rest));

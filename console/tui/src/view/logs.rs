@@ -19,7 +19,7 @@ use crate::{
 /// `03:12:07` and a space.
 const TIME_WIDTH: usize = 9;
 /// Told apart by colour as well as by name.
-const ORIGIN_ROLES: [Role; 4] = [Role::Accent, Role::Heading, Role::Busy, Role::Good];
+const ORIGIN_ROLES: [Role; 3] = [Role::Accent, Role::Heading, Role::Busy];
 
 /// How the pane's room is divided.
 #[derive(Clone, Copy)]

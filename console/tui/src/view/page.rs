@@ -35,8 +35,9 @@ pub fn area(model: &Model, body: Rect) -> Rect {
     let column =
         body.centered_horizontally(Constraint::Length(if is_two_columns { HELP_WIDTH } else { WIDTH }));
     let lines = compose(model, &page.topic, column).1.lines.len();
-    if Layout::is_compact(model) {
-        column
+    // A page as wide as the panes would pass for one of them.
+    if column.width + 4 > body.width {
+        body
     } else {
         column.centered_vertically(Constraint::Length(cells(lines + 2)))
     }

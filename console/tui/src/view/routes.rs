@@ -5,7 +5,7 @@ use mcp_proto::{names::or_empty, node::CertificateSource};
 use ratatui::layout::Rect;
 
 use super::{
-    canvas::{Canvas, Spans, width_of},
+    canvas::{Canvas, Spans},
     figures::{bar, or_dash},
     pane,
     table::{Column, Entry, Table},
@@ -31,24 +31,13 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     let bar_width = usize::from(area.width / 7).clamp(4, 16);
     let table = Table { pane: Pane::Routes, columns: &COLUMNS, note: Column::words("", 0, 0) };
     table.draw(canvas, model, area, |row| Some(entry(model, model.route(row)?, bar_width, area.width)));
-    if let Some(route) = model.route(selected) {
-        canvas.caption(area, trouble(model, route).unwrap_or_else(|| how_to_open(model, route, area.width)));
-    }
-}
-
-fn how_to_open(model: &Model, route: &Route, width: u16) -> Spans {
-    let mut spans = vec![model.theme.span(Role::Accent, route.url())];
+    let Some(route) = model.route(selected) else { return };
+    let url = || vec![model.theme.span(Role::Accent, route.url())];
+    canvas.caption(area, trouble(model, route).unwrap_or_else(url));
     if route.source == CertificateSource::BuiltIn {
-        let room = usize::from(width).saturating_sub(width_of(&spans) + 4);
-        let notes = [" · built-in CA, which browsers don't trust", " · built-in CA"];
-        spans.extend(
-            notes
-                .iter()
-                .find(|note| note.chars().count() <= room)
-                .map(|note| model.theme.span(Role::Muted, note)),
-        );
+        let caveat = if area.width < 64 { "" } else { ": browsers won't trust it" };
+        canvas.corner(area, vec![model.theme.span(Role::Muted, format!("{}{caveat}", issuer(route)))]);
     }
-    spans
 }
 
 fn trouble(model: &Model, route: &Route) -> Option<Spans> {
@@ -83,7 +72,7 @@ pub fn countdown(model: &Model, route: &Route, bar_width: usize) -> Spans {
 
 fn entry(model: &Model, route: &Route, bar_width: usize, width: u16) -> Entry {
     let theme = &model.theme;
-    let source = || if width < 72 { Vec::new() } else { vec![theme.span(Role::Muted, issuer(route))] };
+    let source = || if width < 90 { Vec::new() } else { vec![theme.span(Role::Muted, issuer(route))] };
     Entry {
         health: route_health(route, model.master_now()),
         is_marked: false,

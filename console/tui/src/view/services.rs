@@ -55,7 +55,13 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
         let Row::Service(target) = row else { return None };
         Some(entry(model, target))
     });
-    canvas.caption(area, cut_note);
+    // A comment is not worth repeating.
+    let is_news =
+        |row: ServiceRow| matches!(row.state(), State::Changing(_)) || !remarks(model, &row).is_empty();
+    if matches!(model.list(Pane::Services).selected(), Some(Row::Service(it)) if is_news(model.service_row(it)))
+    {
+        canvas.caption(area, cut_note);
+    }
 }
 
 fn name(model: &Model, row: &ServiceRow) -> Spans {

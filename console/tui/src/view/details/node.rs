@@ -22,7 +22,10 @@ const MOST_SERVICES: usize = 100;
 
 pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
     let (theme, health) = (sheet.theme, node_health(node));
-    let lead = vec![theme.span(health.role(), format!("{} {} ", health.glyph(), node.status))];
+    let lead = vec![
+        theme.span(health.role(), format!("{} {}", health.glyph(), node.status)),
+        theme.span(Role::Text, " · "),
+    ];
     let facts = [node.role.as_str(), &node.address, &node.arch, &node.version];
     sheet.hanging(
         lead,

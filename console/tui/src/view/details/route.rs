@@ -42,13 +42,11 @@ pub fn write(sheet: &mut Sheet, model: &Model, route: &Route) {
         sheet.field("expires", Role::Text, certificate.not_after.strftime("%F %T UTC").to_string());
         sheet.field("issued", Role::Text, certificate.not_before.strftime("%F %T UTC").to_string());
         sheet.field("serial", Role::Text, &certificate.serial);
-        let signers =
-            certificate.chain.iter().skip(1).chain([&certificate.issuer]).map(|it| format!("└ {it}"));
-        sheet.field(
-            "chain",
-            Role::Text,
-            Vec::from_iter(certificate.chain.first().cloned().into_iter().chain(signers)).join("\n"),
-        );
+        let mut chain: Vec<_> =
+            certificate.chain.iter().chain([&certificate.issuer]).map(String::as_str).collect();
+        // A root that is sent along is its own issuer.
+        chain.dedup();
+        sheet.field("chain", Role::Text, chain.join("\n└ "));
     }
 
     sheet.heading(&format!("From a shell ({} copies it)", model.settings.keymap.label(Command::CopyCurl)));

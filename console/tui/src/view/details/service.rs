@@ -40,7 +40,10 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
         }
         let health = route_health(route, model.master_now());
         let glyph = theme.span(health.role(), format!("{} ", health.glyph()));
-        let place = theme.span(Role::Muted, format!(" {} ", route.node));
+        let place = theme.span(
+            Role::Muted,
+            format!(" {} {} ·", if route.public { "public, on" } else { "on" }, route.node),
+        );
         let url = theme.span(if route.public { Role::Accent } else { Role::Text }, route.url());
         sheet.lines.push([vec![glyph, url, place], countdown(model, route, 0)].concat());
     }
