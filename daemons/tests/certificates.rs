@@ -111,6 +111,7 @@ fn a_certificate_from_pebble_is_renewed_while_requests_flow_and_none_fails() {
 #[ignore = "needs pebble and curl"]
 fn a_renewal_that_fails_is_seen_and_recovers_by_itself() {
     let mut fleet = Fleet::of_processes();
+    let alerts = crate::alerts::record_alerts(&mut fleet, "");
     let mut pebble = Pebble::for_fleet(&mut fleet, "[metacrypt]\nacme_directory", 12);
     pebble.names.point(SHOP, &[ip(&fleet, "edge")]);
     fleet.deploy("shop", &(web("shop") + &public(SHOP)));
@@ -120,7 +121,11 @@ fn a_renewal_that_fails_is_seen_and_recovers_by_itself() {
         || edge_route(&fleet, SHOP),
         |route| route["problem"].as_str().is_some_and(|it| it.contains("by ACME")),
     );
+    for kind in ["certificate-renewal", "certificate-expiry"] {
+        until(|| alerts(kind), |alerts| alerts.contains(&format!("firing {SHOP}")));
+    }
     pebble.start();
+    until(|| alerts("certificate-renewal"), |alerts| alerts.contains(&format!("resolved {SHOP}")));
     until(
         || edge_route(&fleet, SHOP),
         |route| route["problem"].is_null() && route["cert_serial"] != failing["cert_serial"],

@@ -50,6 +50,7 @@ impl Subject {
             spec,
             data_folder,
             name_servers: Vec::new(),
+            root_certificate: None,
         }
     }
 

@@ -2,11 +2,13 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
+mod alerts;
 mod certificates;
 mod containers;
 mod contract;
 mod crashes;
 mod deploys;
+mod exec;
 mod local;
 mod logs;
 mod manual_routes;

@@ -18,9 +18,6 @@ use crate::{
     runtime::Launch,
 };
 
-/// Where a container finds the fleet's root certificate.
-const ROOT_CERTIFICATE: &str = "/run/mcp/ca.pem";
-
 /// The host port of each backend, by `Route::backend_key`.
 pub type Ports = BTreeMap<String, u32>;
 
@@ -73,6 +70,7 @@ pub fn plan(
         name: host.owner.instance_name(service, &spec.name),
         fingerprint: fingerprint(spec, ports),
         data_folder: rules.data_folder(service),
+        root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
         // The machine's own come after the proxy, so that other names still resolve while it is down.
         name_servers: match host
             .resolver()
@@ -105,15 +103,7 @@ pub fn plan(
         inject("HOST".into(), BACKEND_IP.to_string());
     }
     launch.spec.ports.extend(published);
-    let root = Volume {
-        host: host.root_certificate(),
-        container: ROOT_CERTIFICATE.into(),
-        options: vec!["ro".into(), "z".into()],
-    };
-    let is_covered = spec.volumes.iter().any(|volume| volume.container.starts_with("/run/mcp"));
-    if spec.runtime == RuntimeKind::Container && root.host.exists() && !is_covered {
-        launch.spec.volumes.push(root);
-    }
+
     Ok(launch)
 }
 

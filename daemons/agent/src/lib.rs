@@ -1,6 +1,7 @@
 //! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
 mod config;
+mod exec;
 mod host;
 mod launch;
 mod local;
@@ -44,6 +45,8 @@ enum Command {
     Version,
     #[command(hide = true)]
     Supervise { folder: PathBuf },
+    #[command(hide = true)]
+    Attach { cmd: Vec<std::ffi::OsString> },
     #[command(hide = true, subcommand)]
     Local(local::Chore),
     #[command(hide = true)]
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
             Ok(())
         }
         Command::Supervise { folder } => runtime::process::supervise(&folder),
+        Command::Attach { cmd } => runtime::process::attach(&cmd),
         Command::Local(chore) => daemon::run(chore.run(&config)),
         Command::Example { program } => daemon::run(program.run()),
     })

@@ -44,7 +44,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     (
         "mcp.v1.McpAgentService",
         &[Operator, Admin, Master],
-        &["SetupEdgeRoute", "RemoveEdgeRoute", "AddProxyRoute", "RemoveProxyRoute"],
+        &["Exec", "SetupEdgeRoute", "RemoveEdgeRoute", "AddProxyRoute", "RemoveProxyRoute"],
     ),
     (
         "mcp.v1.McpAgentService",

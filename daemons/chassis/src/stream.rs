@@ -1,8 +1,9 @@
 //! Answering calls: streams that are fed by a task, and work that outlives its caller.
 
+use mcp_proto::v1::{ExecInput, ExecStart, exec_input::Input};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Status};
+use tonic::{Response, Status, Streaming};
 
 /// A slow reader holds up its own producer and nobody else.
 const QUEUE: usize = 4;
@@ -47,4 +48,12 @@ pub async fn detached<T: Send + 'static>(
 /// For a failure that is not the caller's.
 pub fn internal(error: anyhow::Error) -> Status {
     Status::internal(format!("{error:#}"))
+}
+
+/// The message that every exec stream begins with.
+pub async fn exec_start(inputs: &mut Streaming<ExecInput>) -> Result<ExecStart, Status> {
+    match inputs.message().await?.and_then(|first| first.input) {
+        Some(Input::Start(start)) => Ok(start),
+        _ => Err(Status::invalid_argument("the first message must be `start`")),
+    }
 }

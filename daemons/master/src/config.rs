@@ -42,6 +42,51 @@ pub struct MasterConfig {
     #[serde(default)]
     pub certificates: CertificatesSection,
     pub mcns: Option<McnsSection>,
+    #[serde(default)]
+    pub events: EventsSection,
+    #[serde(default)]
+    pub alerts: AlertsSection,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EventsSection {
+    /// How many are kept.
+    pub retain: u32,
+}
+
+impl Default for EventsSection {
+    fn default() -> Self {
+        Self { retain: 10_000 }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AlertsSection {
+    /// A program and its arguments.
+    pub command: Vec<String>,
+    pub webhook: Option<Url>,
+    pub cooldown: Period,
+    pub disk_percent: u8,
+    pub ping_url: Option<Url>,
+    pub ping_interval: Period,
+    /// For the two URLs. `None`: the system's roots.
+    pub ca_cert: Option<PathBuf>,
+}
+
+impl Default for AlertsSection {
+    fn default() -> Self {
+        Self {
+            command: Vec::new(),
+            webhook: None,
+            cooldown: Period::seconds(15 * 60),
+            disk_percent: 90,
+            ping_url: None,
+            ping_interval: Period::seconds(60),
+            ca_cert: None,
+        }
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -121,7 +166,12 @@ impl Config for MasterConfig {
         let required = [&mut self.server.tls_cert, &mut self.server.tls_key, &mut self.database.path];
         let mcns =
             self.mcns.iter_mut().flat_map(|mcns| [&mut mcns.token_path].into_iter().chain(&mut mcns.ca_cert));
-        required.into_iter().chain(&mut self.master.ca_cert).chain(mcns).collect()
+        required
+            .into_iter()
+            .chain(&mut self.master.ca_cert)
+            .chain(mcns)
+            .chain(&mut self.alerts.ca_cert)
+            .collect()
     }
 }
 

@@ -10,7 +10,7 @@ use mcp_proto::{
     node::NodeRole,
     publication::Publication,
     spec::ServiceSpec,
-    v1::Operation,
+    v1::{Event, Operation},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -58,4 +58,5 @@ pub enum Write {
     Revision { spec: Arc<ServiceSpec>, number: u64, author: String, created_at: Timestamp },
     Operation(Box<OperationRecord>),
     Publication(Publication),
+    Event(Timestamp, Event),
 }

@@ -13,11 +13,12 @@ use mcp_proto::{
     node::NodeStatus,
     publication::Publication,
     spec::RuntimeKind,
-    v1::{NodeResources, Step},
+    v1::{Alert, Event, NodeResources, Step},
 };
 
 use crate::{
     desired::{NodeRecord, OperationRecord, ServiceRecord, Write},
+    events,
     routing::rules::Policy,
 };
 
@@ -81,11 +82,14 @@ pub struct Touched {
     pub nodes: BTreeSet<NodeName>,
     pub services: BTreeSet<ServiceName>,
     pub routes: BTreeSet<NodeName>,
+    pub alerts: bool,
+    /// Not rows, but news for the timeline.
+    pub events: Vec<Event>,
 }
 
 impl Touched {
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.services.is_empty() && self.routes.is_empty()
+        self.nodes.is_empty() && self.services.is_empty() && self.routes.is_empty() && !self.alerts
     }
 }
 
@@ -100,6 +104,9 @@ pub struct Fleet {
     /// The highest generation among them.
     pub last_publication: u64,
     pub policy: Policy,
+    pub alerts: Vec<Alert>,
+    /// Rises when there is something new in the stored timeline.
+    pub events_written: u64,
     pub touched: Touched,
 }
 
@@ -126,6 +133,7 @@ impl Fleet {
                 self.services.insert(record.name.clone(), record);
             }
             Write::Revision { .. } => {}
+            Write::Event(..) => self.events_written += 1,
             Write::Publication(publication) => {
                 self.last_publication = self.last_publication.max(publication.generation);
                 let before = self.publications.insert(publication.service.clone(), publication.clone());
@@ -163,6 +171,20 @@ impl Fleet {
         self.operations.get(service).filter(|record| record.operation.is_running())
     }
 
+    /// Whether the node holds something other than the master last gave it.
+    pub fn has_drifted(&self, service: &ServiceName, node: &NodeState) -> bool {
+        let placement = self.placement(service, &node.record.name);
+        let is_flagged = node
+            .reports
+            .get(service)
+            .and_then(|report| report.info.as_ref())
+            .is_some_and(|info| info.drifted);
+        let is_ahead = placement.is_some_and(|placement| node.generation_of(service) > placement.generation);
+        (placement.is_some() || node.runs(service))
+            && (is_flagged || is_ahead)
+            && self.running_operation(service).is_none()
+    }
+
     pub fn record_step(&mut self, service: &ServiceName, step: Step) {
         if let Some(record) = self.operations.get_mut(service) {
             record.operation.record(step);
@@ -194,6 +216,7 @@ impl Fleet {
     /// False if that is no news.
     pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
         let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
+        self.touched.events.extend(events::of_link(name, &node.link, &link));
         node.link = link;
         self.touched.routes.insert(name.clone());
         self.touched.nodes.insert(name.clone());
@@ -204,7 +227,16 @@ impl Fleet {
     pub fn absorb(&mut self, name: &NodeName, update: NodeUpdate) {
         let Some(node) = self.nodes.get_mut(name) else { return };
         if update.snapshot {
-            self.touched.services.extend(std::mem::take(&mut node.reports).into_keys());
+            // The agent may have restarted, and with it its numbering. What it still has is compared with before.
+            let names: BTreeSet<_> = update
+                .services
+                .iter()
+                .filter_map(|report| Some(report.info.as_ref()?.name.as_str()))
+                .collect();
+            self.touched.services.extend(
+                node.reports.extract_if(.., |service, _| !names.contains(service.as_str())).map(|(it, _)| it),
+            );
+            node.reports.values_mut().for_each(|report| report.sequence = 0);
             self.touched.nodes.insert(name.clone());
             node.routing.sequence = 0;
         }
@@ -239,6 +271,11 @@ impl Fleet {
         }
         if known.map_or(0, running_components) != running_components(&report) {
             self.touched.nodes.insert(name.clone());
+        }
+        // What an operation does is told once, as that operation.
+        let is_expected = self.operations.get(&service).is_some_and(|record| record.operation.is_running());
+        if let Some(known) = known.filter(|_| !is_expected) {
+            self.touched.events.extend(events::of_report(&service, name, known, &report));
         }
         node.reports.insert(service.clone(), report);
         self.touched.services.insert(service);

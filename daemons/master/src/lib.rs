@@ -1,8 +1,10 @@
 //! `mcp-master`: stores what should run, places it, runs operations, and keeps one live view of the fleet.
 
+mod alerts;
 mod authority;
 mod config;
 mod desired;
+mod events;
 mod fleet;
 mod link;
 mod master;
@@ -64,8 +66,12 @@ pub fn main() -> ExitCode {
 async fn serve(config: &Path) -> anyhow::Result<()> {
     let config = MasterConfig::load(config)?;
     let port = Port::open(&config.server)?;
-    let master = Master::open(config).await?;
+    let (master, observed) = Master::open(config).await?;
     link::start_all(&master);
     operations::resume_all(&master);
-    rpc::serve(port, master).await
+    tokio::select! {
+        outcome = rpc::serve(port, master.clone()) => outcome,
+        never = events::keep(&master, observed) => match never {},
+        never = alerts::keep(&master) => match never {},
+    }
 }

@@ -18,7 +18,8 @@ use mcp_proto::{
     internal::{ApplyRequest, ApplyResult, WatchRequest, apply_event::Event, node_client::NodeClient},
     names::NodeName,
     store::FleetSettings,
-    v1::Step,
+    text::suggest,
+    v1::{Step, mcp_agent_service_client::McpAgentServiceClient},
 };
 use tokio::{
     sync::Notify,
@@ -87,6 +88,26 @@ pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status
             master.read(|fleet| Some(crate::placement::reachable(fleet.nodes.get(node)?).err()?.to_string()));
         Status::unavailable(format!("{node} {}", why.as_deref().unwrap_or("is unreachable")))
     })
+}
+
+/// For passing on a client's call.
+pub fn agent(master: &Master, node: &NodeName) -> Result<McpAgentServiceClient<Connection>, Status> {
+    if !master.read(|fleet| fleet.nodes.contains_key(node)) {
+        let hint = master.read(|fleet| {
+            suggest(node.as_str(), fleet.nodes.keys().map(NodeName::as_str), "see `mcp node list`")
+        });
+        return Err(Status::not_found(format!("{node} is not a node; {hint}")));
+    }
+    connection(master, node).map(McpAgentServiceClient::new).map_err(|status| relayed(node, status))
+}
+
+/// A node's failure must not look to the client like a failure of its own link.
+pub fn relayed(node: &NodeName, status: Status) -> Status {
+    match dial::describe(&status) {
+        why if !dial::is_link_failure(&status) => Status::new(status.code(), why),
+        why if why.starts_with(node.as_str()) => Status::failed_precondition(why),
+        why => Status::failed_precondition(format!("{node}: {why}")),
+    }
 }
 
 pub async fn until_up(master: &Master, node: &NodeName) {

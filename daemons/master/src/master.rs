@@ -5,10 +5,15 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use jiff::Timestamp;
 use mcp_chassis::{database::lock, stream::internal};
-use mcp_proto::{names::NodeName, tls, v1::FleetUpdate};
+use mcp_proto::{
+    names::NodeName,
+    tls,
+    v1::{Event, FleetUpdate},
+};
 use rustls::ClientConfig;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 use tonic::Status;
 
 use crate::{
@@ -30,11 +35,16 @@ pub struct Master {
     deciding: tokio::sync::Mutex<()>,
     deltas: broadcast::Sender<Arc<FleetUpdate>>,
     changed: watch::Sender<()>,
+    events: mpsc::Sender<(Timestamp, Event)>,
 }
 
 impl Master {
-    pub async fn open(config: MasterConfig) -> anyhow::Result<Arc<Self>> {
-        let store = Store::open(&config.database.path)?;
+    /// Also returns the events that it observes, for storing.
+    pub async fn open(
+        config: MasterConfig,
+    ) -> anyhow::Result<(Arc<Self>, mpsc::Receiver<(Timestamp, Event)>)> {
+        let (events, observed) = mpsc::channel(BACKLOG);
+        let store = Store::open(&config.database.path, config.events.retain)?;
         let authority = Authority::open(&config.keys_folder())?;
         let loaded = store.load().await?;
         let policy = Policy {
@@ -44,7 +54,8 @@ impl Master {
         };
         let mut fleet = Fleet { last_operation: loaded.last_operation, policy, ..Fleet::default() };
         loaded.state.into_iter().for_each(|write| fleet.apply(write));
-        Ok(Arc::new(Self {
+        let master = Self {
+            events,
             agent_tls: tls::control_client(Some(
                 config.master.ca_cert.as_ref().unwrap_or(&authority.root_path),
             ))?,
@@ -56,7 +67,8 @@ impl Master {
             deciding: tokio::sync::Mutex::default(),
             deltas: broadcast::channel(BACKLOG).0,
             changed: watch::Sender::new(()),
-        }))
+        };
+        Ok((Arc::new(master), observed))
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Fleet) -> T) -> T {
@@ -67,7 +79,10 @@ impl Master {
     pub fn observe<T>(&self, change: impl FnOnce(&mut Fleet) -> T) -> T {
         let mut fleet = lock(&self.fleet);
         let value = change(&mut fleet);
-        let touched = std::mem::take(&mut fleet.touched);
+        let mut touched = std::mem::take(&mut fleet.touched);
+        if !touched.events.drain(..).all(|event| self.events.try_send((Timestamp::now(), event)).is_ok()) {
+            tracing::warn!("events come faster than they can be stored; some were dropped");
+        }
         if self.deltas.receiver_count() > 0 && !touched.is_empty() {
             let _ = self.deltas.send(Arc::new(fleet.delta(&touched)));
         }

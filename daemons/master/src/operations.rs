@@ -17,6 +17,7 @@ use tracing::{error, info};
 
 use crate::{
     desired::{OperationRecord, Write},
+    events,
     fleet::Fleet,
     link,
     master::Master,
@@ -73,7 +74,14 @@ async fn drive(master: Arc<Master>, begun: OperationRecord) {
         publish::run_steps(&master, &begun.service).await;
     }
     let _ = link::forget_removed(&master, &begun.node).await;
-    persist(&master, |fleet| vec![Write::Operation(Box::new(fleet.finish(&begun, Timestamp::now())))]).await;
+    let finish = |fleet: &Fleet| {
+        let finished = fleet.finish(&begun, Timestamp::now());
+        vec![
+            Write::Event(Timestamp::now(), events::of_operation(&finished.operation)),
+            Write::Operation(Box::new(finished)),
+        ]
+    };
+    persist(&master, finish).await;
     link::resync_all(&master);
 
     let Operation { id, caller, node, .. } = &begun.operation;

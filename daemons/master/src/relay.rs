@@ -1,18 +1,22 @@
-//! Passing logs from a service's node to a client. A follower stays with the service when its agent
-//! restarts or it moves.
+//! Passing streams between a client and a service's node. A log's follower stays with the service when
+//! its agent restarts or it moves.
 
 use std::time::Duration;
 
-use mcp_chassis::stream::Feed;
+use mcp_chassis::stream::{Feed, Stream, exec_start, stream};
 use mcp_proto::{
     dial,
-    names::{NodeName, ServiceName},
-    v1::{LogBatch, LogsRequest, mcp_agent_service_client::McpAgentServiceClient},
+    names::{NodeName, ServiceName, Target},
+    v1::{
+        Event, ExecInput, ExecOutput, LogBatch, LogsRequest, exec_input::Input,
+        mcp_agent_service_client::McpAgentServiceClient,
+    },
 };
-use tokio::time::sleep;
-use tonic::Status;
+use tokio::{sync::mpsc, time::sleep};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
 
-use crate::{link, master::Master};
+use crate::{events, link, master::Master};
 
 struct Relay<'a> {
     master: &'a Master,
@@ -43,11 +47,14 @@ impl Relay<'_> {
     }
 }
 
+async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
+    link::until_all_tried(master).await;
+    master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service)))
+}
+
 pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) -> Result<(), Status> {
     let service: ServiceName = request.service.parse()?;
-    link::until_all_tried(master).await;
-    let mut node = master
-        .read(|fleet| fleet.node_of(&service).cloned().ok_or_else(|| fleet.unknown_service(&service)))?;
+    let mut node = node_of(master, &service).await?;
     let mut relay = Relay { master, feed, request, has_history: false, is_interrupted: false };
     loop {
         let here = node.clone();
@@ -81,4 +88,35 @@ pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) 
         relay.request.cursors.clear();
         (relay.request.tail, relay.is_interrupted) = (None, false);
     }
+}
+
+/// Joins the client to the service's node, and records who ran what. Arguments may be secrets, so only the
+/// program is named.
+pub async fn exec(
+    master: &Master,
+    caller: &str,
+    mut inputs: Streaming<ExecInput>,
+) -> Result<Stream<ExecOutput>, Status> {
+    let start = exec_start(&mut inputs).await?;
+    let target = Target::from_wire(&start.service, &start.component)?;
+    let node = node_of(master, &target.service).await?;
+    let done = format!("ran {} in {target}", start.cmd.first().map_or("a shell", String::as_str));
+
+    let (typed, to_node) = mpsc::channel(4);
+    tokio::spawn(async move {
+        let mut next = Some(ExecInput { input: Some(Input::Start(start)) });
+        while let Some(input) = next {
+            next = if typed.send(input).await.is_ok() { inputs.message().await.ok().flatten() } else { None };
+        }
+    });
+    let started = link::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
+    let mut outputs = started.map_err(|status| link::relayed(&node, status))?.into_inner();
+    let event = Event { service: target.service.to_string(), ..events::of_action(caller, &done, &node) };
+    master.observe(|fleet| fleet.touched.events.push(event));
+    Ok(stream(async move |feed| {
+        while let Some(output) = outputs.message().await.map_err(|status| link::relayed(&node, status))? {
+            feed.send(output).await?;
+        }
+        Ok(())
+    }))
 }

@@ -5,11 +5,18 @@ use std::{path::Path, sync::Arc};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_chassis::database::Database;
-use mcp_proto::{names::ServiceName, spec::ServiceSpec, store, v1};
+use mcp_proto::{
+    names::{ServiceName, or_empty},
+    spec::ServiceSpec,
+    store, v1,
+};
 use prost::Message;
 use rusqlite::{OptionalExtension, Params, Row, Transaction};
 
-use crate::desired::{NodeRecord, OperationRecord, ServiceRecord, Write};
+use crate::{
+    desired::{NodeRecord, OperationRecord, ServiceRecord, Write},
+    view,
+};
 
 /// Times are Unix milliseconds. Blobs are protobuf messages.
 const MIGRATIONS: &[&str] = &["
@@ -49,13 +56,22 @@ const MIGRATIONS: &[&str] = &["
         trial BLOB -- mcp.store.v1.Trial
     ) STRICT;
     CREATE INDEX running_operations ON operations (id) WHERE running;
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        time INTEGER NOT NULL,
+        service TEXT NOT NULL,
+        event BLOB NOT NULL -- mcp.v1.Event, less its id and time
+    ) STRICT;
     CREATE TABLE publications (
         service TEXT PRIMARY KEY,
         publication BLOB NOT NULL -- mcp.store.v1.Publication
     ) STRICT;
 "];
 
-pub struct Store(Database);
+pub struct Store {
+    database: Database,
+    events_kept: u32,
+}
 
 pub struct Loaded {
     /// As the writes that would rebuild it. Of the operations, only those that have not finished.
@@ -81,12 +97,12 @@ fn decoded<M: Message + Default>(row: &Row, column: usize) -> Result<Option<M>> 
 }
 
 impl Store {
-    pub fn open(path: &Path) -> Result<Self> {
-        Database::open(path, MIGRATIONS).map(Self)
+    pub fn open(path: &Path, events_kept: u32) -> Result<Self> {
+        Ok(Self { database: Database::open(path, MIGRATIONS)?, events_kept })
     }
 
     pub async fn load(&self) -> Result<Loaded> {
-        let load = self.0.transact(|db| {
+        let load = self.database.transact(|db| {
             let last: i64 =
                 db.query_row("SELECT coalesce(max(id), 0) FROM operations", [], |row| row.get(0))?;
             let state =
@@ -97,8 +113,40 @@ impl Store {
     }
 
     pub async fn commit(&self, writes: Vec<Write>) -> Result<()> {
-        let commit = self.0.transact(move |db| writes.iter().try_for_each(|write| save(db, write)));
+        let events_kept = self.events_kept;
+        let commit = self.database.transact(move |db| {
+            writes.iter().try_for_each(|write| save(db, write))?;
+            db.execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", [events_kept])?;
+            Ok(())
+        });
         commit.await.context("cannot write the master's database")
+    }
+
+    /// The id that the last `count` events come after.
+    pub async fn before_last_events(&self, service: Option<ServiceName>, count: u32) -> Result<u64> {
+        let query = "SELECT id FROM events WHERE ?1 IN ('', service) ORDER BY id DESC LIMIT 1 OFFSET ?2";
+        let find = move |db: &Transaction| {
+            Ok(db.query_row(query, (or_empty(service), count), |row| row.get(0)).optional()?)
+        };
+        Ok(self.database.transact(find).await?.map_or(0, i64::unsigned_abs))
+    }
+
+    /// One page, oldest first.
+    pub async fn events(
+        &self,
+        service: Option<ServiceName>,
+        after: u64,
+        most: u32,
+    ) -> Result<Vec<v1::Event>> {
+        let query =
+            "SELECT id, time, event FROM events WHERE id > ? AND ? IN ('', service) ORDER BY id LIMIT ?";
+        let read = |row: &Row| {
+            let (id, time) =
+                (row.get::<_, i64>(0)?.unsigned_abs(), Timestamp::from_millisecond(row.get(1)?)?);
+            Ok(v1::Event { id, time: view::time(time), ..decoded(row, 2)?.unwrap_or_default() })
+        };
+        let after = i64::try_from(after).unwrap_or(i64::MAX);
+        self.database.transact(move |db| rows(db, query, (after, or_empty(service), most), read)).await
     }
 
     pub async fn operation(&self, id: u64) -> Result<Option<v1::Operation>> {
@@ -108,7 +156,7 @@ impl Store {
                 db.query_row(query, [id.cast_signed()], |row| row.get(0)).optional()?;
             Ok(found.map(|blob| v1::Operation::decode(&blob[..])).transpose()?)
         };
-        self.0.transact(find).await
+        self.database.transact(find).await
     }
 }
 
@@ -205,6 +253,10 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
             db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;
         }
+        Write::Event(time, event) => {
+            let row = (time.as_millisecond(), &event.service, event.encode_to_vec());
+            db.execute("INSERT INTO events (time, service, event) VALUES (?, ?, ?)", row)?;
+        }
         Write::Operation(record) => {
             let OperationRecord { service, operation, trial, .. } = &**record;
             let trial = trial.as_ref().map(|trial| store::Trial::from(trial).encode_to_vec());
@@ -232,7 +284,7 @@ mod tests {
         let revision = Write::Revision { spec, number: 1, author, created_at: Timestamp::UNIX_EPOCH };
 
         let dir = tempfile::tempdir().unwrap();
-        let open = || Store::open(&dir.path().join("master.db")).unwrap();
+        let open = || Store::open(&dir.path().join("master.db"), 10).unwrap();
         open()
             .commit(vec![Write::Node(oak.clone()), Write::Service(service.clone()), revision])
             .await
@@ -241,6 +293,30 @@ mod tests {
         assert!(
             matches!(&loaded[..], [Write::Node(n), Write::Service(s)] if *n == oak && *s == service),
             "{loaded:?}"
+        );
+    }
+
+    #[tokio::test]
+    async fn only_the_newest_events_are_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(&dir.path().join("master.db"), 4).unwrap();
+        let event = |service: &str| {
+            Write::Event(Timestamp::UNIX_EPOCH, v1::Event { service: service.into(), ..Default::default() })
+        };
+        store.commit(["a", "a", "a", "b", "a", "b"].map(event).into()).await.unwrap();
+        let last = async |service: &str, count| {
+            let after = store.before_last_events(service.parse().ok(), count).await.unwrap();
+            store
+                .events(service.parse().ok(), after, 100)
+                .await
+                .unwrap()
+                .iter()
+                .map(|event| event.id)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(
+            [last("", 100).await, last("", 0).await, last("a", 1).await],
+            [&[3, 4, 5, 6][..], &[], &[5]]
         );
     }
 }

@@ -9,8 +9,8 @@ use mcp_proto::{
     publication::Publication,
     spec::{RouteMode, RuntimeKind},
     v1::{
-        ComponentInfo, ComponentState, EdgeRouteStatus, FleetUpdate, NodeInfo, NodeRoutes, PlacementView,
-        RouteView, ServiceStatus, ServiceView,
+        AlertList, ComponentInfo, ComponentState, EdgeRouteStatus, FleetUpdate, NodeInfo, NodeRoutes,
+        PlacementView, RouteView, ServiceStatus, ServiceView,
     },
 };
 
@@ -74,7 +74,6 @@ impl Fleet {
         }
         let info = node.reports.get(service).and_then(|report| report.info.as_ref());
         let reported = info.map(|info| info.components.clone()).filter(|components| !components.is_empty());
-        let is_ahead = placement.is_some_and(|it| node.generation_of(service) > it.generation);
         Some(PlacementView {
             node: node.record.name.to_string(),
             components: reported.or_else(|| placement.map(unheard_of)).unwrap_or_default(),
@@ -84,8 +83,7 @@ impl Fleet {
                 Link::Up | Link::Untried => String::new(),
             },
             removing,
-            drifted: info.is_some_and(|info| info.drifted)
-                || (is_ahead && self.running_operation(service).is_none()),
+            drifted: self.has_drifted(service, node),
         })
     }
 
@@ -180,6 +178,7 @@ impl Fleet {
             .filter_map(|name| self.nodes.get(name))
             .map(|node| self.node_routes(node))
             .collect();
+        update.alerts = touched.alerts.then(|| AlertList { alerts: self.alerts.clone() });
         for name in &touched.services {
             match self.service_view(name) {
                 Some(view) => update.services.push(view),

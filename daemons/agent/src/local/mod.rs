@@ -83,6 +83,7 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
         spec,
         data_folder: PathBuf::new(),
         name_servers: Vec::new(),
+        root_certificate: None,
     };
 
     let id = engine.create(&launch, &launch.name).await?;

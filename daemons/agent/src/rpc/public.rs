@@ -7,7 +7,7 @@ use std::{
 
 use mcp_chassis::{
     access,
-    stream::{Reply, Stream, detached, stream},
+    stream::{Reply, Stream, detached, exec_start, stream},
 };
 use mcp_proto::{
     assignment::{Change, select},
@@ -19,7 +19,7 @@ use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::Api;
-use crate::{logs, machine, node::Node};
+use crate::{exec, logs, machine, node::Node};
 
 const PULL_LIMIT: Duration = Duration::from_secs(300);
 
@@ -85,6 +85,7 @@ impl Api {
 #[tonic::async_trait]
 impl McpAgentService for Api {
     type LogsStream = Stream<v1::LogBatch>;
+    type ExecStream = Stream<v1::ExecOutput>;
 
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> Reply<v1::DeployResponse> {
         let spec = ServiceSpec::try_from(request.get_ref().service.clone().unwrap_or_default())?;
@@ -225,6 +226,15 @@ impl McpAgentService for Api {
         _: Request<v1::ListDnsRecordsRequest>,
     ) -> Reply<v1::ListDnsRecordsResponse> {
         Ok(Response::new(self.node.router.dns_records().await))
+    }
+
+    async fn exec(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
+        let caller = access::caller(&request)?.name;
+        let mut inputs = request.into_inner();
+        let start = exec_start(&mut inputs).await?;
+        info!(caller, service = ?start.service, component = ?start.component, "exec");
+        let session = exec::start(&self.node, start).await?;
+        Ok(Response::new(stream(|feed| exec::pump(session, inputs, feed))))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {

@@ -7,14 +7,15 @@ pub mod process;
 use std::{convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use futures_util::stream::BoxStream;
+use futures_util::{future::BoxFuture, stream::BoxStream};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use mcp_proto::{
     names::{ComponentName, NodeName, ServiceName},
     spec::{ComponentSpec, RuntimeKind},
-    v1::LogLine,
+    v1::{LogLine, TerminalSize, exec_output::Output},
 };
+use tokio::io::AsyncWrite;
 
 /// Each instance's log is kept within this size.
 const LOG_BYTES: u64 = 50 << 20;
@@ -46,6 +47,8 @@ pub struct Launch {
     pub data_folder: PathBuf,
     /// For a container. None: the engine's choice.
     pub name_servers: Vec<IpAddr>,
+    /// For a container: the fleet's, on the host.
+    pub root_certificate: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,6 +107,22 @@ pub enum Notice {
     Changed(ServiceName),
 }
 
+/// To be run inside an instance.
+pub struct Command {
+    pub cmd: Vec<String>,
+    pub terminal: Option<TerminalSize>,
+    /// `$TERM`.
+    pub term: Option<String>,
+}
+
+/// A running command. Dropping its output hangs up on it.
+pub struct Session {
+    pub input: Box<dyn AsyncWrite + Send + Unpin>,
+    /// Its exit code comes last.
+    pub output: BoxStream<'static, Result<Output>>,
+    pub resize: Box<dyn Fn(TerminalSize) -> BoxFuture<'static, ()> + Send + Sync>,
+}
+
 pub type LogStream = BoxStream<'static, Result<Vec<LogLine>>>;
 
 #[tonic::async_trait]
@@ -140,6 +159,8 @@ pub trait Runtime: Send + Sync {
 
     /// A Unix second no later than the start of the last `lines` lines.
     async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64>;
+
+    async fn exec(&self, id: &InstanceId, command: Command) -> Result<Session>;
 
     /// The networks in which its instances have addresses of their own.
     async fn networks(&self) -> Result<Vec<IpNet>>;

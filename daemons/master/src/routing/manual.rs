@@ -1,37 +1,14 @@
 //! Routes that an operator changes by hand, passed on to their node once the fleet's rules allow them.
 
 use mcp_proto::{
-    dial::{self, Connection},
     names::{Hostname, NodeName},
-    text::suggest,
-    v1::{ChangeRouteRequest, change_route_request::Change, mcp_agent_service_client::McpAgentServiceClient},
+    v1::{ChangeRouteRequest, change_route_request::Change},
 };
 use tokio::time::timeout;
 use tonic::Status;
 
 use super::public_dns;
 use crate::{link, master::Master};
-
-pub fn agent(master: &Master, node: &NodeName) -> Result<McpAgentServiceClient<Connection>, Status> {
-    master.read(|fleet| match fleet.nodes.contains_key(node) {
-        true => Ok(()),
-        false => {
-            let hint =
-                suggest(node.as_str(), fleet.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
-            Err(Status::not_found(format!("{node} is not a node; {hint}")))
-        }
-    })?;
-    link::connection(master, node).map(McpAgentServiceClient::new).map_err(|status| relayed(node, status))
-}
-
-/// A node's failure must not look to the client like a failure of its own link.
-pub fn relayed(node: &NodeName, status: Status) -> Status {
-    match dial::describe(&status) {
-        why if !dial::is_link_failure(&status) => Status::new(status.code(), why),
-        why if why.starts_with(node.as_str()) => Status::failed_precondition(why),
-        why => Status::failed_precondition(format!("{node}: {why}")),
-    }
-}
 
 async fn edge_for(
     master: &Master,
@@ -85,7 +62,7 @@ pub async fn change(master: &Master, request: ChangeRouteRequest) -> Result<(Nod
             edge_for(master, &hostname, NodeName::optional(&request.node)?, false).await?
         }
     };
-    let mut agent = agent(master, &node)?;
+    let mut agent = link::agent(master, &node)?;
     let call = async {
         match change {
             Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
@@ -98,7 +75,7 @@ pub async fn change(master: &Master, request: ChangeRouteRequest) -> Result<(Nod
     timeout(master.config.timeouts.edge_route.0, call)
         .await
         .map_err(late)?
-        .map_err(|status| relayed(&node, status))?;
+        .map_err(|status| link::relayed(&node, status))?;
     // So that a listing made straight after this call shows the change.
     super::publish::ask_for_report(master, &node).await;
     let done = format!("{verb} {hostname} on {node}");

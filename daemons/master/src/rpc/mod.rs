@@ -22,6 +22,8 @@ use mcp_proto::{
 use tonic::{Code, Request, Response, Status, service::Routes};
 
 use crate::{
+    desired::Write,
+    events,
     fleet::Fleet,
     link,
     master::Master,
@@ -75,12 +77,14 @@ impl McpMasterService for Api {
     type EventsStream = Stream<v1::EventBatch>;
     type ExecStream = Stream<v1::ExecOutput>;
 
-    async fn events(&self, _: Request<v1::EventsRequest>) -> Reply<Self::EventsStream> {
-        Err(Status::unimplemented("this master keeps no events"))
+    async fn events(&self, request: Request<v1::EventsRequest>) -> Reply<Self::EventsStream> {
+        let master = self.master.clone();
+        Ok(Response::new(stream(async move |feed| events::serve(&master, request.into_inner(), &feed).await)))
     }
 
-    async fn exec(&self, _: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
-        Err(Status::unimplemented("this master cannot run commands"))
+    async fn exec(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
+        let caller = access::caller(&request)?.name;
+        relay::exec(&self.master, &caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
@@ -91,7 +95,8 @@ impl McpMasterService for Api {
         let (master, caller) = (self.master.clone(), access::caller(&request)?.name);
         detached(async move {
             let (node, done) = manual::change(&master, request.into_inner()).await?;
-            tracing::info!(caller, "{done}");
+            let event = Write::Event(jiff::Timestamp::now(), events::of_action(&caller, &done, &node));
+            master.commit(|_| Ok(((), vec![event]))).await?;
             Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
         })
         .await
@@ -103,10 +108,8 @@ impl McpMasterService for Api {
     ) -> Reply<v1::ListProxyRoutesResponse> {
         let node = request.get_ref().node.parse()?;
         link::until_all_tried(&self.master).await;
-        let listed = manual::agent(&self.master, &node)?.list_proxy_routes(request.into_inner()).await;
-        listed
-            .map(|listed| Response::new(listed.into_inner()))
-            .map_err(|status| manual::relayed(&node, status))
+        let listed = link::agent(&self.master, &node)?.list_proxy_routes(request.into_inner()).await;
+        listed.map(|listed| Response::new(listed.into_inner())).map_err(|status| link::relayed(&node, status))
     }
 
     async fn list_dns_records(

@@ -14,7 +14,7 @@ use mcp_proto::{
     },
     names::{Hostname, NodeName},
     text::printable,
-    v1::{HeartbeatRequest, NodeResources, RegisterRequest},
+    v1::{HeartbeatRequest, NodeResources, RegisterRequest, Severity},
 };
 use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose};
 use tonic::{Request, Response, Status};
@@ -23,6 +23,7 @@ use tracing::info;
 use super::Api;
 use crate::{
     desired::{NodeRecord, Write},
+    events,
     fleet::Fleet,
     master::Master,
 };
@@ -72,7 +73,10 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
         ))),
         _ => {
             info!(node = %name, role = %record.role, address = %record.address, "registered");
-            Ok((name, vec![Write::Node(record)]))
+            let joined =
+                events::of_node(&name, Severity::Info, &format!("joined, with the role {}", record.role));
+            let news = (!fleet.nodes.contains_key(&name)).then(|| Write::Event(Timestamp::now(), joined));
+            Ok((name, news.into_iter().chain([Write::Node(record)]).collect()))
         }
     };
     detached(async move { master.commit(admit).await }).await

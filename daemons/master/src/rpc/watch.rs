@@ -4,7 +4,7 @@ use std::{mem::take, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
-use mcp_proto::v1::{FleetUpdate, SnapshotStart};
+use mcp_proto::v1::{AlertList, FleetUpdate, SnapshotStart};
 use prost::Message;
 use tonic::Status;
 
@@ -27,6 +27,7 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             snapshot_end: true,
             nodes: fleet.node_infos(),
             services: fleet.service_views(),
+            alerts: Some(AlertList { alerts: fleet.alerts.clone() }),
             routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
             ..FleetUpdate::default()
         });

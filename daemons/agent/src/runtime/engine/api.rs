@@ -14,9 +14,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use http::{Method, Request, StatusCode, header};
+use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use hyper::{body::Incoming, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::{io::AsyncRead, time::timeout};
@@ -111,13 +111,24 @@ impl Call<'_> {
     }
 
     async fn send(self) -> Result<Incoming> {
+        self.exchange(&[]).await.map(Response::into_body)
+    }
+
+    /// Takes over the connection, for a command's input and output.
+    pub async fn hijack(self) -> Result<TokioIo<Upgraded>> {
+        let response = self.exchange(&[(header::CONNECTION, "Upgrade"), (header::UPGRADE, "tcp")]).await?;
+        Ok(TokioIo::new(hyper::upgrade::on(response).await?))
+    }
+
+    async fn exchange(self, headers: &[(header::HeaderName, &str)]) -> Result<Response<Incoming>> {
         let socket = self.api.socket()?;
         let unreachable = || format!("cannot reach the container engine at {}", socket.display());
         let stream = mcp_chassis::sockets::connect_unix(socket).await.with_context(unreachable)?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
+        tokio::spawn(connection.with_upgrades());
 
         let request = Request::builder().method(self.method).uri(self.uri).header(header::HOST, "engine");
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(name, *value));
         let request = match self.body {
             Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(Full::new(body)),
             None => request.body(Full::default()),
@@ -125,8 +136,9 @@ impl Call<'_> {
         let answer = timeout(self.patience, sender.send_request(request?)).await;
         let response = answer.context("the container engine does not answer")?.with_context(unreachable)?;
         let status = response.status();
-        if status.is_success() || status == StatusCode::NOT_MODIFIED {
-            return Ok(response.into_body());
+        if status.is_success() || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::SWITCHING_PROTOCOLS)
+        {
+            return Ok(response);
         }
 
         #[derive(Deserialize)]

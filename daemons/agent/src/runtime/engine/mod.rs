@@ -1,10 +1,11 @@
 //! Containers, through the Docker-compatible API that podman and Docker both serve.
 
 mod api;
+mod exec;
 mod frames;
 mod model;
 
-use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub(crate) use api::usual_sockets;
@@ -25,14 +26,14 @@ const TELLING_EVENTS: [&str; 8] = ["start", "die", "died", "remove", "destroy", 
 const PULL_PATIENCE: Duration = Duration::from_secs(3600);
 
 pub struct Engine {
-    api: Api,
+    api: Arc<Api>,
     owner: Owner,
 }
 
 impl Engine {
     /// With no socket, it looks in the usual places.
     pub fn new(socket: Option<PathBuf>, owner: Owner) -> Self {
-        Self { api: Api::new(socket), owner }
+        Self { api: Arc::new(Api::new(socket)), owner }
     }
 
     fn on(&self, method: Method, id: &InstanceId, action: &str, query: &[(&str, &str)]) -> Call<'_> {
@@ -231,6 +232,10 @@ impl Runtime for Engine {
         let tail = (u64::from(lines) + 1).to_string();
         let first = self.read_logs(id, &[("tail", &tail)]).await?.try_next().await?.unwrap_or_default();
         Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
+    }
+
+    async fn exec(&self, id: &InstanceId, command: super::Command) -> Result<super::Session> {
+        exec::start(&self.api, id, command).await
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {

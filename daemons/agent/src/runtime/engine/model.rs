@@ -133,6 +133,12 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
         bindings.entry(format!("{}/{}", port.container, port.protocol)).or_default().push(binding);
     }
     let exposed: BTreeMap<_, _> = bindings.keys().map(|port| (port, json!({}))).collect();
+    let is_covered = spec.volumes.iter().any(|volume| volume.container.starts_with("/run/mcp"));
+    let root = launch
+        .root_certificate
+        .iter()
+        .filter(|_| !is_covered)
+        .map(|file| format!("{}:/run/mcp/ca.pem:ro,z", file.display()));
     json!({
         "Image": or_empty(spec.image.as_ref()),
         "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
@@ -142,7 +148,7 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
         "ExposedPorts": exposed,
         "StopTimeout": spec.stop_timeout.0.as_secs(),
         "HostConfig": {
-            "Binds": spec.volumes.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "Binds": spec.volumes.iter().map(ToString::to_string).chain(root).collect::<Vec<_>>(),
             "PortBindings": bindings,
             "Dns": launch.name_servers,
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),

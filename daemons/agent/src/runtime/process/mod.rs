@@ -1,6 +1,7 @@
 //! Host processes. Each runs under a small supervisor of its own, so that it outlives the agent and
 //! still has a log and an exit status.
 
+mod exec;
 mod folder;
 mod log;
 mod supervisor;
@@ -16,6 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+pub(crate) use exec::attach;
 use folder::{Folder, Recipe, Run};
 use mcp_proto::{
     files,
@@ -255,6 +257,14 @@ impl Runtime for Processes {
     async fn tail_start(&self, _id: &InstanceId, _lines: u32) -> Result<i64> {
         // The log is a local file of bounded size, so reading all of it is cheap enough.
         Ok(0)
+    }
+
+    async fn exec(&self, id: &InstanceId, command: super::Command) -> Result<super::Session> {
+        exec::start(
+            &self.supervisor,
+            &self.folder(id).recipe()?.context("the process's folder is gone")?,
+            command,
+        )
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {
