@@ -1,1 +1,16 @@
-fn main() {}
+//! `mcp-console` and `mcp`, each in a real pseudo-terminal, against real daemons.
+
+#![expect(clippy::unwrap_used, reason = "a failure here fails a test")]
+
+mod containers;
+mod definitions;
+mod driver;
+mod endings;
+mod link;
+mod local;
+mod logs;
+mod operations;
+mod routes;
+mod shell;
+mod ssh;
+mod terminals;

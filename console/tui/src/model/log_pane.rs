@@ -1,11 +1,10 @@
 //! The log pane's streams, lines and place. While it is paused its lines hold still, and new ones wait
 //! in a scrollback of their own.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeBounds, sync::Arc};
 
 use jiff::Timestamp;
 use mcp_proto::names::Target;
-use unicode_width::UnicodeWidthStr;
 
 use super::scrollback::{LogLine, Pattern, Scrollback};
 use crate::event::StreamId;
@@ -57,7 +56,8 @@ pub struct LogPane {
     pub hides_times: bool,
     /// Columns scrolled off to the left.
     pub shift: usize,
-    pub widest_origin: usize,
+    /// In the order of their first lines.
+    pub origins: Vec<Arc<str>>,
 }
 
 /// How many rows a line takes.
@@ -67,13 +67,13 @@ impl LogPane {
     pub fn switch_to(&mut self, targets: Vec<Target>) {
         let waiting = |target| (target, Stream { state: StreamState::Waiting, last_time: None });
         self.streams = targets.into_iter().map(waiting).collect();
-        (self.scrollback, self.pause, self.shift, self.widest_origin) = Default::default();
+        (self.scrollback, self.pause, self.shift, self.origins) = Default::default();
     }
 
     pub fn push(&mut self, mut line: LogLine) {
         line.is_match = self.pattern.is_in(&line);
-        if line.origin.len() > self.widest_origin {
-            self.widest_origin = self.widest_origin.max(line.origin.width());
+        if !line.is_marker && !self.origins.contains(&line.origin) {
+            self.origins.push(line.origin.clone());
         }
         self.pause.as_mut().map_or(&mut self.scrollback, |pause| &mut pause.arrived).push(line);
     }
@@ -101,7 +101,7 @@ impl LogPane {
     /// Oldest first, with their positions.
     fn shown(
         &self,
-        positions: impl std::ops::RangeBounds<usize>,
+        positions: impl RangeBounds<usize>,
     ) -> impl DoubleEndedIterator<Item = (usize, &LogLine)> {
         let all = self.scrollback.lines.iter().enumerate();
         all.filter(move |(position, line)| positions.contains(position) && self.is_shown(line))

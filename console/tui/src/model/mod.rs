@@ -98,6 +98,7 @@ pub struct Sample {
 pub struct Tally {
     /// Deployed or defined.
     pub listed: usize,
+    pub troubled: usize,
     pub meant_to_run: usize,
     pub running: usize,
     pub routes: usize,

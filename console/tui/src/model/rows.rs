@@ -56,6 +56,8 @@ impl Model {
 
     fn count(&self) -> Tally {
         let mut tally = Tally { listed: self.service_names().count(), ..Tally::default() };
+        tally.troubled =
+            self.service_names().filter(|name| self.whole_service(name).health().is_problem()).count();
         for name in self.fleet.services.keys() {
             match self.whole_service(name).observed_state() {
                 State::Running | State::Partial => {

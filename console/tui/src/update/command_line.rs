@@ -62,7 +62,7 @@ pub fn suggest(model: &Model, typed: &str) -> Vec<Suggestion> {
     let (mut matcher, mut buffer) = (Matcher::new(Config::DEFAULT), Vec::new());
     let scored = candidates(model, typed).into_iter().filter_map(|suggestion| {
         let score = pattern.score(Utf32Str::new(&suggestion.text, &mut buffer), &mut matcher)?;
-        let length = if typed.is_empty() { 0 } else { suggestion.text.len() };
+        let length = if typed.is_empty() || typed.ends_with(' ') { 0 } else { suggestion.text.len() };
         Some(((suggestion.text != typed.trim(), Reverse(score), length), suggestion))
     });
     let mut scored: Vec<_> = scored.collect();

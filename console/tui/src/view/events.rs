@@ -68,5 +68,6 @@ fn entry(model: &Model, row: &Row) -> Option<(Health, Spans, Spans)> {
     let event = model.event(row)?;
     let health = severity_health(event.severity);
     let lead = vec![theme.span(Role::Muted, format!("   {} ", when(model, event.time)))];
-    Some((health, lead, vec![theme.span(health.text_role(), sentence(event))]))
+    // It is past, so only its sign is coloured, and the alerts stand out.
+    Some((health, lead, vec![theme.span(Role::Text, sentence(event))]))
 }

@@ -86,13 +86,8 @@ fn hints(model: &Model, width: usize) -> Spans {
         let word = match command {
             Command::Filter if model.focus == Pane::Logs => "search",
             Command::NextPane => "pane",
-            Command::Right => "parts",
+            Command::Right => "unfold",
             _ => command.name(),
-        };
-        let key = match key.as_str() {
-            "enter" => "↵",
-            "right" => "→",
-            name => name,
         };
         Some(vec![model.theme.span(Role::Accent, key), model.theme.span(Role::Muted, format!(" {word}  "))])
     };

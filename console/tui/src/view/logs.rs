@@ -40,7 +40,8 @@ impl LogShape {
         let (logs, width) = (&model.logs, usize::from(area.width.saturating_sub(2)));
         // On a phone every column counts, so the key shows the times instead of hiding them.
         let time_width = if logs.hides_times == (width < 50) { TIME_WIDTH } else { 0 };
-        let origin_width = logs.widest_origin.max(3).min(width / 4) + 1;
+        let origin_width =
+            logs.origins.iter().map(|origin| origin.len()).fold(3, usize::max).min(width / 3) + 1;
         let text_width = width.saturating_sub(time_width + origin_width).max(1);
         Self { rows: area.height.into(), time_width, origin_width, text_width, wraps: logs.wraps }
     }
@@ -96,10 +97,10 @@ fn lead(model: &Model, shape: LogShape, line: &LogLine, is_found: bool) -> Spans
     if shape.time_width > 0 {
         spans.push(theme.span(Role::Muted, model.local_time(line.time, "%T ")));
     }
-    let hash = line.origin.bytes().map(usize::from).sum::<usize>();
+    let turn = model.logs.origins.iter().position(|origin| *origin == line.origin).unwrap_or(0);
     let origin = match line.is_marker {
         true => theme.span(Role::Busy, "─".repeat(shape.origin_width - 1)),
-        false => theme.span(ORIGIN_ROLES[hash % ORIGIN_ROLES.len()], &line.origin),
+        false => theme.span(ORIGIN_ROLES[turn % ORIGIN_ROLES.len()], &line.origin),
     };
     let origin = fit(vec![origin], shape.origin_width - 1);
     let padding = Span::raw(" ".repeat(shape.origin_width.saturating_sub(width_of(&origin))));

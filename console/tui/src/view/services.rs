@@ -9,7 +9,7 @@ use ratatui::layout::Rect;
 
 use super::{
     canvas::{Canvas, Spans},
-    figures::or_dash,
+    figures::{counted, or_dash},
     pane,
     table::{Column, Entry, Table},
 };
@@ -37,10 +37,12 @@ fn columns(width: u16) -> [Column; 9] {
 }
 
 pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
-    let marked = model.marks.len();
-    let about =
-        Vec::from_iter((marked > 0).then(|| model.theme.span(Role::Accent, format!(" · {marked} marked"))));
-    pane::draw_frame(canvas, model, Pane::Services, area, about);
+    let (theme, troubled, marked) = (&model.theme, model.tally.troubled, model.marks.len());
+    let about = [
+        (troubled > 0).then(|| theme.span(Role::Warning, format!(" · {}", counted(troubled, "problem")))),
+        (marked > 0).then(|| theme.span(Role::Accent, format!(" · {marked} marked"))),
+    ];
+    pane::draw_frame(canvas, model, Pane::Services, area, about.into_iter().flatten().collect());
     if model.list(Pane::Services).rows.is_empty() {
         let (key, folder) = (model.settings.keymap.label(Command::New), model.settings.config.services_dir());
         let advice = format!(

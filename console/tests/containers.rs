@@ -1,0 +1,67 @@
+//! The console against real podman, which has the last word on what happened.
+
+use mcp_testkit::{Fleet, Podman, until, until_eq};
+
+use crate::driver::{Operator, open};
+
+const GREETER: &str = "echo run $(cat /proc/sys/kernel/random/uuid) begins; exec sleep 600";
+
+#[test]
+#[ignore = "needs podman and root"]
+fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let state = || podman.inspect("wiki", "web")["State"].clone();
+    let mut console = open(&fleet);
+    fleet.define("wiki", &fleet.component("web", GREETER));
+    console.until_line(&["wiki", "not deployed"]);
+    assert!(podman.containers("wiki").is_empty());
+
+    console.confirm("d", "Deploy wiki?");
+    console.until_line(&["wiki", "running", "1/1", "v1"]);
+    let first = state();
+    assert_eq!(first["Running"], true);
+    let logged =
+        until(|| podman.run(&["logs", &podman.containers("wiki")[0]]).ok(), |log| log.ends_with('\n'));
+    console.until_line(&["web", logged.trim()]);
+
+    console.confirm("r", "Restart wiki?");
+    until(state, |now| now["Running"] == true && now["StartedAt"] != first["StartedAt"]);
+    console.until(|screen| screen.matches(" begins").count() == 2);
+    console.until_line(&["wiki", "running", "1/1"]);
+
+    console.confirm("s", "Stop wiki?");
+    console.until_line(&["wiki", "stopped", "0/1"]);
+    assert_ne!(state()["Running"], true);
+
+    console.confirm("S", "Start wiki?");
+    console.until_line(&["wiki", "running", "1/1"]);
+    assert_eq!(state()["Running"], true);
+
+    console.confirm("U", "Undeploy wiki?");
+    console.until_line(&["wiki", "not deployed"]);
+    until_eq(|| podman.containers("wiki").len(), 0);
+}
+
+#[test]
+#[ignore = "needs podman and root"]
+fn a_container_killed_or_removed_behind_the_agents_back_shows_and_comes_back() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let ways: [(&str, &[&str]); 2] = [("killed", &["kill"]), ("removed", &["rm", "--force", "--time=0"])];
+    for (service, _) in ways {
+        fleet.deploy(service, &fleet.component("web", GREETER));
+    }
+    let mut console = open(&fleet);
+    for (service, command) in ways {
+        console.select(service);
+        console.until_line(&["web", " begins"]);
+        podman.run(&[command, &[&podman.containers(service)[0]]].concat()).ok();
+        // The state may pass between two frames. What lasts is the count of restarts and the log's marker.
+        let has_one_restart =
+            |line: &str| line.contains(service) && line.contains("running") && line.contains(" 1 ");
+        console.until(|screen| screen.lines().any(has_one_restart) && screen.matches(" begins").count() == 2);
+        console.until_line(&["─── web "]);
+        assert_eq!(podman.inspect(service, "web")["State"]["Running"], true);
+    }
+}
