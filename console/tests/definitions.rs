@@ -4,7 +4,7 @@ use std::fs;
 
 use mcp_testkit::{Fleet, Terminal};
 
-use crate::driver::{IDLE, Operator, fleet_running, open, open_with};
+use crate::driver::{IDLE, Operator, fleet_running, open, open_with, until_folder_is_read};
 
 /// The editor reads one line from the terminal, and runs it as a `sed` script on the file.
 fn open_with_editor(fleet: &Fleet) -> Terminal {
@@ -39,6 +39,7 @@ fn a_definition_shows_as_it_is_saved() {
 fn an_edit_is_checked_mended_and_deployed() {
     let fleet = fleet_running(IDLE);
     let mut console = open_with_editor(&fleet);
+    until_folder_is_read(&console, &fleet);
     edit(&mut console, "e", "s/^cmd/cdm/");
     console.until_line(&["app.toml is invalid"]);
     edit(&mut console, "y", "s/^cdm/cmd/; s/ready/edited/");

@@ -39,6 +39,13 @@ pub fn fleet_running(script: &str) -> Fleet {
     fleet
 }
 
+/// The folder is read whole, so once a definition that is not deployed shows, the others are known too.
+#[track_caller]
+pub fn until_folder_is_read(console: &Terminal, fleet: &Fleet) {
+    fleet.define("witness", &fleet.component("main", IDLE));
+    console.until_line(&["witness", "not deployed"]);
+}
+
 /// Shell that waits for the test to make this file.
 pub fn wait_for(file: &Path) -> String {
     format!("until [ -e {} ]; do sleep 0.05; done", file.display())

@@ -4,7 +4,9 @@ use std::fs;
 
 use mcp_testkit::{Fleet, Signal, Terminal, is_alive, signal, until_eq};
 
-use crate::driver::{IDLE, Operator, beside, fleet_running, number_in, open, open_with};
+use crate::driver::{
+    IDLE, Operator, beside, fleet_running, number_in, open, open_with, until_folder_is_read,
+};
 
 /// `script` holds the console's terminal, so killing it is a real hang-up. The shell leads the session
 /// and ignores SIGHUP, so none reaches the console.
@@ -55,7 +57,7 @@ fn a_hang_up_ends_it_while_an_editor_has_the_terminal() {
     fs::write(&editor, r#"echo editing; while [ -e "$0" ]; do sleep 0.1; done"#).unwrap();
     fleet.set_env("VISUAL", format!("sh {}", editor.display()));
     let mut holder = open_out_of_reach_of_sighup(&fleet);
-    holder.select("app");
+    until_folder_is_read(&holder, &fleet);
     holder.press("e");
     holder.until_line(&["editing"]);
     signal(holder.pid(), Signal::KILL);

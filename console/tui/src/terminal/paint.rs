@@ -27,11 +27,19 @@ const MODIFIERS: [(Modifier, u8); 6] = [
 pub struct Painter {
     abilities: Abilities,
     shown: Option<Picture>,
+    pen: Pen,
+}
+
+/// How the terminal will draw the next character.
+#[derive(Default, PartialEq)]
+struct Pen {
+    colours: [Color; 2],
+    modifier: Modifier,
 }
 
 impl Painter {
     pub fn new(abilities: Abilities) -> Self {
-        Self { abilities, shown: None }
+        Self { abilities, shown: None, pen: Pen::default() }
     }
 
     pub fn forget(&mut self) {
@@ -42,8 +50,12 @@ impl Painter {
     pub fn paint(&mut self, mut picture: Picture) -> String {
         picture.cells.content.iter_mut().for_each(|cell| self.simplify(cell));
         let shown = self.shown.take().filter(|shown| shown.cells.area == picture.cells.area);
-        let mut out = String::from(if shown.is_none() { "\x1b[?25l\x1b[0m\x1b[2J" } else { "" });
-        let (mut pen, mut cursor) = (None, None);
+        let mut out = String::new();
+        if shown.is_none() {
+            out += "\x1b[?25l\x1b[0m\x1b[2J";
+            self.pen = Pen::default();
+        }
+        let mut cursor = None;
         for row in picture.cells.area.rows() {
             // Cells under a wide character: in the new picture, and in the one on screen.
             let (mut covered_until, mut damaged_until) = (0, 0);
@@ -63,10 +75,7 @@ impl Painter {
                 if cursor != Some(position) {
                     move_to(&mut out, position);
                 }
-                let style = (cell.fg, cell.bg, cell.modifier);
-                if pen.replace(style) != Some(style) {
-                    self.set_pen(&mut out, cell);
-                }
+                self.change_pen(&mut out, cell);
                 out += cell.symbol();
                 // Terminals disagree about wide characters, so the cursor is placed afresh after one.
                 cursor = (width(cell) == 1).then_some(Position { x: covered_until, ..position });
@@ -96,21 +105,32 @@ impl Painter {
         }
     }
 
-    fn set_pen(&self, out: &mut String, cell: &Cell) {
-        *out += "\x1b[0";
-        for (_, code) in MODIFIERS.iter().filter(|(modifier, _)| cell.modifier.contains(*modifier)) {
-            let _ = write!(out, ";{code}");
+    fn change_pen(&mut self, out: &mut String, cell: &Cell) {
+        let wanted = Pen { colours: [cell.fg, cell.bg], modifier: cell.modifier };
+        if wanted == self.pen {
+            return;
         }
-        for (colour, base) in [(cell.fg, 30), (cell.bg, 40)] {
-            let _ = match self.abilities.depth.reduce(colour) {
-                Color::Indexed(index @ ..8) => write!(out, ";{}", base + index),
-                Color::Indexed(index @ ..16) => write!(out, ";{}", base + 52 + index),
-                Color::Indexed(index) => write!(out, ";{};5;{index}", base + 8),
-                Color::Rgb(red, green, blue) => write!(out, ";{};2;{red};{green};{blue}", base + 8),
-                _ => Ok(()),
-            };
+        let mut codes = Vec::new();
+        if wanted.modifier != self.pen.modifier {
+            let set = MODIFIERS.iter().filter(|(modifier, _)| wanted.modifier.contains(*modifier));
+            codes.extend([0].into_iter().chain(set.map(|(_, code)| *code)));
+            self.pen = Pen::default();
         }
-        *out += "m";
+        for (layer, base) in [30, 40].into_iter().enumerate() {
+            let [old, new] = [&self.pen, &wanted].map(|pen| self.abilities.depth.reduce(pen.colours[layer]));
+            match new {
+                _ if new == old => {}
+                Color::Indexed(index @ ..8) => codes.push(base + index),
+                Color::Indexed(index @ ..16) => codes.push(base + 52 + index),
+                Color::Indexed(index) => codes.extend([base + 8, 5, index]),
+                Color::Rgb(red, green, blue) => codes.extend([base + 8, 2, red, green, blue]),
+                _ => codes.push(base + 9),
+            }
+        }
+        if !codes.is_empty() {
+            let _ = write!(out, "\x1b[{}m", Vec::from_iter(codes.iter().map(u8::to_string)).join(";"));
+        }
+        self.pen = wanted;
     }
 }
 
@@ -139,12 +159,12 @@ mod tests {
     #[test]
     fn only_what_has_changed_is_sent() {
         assert_eq!(painted(true, "beat 日 1s", "beat 日 1s"), "");
-        assert_eq!(painted(true, "beat 日 1s", "beat 日 2s"), "\x1b[1;9H\x1b[0m2");
+        assert_eq!(painted(true, "beat 日 1s", "beat 日 2s"), "\x1b[1;9H2");
     }
 
     #[test]
     fn both_cells_of_a_wide_character_are_painted_over() {
-        assert_eq!(painted(true, "日│", "a │"), "\x1b[1;1H\x1b[0ma ");
-        assert_eq!(painted(false, "ab│", "日│"), "\x1b[1;1H\x1b[0m? ");
+        assert_eq!(painted(true, "日│", "a │"), "\x1b[1;1Ha ");
+        assert_eq!(painted(false, "ab│", "日│"), "\x1b[1;1H? ");
     }
 }

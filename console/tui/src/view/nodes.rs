@@ -17,7 +17,7 @@ use crate::{
 
 const COLUMNS: [Column; 7] = [
     Column::words("NAME", 9, 4).sorted(Sort::Name),
-    Column::words("ROLE", 5, 6).sorted(Sort::State),
+    Column::words("ROLE", 5, 6),
     Column::figures("BEAT", 8, 3),
     Column::figures("CPU", 7, 4).sorted(Sort::Cpu),
     Column::figures("MEM", 6, 3).sorted(Sort::Memory),
