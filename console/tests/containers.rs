@@ -57,11 +57,13 @@ fn a_container_killed_or_removed_behind_the_agents_back_shows_and_comes_back() {
         console.select(service);
         console.until_line(&["web", " begins"]);
         podman.run(&[command, &[&podman.containers(service)[0]]].concat()).ok();
-        // The state may pass between two frames. What lasts is the count of restarts and the log's marker.
+        // The state may pass between two frames. The count, the marker and the event last.
         let has_one_restart =
             |line: &str| line.contains(service) && line.contains("running") && line.contains(" 1 ");
         console.until(|screen| screen.lines().any(has_one_restart) && screen.matches(" begins").count() == 2);
         console.until_line(&["─── web "]);
+        console.press("5");
+        console.until_line(&[&format!("{service}/web"), "is restarting"]);
         assert_eq!(podman.inspect(service, "web")["State"]["Running"], true);
     }
 }

@@ -2,7 +2,7 @@
 
 use mcp_testkit::{Fleet, Podman, Signal, Terminal, is_alive, signal, until_eq};
 
-use crate::driver::{Operator, open_with};
+use crate::driver::{Operator, beside, open_with};
 
 fn open_local(fleet: &Fleet) -> Terminal {
     open_with(fleet.command("mcp-console").arg("--local"))
@@ -77,5 +77,14 @@ fn with_no_configuration_it_offers_the_local_fleet_and_stops_it_on_sigterm() {
     console.until_line(&["live", "nodes 3/3"]);
     signal(console.pid(), Signal::TERM);
     assert_eq!(console.until_exit(), 0);
+    until_eq(|| daemons(&fleet), 0);
+}
+
+#[test]
+fn a_hang_up_stops_the_fleet_that_it_started() {
+    let fleet = Fleet::prepare();
+    let line = r#""$CONSOLE" --local; exit"#;
+    let holder = open_with(beside(&fleet, "script", &["-qc", line, "/dev/null"]).env("SHELL", "/bin/sh"));
+    signal(holder.pid(), Signal::KILL);
     until_eq(|| daemons(&fleet), 0);
 }

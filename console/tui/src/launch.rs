@@ -4,6 +4,7 @@ use std::{
     io::{self, IsTerminal, Write},
     path::Path,
     sync::OnceLock,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,6 +25,7 @@ use crate::{
 };
 
 const GREETING_TIME: SignedDuration = SignedDuration::from_secs(30);
+const HANG_UP_SETTLES: Duration = Duration::from_millis(250);
 
 /// A line on the ordinary screen. There is nowhere to report a failure to write it.
 pub fn say(text: &str) {
@@ -107,7 +109,7 @@ impl<'a> Launch<'a> {
         };
         match ending {
             _ if !is_ours => {}
-            Ok(Ending::CutOff) => local.down_in_background()?,
+            Ok(Ending::CutOff) => stop_in_background(&local).await?,
             Ok(Ending::Quit) | Err(_) => stop(&local, signals).await?,
         }
         ending.map(drop)
@@ -142,7 +144,14 @@ async fn stop(local: &LocalFleet, signals: &mut Signals) -> Result<()> {
     say("Stopping the local fleet");
     tokio::select! {
         stopped = local.down() => stopped.map(|()| say(&format!("  its state is kept in {}", local.dir.display()))),
-        () = signals.ended(true) => local.down_in_background(),
-        () = terminal::until_hung_up() => local.down_in_background(),
+        () = signals.ended(true) => stop_in_background(local).await,
+        () = terminal::until_hung_up() => stop_in_background(local).await,
     }
+}
+
+/// After a hang-up the dying shell signals the console's whole process group. That would kill a child
+/// that was started just then, and had yet to leave the group.
+async fn stop_in_background(local: &LocalFleet) -> Result<()> {
+    tokio::time::sleep(HANG_UP_SETTLES).await;
+    local.down_in_background()
 }

@@ -10,6 +10,7 @@ use super::{
     why,
 };
 use crate::{
+    commands::Command,
     model::{Model, Topic},
     theme::Role,
 };
@@ -75,5 +76,11 @@ pub fn draw_preview(canvas: &mut Canvas, model: &Model, area: Rect) {
         Role::Border,
         vec![model.theme.span(Role::Heading, title.as_deref().unwrap_or("Details"))],
     );
-    canvas.lines(padded(inside(area)), sheet.lines);
+    let place = padded(inside(area));
+    if sheet.lines.len() > place.height.into() {
+        let key = model.settings.keymap.label(Command::Details);
+        canvas.caption(area, vec![model.theme.span(Role::Muted, format!("{key} shows the rest"))]);
+        sheet.cut_to(place.height.into());
+    }
+    canvas.lines(place, sheet.lines);
 }

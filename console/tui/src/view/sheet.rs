@@ -44,6 +44,14 @@ impl<'a> Sheet<'a> {
         }
     }
 
+    /// A heading does not stay behind without its section.
+    pub fn cut_to(&mut self, height: usize) {
+        self.lines.truncate(height);
+        if self.lines.iter().rev().nth(1).is_some_and(Vec::is_empty) {
+            self.lines.pop();
+        }
+    }
+
     pub fn heading(&mut self, text: &str) {
         self.gap();
         self.text(Role::Heading, text);
