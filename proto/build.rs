@@ -13,6 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("public.bin"), protox::compile(PUBLIC, ["."])?.encode_to_vec())?;
 
     let everything = protox::compile(PUBLIC.iter().chain(&PRIVATE), ["."])?;
+    fs::write(out.join("all.bin"), everything.encode_to_vec())?;
     tonic_prost_build::configure().btree_map(".").build_transport(false).compile_fds(everything)?;
     Ok(())
 }

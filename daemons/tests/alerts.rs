@@ -10,7 +10,10 @@ use mcp_proto::v1::{self, mcp_agent_service_client::McpAgentServiceClient};
 use mcp_testkit::{Fleet, until, until_eq};
 use serde_json::Value;
 
-use crate::{IDLE, visitor::reconfigure};
+use crate::{
+    IDLE,
+    visitor::{INTERNAL, reconfigure, web},
+};
 
 /// Has the master append each alert to a file. Returns a reader of those of one kind, as `state subject`.
 pub fn record_alerts(fleet: &mut Fleet, more_keys: &str) -> impl Fn(&str) -> Vec<String> + use<> {
@@ -97,7 +100,7 @@ fn a_crash_loop_alerts_and_its_text_reaches_the_command_as_data() {
 }
 
 #[tokio::test]
-async fn a_lost_node_drift_and_a_full_disk_each_alert_and_the_first_two_clear() {
+async fn a_full_disk_drift_a_dead_proxy_and_a_lost_node_each_alert() {
     let mut fleet = Fleet::of_processes();
     let alerts = record_alerts(&mut fleet, "disk_percent = 0");
     until_eq(|| alerts("disk").len(), 3);
@@ -109,6 +112,9 @@ async fn a_lost_node_drift_and_a_full_disk_each_alert_and_the_first_two_clear() 
     fleet.mcp(&["deploy", "app"]).ok();
     until_eq(|| alerts("drift"), ["firing app", "resolved app"]);
 
+    fleet.deploy("shop", &(web("shop") + INTERNAL));
+    fleet.kill("worker/proxy");
+    until_eq(|| alerts("node-degraded"), ["firing worker"]);
     fleet.kill("worker/agent");
     until_eq(|| alerts("node-down"), ["firing worker"]);
     fleet.up();

@@ -88,7 +88,7 @@ fn a_deploy_that_cannot_work_says_why_and_leaves_nothing() {
     let fleet = Fleet::on(&podman);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
-    let good = fleet.component("first", IDLE) + "volumes = ['db:/db']\n";
+    let good = fleet.component("first", IDLE) + "volumes = ['db:/db']\nnetwork = 'inner'\n";
     let second = |keys: &str| format!("[[components]]\nname = 'second'\n{keys}");
     for (bad, cause) in [
         (second("image = '127.0.0.1:1/absent:v1'"), "cannot pull 127.0.0.1:1/absent:v1".to_owned()),
@@ -111,6 +111,7 @@ fn a_deploy_that_cannot_work_says_why_and_leaves_nothing() {
         assert_eq!(podman.containers("app"), [""; 0]);
         assert_eq!(fleet.mcp(&["ps", "--json"]).json(), json!([]));
         assert!(!fleet.dir().join("hub/data/app").exists());
+        assert_eq!(podman.run(&["network", "exists", "inner"]).code, Some(1));
     }
 }
 
@@ -129,8 +130,12 @@ fn a_redeploy_replaces_only_what_changed_and_a_failed_one_restores_it() {
     assert_eq!(run_of(&podman, "app", "web"), web);
 
     fleet.define("app", &definition("exit 1"));
-    fleet.mcp(&["deploy", "app"]).fails_with("status 1");
+    fleet.mcp(&["deploy", "app"]).fails_with("restore web: ok");
     assert_eq!((run_of(&podman, "app", "web").0, podman.containers("app").len()), (web.0.clone(), 2));
+
+    podman.run(&["pause", web.0.as_str().unwrap()]).ok();
+    fleet.mcp(&["start", "app"]).ok();
+    assert_eq!(fleet.row("app", "web")["state"], "running");
 
     // The tag moves. That replaces the component with no volume, and not the database.
     podman.import(IMAGE, "page of v2");

@@ -250,7 +250,8 @@ fn behind_l4_the_component_answers_for_itself_and_the_edge_verifies_it() {
         "web",
         &format!("exec openssl s_server -quiet -www -accept $HOST:$PORT -cert {chain} -key {key}"),
     );
-    fleet.deploy("shop", &(server + &public(SHOP).replace("l7", "l4")));
+    let passed_through = server + &public(SHOP).replace("l7", "l4");
+    fleet.deploy("shop", &passed_through);
 
     until(
         || curl_trusting(&root, &format!("{}:8443", ip(&fleet, "hub")), SHOP, &[]),
@@ -261,6 +262,12 @@ fn behind_l4_the_component_answers_for_itself_and_the_edge_verifies_it() {
 
     reconfigure(&mut fleet, "edge/agent", |config| format!("{config}backend_ca = {root:?}\n"));
     until(|| curl(&fleet, edge(&fleet), SHOP, &[]), |it| it.stdout.contains("s_server"));
+
+    // The edge has a connection to the terminating route, and must not go on using it.
+    fleet.deploy("shop", &(web("terminated") + &public(SHOP)));
+    assert_eq!(visit(&fleet, SHOP), "terminated");
+    fleet.deploy("shop", &passed_through);
+    assert!(curl(&fleet, edge(&fleet), SHOP, &[]).ok().contains("s_server"));
 }
 
 #[test]

@@ -148,7 +148,8 @@ async fn an_agent_takes_an_operators_orders_while_the_master_is_down() {
     assert_eq!((health.status.as_str(), health.containers), ("healthy", 0));
 
     let mut is_drifted = async || {
-        agent.list_services(v1::ListServicesRequest {}).await.unwrap().into_inner().services[0].drifted
+        agent.list_services(v1::ListServicesRequest {}).await.unwrap().into_inner().services[0].drift
+            == "stop of app by ada"
     };
     fleet.up();
     assert_eq!(fleet.row("app", "web")["state"], "stopped");

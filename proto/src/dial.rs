@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use hyper_util::rt::TokioIo;
-use rustls::{ClientConfig, pki_types::ServerName};
+use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tonic::{
@@ -22,7 +22,9 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{BadValue, files};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+use crate::{BadValue, files, names::NodeName};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -145,9 +147,80 @@ impl Interceptor for Bearer {
 
 pub type Connection = InterceptedService<Channel, Bearer>;
 
-/// Connects now, so that success means that the daemon answered and proved its name. The connection
-/// mends itself on later calls.
-pub async fn dial(address: &Address, tls: Arc<ClientConfig>, bearer: Bearer) -> anyhow::Result<Connection> {
+/// A daemon: where it may be, and who it must prove to be there.
+pub struct Peer {
+    addresses: Vec<Address>,
+    /// The name in the certificates that the fleet makes for it. One made by hand has its first address's host.
+    name: String,
+    roots: Arc<RootCertStore>,
+}
+
+impl Peer {
+    pub const MASTER_NAME: &str = "master.mcp.invalid";
+
+    pub fn name_of_node(node: &NodeName) -> String {
+        format!("{node}.node.mcp.invalid")
+    }
+
+    /// No route may have such a name, since its certificate would pass for a daemon's.
+    pub fn is_daemons_name(hostname: &str) -> bool {
+        hostname.ends_with(".mcp.invalid")
+    }
+
+    pub fn master(addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
+        Self { addresses, name: Self::MASTER_NAME.into(), roots }
+    }
+
+    pub fn node(node: &NodeName, addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
+        Self { addresses, name: Self::name_of_node(node), roots }
+    }
+
+    /// Tries each address in turn, and returns the first that answers a real call. The connection stays
+    /// with that address, so dial again when it fails.
+    pub async fn dial(&self, bearer: Bearer) -> anyhow::Result<(Connection, Address)> {
+        let first = self.addresses.first().context("it has no address")?;
+        let tls = crate::tls::control_client(
+            self.roots.clone(),
+            vec![first.host.clone(), self.name.clone().try_into()?],
+        )?;
+        let mut failures = Vec::new();
+        for address in &self.addresses {
+            let attempt = async {
+                let connection = dial(address, tls.clone(), bearer.clone()).await?;
+                // With nowhere else to go, the caller's own first call is the proof.
+                if self.addresses.len() > 1
+                    && let Err(status) =
+                        HealthClient::new(connection.clone()).check(HealthCheckRequest::default()).await
+                {
+                    ensure!(!is_link_failure(&status), describe(&status));
+                }
+                Ok(connection)
+            };
+            match tokio::time::timeout(CONNECT_TIMEOUT, attempt)
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("no answer within 3 s")))
+            {
+                Ok(connection) => return Ok((connection, address.clone())),
+                Err(error) if self.addresses.len() == 1 => return Err(error),
+                Err(error) => failures.push(format!("{address}: {error:#}")),
+            }
+        }
+        Err(anyhow!(failures.join("; ")))
+    }
+}
+
+/// In order, and without repeats.
+pub fn in_order<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<Address> {
+    let mut distinct = Vec::new();
+    for address in addresses {
+        if !distinct.contains(address) {
+            distinct.push(address.clone());
+        }
+    }
+    distinct
+}
+
+async fn dial(address: &Address, tls: Arc<ClientConfig>, bearer: Bearer) -> anyhow::Result<Connection> {
     let (host, port) = (address.host.clone(), address.port);
     let connector = tower::service_fn(move |_| {
         let (host, tls) = (host.clone(), TlsConnector::from(tls.clone()));

@@ -7,11 +7,13 @@ pub mod definition;
 pub mod dial;
 pub mod duration;
 pub mod files;
+pub mod invite;
 mod keyword;
 pub mod names;
 pub mod node;
 pub mod pid;
 pub mod publication;
+pub mod size;
 pub mod spec;
 mod states;
 pub mod text;
@@ -24,6 +26,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The descriptors of `mcp.v1`, for gRPC reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
+/// The descriptors of every package.
+pub const ALL_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/all.bin"));
 
 #[allow(clippy::all, clippy::allow_attributes_without_reason, reason = "generated")]
 mod wire {

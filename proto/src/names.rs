@@ -21,6 +21,11 @@ fn label(text: &str, what: &str) -> Result<String, BadValue> {
     if text.is_empty() {
         return Err(BadValue(format!("a {what} name is required")));
     }
+    if let Some(stem) = text.strip_suffix(".toml") {
+        return Err(BadValue(format!(
+            "{text:?} is a file, not a {what} name; leave out .toml, as in {stem:?}"
+        )));
+    }
     let mended = text.trim().to_ascii_lowercase().replace(['_', ' ', '.'], "-");
     let example = if is_label(&mended) { format!(", as in {mended:?}") } else { String::new() };
     Err(BadValue(format!(

@@ -1,5 +1,29 @@
 //! The words that describe a node.
 
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    dial::{Address, in_order},
+    names::NodeName,
+};
+
+/// A `[[nodes]]` entry, in the master's or an operator's configuration.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeEntry {
+    pub name: NodeName,
+    pub address: Address,
+    #[serde(default)]
+    pub addresses: Vec<Address>,
+    #[serde(default)]
+    pub role: NodeRole,
+}
+
+impl NodeEntry {
+    pub fn all_addresses(&self) -> Vec<Address> {
+        in_order([&self.address].into_iter().chain(&self.addresses))
+    }
+}
+
 crate::keywords! {
     pub enum NodeRole as "node role" {
         Worker = "worker",

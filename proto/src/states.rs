@@ -49,6 +49,13 @@ impl fmt::Display for Outcome {
 }
 
 impl Step {
+    /// Stands between what a step achieved and what it warns of.
+    pub const BUT: &str = ", but ";
+
+    pub fn result_and_warning(&self) -> (&str, &str) {
+        self.detail.split_once(Self::BUT).unwrap_or(("", &self.detail))
+    }
+
     pub fn new(
         name: impl ToString,
         component: Option<&ComponentName>,

@@ -4,9 +4,13 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use rustls::{
-    ClientConfig, RootCertStore,
+    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    client::{
+        WebPkiServerVerifier,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
     crypto::{CryptoProvider, aws_lc_rs},
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 
 pub const CONTROL_VERSIONS: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
@@ -51,11 +55,64 @@ pub fn web_client(roots: RootCertStore) -> anyhow::Result<ClientConfig> {
     Ok(versions.with_root_certificates(roots).with_no_client_auth())
 }
 
-/// For gRPC to a daemon.
-pub fn control_client(ca_cert: Option<&Path>) -> anyhow::Result<Arc<ClientConfig>> {
+/// Accepts a certificate that is good for any one of several names, whichever address was dialled.
+#[derive(Debug)]
+struct AnyName {
+    names: Vec<ServerName<'static>>,
+    verifier: Arc<WebPkiServerVerifier>,
+}
+
+type Verdict<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for AnyName {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        rest: &[CertificateDer],
+        _: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        let verdicts =
+            self.names.iter().map(|name| self.verifier.verify_server_cert(leaf, rest, name, ocsp, now));
+        verdicts.min_by_key(Result::is_err).unwrap_or(Err(rustls::Error::UnsupportedNameType))
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        by: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        self.verifier.verify_tls12_signature(message, by, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        by: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
+        self.verifier.verify_tls13_signature(message, by, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.verifier.supported_verify_schemes()
+    }
+}
+
+/// For gRPC to a daemon that must prove one of `names`.
+pub(crate) fn control_client(
+    roots: Arc<RootCertStore>,
+    names: Vec<ServerName<'static>>,
+) -> anyhow::Result<Arc<ClientConfig>> {
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider())
+        .build()
+        .context("no authority is trusted; set ca_cert")?;
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(CONTROL_VERSIONS)?
-        .with_root_certificates(roots(ca_cert)?)
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AnyName { names, verifier }))
         .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config))

@@ -4,10 +4,15 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use mcp_client::local::RuntimeChoice;
-use mcp_proto::names::{ServiceName, Target};
+use mcp_proto::names::{NodeName, ServiceName, Target};
 
 use crate::{
-    dns::DnsCommand, edge::EdgeCommand, events::EventsArguments, logs::LogsArguments, route::RouteCommand,
+    dns::DnsCommand,
+    edge::EdgeCommand,
+    events::EventsArguments,
+    logs::LogsArguments,
+    members::{NodeCommand, UserCommand},
+    route::RouteCommand,
 };
 
 const TARGET: &str = "SERVICE[/COMPONENT]";
@@ -19,6 +24,9 @@ pub struct Arguments {
     /// The configuration file [default: mcp/mcp.toml in your config folder, else the running local fleet's]
     #[arg(short, long, global = true, env = "MCP_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Go to the agents, not to the master. A change made so shows as drift
+    #[arg(long, global = true)]
+    pub direct: bool,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -28,6 +36,13 @@ pub struct Format {
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct OnNode {
+    /// With --direct: the node to go to [default: the one that has the service]
+    #[arg(short, long)]
+    pub node: Option<NodeName>,
 }
 
 #[derive(Subcommand)]
@@ -42,26 +57,43 @@ pub enum Command {
         /// Pull images even if the node has them
         #[arg(long)]
         pull: bool,
+        #[command(flatten)]
+        on: OnNode,
     },
     /// Remove a service's containers, routes, names and certificates, and keep its data
-    Undeploy { service: ServiceName },
+    Undeploy {
+        service: ServiceName,
+        #[command(flatten)]
+        on: OnNode,
+    },
     /// Stop a service or one component, and keep it stopped
     Stop {
         #[arg(value_name = TARGET)]
         target: Target,
+        #[command(flatten)]
+        on: OnNode,
     },
     /// Start a service or one component that is not running
     Start {
         #[arg(value_name = TARGET)]
         target: Target,
+        #[command(flatten)]
+        on: OnNode,
     },
     /// Stop and start a service or one component
     Restart {
         #[arg(value_name = TARGET)]
         target: Target,
+        #[command(flatten)]
+        on: OnNode,
     },
     /// List every component, with its state as observed
-    Ps(Format),
+    Ps {
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        on: OnNode,
+    },
     /// Print a service's output
     Logs(LogsArguments),
     /// Print what has happened: operations, state changes, node health and alerts
@@ -70,6 +102,8 @@ pub enum Command {
     Exec {
         #[arg(value_name = TARGET)]
         target: Target,
+        #[command(flatten)]
+        on: OnNode,
         #[arg(last = true)]
         cmd: Vec<String>,
     },
@@ -100,17 +134,19 @@ pub enum Command {
     /// The fleet's machines
     #[command(subcommand)]
     Node(NodeCommand),
+    /// Who may use the fleet
+    #[command(subcommand)]
+    User(UserCommand),
+    /// Use an invite, or a token of the fleet's outside issuer
+    Login {
+        /// Without it, standard input is read, which keeps it out of your shell's history
+        invite: Option<String>,
+    },
     /// A whole fleet on this machine, for trying things
     #[command(subcommand)]
     Local(LocalCommand),
     /// Print the version
     Version,
-}
-
-#[derive(Subcommand)]
-pub enum NodeCommand {
-    /// List the nodes and their health
-    List(Format),
 }
 
 #[derive(Subcommand)]

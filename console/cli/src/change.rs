@@ -39,8 +39,12 @@ impl Narrator {
                 Outcome::Failed => drop(output::line(format_args!("{name}: failed"))),
                 Outcome::Ok => drop(output::line(format_args!("{name}: ok{detail}"))),
                 Outcome::Warning => {
-                    let _ = output::line(format_args!("{name}: ok"));
-                    output::note(format_args!("warning{detail}"));
+                    let (result, warning) = step.result_and_warning();
+                    let _ = output::line(format_args!(
+                        "{name}: ok{}{result}",
+                        if result.is_empty() { "" } else { ": " }
+                    ));
+                    output::note(format_args!("warning: {warning}"));
                 }
             }
         }

@@ -66,7 +66,7 @@ pub async fn run(client: &Client, EdgeCommand { node, verb }: EdgeCommand) -> Re
         Verb::Remove { hostname } => {
             let route = RemoveEdgeRouteRequest { hostname: hostname.to_string() };
             let edge = client.change_route(node.as_ref(), Change::RemoveEdgeRoute(route)).await?;
-            Ok(output::line(format_args!("{hostname} is not on {edge}"))?)
+            Ok(output::line(format_args!("{hostname} is removed from {edge}"))?)
         }
     }
 }

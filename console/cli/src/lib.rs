@@ -9,23 +9,24 @@ mod events;
 mod listings;
 mod local;
 mod logs;
+mod members;
 mod output;
 mod route;
 mod why;
 
 use std::{io, path::Path, process::ExitCode};
 
-use anyhow::Result;
-use arguments::{Arguments, Command, NodeCommand};
+use anyhow::{Result, ensure};
+use arguments::{Arguments, Command, OnNode};
 use clap::Parser;
 use mcp_client::{Client, actions::Action, config::OperatorConfig};
-use mcp_proto::v1::OperationKind;
+use mcp_proto::{config::Loaded, names::NodeName, v1::OperationKind};
 
 pub fn main() -> ExitCode {
-    let Arguments { config, command } = Arguments::parse();
+    let Arguments { config, direct, command } = Arguments::parse();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(command, config.as_deref()));
+        let outcome = runtime.block_on(run(command, config.as_deref(), direct));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome
@@ -40,31 +41,49 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
+            if matches!(error.downcast_ref(), Some(mcp_client::Error::Unreachable { .. })) && !direct {
+                output::note(
+                    "Services go on running without the master. To reach their nodes, add --direct.",
+                );
+            }
             ExitCode::FAILURE
         }
     }
 }
 
-fn connect(config: Option<&Path>) -> Result<Client> {
-    let loaded = OperatorConfig::find(config)?;
-    loaded.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
-    Ok(Client::new(loaded.config))
+fn connect(config: Option<&Path>, direct: bool, node: Option<NodeName>) -> Result<Client> {
+    let Loaded { mut config, warnings } = OperatorConfig::find(config)?;
+    warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+    config.direct |= direct;
+    ensure!(
+        config.direct || node.is_none(),
+        "--node needs --direct; to pin a service, set `node` in its definition"
+    );
+    config.only_node = node;
+    Ok(Client::new(config))
 }
 
-async fn run(command: Command, config: Option<&Path>) -> Result<ExitCode> {
-    let client = || connect(config);
-    let change = async |action| change::run(&client()?, action).await;
+async fn run(command: Command, config: Option<&Path>, direct: bool) -> Result<ExitCode> {
+    let client = || connect(config, direct, None);
+    let client_on = |on: OnNode| connect(config, direct, on.node);
+    let change = async |action, on| change::run(&client_on(on)?, action).await;
     match command {
-        Command::Deploy { target, file, pull } => {
-            change(Action { kind: OperationKind::Deploy, target, file, pull }).await?
+        Command::Deploy { target, file, pull, on } => {
+            change(Action { kind: OperationKind::Deploy, target, file, pull }, on).await?
         }
-        Command::Undeploy { service } => change(Action::new(OperationKind::Undeploy, service.into())).await?,
-        Command::Stop { target } => change(Action::new(OperationKind::Stop, target)).await?,
-        Command::Start { target } => change(Action::new(OperationKind::Start, target)).await?,
-        Command::Restart { target } => change(Action::new(OperationKind::Restart, target)).await?,
-        Command::Ps(format) => listings::ps(&client()?, format).await?,
-        Command::Node(NodeCommand::List(format)) => listings::nodes(&client()?, format).await?,
-        Command::Logs(arguments) => logs::run(&client()?, arguments).await?,
+        Command::Undeploy { service, on } => {
+            change(Action::new(OperationKind::Undeploy, service.into()), on).await?
+        }
+        Command::Stop { target, on } => change(Action::new(OperationKind::Stop, target), on).await?,
+        Command::Start { target, on } => change(Action::new(OperationKind::Start, target), on).await?,
+        Command::Restart { target, on } => change(Action::new(OperationKind::Restart, target), on).await?,
+        Command::Ps { format, on } => listings::ps(&client_on(on)?, format).await?,
+        Command::Node(command) => members::node(&client()?, command).await?,
+        Command::User(command) => members::user(&client()?, command).await?,
+        Command::Login { invite } => members::log_in(config, invite).await?,
+        Command::Logs(arguments) => {
+            logs::run(&connect(config, direct, arguments.node.clone())?, arguments).await?
+        }
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
         Command::Route(command) => route::run(&client()?, command).await?,
         Command::Edge(command) => edge::run(&client()?, command).await?,
@@ -74,10 +93,9 @@ async fn run(command: Command, config: Option<&Path>) -> Result<ExitCode> {
         Command::Version => output::line(format_args!("mcp {}", mcp_proto::VERSION))?,
         Command::Check { files, format } => return check::run(&files, format),
         Command::Why { service, format } => return why::run(&client()?, &service, format).await,
-        Command::Exec { target, cmd } => {
-            return Ok(
-                u8::try_from(client()?.exec(&target, cmd).await?).map_or(ExitCode::FAILURE, ExitCode::from)
-            );
+        Command::Exec { target, on, cmd } => {
+            return Ok(u8::try_from(client_on(on)?.exec(&target, cmd).await?)
+                .map_or(ExitCode::FAILURE, ExitCode::from));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -16,6 +16,9 @@ use crate::{
 };
 
 pub fn warn_of_nodes(fleet: &Fleet) {
+    if let Some(address) = &fleet.fallback {
+        output::note(format_args!("warning: the master answers only at its fallback address, {address}"));
+    }
     for Node { name, status, problem, .. } in fleet.nodes.values().filter(|node| !node.problem.is_empty()) {
         let state = if *status == NodeStatus::Healthy { "degraded" } else { "unreachable" };
         output::note(format_args!("warning: {name} is {state}: {problem}"));

@@ -8,7 +8,11 @@ use mcp_client::{
     Client, ansi,
     logs::{Line, LogItem, LogQuery},
 };
-use mcp_proto::{duration::Period, names::Target, v1::LogSource};
+use mcp_proto::{
+    duration::Period,
+    names::{NodeName, Target},
+    v1::LogSource,
+};
 
 use crate::output;
 
@@ -31,6 +35,9 @@ pub struct LogsArguments {
     /// Put the time before each line
     #[arg(short, long)]
     timestamps: bool,
+    /// With --direct: the node to go to [default: the one that has the service]
+    #[arg(long)]
+    pub node: Option<NodeName>,
 }
 
 fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
@@ -75,7 +82,7 @@ impl Printer {
 }
 
 pub async fn run(client: &Client, arguments: LogsArguments) -> Result<()> {
-    let LogsArguments { target, follow, tail, since, timestamps } = arguments;
+    let LogsArguments { target, follow, tail, since, timestamps, node: _ } = arguments;
     let fleet = client.fleet().await?;
     let components = fleet.services.get(&target.service).into_iter().flat_map(|service| service.components());
     let widths: Vec<_> =

@@ -58,17 +58,23 @@ impl Client {
             spec: definition.map(|definition| (&definition.spec).into()),
             pull: action.pull,
         };
-        let begun = match self.call(async move |mut master| master.submit_operation(request).await).await {
+        let performed = async {
+            if self.config().direct {
+                return self.perform_directly(request, &mut progress).await;
+            }
+            let begun = self.call(async move |mut master| master.submit_operation(request).await).await?;
+            progress(&begun);
+            self.follow(begun.id, &mut progress).await
+        };
+        let mut operation = match performed.await {
             Err(Error::Refused { code: code @ Code::NotFound, message }) if is_deploy && file.is_none() => {
                 return Err(Error::Refused {
                     code,
                     message: format!("there is no {}, and {message}", usual.display()),
                 });
             }
-            submitted => submitted?,
+            performed => performed?,
         };
-        progress(&begun);
-        let mut operation = self.follow(begun.id, &mut progress).await?;
 
         if let (Outcome::Ok, Some(file), Some(active)) = (operation.outcome(), file, action.leaves_active())
             && let Err(error) = folder::set_active(&file, active)

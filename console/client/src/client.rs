@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use mcp_proto::{
-    dial::{self, Bearer, Connection},
+    dial::{self, Address, Bearer, Connection, Peer},
     names::ServiceName,
     tls,
     v1::{DiagnoseRequest, Diagnosis, mcp_master_service_client::McpMasterServiceClient},
 };
+use rustls::RootCertStore;
 use tokio::sync::Mutex;
 use tonic::{Code, Status};
 
@@ -41,7 +42,8 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     config: OperatorConfig,
-    connection: Mutex<Option<Connection>>,
+    /// With the address that it is to.
+    connection: Mutex<Option<(Connection, Address)>>,
 }
 
 impl Client {
@@ -61,21 +63,30 @@ impl Client {
         Error::Unreachable { address: mcp_proto::names::or_empty(self.config().master.address.as_ref()), why }
     }
 
-    pub(crate) async fn master(&self) -> Result<McpMasterServiceClient<Connection>> {
+    /// Read anew each time, so that replacing the files needs no restart.
+    pub(crate) fn credentials(&self) -> Result<(Arc<RootCertStore>, Bearer)> {
+        let bearer = Bearer::from_file(&self.config().token_path()).context("no token; run `mcp login`")?;
+        Ok((tls::roots(self.config().ca_cert())?.into(), bearer))
+    }
+
+    /// The connection to the master, and the address that it is to.
+    pub(crate) async fn link(&self) -> Result<(Connection, Address)> {
+        let master = &self.config().master;
+        if self.config().direct {
+            return Err(Error::Refused {
+                code: Code::Unimplemented,
+                message: "only the master can do this, and it is bypassed".into(),
+            });
+        }
         let mut shared = self.0.connection.lock().await;
-        let connection = match shared.clone() {
-            Some(connection) => connection,
-            None => {
-                let config = self.config();
-                let missing = || format!("{} needs [master] address, as host:port", config.file.display());
-                let address = config.master.address.as_ref().with_context(missing)?;
-                let bearer =
-                    Bearer::from_file(&config.token_path()).context("no token ([auth] token_path)")?;
-                let dialled = dial::dial(address, tls::control_client(config.ca_cert())?, bearer).await;
-                shared.insert(dialled.map_err(|error| self.unreachable(format!("{error:#}")))?).clone()
-            }
-        };
-        Ok(McpMasterServiceClient::new(connection))
+        if let Some(link) = shared.clone() {
+            return Ok(link);
+        }
+        let (roots, bearer) = self.credentials()?;
+        let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
+            .dial(bearer)
+            .await;
+        Ok(shared.insert(dialled.map_err(|error| self.unreachable(format!("{error:#}")))?).clone())
     }
 
     /// After a failure of the link or the token, the next call reads the files and dials anew.
@@ -102,7 +113,7 @@ impl Client {
     where
         F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
     {
-        call(self.master().await?)
+        call(McpMasterServiceClient::new(self.link().await?.0))
             .await
             .map(tonic::Response::into_inner)
             .map_err(|status| self.failed(status))

@@ -10,6 +10,8 @@ use directories::ProjectDirs;
 use mcp_proto::{
     config::{self, Config, Loaded},
     dial::Address,
+    names::NodeName,
+    node::NodeEntry,
 };
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +25,13 @@ pub struct OperatorConfig {
     pub services: ServicesSection,
     pub mcias: MciasSection,
     pub console: ConsoleSection,
+    pub nodes: Vec<NodeEntry>,
+    /// `--direct`: go to the agents, not to the master.
+    #[serde(skip)]
+    pub direct: bool,
+    /// `--node`: with `--direct`, go to this one alone.
+    #[serde(skip)]
+    pub only_node: Option<NodeName>,
     /// Where it was read from.
     #[serde(skip)]
     pub file: PathBuf,
@@ -32,6 +41,8 @@ pub struct OperatorConfig {
 #[serde(default)]
 pub struct MasterSection {
     pub address: Option<Address>,
+    /// Fallbacks.
+    pub addresses: Vec<Address>,
     pub ca_cert: Option<PathBuf>,
 }
 
@@ -108,6 +119,7 @@ impl OperatorConfig {
 
     pub fn load(file: &Path) -> anyhow::Result<Loaded<Self>> {
         let mut loaded = config::load::<Self>(file)?;
+        loaded.config.direct = loaded.config.master.address.is_none();
         loaded.config.file = std::path::absolute(file)?;
         Ok(loaded)
     }
@@ -116,7 +128,7 @@ impl OperatorConfig {
         match Self::locate(named)? {
             Some(file) => Self::load(&file),
             None => bail!(
-                "there is no fleet to talk to; run `mcp local up` to start one here, or write {}",
+                "there is no fleet to talk to; run `mcp local up` to start one here, `mcp login` with an invite, or write {}",
                 default_file()?.display()
             ),
         }

@@ -24,7 +24,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, direct::from_agent};
 
 /// How soon the reader of standard input notices that it is no longer wanted.
 const INPUT_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -90,8 +90,11 @@ impl Drop for Typing {
     }
 }
 
-fn copy(mut to: impl Write, bytes: &[u8]) -> Result<()> {
-    Ok(to.write_all(bytes).and_then(|()| to.flush()).context("cannot write the command's output")?)
+/// What a shell reports of a command that SIGPIPE ended.
+const READER_LEFT: i32 = 141;
+
+fn copy(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(bytes).and_then(|()| to.flush())
 }
 
 impl Client {
@@ -110,8 +113,18 @@ impl Client {
         let (inputs, queue) = mpsc::channel(4);
         inputs.try_send(message(Input::Start(start))).map_err(|error| Error::Local(error.to_string()))?;
         let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
-        let mut outputs =
-            self.call(async move |mut master| master.exec(ReceiverStream::new(queue)).await).await?;
+        let queue = ReceiverStream::new(queue);
+        let mut outputs = if self.config().direct {
+            let node = self.node_for(target.service.as_str(), "").await?;
+            self.agent(&node)
+                .await?
+                .exec(queue)
+                .await
+                .map_err(|status| from_agent(&node, status))?
+                .into_inner()
+        } else {
+            self.call(async move |mut master| master.exec(queue).await).await?
+        };
 
         let _raw = terminal.map(|_| RawMode::enter()).transpose().context("cannot take over the terminal")?;
         let _typing = Typing::start(inputs.clone());
@@ -123,11 +136,15 @@ impl Client {
                     continue;
                 }
             };
-            match output.ok_or_else(|| self.hung_up())?.output {
-                Some(Output::Stdout(bytes)) => copy(io::stdout(), &bytes)?,
-                Some(Output::Stderr(bytes)) => copy(io::stderr(), &bytes)?,
+            let copied = match output.ok_or_else(|| self.hung_up())?.output {
+                Some(Output::Stdout(bytes)) => copy(io::stdout(), &bytes),
+                Some(Output::Stderr(bytes)) => copy(io::stderr(), &bytes),
                 Some(Output::ExitCode(code)) => return Ok(code),
-                None => {}
+                None => Ok(()),
+            };
+            match copied {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(READER_LEFT),
+                copied => copied.context("cannot write the command's output")?,
             }
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use mcp_proto::{
+    dial::Address,
     names::{ComponentName, NodeName, ServiceName},
     node::{NodeRole, NodeStatus},
     v1::{self, ComponentState, NodeResources, Operation, Severity},
@@ -15,6 +16,8 @@ use crate::routes::Route;
 pub struct Fleet {
     pub caller: String,
     pub role: String,
+    /// The master's address in use, if that is not its first.
+    pub fallback: Option<Address>,
     /// Add it to this machine's time to get the master's, against which ages are counted.
     pub clock_offset: SignedDuration,
     pub nodes: BTreeMap<NodeName, Node>,

@@ -4,12 +4,14 @@ pub mod actions;
 pub mod ansi;
 mod client;
 pub mod config;
+mod direct;
 pub mod exec;
 pub mod fleet;
 pub mod folder;
 pub mod format;
 pub mod local;
 pub mod logs;
+pub mod members;
 pub mod routes;
 mod watch;
 

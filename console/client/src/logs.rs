@@ -9,7 +9,7 @@ use mcp_proto::{
 };
 use tonic::Streaming;
 
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, direct::from_agent};
 
 const RECONNECT: Duration = Duration::from_millis(500);
 
@@ -109,12 +109,18 @@ impl Client {
 impl LogReader {
     async fn open(&mut self) -> Result<Streaming<LogBatch>> {
         let request = self.request.clone();
+        if self.client.config().direct {
+            let node = self.client.node_for(&request.service, "").await?;
+            let opened = self.client.agent(&node).await?.logs(request).await;
+            return opened.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
+        }
         self.client.call(async move |mut master| master.logs(request).await).await
     }
 
     /// `None` at the end. Once live, it outlasts a lost link: it marks the break, waits, and goes on
     /// from the line where it stopped.
     pub async fn next(&mut self) -> Result<Option<LogItem>> {
+        let peer = if self.client.config().direct { "the node" } else { "the master" };
         loop {
             let was_lost = self.batches.is_none();
             let received = async {
@@ -130,14 +136,15 @@ impl LogReader {
                     let rest: Vec<_> = std::mem::take(&mut self.assembler.open).into_values().collect();
                     return Ok((!rest.is_empty()).then_some(LogItem::Lines(rest)));
                 }
-                Err(Error::Unreachable { .. } | Error::Refused { .. }) if was_lost => {
+                Err(error @ Error::Refused { code: tonic::Code::Unauthenticated, .. }) => return Err(error),
+                Err(_) if was_lost => {
                     self.batches = None;
                     tokio::time::sleep(RECONNECT).await;
                     continue;
                 }
                 Err(Error::Unreachable { .. }) if self.is_live => {
                     (self.batches, self.request.tail) = (None, None);
-                    LogBatch::marker("", "the master does not answer; waiting".into())
+                    LogBatch::marker("", format!("{peer} does not answer; waiting"))
                 }
                 Err(error) => return Err(error),
             };
@@ -149,7 +156,7 @@ impl LogReader {
             }
             let mut lines = Vec::new();
             if was_lost {
-                lines = self.assembler.take(LogBatch::marker("", "the master answers again".into()));
+                lines = self.assembler.take(LogBatch::marker("", format!("{peer} answers again")));
             }
             lines.extend(self.assembler.take(batch));
             if !lines.is_empty() {

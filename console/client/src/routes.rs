@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use anyhow::Context;
 use jiff::Timestamp;
 use mcp_proto::{
     names::{Hostname, NodeName, ServiceName, or_empty},
@@ -10,7 +11,7 @@ use mcp_proto::{
     v1::{self, Diagnosis, Hop, Outcome, change_route_request::Change},
 };
 
-use crate::{Client, Result, config::OperatorConfig};
+use crate::{Client, Result, config::OperatorConfig, direct::from_agent};
 
 /// A name that a node's proxy should answer to.
 #[derive(Debug, Clone, PartialEq)]
@@ -113,6 +114,17 @@ pub fn first_broken(diagnosis: &Diagnosis) -> Option<&Hop> {
 impl Client {
     /// Returns the node that made the change.
     pub async fn change_route(&self, node: Option<&NodeName>, change: Change) -> Result<String> {
+        if self.config().direct {
+            let node = node.context("with no master, name the node with -n NODE")?;
+            let mut agent = self.agent(node).await?;
+            let changed = match change {
+                Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
+                Change::RemoveProxyRoute(route) => agent.remove_proxy_route(route).await.map(drop),
+                Change::SetupEdgeRoute(route) => agent.setup_edge_route(route).await.map(drop),
+                Change::RemoveEdgeRoute(route) => agent.remove_edge_route(route).await.map(drop),
+            };
+            return changed.map(|()| node.to_string()).map_err(|status| from_agent(node, status));
+        }
         let request = v1::ChangeRouteRequest { node: or_empty(node), change: Some(change) };
         Ok(self.call(async move |mut master| master.change_route(request).await).await?.node)
     }
@@ -120,10 +132,26 @@ impl Client {
     /// What a node's proxy is serving at this moment, with its counts.
     pub async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse> {
         let request = v1::ListProxyRoutesRequest { node: node.to_string() };
+        if self.config().direct {
+            let listed = self.agent(node).await?.list_proxy_routes(request).await;
+            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(node, status));
+        }
         self.call(async move |mut master| master.list_proxy_routes(request).await).await
     }
 
     pub async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse> {
+        if self.config().direct {
+            let node = self
+                .fleet()
+                .await?
+                .nodes
+                .into_values()
+                .find(|node| node.problem.is_empty())
+                .context("no node answers")?
+                .name;
+            let listed = self.agent(&node).await?.list_dns_records(v1::ListDnsRecordsRequest {}).await;
+            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
+        }
         self.call(async |mut master| master.list_dns_records(v1::ListDnsRecordsRequest {}).await).await
     }
 

@@ -1,6 +1,7 @@
 //! Streams of the fleet's state and of its events.
 
 use mcp_proto::{
+    dial::Address,
     names::{ServiceName, or_empty},
     v1::{self, EventsRequest, FleetUpdate, WatchFleetRequest},
 };
@@ -8,33 +9,41 @@ use tonic::Streaming;
 
 use crate::{
     Client, Result,
+    direct::DirectWatch,
     fleet::{Change, Event, Fleet},
 };
 
-pub struct FleetWatch {
-    client: Client,
-    updates: Streaming<FleetUpdate>,
+pub struct FleetWatch(Source);
+
+enum Source {
+    Master { client: Client, address: Address, updates: Box<Streaming<FleetUpdate>> },
+    Agents(DirectWatch),
 }
 
 impl FleetWatch {
     /// The first is a snapshot. A snapshot is returned only when whole, so nobody sees half a fleet.
     pub async fn next(&mut self) -> Result<Change> {
-        let mut update = self.receive().await?;
+        let (client, address, updates) = match &mut self.0 {
+            Source::Agents(agents) => return Ok(Change::Snapshot(Box::new(agents.next().await?))),
+            Source::Master { client, address, updates } => (&*client, address, updates),
+        };
+        let mut receive = async || {
+            updates.message().await.map_err(|status| client.failed(status))?.ok_or_else(|| client.hung_up())
+        };
+        let mut update = receive().await?;
         let Some(start) = update.snapshot_start.take() else { return Ok(Change::Rows(update.into())) };
-        let mut fleet = Fleet::starting(&start);
+        client.remember_nodes(&update.nodes);
+        let fallback =
+            Some(address.clone()).filter(|address| client.config().master.address.as_ref() != Some(address));
+        let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };
         loop {
             let is_last = update.snapshot_end;
             fleet.apply(Change::Rows(update.into()));
             if is_last {
                 return Ok(Change::Snapshot(Box::new(fleet)));
             }
-            update = self.receive().await?;
+            update = receive().await?;
         }
-    }
-
-    async fn receive(&mut self) -> Result<FleetUpdate> {
-        let received = self.updates.message().await.map_err(|status| self.client.failed(status))?;
-        received.ok_or_else(|| self.client.hung_up())
     }
 }
 
@@ -53,8 +62,12 @@ impl EventWatch {
 
 impl Client {
     pub async fn watch_fleet(&self) -> Result<FleetWatch> {
+        if self.config().direct {
+            return Ok(FleetWatch(Source::Agents(self.watch_directly()?)));
+        }
+        let (_, address) = self.link().await?;
         let updates = self.call(async |mut master| master.watch_fleet(WatchFleetRequest {}).await).await?;
-        Ok(FleetWatch { client: self.clone(), updates })
+        Ok(FleetWatch(Source::Master { client: self.clone(), address, updates: Box::new(updates) }))
     }
 
     /// The fleet as it is now.

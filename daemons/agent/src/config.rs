@@ -12,13 +12,16 @@ use ipnet::IpNet;
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, ServerSection},
     daemon,
+    trust::OutsideSection,
     web::Url,
 };
 use mcp_proto::{
     config::Config,
     dial::{Address, ListenAddress},
-    names::NodeName,
+    duration::Period,
+    names::{NodeName, ServiceName},
     node::NodeRole,
+    size::Size,
     spec::RuntimeKind,
 };
 use serde::{Deserialize, Serialize};
@@ -38,6 +41,9 @@ pub struct AgentConfig {
     pub dns: DnsSection,
     #[serde(default)]
     pub edge: EdgeSection,
+    #[serde(default)]
+    pub boot: BootSection,
+    pub mcias: Option<OutsideSection>,
     acme: Option<AcmeSection>,
     metacrypt: Option<MetacryptSection>,
 }
@@ -47,6 +53,10 @@ pub struct AgentSection {
     pub node_name: NodeName,
     /// Where others reach this agent, if not at the address that leads to the master.
     pub address: Option<Address>,
+    #[serde(default)]
+    pub addresses: Vec<Address>,
+    /// With less than this free, a deploy is refused.
+    pub min_free: Option<Size>,
     #[serde(default = "default_data_root")]
     pub data_root: PathBuf,
     #[serde(default)]
@@ -67,8 +77,12 @@ pub struct MasterSection {
     /// `None`: the agent runs alone.
     pub address: Option<Address>,
     pub ca_cert: Option<PathBuf>,
+    pub addresses: Vec<Address>,
     pub token_path: Option<PathBuf>,
+    /// The key that the token and the certificate are renewed by. `None`: they are made by hand.
+    pub key_path: Option<PathBuf>,
     pub role: NodeRole,
+    pub heartbeat_interval: Option<Period>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -126,6 +140,42 @@ struct MetacryptSection {
     ca_cert: Option<PathBuf>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BootSection {
+    pub sequence: Vec<BootStage>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BootStage {
+    pub name: String,
+    /// `"*"` stands for all that no stage names.
+    services: Vec<String>,
+    #[serde(default = "default_stage_timeout")]
+    pub timeout: Period,
+    #[serde(default)]
+    pub health: BootHealth,
+}
+
+fn default_stage_timeout() -> Period {
+    Period::seconds(60)
+}
+
+mcp_proto::keywords! {
+    /// All but the first also wait for each of a component's ports to take a connection.
+    pub enum BootHealth as "kind of health" { Running = "running", Tcp = "tcp", Http = "http", Grpc = "grpc" }
+}
+
+impl BootSection {
+    /// A service that no stage has comes after them all.
+    pub fn stage_of(&self, service: &ServiceName) -> usize {
+        let naming = |wanted: &str| {
+            self.sequence.iter().position(|stage| stage.services.iter().any(|name| name == wanted))
+        };
+        naming(service.as_str()).or_else(|| naming("*")).unwrap_or(self.sequence.len())
+    }
+}
+
 pub struct Acme<'a> {
     pub directory: &'a Url,
     pub email: Option<&'a str>,
@@ -134,13 +184,28 @@ pub struct Acme<'a> {
 
 impl Config for AgentConfig {
     fn paths(&mut self) -> Vec<&mut PathBuf> {
-        let Self { server, database, agent, master, log: _, proxy, dns: _, edge, acme, metacrypt } = self;
+        let Self {
+            server,
+            database,
+            agent,
+            master,
+            log: _,
+            proxy,
+            dns: _,
+            edge,
+            acme,
+            metacrypt,
+            mcias,
+            boot: _,
+        } = self;
         [&mut server.tls_cert, &mut server.tls_key, &mut database.path, &mut agent.data_root]
             .into_iter()
             .chain(&mut agent.allowed_mounts)
             .chain(&mut agent.engine_socket)
             .chain(&mut master.ca_cert)
             .chain(&mut master.token_path)
+            .chain(&mut master.key_path)
+            .chain(mcias.iter_mut().map(|mcias| &mut mcias.public_key))
             .chain(&mut proxy.socket)
             .chain(&mut edge.backend_ca)
             .chain(&mut edge.cert_dir)

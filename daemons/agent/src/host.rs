@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use mcp_chassis::database::lock;
 use mcp_proto::{names::ServiceName, spec::RuntimeKind};
-use tokio::sync::{Notify, OnceCell, broadcast};
+use tokio::sync::{Notify, OnceCell, broadcast, watch};
 
 use crate::{
     config::AgentConfig,
@@ -37,6 +37,8 @@ pub struct Host {
     /// What each service holds, and a signal when that changes.
     pub holdings: Mutex<Holdings>,
     pub reassigned: Notify,
+    /// Services of later stages than this wait to be started.
+    pub boot_stage: watch::Sender<usize>,
     ip: OnceCell<Option<IpAddr>>,
     ports: Mutex<BTreeMap<ServiceName, BTreeSet<u32>>>,
 }
@@ -63,6 +65,7 @@ impl Host {
             reported: broadcast::channel(1024).0,
             holdings: Mutex::default(),
             reassigned: Notify::new(),
+            boot_stage: watch::Sender::new(0),
             ip: OnceCell::new(),
             ports: Mutex::default(),
         })

@@ -1,8 +1,12 @@
 //! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
+mod boot;
 mod config;
+mod credentials;
+mod doctor;
 mod exec;
 mod host;
+mod join;
 mod launch;
 mod local;
 mod logs;
@@ -41,6 +45,10 @@ struct Arguments {
 enum Command {
     /// Run the agent
     Server,
+    /// Make this machine a node, from an invite
+    Join(join::Join),
+    /// Check that this machine can be a node, and say how to mend what is wrong
+    Doctor,
     /// Print the version
     Version,
     #[command(hide = true)]
@@ -61,6 +69,14 @@ pub fn main() -> ExitCode {
             println!("mcp-agent {}", mcp_proto::VERSION);
             Ok(())
         }
+        Command::Join(join) => daemon::run(join.run(&config)),
+        Command::Doctor => daemon::run(async {
+            anyhow::ensure!(
+                doctor::examine(&AgentConfig::load(&config)?).await,
+                "this machine needs mending"
+            );
+            Ok(())
+        }),
         Command::Supervise { folder } => runtime::process::supervise(&folder),
         Command::Attach { cmd } => runtime::process::attach(&cmd),
         Command::Local(chore) => daemon::run(chore.run(&config)),
@@ -77,6 +93,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         outcome = rpc::serve(port, node.clone()) => outcome,
         never = node.keep() => match never {},
         never = node.router.keep() => match never {},
+        never = boot::keep(&node) => match never {},
         never = uplink.run() => match never {},
     }
 }

@@ -3,8 +3,10 @@
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Mutex};
 
 use mcp_chassis::database::lock;
-use mcp_proto::v1::NodeResources;
+use mcp_proto::{size::Size, v1::NodeResources};
 use sysinfo::{Networks, System};
+
+use crate::config::AgentConfig;
 
 pub struct Machine {
     system: Mutex<System>,
@@ -37,6 +39,23 @@ pub fn name_servers() -> Vec<IpAddr> {
     let settings = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let servers = settings.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
     servers.filter(|server: &IpAddr| !server.is_loopback()).collect()
+}
+
+/// Fails if the data root's or the database's file system has less than `min_free` left.
+pub fn check_room(config: &AgentConfig) -> anyhow::Result<()> {
+    let least = config.agent.min_free.unwrap_or(Size(256 << 20));
+    for path in [&config.agent.data_root, &config.database.path] {
+        let Some(disk) = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok()) else {
+            continue;
+        };
+        let (free, path) = (disk.f_bavail * disk.f_frsize, path.display());
+        anyhow::ensure!(
+            free >= least.0,
+            "the disk of {path} has {} MiB free, less than [agent] min_free ({least})",
+            free >> 20
+        );
+    }
+    Ok(())
 }
 
 impl Machine {

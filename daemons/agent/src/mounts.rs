@@ -36,6 +36,7 @@ impl MountRules {
             .into_iter()
             .chain(["processes", "certs"].map(|folder| config.database.beside(folder)))
             .chain(config.master.token_path.clone())
+            .chain(config.master.key_path.clone())
             .chain(config.edge.cert_dir.clone())
             .chain([config.proxy_socket()])
             .chain(DAEMON_FOLDERS.map(|folder| data_root.join(folder)))

@@ -8,11 +8,11 @@ use std::{
 };
 
 use anyhow::Context;
-use arc_swap::ArcSwapOption;
 use futures_util::future::join_all;
 use mcp_chassis::{
     database::lock,
-    token::{Audience, Caller, Verifier},
+    token::{Audience, Verifier},
+    trust::Trust,
 };
 use mcp_proto::{
     names::ServiceName,
@@ -31,7 +31,7 @@ use tracing::{info, warn};
 use crate::{
     config::AgentConfig,
     host::{self, Host},
-    machine::Machine,
+    machine::{self, Machine},
     registry::Holding,
     routing::Router,
     runtime::{Notice, Runtime},
@@ -40,6 +40,7 @@ use crate::{
 
 const REWATCH: Duration = Duration::from_secs(1);
 const MEASURE_EVERY: Duration = Duration::from_secs(5);
+const REVOKED: &str = "revoked";
 const TOKEN_KEY: &str = "token";
 
 pub struct Node {
@@ -51,7 +52,9 @@ pub struct Node {
     /// The master has begun to watch, so it is up and has no figures yet.
     pub master_called: Notify,
     services: Mutex<BTreeMap<ServiceName, Arc<Service>>>,
-    verifier: ArcSwapOption<Verifier>,
+    pub trust: Arc<Trust>,
+    /// The engine has come back, perhaps from a reboot of its own.
+    pub engine_returned: Notify,
 }
 
 pub async fn stored_holdings(host: &Host) -> anyhow::Result<Vec<Holding>> {
@@ -75,12 +78,16 @@ impl Node {
             ),
             master_called: Notify::new(),
             services: Mutex::default(),
-            verifier: ArcSwapOption::empty(),
+            trust: Arc::new(Trust::new(host.config.mcias.as_ref(), None)?),
+            engine_returned: Notify::new(),
             host,
         });
         if let Some(key) = node.host.registry.all::<Vec<u8>>().await?.get(TOKEN_KEY) {
             node.verify_with(key);
         }
+        node.trust.revoke(
+            node.host.registry.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until,
+        );
         for holding in stored_holdings(&node.host).await? {
             lock(&node.services).insert(holding.assignment.service.clone(), node.start_keeping(holding));
         }
@@ -130,7 +137,10 @@ impl Node {
     ) -> Result<T, Failure> {
         let attempt = async {
             let _reserved = match deploying {
-                Some(spec) => Some(self.router.prepare(spec).await?),
+                Some(spec) => {
+                    machine::check_room(&self.host.config)?;
+                    Some(self.router.prepare(spec).await?)
+                }
                 None => None,
             };
             let done = work.await?;
@@ -164,18 +174,24 @@ impl Node {
 
     fn verify_with(&self, key: &[u8]) {
         let audiences = [Audience::Fleet, Audience::Agent(self.host.owner.node.clone())];
-        self.verifier.store(Some(Arc::new(Verifier::new(key, &audiences))));
+        self.trust.believe(Verifier::new(key, &audiences));
     }
 
     /// Kept on disk, so that callers can be checked while the master is down.
-    pub async fn trust(&self, key: Vec<u8>) -> anyhow::Result<()> {
+    pub async fn believe(&self, key: Vec<u8>) -> anyhow::Result<()> {
         self.verify_with(&key);
+        // With nothing to write, a full disk does not keep the node from registering.
+        if self.host.registry.all::<Vec<u8>>().await?.get(TOKEN_KEY) == Some(&key) {
+            return Ok(());
+        }
         self.host.registry.put(TOKEN_KEY, &key).await
     }
 
-    pub fn identify(&self, token: &str) -> Result<Caller, &'static str> {
-        let verifier = self.verifier.load();
-        verifier.as_ref().ok_or("this agent has not yet learnt from its master whom to trust")?.verify(token)
+    pub async fn revoke(&self, revocations: store::Revocations) -> anyhow::Result<()> {
+        if self.trust.revoke(revocations.until) {
+            self.host.registry.put(REVOKED, &store::Revocations { until: self.trust.revocations() }).await?;
+        }
+        Ok(())
     }
 
     pub async fn keep(&self) -> Infallible {
@@ -203,6 +219,13 @@ impl Node {
                 lock(&self.services).get(&name).into_iter().for_each(|it| it.look_again())
             }
             Notice::Watching => {
+                let was_down =
+                    self.runtime_problems.borrow().get(&kind).is_some_and(|problem| !problem.is_empty());
+                if was_down {
+                    // Set here and now, so that nothing starts out of turn when it looks again.
+                    self.host.boot_stage.send_replace(0);
+                    self.engine_returned.notify_one();
+                }
                 if set_problem(String::new()) {
                     info!(runtime = %kind, "ready");
                 }

@@ -49,6 +49,10 @@ impl Record for store::ManualEdgeRoute {
     const KIND: &str = "edge route";
 }
 
+impl Record for store::Revocations {
+    const KIND: &str = "revocations";
+}
+
 /// The key that the master's tokens are verified with.
 impl Record for Vec<u8> {
     const KIND: &str = "key";
@@ -104,8 +108,8 @@ impl Registry {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Holding {
     pub assignment: Assignment,
-    /// Changed here, not by the master.
-    pub drifted: bool,
+    /// What was done to it here, and by whom. Empty: it is as the master ordered.
+    pub drift: String,
     /// Where it may have instances. Widened before any is made, and narrowed once they are gone.
     pub runtimes: BTreeSet<RuntimeKind>,
     pub components: BTreeMap<ComponentName, store::ComponentRecord>,
@@ -114,7 +118,7 @@ pub struct Holding {
 impl Holding {
     pub fn nothing(service: ServiceName) -> Self {
         let assignment = Assignment::nothing(service);
-        Self { assignment, drifted: false, runtimes: BTreeSet::new(), components: BTreeMap::new() }
+        Self { assignment, drift: String::new(), runtimes: BTreeSet::new(), components: BTreeMap::new() }
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u32> {
@@ -129,7 +133,7 @@ impl TryFrom<store::Holding> for Holding {
         let components = stored.components.into_iter().map(|(name, record)| Ok((name.parse()?, record)));
         Ok(Self {
             assignment: stored.assignment.unwrap_or_default().try_into()?,
-            drifted: stored.drifted,
+            drift: stored.drift,
             runtimes: stored.runtimes.iter().map(|runtime| runtime.parse()).collect::<Result<_, _>>()?,
             components: components.collect::<anyhow::Result<_>>()?,
         })
@@ -140,7 +144,7 @@ impl From<&Holding> for store::Holding {
     fn from(holding: &Holding) -> Self {
         Self {
             assignment: Some((&holding.assignment).into()),
-            drifted: holding.drifted,
+            drift: holding.drift.clone(),
             runtimes: holding.runtimes.iter().map(ToString::to_string).collect(),
             components: holding
                 .components

@@ -5,7 +5,7 @@ use std::{convert::Infallible, future::pending, net::SocketAddr, sync::Arc, time
 use anyhow::{Context, Result, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use mcp_proto::{
-    dial::{self, Address, Bearer, Connection},
+    dial::{self, Address, Bearer, Connection, Peer},
     internal::{GetTokenKeyRequest, authority_client::AuthorityClient},
     tls,
     v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use crate::{config::AgentConfig, machine, node::Node};
+use crate::{config::AgentConfig, credentials, machine, node::Node};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
@@ -24,12 +24,27 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 /// Reads the token and the CA anew, so that replacing their files needs no restart.
 pub async fn connect(config: &AgentConfig) -> Result<Connection> {
+    Ok(connect_as(config, own_token(config)?).await?.0)
+}
+
+fn own_token(config: &AgentConfig) -> Result<Bearer> {
+    Bearer::from_file(
+        config.master.token_path.as_ref().context("[master] address needs [master] token_path beside it")?,
+    )
+}
+
+pub async fn connect_as(config: &AgentConfig, bearer: Bearer) -> Result<(Connection, Address)> {
     let master = &config.master;
     let address = master.address.as_ref().context("the agent has no [master] address")?;
-    let token = master.token_path.as_ref().context("[master] address needs [master] token_path beside it")?;
-    let connected =
-        dial::dial(address, tls::control_client(master.ca_cert.as_deref())?, Bearer::from_file(token)?);
-    connected.await.with_context(|| format!("cannot reach the master at {address}"))
+    let roots = tls::roots(master.ca_cert.as_deref())?.into();
+    let dialled = Peer::master(dial::in_order([address].into_iter().chain(&master.addresses)), roots)
+        .dial(bearer)
+        .await;
+    dialled.with_context(|| format!("cannot reach the master at {address}"))
+}
+
+fn heartbeat_interval(config: &AgentConfig) -> Duration {
+    config.master.heartbeat_interval.map_or(HEARTBEAT_EVERY, |period| period.0).max(Duration::from_secs(1))
 }
 
 pub async fn call<T>(reply: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
@@ -81,11 +96,12 @@ impl Uplink {
         loop {
             let error = match self.register().await {
                 Ok(master) => {
-                    info!("registered with the master");
                     pauses = retries.build();
                     // A master that lost its database refuses the heartbeat, which leads back to registering.
-                    let Err(error) = self.beat(master).await;
-                    error
+                    match self.beat(master).await {
+                        Ok(()) => continue,
+                        Err(error) => error,
+                    }
                 }
                 Err(error) => error,
             };
@@ -99,10 +115,14 @@ impl Uplink {
 
     async fn register(&self) -> Result<McpMasterServiceClient<Connection>> {
         let config = &self.node.host.config;
-        let connection = connect(config).await?;
+        // The token that it has may yet be good, and a master that has lost this node's key learns it by that.
+        if let Err(error) = credentials::renew_if_due(config).await {
+            warn!("{error:#}");
+        }
+        let (connection, address) = connect_as(config, own_token(config)?).await?;
         // First, because the master calls back as soon as it knows the address.
         let key = call(AuthorityClient::new(connection.clone()).get_token_key(GetTokenKeyRequest {})).await?;
-        self.node.trust(key.ed25519_public_key).await?;
+        self.node.believe(key.ed25519_public_key).await?;
 
         let mut master = McpMasterServiceClient::new(connection);
         let request = RegisterRequest {
@@ -111,12 +131,24 @@ impl Uplink {
             address: own_address(config).await?.to_string(),
             arch: machine::architecture().into(),
             version: mcp_proto::VERSION.into(),
+            addresses: config.agent.addresses.iter().map(ToString::to_string).collect(),
+            heartbeat_seconds: heartbeat_interval(config).as_secs().try_into().unwrap_or(u32::MAX),
+            node_key: credentials::node_key(config)?.map(|key| key.public_key().to_vec()).unwrap_or_default(),
         };
         call(master.register(request)).await?;
+        info!(%address, "registered with the master");
         Ok(master)
     }
 
-    async fn beat(&self, mut master: McpMasterServiceClient<Connection>) -> Result<Infallible> {
+    /// Returns when it is time to renew the node's credentials.
+    async fn beat(&self, mut master: McpMasterServiceClient<Connection>) -> Result<()> {
+        let config = &self.node.host.config;
+        // It is due at once only if it has just failed. The wall clock may jump, so no wait is very long.
+        let wait = |due: Duration| {
+            if due.is_zero() { HEARTBEAT_EVERY } else { due.min(Duration::from_secs(86_400)) }
+        };
+        let renewal = sleep(credentials::due_in(config).map_or(Duration::MAX, wait));
+        tokio::pin!(renewal);
         loop {
             let figures = self.node.machine.resources();
             let request = HeartbeatRequest {
@@ -131,7 +163,8 @@ impl Uplink {
             };
             call(master.heartbeat(request)).await?;
             tokio::select! {
-                () = sleep(HEARTBEAT_EVERY) => {}
+                () = sleep(heartbeat_interval(config)) => {}
+                () = &mut renewal => return Ok(()),
                 () = self.node.master_called.notified() => {}
             }
         }

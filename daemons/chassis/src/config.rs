@@ -5,6 +5,11 @@ use std::path::PathBuf;
 use mcp_proto::dial::ListenAddress;
 use serde::{Deserialize, Serialize};
 
+/// As a TOML string, for writing a configuration.
+pub fn quoted(value: impl ToString) -> String {
+    toml::Value::from(value.to_string()).to_string()
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ServerSection {
     pub grpc_addr: ListenAddress,

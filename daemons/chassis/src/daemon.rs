@@ -56,6 +56,13 @@ pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()>
     outcome
 }
 
+/// Tells systemd, if it is listening.
+pub fn announce_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        warn!(%error, "cannot tell systemd that this daemon is ready");
+    }
+}
+
 pub fn exit(outcome: anyhow::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use mcp_proto::files;
-use rusqlite::{Connection, Transaction};
+use rusqlite::{Connection, MAIN_DB, OpenFlags, Transaction};
 use rusqlite_migration::{M, Migrations};
 
 /// Takes the lock even if its last holder panicked, so that one failed task does not end the others.
@@ -30,17 +30,22 @@ fn create_private(path: &Path) -> anyhow::Result<File> {
 }
 
 impl Database {
-    /// `migrations` is only ever appended to: a database records how many it has had.
-    pub fn open(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Self> {
+    /// Keeps every other daemon from the database for as long as the file is open.
+    pub fn claim(path: &Path) -> anyhow::Result<File> {
         path.parent().map(files::create_private_dir).transpose()?;
-        let sole_owner = create_private(&path.with_added_extension("lock"))?;
-        match sole_owner.try_lock() {
-            Ok(()) => {}
+        let claim = create_private(&path.with_added_extension("lock"))?;
+        match claim.try_lock() {
+            Ok(()) => Ok(claim),
             Err(TryLockError::WouldBlock) => {
                 bail!("another daemon is using {}; stop it first", path.display())
             }
             Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
         }
+    }
+
+    /// `migrations` is only ever appended to: a database records how many it has had.
+    pub fn open(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Self> {
+        let sole_owner = Self::claim(path)?;
         create_private(path)?;
         let connection = connect(path, migrations)
             .with_context(|| format!("cannot open the database {}", path.display()))?;
@@ -64,11 +69,41 @@ impl Database {
     }
 }
 
+fn version_of(connection: &Connection, migrations: &[&str]) -> anyhow::Result<usize> {
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(version as usize <= migrations.len(), "a newer release wrote it; run that release");
+    Ok(version as usize)
+}
+
+/// The whole database at one moment, as the bytes of a file, while its daemon may be writing to it.
+pub fn image_of(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.busy_timeout(Duration::from_secs(5))?;
+    connection.execute_batch("BEGIN")?;
+    connection.query_row("SELECT count(*) FROM sqlite_schema", [], |_| Ok(()))?;
+    let mut image = connection.serialize(MAIN_DB)?.to_vec();
+    // These two bytes say whether it needs a write-ahead log beside it, which an image does not.
+    image.get_mut(18..20).context("it is empty")?.fill(1);
+    Ok(image)
+}
+
+/// Fails unless the image is whole, and one that this release can open.
+pub fn check_image(image: &[u8], migrations: &[&str]) -> anyhow::Result<()> {
+    let mut connection = Connection::open_in_memory()?;
+    connection.deserialize_read_exact(MAIN_DB, image, image.len(), true)?;
+    let verdict: String = connection.pragma_query_value(None, "integrity_check", |row| row.get(0))?;
+    ensure!(verdict == "ok", "its database is damaged: {verdict}");
+    version_of(&connection, migrations).map(drop)
+}
+
 fn connect(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Connection> {
     let mut connection = Connection::open(path)?;
     connection.busy_timeout(Duration::from_secs(5))?;
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    ensure!(version as usize <= migrations.len(), "a newer release wrote it; run that release");
+    let version = version_of(&connection, migrations)?;
+    if (1..migrations.len()).contains(&version) {
+        let backup = path.with_added_extension(format!("v{version}.bak"));
+        files::write_atomically(&backup, &*connection.serialize(MAIN_DB)?, files::PRIVATE)?;
+    }
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
     connection.pragma_update(None, "foreign_keys", true)?;
@@ -84,6 +119,19 @@ mod tests {
 
     fn refusal(path: &Path, migrations: &[&'static str]) -> String {
         format!("{:#}", Database::open(path, migrations).err().unwrap())
+    }
+
+    #[test]
+    fn a_migration_is_preceded_by_a_backup_and_one_that_fails_changes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state.db");
+        drop(Database::open(&path, &STEPS[..1]).unwrap());
+        let before = image_of(&path).unwrap();
+        assert!(refusal(&path, &[STEPS[0], "CREATE TABLE b (x); nonsense"]).contains("nonsense"));
+        assert_eq!(image_of(&path).unwrap(), before);
+
+        drop(Database::open(&path, &STEPS).unwrap());
+        assert_eq!(image_of(&dir.path().join("state.db.v1.bak")).unwrap(), before);
     }
 
     #[test]

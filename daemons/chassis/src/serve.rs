@@ -1,11 +1,19 @@
 //! Serving gRPC to the network: TLS 1.3 only, a token on every call, health and reflection.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context;
 use mcp_proto::{
     dial::{PING_INTERVAL, PING_TIMEOUT},
     tls,
+};
+use rustls::{
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
 };
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -17,15 +25,43 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{service::Routes, transport::Server};
 use tracing::{info, warn};
 
-use crate::{
-    access::{Guard, Identify},
-    config::ServerSection,
-    sockets,
-};
+use crate::{config::ServerSection, database::lock, guard::Guard, sockets, trust::Trust};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const HANDSHAKES_AT_ONCE: usize = 256;
 const LARGEST_HEADERS: u32 = 64 * 1024;
+
+/// Read again when its files change. A pair that is half replaced leaves the last good one serving.
+#[derive(Debug)]
+struct OwnCertificate {
+    config: ServerSection,
+    current: Mutex<([Option<SystemTime>; 2], Arc<CertifiedKey>)>,
+}
+
+fn modified(config: &ServerSection) -> [Option<SystemTime>; 2] {
+    [&config.tls_cert, &config.tls_key].map(|file| file.metadata().and_then(|file| file.modified()).ok())
+}
+
+fn load(ServerSection { tls_cert, tls_key, .. }: &ServerSection) -> anyhow::Result<Arc<CertifiedKey>> {
+    let pair =
+        CertifiedKey::from_der(tls::read_certificates(tls_cert)?, tls::read_key(tls_key)?, &tls::provider());
+    Ok(Arc::new(
+        pair.with_context(|| format!("{} is not the key of {}", tls_key.display(), tls_cert.display()))?,
+    ))
+}
+
+impl ResolvesServerCert for OwnCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let (mut current, modified) = (lock(&self.current), modified(&self.config));
+        if std::mem::replace(&mut current.0, modified) != modified {
+            match load(&self.config) {
+                Ok(pair) => current.1 = pair,
+                Err(error) => warn!(error = format!("{error:#}"), "cannot use the new certificate"),
+            }
+        }
+        Some(current.1.clone())
+    }
+}
 
 /// A bound port and its certificate. Opening it first makes a bad config fail before any work starts.
 pub struct Port {
@@ -35,13 +71,12 @@ pub struct Port {
 
 impl Port {
     pub fn open(config: &ServerSection) -> anyhow::Result<Self> {
+        let own =
+            OwnCertificate { config: config.clone(), current: Mutex::new((modified(config), load(config)?)) };
         let mut tls = rustls::ServerConfig::builder_with_provider(tls::provider())
             .with_protocol_versions(tls::CONTROL_VERSIONS)?
             .with_no_client_auth()
-            .with_single_cert(tls::read_certificates(&config.tls_cert)?, tls::read_key(&config.tls_key)?)
-            .with_context(|| {
-                format!("{} is not the key of {}", config.tls_key.display(), config.tls_cert.display())
-            })?;
+            .with_cert_resolver(Arc::new(own));
         tls.alpn_protocols = vec![b"h2".to_vec()];
         let listener = sockets::listen_tcp(config.grpc_addr)
             .with_context(|| format!("cannot listen on {} ([server] grpc_addr)", config.grpc_addr))?;
@@ -50,7 +85,7 @@ impl Port {
     }
 
     /// `public_service` is the name that health checks may ask about.
-    pub async fn serve(self, routes: Routes, public_service: &str, identify: Identify) -> anyhow::Result<()> {
+    pub async fn serve(self, routes: Routes, public_service: &str, trust: Arc<Trust>) -> anyhow::Result<()> {
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
         let reflection = || {
@@ -70,10 +105,8 @@ impl Port {
             .http2_keepalive_interval(Some(PING_INTERVAL * 10))
             .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
             .http2_max_header_list_size(LARGEST_HEADERS)
-            .serve_with_incoming(
-                Guard { inner: routes.prepare(), identify },
-                ReceiverStream::new(connections),
-            );
+            .serve_with_incoming(Guard { inner: routes.prepare(), trust }, ReceiverStream::new(connections));
+        crate::daemon::announce_ready();
         tokio::select! {
             outcome = serving => Ok(outcome?),
             outcome = self.accept(sender) => outcome,

@@ -20,6 +20,8 @@ const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
 /// A certificate is good from a little before it was made, for nodes whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::from_secs(300);
 
+pub const FILES: [&str; 4] = ["root.key", "intermediate.key", "ca.pem", "token.key"];
+
 pub struct Authority {
     pub tokens: token::Issuer,
     pub root_path: PathBuf,
@@ -95,6 +97,11 @@ impl Authority {
         let tokens =
             issuer().with_context(|| format!("{} is damaged; restore it from a backup", path.display()))?;
         Ok(Self { tokens, root_path, root_pem, intermediate, intermediate_pem })
+    }
+
+    /// Whether the chain in this file is one that [`Self::certify`] made.
+    pub fn has_issued(&self, chain: &Path) -> bool {
+        files::read_text(chain).is_ok_and(|pem| pem.ends_with(&self.intermediate_pem))
     }
 
     /// The leaf and the intermediate, as PEM. Only the public key is the requester's: the rest is ours.

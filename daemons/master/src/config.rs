@@ -12,12 +12,15 @@ use anyhow::{Context, ensure};
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, ServerSection},
     daemon,
+    trust::OutsideSection,
     web::Url,
 };
 use mcp_proto::{
     config::Config,
+    dial::{Address, in_order},
     duration::Period,
     names::{Hostname, NodeName},
+    node::NodeEntry,
 };
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +45,9 @@ pub struct MasterConfig {
     #[serde(default)]
     pub certificates: CertificatesSection,
     pub mcns: Option<McnsSection>,
+    pub mcias: Option<OutsideSection>,
+    #[serde(default)]
+    pub nodes: Vec<NodeEntry>,
     #[serde(default)]
     pub events: EventsSection,
     #[serde(default)]
@@ -108,7 +114,7 @@ pub struct DnsSection {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CertificatesSection {
-    /// Of those that the built-in authority issues for routes.
+    /// Of those that the built-in authority issues, and of agents' tokens.
     pub lifetime: Period,
 }
 
@@ -129,8 +135,12 @@ pub struct McnsSection {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MasterSection {
-    /// What agents' certificates are verified against. `None`: the fleet's own root.
+    /// Where others reach the master.
+    addresses: Vec<Address>,
+    /// An authority of daemons' certificates other than the fleet's own.
     pub ca_cert: Option<PathBuf>,
+    /// An outside issuer's token, for agents that have never registered and so don't know the master's key.
+    pub service_token_path: Option<PathBuf>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -152,12 +162,18 @@ impl Default for Registration {
 pub struct Timeouts {
     pub deploy: Period,
     pub edge_route: Period,
+    pub health_check: Period,
     pub undeploy: Period,
 }
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { deploy: Period::seconds(300), edge_route: Period::seconds(30), undeploy: Period::seconds(120) }
+        Self {
+            deploy: Period::seconds(300),
+            edge_route: Period::seconds(30),
+            health_check: Period::seconds(5),
+            undeploy: Period::seconds(120),
+        }
     }
 }
 
@@ -170,6 +186,8 @@ impl Config for MasterConfig {
             .into_iter()
             .chain(&mut self.master.ca_cert)
             .chain(mcns)
+            .chain(&mut self.master.service_token_path)
+            .chain(self.mcias.iter_mut().map(|mcias| &mut mcias.public_key))
             .chain(&mut self.alerts.ca_cert)
             .collect()
     }
@@ -203,6 +221,19 @@ impl MasterConfig {
             "[certificates] lifetime must be at least 5s"
         );
         Ok(config)
+    }
+
+    pub fn addresses(&self) -> Vec<Address> {
+        let listen = self.server.grpc_addr;
+        let own = listen
+            .ip
+            .filter(|_| self.master.addresses.is_empty())
+            .map(|ip| SocketAddr::new(ip, listen.port).into());
+        in_order(self.master.addresses.iter().chain(&own))
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&NodeEntry> {
+        self.nodes.iter().find(|entry| entry.name == *name)
     }
 
     pub fn zone(&self) -> Hostname {

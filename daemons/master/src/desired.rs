@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
+use mcp_chassis::token::Role;
 use mcp_proto::{
     assignment::{Assignment, Trial},
     dial::Address,
@@ -17,11 +18,35 @@ use mcp_proto::{
 pub struct NodeRecord {
     pub name: NodeName,
     pub role: NodeRole,
-    pub address: Address,
+    /// Never empty. The first is the one that its services are reached at.
+    pub addresses: Vec<Address>,
     pub arch: String,
     pub version: String,
     /// By the master's clock. Written when a node registers or is lost, not with each heartbeat.
     pub last_heartbeat: Option<Timestamp>,
+}
+
+/// A user or a node's agent that has joined, or has been revoked.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Identity {
+    pub name: String,
+    pub role: Option<Role>,
+    pub node_role: Option<NodeRole>,
+    pub node_key: Option<Vec<u8>>,
+    pub joined_at: Option<Timestamp>,
+    /// The Unix second up to which its tokens and invites are refused.
+    pub revoked_until: Option<i64>,
+    pub used_invites: Vec<String>,
+}
+
+impl Identity {
+    pub fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.joined_at.map(Timestamp::as_second) > self.revoked_until
+    }
 }
 
 /// It outlives an undeploy, which is how a service finds its data again.
@@ -57,6 +82,8 @@ pub enum Write {
     Service(ServiceRecord),
     Revision { spec: Arc<ServiceSpec>, number: u64, author: String, created_at: Timestamp },
     Operation(Box<OperationRecord>),
+    NodeRemoved(NodeName),
+    Identity(Identity),
     Publication(Publication),
     Event(Timestamp, Event),
 }

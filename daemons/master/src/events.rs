@@ -50,13 +50,10 @@ pub fn of_node(node: &NodeName, severity: Severity, what: &str) -> Event {
     Event { node: node.to_string(), ..event("node", severity, format!("{node} {what}")) }
 }
 
-pub fn of_link(node: &NodeName, before: &Link, now: &Link) -> Option<Event> {
-    match (before, now) {
-        (Link::Up | Link::Untried, Link::Down { why, .. }) => {
-            Some(of_node(node, Severity::Error, &format!("is unreachable: {why}")))
-        }
-        (Link::Down { .. }, Link::Up) => Some(of_node(node, Severity::Info, "is healthy again")),
-        _ => None,
+pub fn of_link(node: &NodeName, link: &Link) -> Event {
+    match link {
+        Link::Down { why, .. } => of_node(node, Severity::Error, &format!("is unreachable: {why}")),
+        Link::Up | Link::Untried => of_node(node, Severity::Info, "is healthy again"),
     }
 }
 
@@ -93,7 +90,16 @@ pub fn of_report(
         let said = event("state", severity, format!("{service}/{} on {node} {what}", component.name));
         Some(Event { service: service.to_string(), node: node.to_string(), ..said })
     };
-    now.info.iter().flat_map(|info| &info.components).filter_map(describe).collect()
+    let drift = |report: &ServiceReport| {
+        report.info.as_ref().map(|info| info.drift.clone()).filter(|drift| !drift.is_empty())
+    };
+    let direct = drift(now).filter(|_| drift(now) != drift(before)).map(|done| Event {
+        service: service.to_string(),
+        node: node.to_string(),
+        caller: done.rsplit(" by ").next().unwrap_or_default().to_owned(),
+        ..event("operation", Severity::Warning, format!("{done}, directly on {node}"))
+    });
+    direct.into_iter().chain(now.info.iter().flat_map(|info| &info.components).filter_map(describe)).collect()
 }
 
 /// Stores what was observed, in batches, so that a storm of changes costs few writes.

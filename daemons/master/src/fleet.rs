@@ -3,24 +3,29 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use mcp_proto::{
     assignment::Assignment,
+    dial::Address,
     internal::{NodeUpdate, RoutingReport, ServiceReport},
     names::{NodeName, ServiceName},
     node::NodeStatus,
     publication::Publication,
     spec::RuntimeKind,
+    text::suggest,
     v1::{Alert, Event, NodeResources, Step},
 };
 
 use crate::{
-    desired::{NodeRecord, OperationRecord, ServiceRecord, Write},
+    desired::{Identity, NodeRecord, OperationRecord, ServiceRecord, Write},
     events,
     routing::rules::Policy,
 };
+
+pub const UNDECLARED_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The master's watch on a node.
 #[derive(Debug, Clone, PartialEq)]
@@ -34,6 +39,14 @@ pub enum Link {
 pub struct NodeState {
     pub record: NodeRecord,
     pub link: Link,
+    /// The address at which it answered last.
+    pub address_in_use: Option<Address>,
+    /// Although it can't be watched, it sends heartbeats or answers probes.
+    pub is_vouched_for: bool,
+    was_lost: bool,
+    pub heartbeat_interval: Duration,
+    /// When three heartbeats will have been missed.
+    pub heartbeats_lapse: Option<Instant>,
     /// What its address resolved to when it was last reached.
     pub ip: Option<IpAddr>,
     pub routing: RoutingReport,
@@ -49,10 +62,17 @@ pub struct NodeState {
 impl NodeState {
     pub fn status(&self) -> NodeStatus {
         match self.link {
+            _ if self.is_vouched_for => NodeStatus::Healthy,
             Link::Untried => NodeStatus::Unknown,
             Link::Up => NodeStatus::Healthy,
             Link::Down { .. } => NodeStatus::Unhealthy,
         }
+    }
+
+    /// Why a node that answers can't do all its work.
+    pub fn ailment(&self) -> Option<&String> {
+        let engine = self.runtimes.get(&RuntimeKind::Container).filter(|_| self.degraded);
+        engine.or(Some(&self.routing.proxy_error)).filter(|why| !why.is_empty() && self.link == Link::Up)
     }
 
     /// The highest that the node has accepted.
@@ -83,13 +103,19 @@ pub struct Touched {
     pub services: BTreeSet<ServiceName>,
     pub routes: BTreeSet<NodeName>,
     pub alerts: bool,
+    /// A row has gone that a delta can't take away, so watchers need a new snapshot.
+    pub everything: bool,
     /// Not rows, but news for the timeline.
     pub events: Vec<Event>,
 }
 
 impl Touched {
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.services.is_empty() && self.routes.is_empty() && !self.alerts
+        self.nodes.is_empty()
+            && self.services.is_empty()
+            && self.routes.is_empty()
+            && !self.alerts
+            && !self.everything
     }
 }
 
@@ -104,6 +130,7 @@ pub struct Fleet {
     /// The highest generation among them.
     pub last_publication: u64,
     pub policy: Policy,
+    pub identities: BTreeMap<String, Identity>,
     pub alerts: Vec<Alert>,
     /// Rises when there is something new in the stored timeline.
     pub events_written: u64,
@@ -133,6 +160,8 @@ impl Fleet {
                 self.services.insert(record.name.clone(), record);
             }
             Write::Revision { .. } => {}
+            Write::NodeRemoved(name) => self.touched.everything = self.nodes.remove(&name).is_some(),
+            Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
             Write::Event(..) => self.events_written += 1,
             Write::Publication(publication) => {
                 self.last_publication = self.last_publication.max(publication.generation);
@@ -157,6 +186,11 @@ impl Fleet {
             placed: placed.map(|service| service.name.clone()).collect(),
             record,
             link: Link::Untried,
+            address_in_use: None,
+            is_vouched_for: false,
+            was_lost: false,
+            heartbeat_interval: UNDECLARED_INTERVAL,
+            heartbeats_lapse: None,
             ip: None,
             routing: RoutingReport::default(),
             resources: None,
@@ -165,6 +199,11 @@ impl Fleet {
             reports: BTreeMap::new(),
         };
         self.nodes.insert(node.record.name.clone(), node);
+    }
+
+    pub fn unknown_node(&self, name: &NodeName) -> tonic::Status {
+        let hint = suggest(name.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+        tonic::Status::not_found(format!("{name} is not a node; {hint}"))
     }
 
     pub fn running_operation(&self, service: &ServiceName) -> Option<&OperationRecord> {
@@ -178,7 +217,7 @@ impl Fleet {
             .reports
             .get(service)
             .and_then(|report| report.info.as_ref())
-            .is_some_and(|info| info.drifted);
+            .is_some_and(|info| !info.drift.is_empty());
         let is_ahead = placement.is_some_and(|placement| node.generation_of(service) > placement.generation);
         (placement.is_some() || node.runs(service))
             && (is_flagged || is_ahead)
@@ -209,6 +248,8 @@ impl Fleet {
     pub fn heartbeat(&mut self, name: &NodeName, resources: NodeResources, now: Timestamp) -> bool {
         let Some(node) = self.nodes.get_mut(name) else { return false };
         (node.resources, node.record.last_heartbeat) = (Some(resources), Some(now));
+        (node.is_vouched_for, node.heartbeats_lapse) =
+            (true, Some(Instant::now() + node.heartbeat_interval * 3));
         self.touched.nodes.insert(name.clone());
         true
     }
@@ -216,7 +257,11 @@ impl Fleet {
     /// False if that is no news.
     pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
         let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
-        self.touched.events.extend(events::of_link(name, &node.link, &link));
+        // A node that is slower to start than the master was never lost. One that stays away is an alert.
+        let is_lost = link != Link::Up && (node.was_lost || node.link == Link::Up);
+        if std::mem::replace(&mut node.was_lost, is_lost) != is_lost {
+            self.touched.events.push(events::of_link(name, &link));
+        }
         node.link = link;
         self.touched.routes.insert(name.clone());
         self.touched.nodes.insert(name.clone());
@@ -256,6 +301,7 @@ impl Fleet {
             .get_mut(name)
             .filter(|node| node.routing.sequence <= report.sequence && node.routing != report)
         {
+            self.touched.nodes.extend((node.routing.proxy_error != report.proxy_error).then(|| name.clone()));
             node.routing = report;
             self.touched.routes.insert(name.clone());
         }

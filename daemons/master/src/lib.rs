@@ -2,12 +2,14 @@
 
 mod alerts;
 mod authority;
+mod backup;
 mod config;
 mod desired;
 mod events;
 mod fleet;
 mod link;
 mod master;
+mod membership;
 mod operations;
 mod placement;
 mod plan;
@@ -15,6 +17,7 @@ mod provision;
 mod relay;
 mod routing;
 mod rpc;
+mod setup;
 mod store;
 #[cfg(test)]
 mod testing;
@@ -45,6 +48,12 @@ struct Arguments {
 enum Command {
     /// Run the master
     Server,
+    /// Make a new fleet's configuration and keys, and invite its first admin. Run again, it only invites
+    Init(setup::Init),
+    /// Write the configuration, the database and the keys to one file. The master may be running
+    Backup { file: PathBuf },
+    /// Put a backup in place. The master must be stopped
+    Restore { file: PathBuf },
     /// Print the version
     Version,
     #[command(hide = true)]
@@ -59,19 +68,24 @@ pub fn main() -> ExitCode {
             println!("mcp-master {}", mcp_proto::VERSION);
             Ok(())
         }
+        Command::Init(init) => init.run(&config),
+        Command::Backup { file } => backup::back_up(&config, &file),
+        Command::Restore { file } => backup::restore(&config, &file),
         Command::Provision(request) => request.fulfil(&config),
     })
 }
 
 async fn serve(config: &Path) -> anyhow::Result<()> {
     let config = MasterConfig::load(config)?;
-    let port = Port::open(&config.server)?;
     let (master, observed) = Master::open(config).await?;
+    setup::renew_own(&master.config, &master.authority);
+    let port = Port::open(&master.config.server)?;
     link::start_all(&master);
     operations::resume_all(&master);
     tokio::select! {
         outcome = rpc::serve(port, master.clone()) => outcome,
         never = events::keep(&master, observed) => match never {},
+        never = setup::keep_own(&master.config, &master.authority) => match never {},
         never = alerts::keep(&master) => match never {},
     }
 }

@@ -1,6 +1,10 @@
 //! The master's link to each agent: watching it, and giving it the orders that it has missed.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -14,22 +18,23 @@ use mcp_chassis::{
 };
 use mcp_proto::{
     assignment::Order,
-    dial::{self, Bearer, Connection},
-    internal::{ApplyRequest, ApplyResult, WatchRequest, apply_event::Event, node_client::NodeClient},
+    dial::{self, Address, Bearer, Connection, Peer},
+    internal::{ApplyRequest, ApplyResult, NodeUpdate, WatchRequest, apply_event, node_client::NodeClient},
     names::NodeName,
     store::FleetSettings,
-    text::suggest,
-    v1::{Step, mcp_agent_service_client::McpAgentServiceClient},
+    v1::{Event, HealthCheckRequest, Severity, Step, mcp_agent_service_client::McpAgentServiceClient},
 };
 use tokio::{
     sync::Notify,
+    task::AbortHandle,
     time::{sleep, timeout},
 };
-use tonic::Status;
+use tonic::{Status, Streaming};
 use tracing::{info, warn};
 
 use crate::{
     desired::Write,
+    events,
     fleet::{Fleet, Link},
     master::Master,
     routing::publish,
@@ -46,6 +51,7 @@ const RESYNC: Duration = Duration::from_secs(30);
 pub struct Handle {
     connection: Option<Connection>,
     wakers: Arc<Wakers>,
+    task: Option<AbortHandle>,
 }
 
 #[derive(Default)]
@@ -70,8 +76,9 @@ pub fn redial(master: &Arc<Master>, node: &NodeName) {
     if let Some(handle) = links.get(node) {
         return handle.wakers.redial.notify_one();
     }
-    let wakers = links.entry(node.clone()).or_default().wakers.clone();
-    tokio::spawn(keep(master.clone(), node.clone(), wakers));
+    let handle = links.entry(node.clone()).or_default();
+    handle.task =
+        Some(tokio::spawn(keep(master.clone(), node.clone(), handle.wakers.clone())).abort_handle());
 }
 
 pub fn resync_all(master: &Master) {
@@ -92,12 +99,7 @@ pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status
 
 /// For passing on a client's call.
 pub fn agent(master: &Master, node: &NodeName) -> Result<McpAgentServiceClient<Connection>, Status> {
-    if !master.read(|fleet| fleet.nodes.contains_key(node)) {
-        let hint = master.read(|fleet| {
-            suggest(node.as_str(), fleet.nodes.keys().map(NodeName::as_str), "see `mcp node list`")
-        });
-        return Err(Status::not_found(format!("{node} is not a node; {hint}")));
-    }
+    master.read(|fleet| fleet.nodes.get(node).map(drop).ok_or_else(|| fleet.unknown_node(node)))?;
     connection(master, node).map(McpAgentServiceClient::new).map_err(|status| relayed(node, status))
 }
 
@@ -122,7 +124,13 @@ pub async fn until_all_tried(master: &Master) {
 }
 
 fn set_connection(master: &Master, node: &NodeName, connection: Option<Connection>) {
-    lock(&master.links).entry(node.clone()).or_default().connection = connection;
+    lock(&master.links).entry(node.clone()).and_modify(|handle| handle.connection = connection);
+}
+
+/// Ends the link to a node that has been removed.
+pub fn stop(master: &Master, node: &NodeName) {
+    lock(&master.links).remove(node).and_then(|handle| handle.task).inspect(AbortHandle::abort);
+    resync_all(master);
 }
 
 async fn keep(master: Arc<Master>, node: NodeName, wakers: Arc<Wakers>) {
@@ -133,61 +141,128 @@ async fn keep(master: Arc<Master>, node: NodeName, wakers: Arc<Wakers>) {
         .without_max_times();
     let mut pauses = retries.build();
     loop {
-        let Err(error) = watch(&master, &node, &wakers).await;
-        set_connection(&master, &node, None);
-        let known =
-            master.read(|fleet| fleet.nodes.get(&node).map(|it| (it.link.clone(), it.record.last_heartbeat)));
-        let Some((before, last_heartbeat)) = known else { return };
-        let why = format!("{error:#}");
-        let last_heard = match before {
-            Link::Down { last_heard, .. } => last_heard,
-            Link::Untried => last_heartbeat,
-            Link::Up => {
-                warn!(%node, why, "lost");
-                pauses = retries.build();
-                let record = |fleet: &Fleet| fleet.nodes.get(&node).map(|it| Write::Node(it.record.clone()));
-                let _ = master.commit(|fleet| Ok(((), record(fleet).into_iter().collect()))).await;
-                last_heartbeat.or(Some(Timestamp::now()))
-            }
+        let (mut answers_probes, began) = (false, Instant::now());
+        let error = match connect(&master, &node).await {
+            Err(error) => error,
+            Ok(dialled) => match open(&master, &node, &dialled).await {
+                Ok(updates) => {
+                    let Err(error) = watch(&master, &node, &wakers, &dialled.0, updates).await;
+                    // A broken stream is only a reason to look again, at once. The node is lost if that fails.
+                    if began.elapsed() > Duration::from_secs(1) {
+                        pauses = retries.build();
+                        continue;
+                    }
+                    error
+                }
+                Err(error) => {
+                    let mut agent = McpAgentServiceClient::new(dialled.1);
+                    let probe = timeout(
+                        master.config.timeouts.health_check.0,
+                        agent.health_check(HealthCheckRequest {}),
+                    );
+                    answers_probes = matches!(probe.await, Ok(Ok(_)));
+                    error
+                }
+            },
         };
-        master.observe(|fleet| fleet.set_link(&node, Link::Down { why, last_heard }));
-        let _ = timeout(pauses.next().unwrap_or(LONGEST_RETRY), wakers.redial.notified()).await;
+        set_connection(&master, &node, None);
+        let lapse = mark_down(&master, &node, format!("{error:#}"), answers_probes).await;
+        let pause = pauses.next().unwrap_or(LONGEST_RETRY).min(lapse.unwrap_or(LONGEST_RETRY));
+        let _ = timeout(pause, wakers.redial.notified()).await;
     }
 }
 
-async fn watch(master: &Arc<Master>, node: &NodeName, wakers: &Wakers) -> Result<Infallible> {
-    let address = || master.read(|fleet| fleet.nodes.get(node).map(|node| node.record.address.clone()));
-    let dialled = address().context("it has been removed")?;
-    let (issuer, audience) = (master.clone(), Audience::Agent(node.clone()));
-    let bearer = Bearer::minted_by(move || {
-        issuer.authority.tokens.issue(
-            &Caller { name: "master".into(), role: Role::Master },
-            &audience,
-            TOKEN_LIFE,
-        )
-    });
-    let connection = dial::dial(&dialled, master.agent_tls.clone(), bearer).await?;
+/// Returns how long its heartbeats still vouch for it.
+async fn mark_down(
+    master: &Arc<Master>,
+    name: &NodeName,
+    why: String,
+    answers_probes: bool,
+) -> Option<Duration> {
+    let (was_up, lapse) = master.observe(|fleet| {
+        let node = fleet.nodes.get_mut(name)?;
+        let was_up = node.link == Link::Up;
+        node.heartbeats_lapse.take_if(|_| was_up);
+        let lapse = node.heartbeats_lapse.and_then(|lapse| lapse.checked_duration_since(Instant::now()));
+        node.is_vouched_for = answers_probes || lapse.is_some();
+        let last_heard = match node.link {
+            Link::Down { last_heard, .. } => last_heard,
+            Link::Untried | Link::Up => node.record.last_heartbeat.or(was_up.then(Timestamp::now)),
+        };
+        fleet.touched.nodes.insert(name.clone());
+        fleet.set_link(name, Link::Down { why: why.clone(), last_heard });
+        Some((was_up, lapse))
+    })?;
+    if was_up {
+        warn!(node = %name, why, "lost");
+        let (master, name) = (master.clone(), name.clone());
+        let record = move |fleet: &Fleet| {
+            Ok(((), Vec::from_iter(fleet.nodes.get(&name).map(|it| Write::Node(it.record.clone())))))
+        };
+        let _ = detached(async move { master.commit(record).await }).await;
+    }
+    lapse
+}
 
-    let ip = sockets::resolve(&dialled).await?;
+/// The addresses that were tried, the connection, and the address that it is to.
+struct Dialled(Vec<Address>, Connection, Address);
+
+async fn connect(master: &Arc<Master>, node: &NodeName) -> Result<Dialled> {
+    let record = master
+        .read(|fleet| fleet.nodes.get(node).map(|node| node.record.clone()))
+        .context("it has been removed")?;
+    let (issuer, audience) = (master.clone(), Audience::Agent(node.clone()));
+    let bearer =
+        match master.config.master.service_token_path.as_ref().filter(|_| record.last_heartbeat.is_none()) {
+            Some(file) => Bearer::from_file(file)?,
+            None => Bearer::minted_by(move || {
+                issuer.authority.tokens.issue(&Caller::new("master", Role::Master), &audience, TOKEN_LIFE)
+            }),
+        };
+    let (connection, address) =
+        Peer::node(node, record.addresses.clone(), master.roots.clone()).dial(bearer).await?;
+    Ok(Dialled(record.addresses, connection, address))
+}
+
+fn described(status: Status) -> anyhow::Error {
+    anyhow!(dial::describe(&status))
+}
+
+async fn open(
+    master: &Master,
+    node: &NodeName,
+    Dialled(addresses, connection, in_use): &Dialled,
+) -> Result<Streaming<NodeUpdate>> {
+    let ip = sockets::resolve(addresses.first().unwrap_or(in_use)).await.ok();
     let settings =
         FleetSettings { zone: master.config.zone().to_string(), root_pem: master.authority.root_pem.clone() };
-
-    let described = |status| anyhow!(dial::describe(&status));
-    let open = async {
+    let first = async {
         let mut client = NodeClient::new(connection.clone()).max_decoding_message_size(LARGEST_REPORT);
         let mut updates = client.watch(WatchRequest { settings: Some(settings) }).await?.into_inner();
         Ok((updates.message().await?, updates))
     };
-    let (snapshot, mut updates) =
-        timeout(FIRST_ANSWER, open).await.context("it does not answer")?.map_err(described)?;
-    set_connection(master, node, Some(connection));
+    let (snapshot, updates) =
+        timeout(FIRST_ANSWER, first).await.context("it does not answer")?.map_err(described)?;
+    set_connection(master, node, Some(connection.clone()));
     master.observe(|fleet| {
-        fleet.nodes.entry(node.clone()).and_modify(|node| node.ip = Some(ip));
+        fleet
+            .nodes
+            .entry(node.clone())
+            .and_modify(|node| (node.ip, node.address_in_use) = (ip.or(node.ip), Some(in_use.clone())));
         fleet.absorb(node, snapshot.unwrap_or_default());
         fleet.set_link(node, Link::Up);
     });
-    info!(%node, address = %dialled, "watching");
+    info!(%node, address = %in_use, "watching");
+    Ok(updates)
+}
 
+async fn watch(
+    master: &Arc<Master>,
+    node: &NodeName,
+    wakers: &Wakers,
+    dialled: &[Address],
+    mut updates: Streaming<NodeUpdate>,
+) -> Result<Infallible> {
     let listen = async {
         loop {
             let update = updates.message().await.map_err(described)?.context("it hung up")?;
@@ -212,7 +287,8 @@ async fn watch(master: &Arc<Master>, node: &NodeName, wakers: &Wakers) -> Result
         }
     };
     let moved = async {
-        while address().as_ref() == Some(&dialled) {
+        while master.read(|fleet| fleet.nodes.get(node).is_some_and(|node| node.record.addresses == dialled))
+        {
             wakers.redial.notified().await;
         }
         Err(anyhow!("its address has changed"))
@@ -261,9 +337,15 @@ pub async fn forget_removed(master: &Master, name: &NodeName) -> Result<(), Stat
             record.placements.get(name).filter(|it| it.spec.is_none() && node.has_settled(it))?;
             let mut record = record.clone();
             record.placements.remove(name);
-            Some(Write::Service(record))
+            // One that is confirmed while its operation runs is told as that operation.
+            let late = fleet.running_operation(service).is_none().then(|| {
+                events::of_node(name, Severity::Info, &format!("has carried out the removal of {service}"))
+            });
+            let late = late
+                .map(|event| Write::Event(Timestamp::now(), Event { service: service.to_string(), ..event }));
+            Some(late.into_iter().chain([Write::Service(record)]))
         };
-        node.placed.iter().filter_map(forget).collect()
+        node.placed.iter().filter_map(forget).flatten().collect()
     };
     master.commit(|fleet| Ok(((), decide(fleet)))).await
 }
@@ -283,8 +365,8 @@ pub async fn send(
     let mut events = NodeClient::new(connection(master, node)?).apply(request).await?.into_inner();
     while let Some(event) = events.message().await? {
         match event.event {
-            Some(Event::Step(step)) => on_step(step),
-            Some(Event::Result(mut result)) => {
+            Some(apply_event::Event::Step(step)) => on_step(step),
+            Some(apply_event::Event::Result(mut result)) => {
                 master.observe(|fleet| result.report.take().map(|report| fleet.report(node, report)));
                 return Ok(result);
             }

@@ -6,18 +6,30 @@ use std::{
 };
 
 use jiff::Timestamp;
-use mcp_chassis::{database::lock, stream::internal};
+use mcp_chassis::{
+    database::lock,
+    stream::internal,
+    token::{Audience, Verifier, verify_node_proof},
+    trust::{Revocations, Trust},
+};
 use mcp_proto::{
+    dial::in_order,
     names::NodeName,
+    node::NodeEntry,
     tls,
     v1::{Event, FleetUpdate},
 };
-use rustls::ClientConfig;
+use rustls::RootCertStore;
 use tokio::sync::{broadcast, mpsc, watch};
 use tonic::Status;
 
 use crate::{
-    authority::Authority, config::MasterConfig, desired::Write, fleet::Fleet, link, routing::rules::Policy,
+    authority::Authority,
+    config::MasterConfig,
+    desired::{NodeRecord, Write},
+    fleet::Fleet,
+    link,
+    routing::rules::Policy,
     store::Store,
 };
 
@@ -28,14 +40,38 @@ pub struct Master {
     pub config: MasterConfig,
     pub authority: Authority,
     pub store: Store,
-    pub agent_tls: Arc<ClientConfig>,
+    /// What agents' certificates may come from.
+    pub roots: Arc<RootCertStore>,
+    pub trust: Arc<Trust>,
     pub links: Mutex<BTreeMap<NodeName, link::Handle>>,
-    fleet: Mutex<Fleet>,
+    fleet: Arc<Mutex<Fleet>>,
     /// Held from a decision until it is stored, so that the next decision sees it.
     deciding: tokio::sync::Mutex<()>,
-    deltas: broadcast::Sender<Arc<FleetUpdate>>,
+    /// `None`: start again from a snapshot.
+    deltas: broadcast::Sender<Option<Arc<FleetUpdate>>>,
     changed: watch::Sender<()>,
     events: mpsc::Sender<(Timestamp, Event)>,
+}
+
+fn revocations(fleet: &Fleet) -> Revocations {
+    fleet
+        .identities
+        .values()
+        .filter_map(|identity| Some((identity.name.clone(), identity.revoked_until?)))
+        .collect()
+}
+
+/// A `[[nodes]]` entry has the last word on the role and the first on the addresses.
+pub fn configured(entry: &NodeEntry, registered: Option<&NodeRecord>) -> NodeRecord {
+    let own = entry.all_addresses();
+    NodeRecord {
+        name: entry.name.clone(),
+        role: entry.role,
+        addresses: in_order(own.iter().chain(registered.iter().flat_map(|record| &record.addresses))),
+        arch: registered.map(|record| record.arch.clone()).unwrap_or_default(),
+        version: registered.map(|record| record.version.clone()).unwrap_or_default(),
+        last_heartbeat: registered.and_then(|record| record.last_heartbeat),
+    }
 }
 
 impl Master {
@@ -51,19 +87,36 @@ impl Master {
             zone: config.zone(),
             allowed_domains: config.edge.allowed_domains.clone(),
             default_edge: config.edge.default_node.clone(),
+            master_hosts: config.addresses().iter().map(|it| it.host()).collect(),
         };
         let mut fleet = Fleet { last_operation: loaded.last_operation, policy, ..Fleet::default() };
         loaded.state.into_iter().for_each(|write| fleet.apply(write));
+        for entry in &config.nodes {
+            fleet
+                .apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
+        }
+
+        let mut roots = tls::roots(Some(&authority.root_path))?;
+        if let Some(other) = &config.master.ca_cert {
+            roots.extend(tls::roots(Some(other))?.roots);
+        }
+        let fleet = Arc::new(Mutex::new(fleet));
+        let keys = fleet.clone();
+        let proofs = move |token: &str| {
+            verify_node_proof(token, |name| lock(&keys).identities.get(name)?.node_key.clone())
+        };
+        let trust = Arc::new(Trust::new(config.mcias.as_ref(), Some(Box::new(proofs)))?);
+        trust.believe(Verifier::new(authority.tokens.public_key(), &[Audience::Fleet, Audience::Invite]));
+        trust.revoke(revocations(&lock(&fleet)));
         let master = Self {
             events,
-            agent_tls: tls::control_client(Some(
-                config.master.ca_cert.as_ref().unwrap_or(&authority.root_path),
-            ))?,
+            roots: Arc::new(roots),
+            trust,
             config,
             authority,
             store,
             links: Mutex::default(),
-            fleet: Mutex::new(fleet),
+            fleet,
             deciding: tokio::sync::Mutex::default(),
             deltas: broadcast::channel(BACKLOG).0,
             changed: watch::Sender::new(()),
@@ -84,7 +137,7 @@ impl Master {
             tracing::warn!("events come faster than they can be stored; some were dropped");
         }
         if self.deltas.receiver_count() > 0 && !touched.is_empty() {
-            let _ = self.deltas.send(Arc::new(fleet.delta(&touched)));
+            let _ = self.deltas.send((!touched.everything).then(|| Arc::new(fleet.delta(&touched))));
         }
         self.changed.send_replace(());
         value
@@ -99,14 +152,21 @@ impl Master {
         let _deciding = self.deciding.lock().await;
         let (value, writes) = self.read(decide)?;
         if !writes.is_empty() {
+            let may_revoke = writes.iter().any(|write| matches!(write, Write::Identity(_)));
             self.store.commit(writes.clone()).await.map_err(internal)?;
             self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
+            if may_revoke && self.trust.revoke(self.read(revocations)) {
+                link::resync_all(self);
+            }
         }
         Ok(value)
     }
 
     /// What `read` returns now, and every change after that.
-    pub fn subscribe<T>(&self, read: impl FnOnce(&Fleet) -> T) -> (T, broadcast::Receiver<Arc<FleetUpdate>>) {
+    pub fn subscribe<T>(
+        &self,
+        read: impl FnOnce(&Fleet) -> T,
+    ) -> (T, broadcast::Receiver<Option<Arc<FleetUpdate>>>) {
         self.read(|fleet| (read(fleet), self.deltas.subscribe()))
     }
 

@@ -113,7 +113,7 @@ async fn give_order(master: &Master, begun: &OperationRecord) -> Ending {
                 Ok(result) => return Ending::Failed { error: result.error, last_lines: result.last_lines },
                 Err(status) => status,
             };
-            let why = dial::describe(&status);
+            let why = link::relayed(node, status.clone()).message().to_owned();
             if !dial::is_link_failure(&status) {
                 return Ending::Failed { error: why, last_lines: Vec::new() };
             }
@@ -135,7 +135,7 @@ async fn give_order(master: &Master, begun: &OperationRecord) -> Ending {
     let limit = base.0 + stops + NODE_SLACK;
     timeout(limit, exchange)
         .await
-        .unwrap_or_else(|_| Ending::Unconfirmed { why: format!("it took over {}", Period(limit)) })
+        .unwrap_or_else(|_| Ending::Unconfirmed { why: format!("{node} took over {}", Period(limit)) })
 }
 
 fn running(fleet: &Fleet, id: u64) -> Option<&Operation> {

@@ -207,15 +207,11 @@ impl Fleet {
             }
             (Ending::Unconfirmed { why }, None) => {
                 let kind = record.operation.kind();
-                Some(format!(
-                    "{node} has not confirmed it ({why}); the {kind} is stored, and is done when it can be"
-                ))
+                Some(format!("{why}; the {kind} is stored, and is done when it can be"))
             }
             (Ending::Unconfirmed { why }, Some(tried)) => {
                 writes.extend(self.overrule(&record, tried, now));
-                Some(format!(
-                    "{node} has not confirmed it ({why}); it is put back as it was when that node answers"
-                ))
+                Some(format!("{why}; it is put back as it was when {node} answers"))
             }
         };
         let outcome = if error.is_some() { Outcome::Failed } else { Outcome::Ok };

@@ -38,7 +38,7 @@ impl Request {
         }
         if let Some(name) = self.name {
             let token =
-                authority.tokens.issue(&Caller { name, role: self.role }, &Audience::Fleet, LEAF_LIFE)?;
+                authority.tokens.issue(&Caller::new(&name, self.role), &Audience::Fleet, LEAF_LIFE)?;
             write_atomically(&self.folder.join("token"), token, PRIVATE)?;
         }
         Ok(())

@@ -14,7 +14,7 @@ use prost::Message;
 use rusqlite::{OptionalExtension, Params, Row, Transaction};
 
 use crate::{
-    desired::{NodeRecord, OperationRecord, ServiceRecord, Write},
+    desired::{Identity, NodeRecord, OperationRecord, ServiceRecord, Write},
     view,
 };
 
@@ -23,7 +23,7 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE nodes (
         name TEXT PRIMARY KEY,
         role TEXT NOT NULL,
-        address TEXT NOT NULL,
+        addresses TEXT NOT NULL, -- separated by spaces
         arch TEXT NOT NULL,
         version TEXT NOT NULL,
         last_heartbeat INTEGER
@@ -56,6 +56,15 @@ const MIGRATIONS: &[&str] = &["
         trial BLOB -- mcp.store.v1.Trial
     ) STRICT;
     CREATE INDEX running_operations ON operations (id) WHERE running;
+    CREATE TABLE identities (
+        name TEXT PRIMARY KEY,
+        role TEXT,
+        node_role TEXT,
+        node_key BLOB,
+        joined_at INTEGER,
+        revoked_until INTEGER, -- in seconds, as tokens have it
+        used_invites TEXT NOT NULL -- separated by spaces
+    ) STRICT;
     CREATE TABLE events (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         time INTEGER NOT NULL,
@@ -105,8 +114,14 @@ impl Store {
         let load = self.database.transact(|db| {
             let last: i64 =
                 db.query_row("SELECT coalesce(max(id), 0) FROM operations", [], |row| row.get(0))?;
-            let state =
-                [load_nodes(db)?, load_services(db)?, load_running(db)?, load_publications(db)?].concat();
+            let state = [
+                load_nodes(db)?,
+                load_services(db)?,
+                load_running(db)?,
+                load_publications(db)?,
+                load_identities(db)?,
+            ]
+            .concat();
             Ok(Loaded { state, last_operation: last.try_into()? })
         });
         load.await.context("cannot read the master's database")
@@ -161,11 +176,11 @@ impl Store {
 }
 
 fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
-    rows(db, "SELECT name, role, address, arch, version, last_heartbeat FROM nodes", [], |row| {
+    rows(db, "SELECT name, role, addresses, arch, version, last_heartbeat FROM nodes", [], |row| {
         Ok(Write::Node(NodeRecord {
             name: parsed(row, 0)?,
             role: parsed(row, 1)?,
-            address: parsed(row, 2)?,
+            addresses: row.get_ref(2)?.as_str()?.split(' ').map(str::parse).collect::<Result<_, _>>()?,
             arch: row.get(3)?,
             version: row.get(4)?,
             last_heartbeat: row.get::<_, Option<i64>>(5)?.map(Timestamp::from_millisecond).transpose()?,
@@ -216,6 +231,29 @@ fn load_publications(db: &Transaction) -> Result<Vec<Write>> {
     })
 }
 
+fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
+    rows(
+        db,
+        "SELECT name, role, node_role, node_key, joined_at, revoked_until, used_invites FROM identities",
+        [],
+        |row| {
+            Ok(Write::Identity(Identity {
+                name: row.get(0)?,
+                role: row.get_ref(1)?.as_str_or_null()?.map(str::parse).transpose()?,
+                node_role: row.get_ref(2)?.as_str_or_null()?.map(str::parse).transpose()?,
+                node_key: row.get(3)?,
+                joined_at: row.get::<_, Option<i64>>(4)?.map(Timestamp::from_millisecond).transpose()?,
+                revoked_until: row.get(5)?,
+                used_invites: row.get_ref(6)?.as_str()?.split_whitespace().map(Into::into).collect(),
+            }))
+        },
+    )
+}
+
+pub fn check_image(image: &[u8]) -> Result<()> {
+    mcp_chassis::database::check_image(image, MIGRATIONS)
+}
+
 fn save(db: &Transaction, write: &Write) -> Result<()> {
     match write {
         Write::Node(node) => {
@@ -223,7 +261,7 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row = (
                 node.name.as_str(),
                 node.role.as_str(),
-                node.address.to_string(),
+                node.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
                 &node.arch,
                 &node.version,
                 seen,
@@ -248,6 +286,28 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row =
                 (spec.name.as_str(), i64::try_from(*number)?, blob, author, created_at.as_millisecond());
             db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Write::NodeRemoved(name) => drop(db.execute("DELETE FROM nodes WHERE name = ?", [name.as_str()])?),
+        Write::Identity(Identity {
+            name,
+            role,
+            node_role,
+            node_key,
+            joined_at,
+            revoked_until,
+            used_invites,
+        }) => {
+            let (role, node_role) = (role.map(|role| role.as_str()), node_role.map(|role| role.as_str()));
+            let row = (
+                name,
+                role,
+                node_role,
+                node_key,
+                joined_at.map(Timestamp::as_millisecond),
+                revoked_until,
+                used_invites.join(" "),
+            );
+            db.execute("REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
         }
         Write::Publication(publication) => {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());

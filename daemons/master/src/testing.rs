@@ -22,7 +22,7 @@ pub fn node(name: &str) -> NodeRecord {
     NodeRecord {
         name: name.parse().unwrap(),
         role: name.split('-').next().unwrap().parse().unwrap_or_default(),
-        address: format!("100.64.0.{}:9444", name.len()).parse().unwrap(),
+        addresses: vec![format!("100.64.0.{}:9444", name.len()).parse().unwrap()],
         arch: "amd64".into(),
         version: "1".into(),
         last_heartbeat: None,

@@ -7,7 +7,7 @@ use mcp_proto::{
     assignment::Assignment,
     names::{ServiceName, or_empty},
     publication::Publication,
-    spec::{RouteMode, RuntimeKind},
+    spec::RouteMode,
     v1::{
         AlertList, ComponentInfo, ComponentState, EdgeRouteStatus, FleetUpdate, NodeInfo, NodeRoutes,
         PlacementView, RouteView, ServiceStatus, ServiceView,
@@ -46,7 +46,8 @@ impl Fleet {
         NodeInfo {
             name: record.name.to_string(),
             role: record.role.to_string(),
-            address: record.address.to_string(),
+            address: or_empty(node.address_in_use.as_ref().or(record.addresses.first())),
+            addresses: record.addresses.iter().map(ToString::to_string).collect(),
             arch: record.arch.clone(),
             status: node.status().to_string(),
             containers: count(node.reports.values().map(running_components).sum()),
@@ -56,8 +57,7 @@ impl Fleet {
             resources: node.resources,
             problem: match &node.link {
                 Link::Down { why, .. } => why.clone(),
-                Link::Up if node.degraded => or_empty(node.runtimes.get(&RuntimeKind::Container)),
-                Link::Up | Link::Untried => String::new(),
+                Link::Up | Link::Untried => or_empty(node.ailment()),
             },
         }
     }

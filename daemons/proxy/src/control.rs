@@ -39,6 +39,7 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
     info!(version = mcp_proto::VERSION, socket = %path.display(), "proxy started");
 
     let keeper = Keeper::new(config.proxy.state_path(), config.limits);
+    mcp_chassis::daemon::announce_ready();
     let (calls, inbox) = mpsc::channel(WAITING_CALLS);
     let service = ProxyServer::new(Control { calls, changes: keeper.changes() })
         .max_decoding_message_size(LARGEST_TABLE);

@@ -38,7 +38,7 @@ enum Command {
     /// Run the proxy
     Server {
         /// The configuration file
-        #[arg(short, long, value_name = "FILE")]
+        #[arg(short, long, value_name = "FILE", default_value = "/etc/mcp/mcp-proxy.toml")]
         config: PathBuf,
     },
     /// Print the version

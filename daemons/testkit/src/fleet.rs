@@ -8,7 +8,7 @@ use std::{
 };
 
 use mcp_proto::{
-    dial::{self, Bearer, Connection},
+    dial::{Bearer, Connection, Peer},
     tls,
 };
 use serde_json::Value;
@@ -157,8 +157,12 @@ impl Fleet {
     pub async fn dial(&self, daemon: &str, token: &str) -> Connection {
         let entry = if daemon == "master" { &self.summary["master"] } else { self.node(daemon) };
         let address = entry["address"].as_str().unwrap().parse().unwrap();
-        let tls = tls::control_client(Some(&self.dir().join("ca.pem"))).unwrap();
-        dial::dial(&address, tls, Bearer::from_file(&self.dir().join(token)).unwrap()).await.unwrap()
+        let roots = tls::roots(Some(&self.dir().join("ca.pem"))).unwrap().into();
+        Peer::master(vec![address], roots)
+            .dial(Bearer::from_file(&self.dir().join(token)).unwrap())
+            .await
+            .unwrap()
+            .0
     }
 }
 

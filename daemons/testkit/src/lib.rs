@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a failure here fails a test")]
 
 mod fleet;
+mod hosts;
 mod podman;
 mod process;
 mod terminal;
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use fleet::Fleet;
+pub use hosts::{Host, Hosts};
 pub use podman::{IMAGE, Podman};
 pub use process::{Background, Ran, free_port, is_alive, program, run, signal};
 pub use rustix::process::Signal;

@@ -20,6 +20,7 @@ pub struct Podman {
     dir: TempDir,
     service: Option<Background>,
     outer_network: File,
+    network: File,
 }
 
 impl Podman {
@@ -27,6 +28,7 @@ impl Podman {
     pub fn start() -> Self {
         let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
         unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root; run deploy/test");
+        let network = File::open("/proc/thread-self/ns/net").unwrap();
         run(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
 
         // Podman refuses a long runroot, so this is not under $TMPDIR.
@@ -46,10 +48,28 @@ impl Podman {
         fs::write(dir.path().join("containers.conf"), settings).unwrap();
         fs::write(dir.path().join("storage.conf"), storage).unwrap();
 
-        let mut podman = Self { dir, service: None, outer_network };
+        let mut podman = Self { dir, service: None, outer_network, network };
         podman.import(IMAGE, "page of v1");
         podman.start_service();
         podman
+    }
+
+    /// Moves the calling thread into this one's network namespace.
+    pub(crate) fn enter(&self) {
+        setns(&self.network, CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
+    pub(crate) fn leave(&self) {
+        setns(&self.outer_network, CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
+    /// Stops every container and deletes podman's own database, as after a crash that it did not survive.
+    pub fn lose_database(&mut self) {
+        self.kill_service();
+        self.run(&["stop", "--all", "--time=0"]).ok();
+        for database in ["root/libpod/bolt_state.db", "root/db.sql"] {
+            let _ = fs::remove_file(self.dir.path().join(database));
+        }
     }
 
     /// What makes any podman command use this one's storage.
@@ -88,6 +108,11 @@ impl Podman {
 
     /// Makes an image like [`IMAGE`] with another page.
     pub fn import(&self, name: &str, page: &str) {
+        self.import_with(name, page, &[]);
+    }
+
+    /// It also has these programs of this machine, and their libraries.
+    pub fn import_with(&self, name: &str, page: &str, programs: &[&str]) {
         let tree = tempfile::tempdir().unwrap();
         let (bin, archive) = (tree.path().join("bin"), self.dir.path().join("image.tar"));
         for folder in ["bin", "www", "tmp"] {
@@ -100,6 +125,14 @@ impl Podman {
             run(Command::new("/bin/busybox").arg("--list")).ok().lines().filter(|it| *it != "busybox")
         {
             std::os::unix::fs::symlink(Path::new("busybox"), bin.join(applet)).unwrap();
+        }
+        for program in programs {
+            let libraries = run(Command::new("ldd").arg(program)).ok();
+            for file in libraries.split_whitespace().filter(|word| word.starts_with('/')).chain([*program]) {
+                let inside = tree.path().join(&file[1..]);
+                fs::create_dir_all(inside.parent().unwrap()).unwrap();
+                fs::copy(file, inside).unwrap();
+            }
         }
         run(Command::new("tar").arg("-C").arg(tree.path()).arg("-cf").arg(&archive).arg(".")).ok();
         self.run(&["import", "--quiet", archive.to_str().unwrap(), name]).ok();
@@ -127,8 +160,9 @@ impl Podman {
 
 impl Drop for Podman {
     fn drop(&mut self) {
+        self.enter();
         let _ = self.command(&["rm", "--all", "--force", "--time=0"]).output();
         self.kill_service();
-        let _ = setns(&self.outer_network, CloneFlags::CLONE_NEWNET);
+        self.leave();
     }
 }

@@ -14,10 +14,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use daemon::{Daemon, until};
 use layout::{ALLOWED_DOMAIN, NODES, Plan, ZONE};
-use mcp_proto::{files, node::NodeStatus};
+use mcp_proto::{files, node::NodeStatus, v1::ComponentState};
 use serde::Serialize;
 
-use crate::{Client, config, config::OperatorConfig};
+use crate::{Client, config, config::OperatorConfig, fleet::Component};
+
+const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
 
 mcp_proto::keywords! {
     pub enum RuntimeChoice as "runtime" {
@@ -160,6 +162,7 @@ impl LocalFleet {
         plan.write_missing_configs(&self.dir)?;
         let started = self.start_daemons(&plan).await?;
 
+        let began = std::time::Instant::now();
         let client = Client::new(OperatorConfig::load(&self.config_file())?.config);
         until(&started, async || {
             let fleet = client.fleet().await?;
@@ -172,8 +175,15 @@ impl LocalFleet {
             if let Some(node) = NODES.iter().find(|node| !is_ready(node.name)) {
                 bail!("{} has not joined; see {}", node.name, self.agent(node.name).log().display());
             }
-            for node in fleet.nodes.keys() {
-                client.proxy_routes(node).await?;
+            let is_settling = |it: &Component| it.state == ComponentState::Starting;
+            // Services get a while to come back, but one that is slow to pull does not fail the fleet.
+            ensure!(
+                began.elapsed() > SETTLING
+                    || !fleet.services.values().flat_map(|it| it.components()).any(is_settling),
+                "starting"
+            );
+            for node in NODES.iter().flat_map(|node| node.name.parse()) {
+                client.proxy_routes(&node).await?;
             }
             Ok(())
         })

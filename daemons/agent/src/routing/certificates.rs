@@ -13,8 +13,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use mcp_chassis::database::lock;
-use mcp_proto::{files, names::Hostname, store::KeyFiles, tls};
+use mcp_chassis::{database::lock, validity::Validity};
+use mcp_proto::{files, names::Hostname, store::KeyFiles};
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,26 +35,6 @@ impl fmt::Display for Wanted {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-struct Validity {
-    from: Timestamp,
-    until: Timestamp,
-}
-
-impl Validity {
-    fn read(path: &Path) -> Result<Self> {
-        let chain = tls::read_certificates(path)?;
-        let (_, leaf) =
-            x509_parser::parse_x509_certificate(chain.first().context("there is no certificate")?)?;
-        let time = |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp());
-        Ok(Self { from: time(leaf.validity().not_before)?, until: time(leaf.validity().not_after)? })
-    }
-
-    fn life(self) -> Duration {
-        self.until.duration_since(self.from).unsigned_abs()
-    }
-}
-
 #[derive(Default)]
 struct Slot {
     held: Option<Validity>,
@@ -69,7 +49,7 @@ struct Slot {
 
 impl Slot {
     fn due(&self) -> Timestamp {
-        let renewal = self.held.and_then(|held| held.until.checked_sub(held.life() / 3).ok());
+        let renewal = self.held.map(Validity::renewal);
         renewal.max(self.not_before).unwrap_or(Timestamp::MIN)
     }
 
@@ -207,9 +187,7 @@ impl Certificates {
         self.with(wanted, |slot| {
             slot.failure = stored.as_ref().err().map(|error| format!("{error:#}"));
             // One that is due as soon as it is issued, by a clock that is wrong, counts as a failure for pacing.
-            let is_fresh = |held: &Validity| {
-                held.until.duration_since(now) > (held.life() / 3).try_into().unwrap_or_default()
-            };
+            let is_fresh = |held: &Validity| held.renewal() > now;
             slot.failures = if stored.as_ref().is_ok_and(is_fresh) { 0 } else { slot.failures + 1 };
             slot.held = stored.as_ref().ok().copied().or(slot.held);
             slot.not_before = now.checked_add(slot.pause(wanted)).ok();

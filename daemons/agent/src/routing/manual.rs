@@ -61,7 +61,7 @@ impl TryFrom<store::ManualRoute> for ManualRoute {
             }
             RouteMode::L7 => {
                 return Err(BadValue(
-                    "l7 needs a TLS certificate and key, as absolute paths on the node".into(),
+                    "l7 needs a TLS certificate and key (--tls-cert, --tls-key), as absolute paths on the node".into(),
                 ));
             }
             RouteMode::L4 if wire.backend_tls || paths.iter().any(|path| !path.is_empty()) => {

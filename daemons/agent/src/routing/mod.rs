@@ -197,6 +197,7 @@ impl Router {
                 .collect(),
             dns_error: status.map_or_else(Clone::clone, |status| status.dns_error.clone()),
             public_addresses: shown.public_addresses.clone(),
+            proxy_error: status.err().filter(|_| !shown.entries.is_empty()).cloned().unwrap_or_default(),
             sequence: 0,
         };
         self.report.send_if_modified(|report| {

@@ -65,7 +65,8 @@ impl node_server::Node for Api {
     }
 
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
-        let PublishRequest { publications, await_certificates } = request.into_inner();
+        let PublishRequest { publications, await_certificates, revocations } = request.into_inner();
+        self.node.revoke(revocations.unwrap_or_default()).await.map_err(internal)?;
         let publications = publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
         let node = self.node.clone();
         detached(

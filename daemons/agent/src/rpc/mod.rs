@@ -1,6 +1,7 @@
 //! The agent's two faces: `mcp.v1` for operators, and `mcp.internal.v1` for the master.
 
 mod internal;
+mod overview;
 mod public;
 
 use std::sync::Arc;
@@ -19,5 +20,5 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
     let api = Arc::new(Api { node: node.clone() });
     let routes = Routes::new(agent::McpAgentServiceServer::from_arc(api.clone()))
         .add_service(NodeServer::from_arc(api));
-    port.serve(routes, agent::SERVICE_NAME, Arc::new(move |token| node.identify(token))).await
+    port.serve(routes, agent::SERVICE_NAME, node.trust.clone()).await
 }

@@ -34,7 +34,8 @@ impl Api {
             Change::Deploy { .. } => self.node.service(&target.service),
             _ => self.node.deployed(&target.service)?,
         };
-        info!(caller = access::caller(request)?.name, change = %change.kind(), %target, "direct change");
+        let caller = access::caller(request)?.name;
+        info!(caller, change = %change.kind(), %target, "direct change");
         let (spec, node) = (service.snapshot().holding.assignment.spec.clone(), self.node.clone());
         let offered = if let Change::Deploy { spec, .. } = &change { Some(spec.clone()) } else { None };
         let components = offered
@@ -46,7 +47,7 @@ impl Api {
         let error = detached(async move {
             let failed_step = OnceLock::new();
             let progress = |step: v1::Step| drop(failed_step.set(step.detail));
-            let work = service.change_directly(&change, &target, PULL_LIMIT);
+            let work = service.change_directly(&change, &target, &caller, PULL_LIMIT);
             let outcome = node.with_routes(offered.as_deref(), &progress, work).await;
             Ok(outcome.err().map(|failure| failure.message).or(failed_step.into_inner()))
         })
@@ -85,13 +86,15 @@ impl Api {
 #[tonic::async_trait]
 impl McpAgentService for Api {
     type LogsStream = Stream<v1::LogBatch>;
+    type WatchFleetStream = Stream<v1::FleetUpdate>;
     type ExecStream = Stream<v1::ExecOutput>;
 
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> Reply<v1::DeployResponse> {
         let spec = ServiceSpec::try_from(request.get_ref().service.clone().unwrap_or_default())?;
         let target = Target::from_wire(spec.name.as_str(), &request.get_ref().component)?;
-        let results =
-            self.change(&request, Change::Deploy { spec: Arc::new(spec), pull: false }, target).await?;
+        let results = self
+            .change(&request, Change::Deploy { spec: Arc::new(spec), pull: request.get_ref().pull }, target)
+            .await?;
         Ok(Response::new(v1::DeployResponse { results }))
     }
 
@@ -235,6 +238,11 @@ impl McpAgentService for Api {
         info!(caller, service = ?start.service, component = ?start.component, "exec");
         let session = exec::start(&self.node, start).await?;
         Ok(Response::new(stream(|feed| exec::pump(session, inputs, feed))))
+    }
+
+    async fn watch_fleet(&self, request: Request<v1::WatchFleetRequest>) -> Reply<Self::WatchFleetStream> {
+        let (node, caller) = (self.node.clone(), access::caller(&request)?);
+        Ok(Response::new(stream(async move |feed| super::overview::watch(&node, &caller, feed).await)))
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {

@@ -51,6 +51,13 @@ pub struct Launch {
     pub root_certificate: Option<PathBuf>,
 }
 
+impl Launch {
+    /// For as long as another instance has the real one.
+    pub fn passing_name(&self) -> String {
+        format!("{}.{:06x}", self.name, fastrand::u32(..1 << 24))
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct InstanceId(String);
 

@@ -123,6 +123,15 @@ impl Service {
         self.look_again.notify_one();
     }
 
+    /// Brings the report up to date now, unless an order is being carried out.
+    pub async fn refresh(&self) {
+        if let Ok(mut state) = tokio::time::timeout(RETRY, self.state.lock()).await {
+            let _ = tokio::time::timeout(RETRY, self.observe(&mut state, &[])).await;
+            self.publish(&state);
+            self.look_again();
+        }
+    }
+
     pub async fn keep(&self) -> Infallible {
         loop {
             let mut state = self.state.lock().await;
@@ -174,7 +183,7 @@ impl Service {
         if offered == accepted.generation {
             return Ok(self.reconcile(&mut *self.lock_for_order().await, progress).await?);
         }
-        self.carry_out(order, false, patience, progress).await
+        self.carry_out(order, String::new(), patience, progress).await
     }
 
     /// Makes a change without the master.
@@ -182,35 +191,41 @@ impl Service {
         &self,
         change: &Change,
         target: &Target,
+        caller: &str,
         patience: Duration,
     ) -> Result<(), Failure> {
         let _one_order = self.one_order.lock().await;
         let order = self.lock_for_order().await.holding.assignment.after(change, target);
-        self.carry_out(order.map_err(|refusal| anyhow!("{}", refusal.message()))?, true, patience, &|_| {})
-            .await
+        self.carry_out(
+            order.map_err(|refusal| anyhow!("{}", refusal.message()))?,
+            format!("{} of {target} by {caller}", change.kind()),
+            patience,
+            &|_| {},
+        )
+        .await
     }
 
     async fn carry_out(
         &self,
         order: Order,
-        drifted: bool,
+        drift: String,
         patience: Duration,
         progress: Progress<'_>,
     ) -> Result<(), Failure> {
         let outcome = match order {
             Order::Settled(assignment) => {
-                self.settle(assignment, drifted, progress).await.map_err(Failure::from)
+                self.settle(assignment, drift, progress).await.map_err(Failure::from)
             }
-            Order::Trial(trial) => self.attempt(trial, drifted, patience, progress).await,
+            Order::Trial(trial) => self.attempt(trial, drift, patience, progress).await,
         };
         self.host.keep_ports(&self.name, self.snapshot.borrow().holding.ports());
         self.look_again();
         outcome
     }
 
-    async fn settle(&self, assignment: Assignment, drifted: bool, progress: Progress<'_>) -> Result<()> {
+    async fn settle(&self, assignment: Assignment, drift: String, progress: Progress<'_>) -> Result<()> {
         let mut state = self.lock_for_order().await;
-        let next = self.successor(&state, assignment, drifted, |_| true)?;
+        let next = self.successor(&state, assignment, drift, |_| true)?;
         self.store(&mut state, next).await?;
         self.reconcile(&mut state, progress).await
     }
@@ -220,10 +235,10 @@ impl Service {
         &self,
         state: &State,
         assignment: Assignment,
-        drifted: bool,
+        drift: String,
         may_hold_ports: impl Fn(&ComponentName) -> bool,
     ) -> Result<Holding> {
-        let mut next = Holding { drifted, components: BTreeMap::new(), ..state.holding.clone() };
+        let mut next = Holding { drift, components: BTreeMap::new(), ..state.holding.clone() };
         for spec in assignment.spec.iter().flat_map(|spec| &spec.components) {
             let had = state.holding.components.get(&spec.name).cloned().unwrap_or_default();
             let ports =

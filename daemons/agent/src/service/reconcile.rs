@@ -102,7 +102,12 @@ impl Service {
             warn!(name = serving_name, error = format!("{error:#}"), "cannot give an instance its name");
         }
 
+        let is_held_back = self.host.config.boot.stage_of(&self.name) > *self.host.boot_stage.borrow();
         let supervision = state.supervision.entry(name.clone()).or_default();
+        if is_held_back && wanted && !phase.is_some_and(|phase| phase.is_alive()) {
+            supervision.hold();
+            return Ok(false);
+        }
         let verdict = supervision.judge(wanted, spec.restart, phase, Instant::now());
         let is_retry = supervision.is_recovering();
         match (verdict, instance) {
@@ -161,7 +166,13 @@ impl Service {
                     () = self.order_waiting.notified() => bail!("interrupted by an operation"),
                 }
                 runtime.check_name(&launch).await?;
-                runtime.create(&launch, &launch.name).await?
+                match runtime.create(&launch, &launch.name).await {
+                    // An engine that has lost its database may still hold the name in its storage.
+                    Err(error) if error.to_string().contains("already in use") => {
+                        runtime.create(&launch, &launch.passing_name()).await?
+                    }
+                    created => created?,
+                }
             }
         };
         runtime.start(&id).await

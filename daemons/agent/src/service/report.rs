@@ -91,7 +91,7 @@ impl Snapshot {
             components,
             comment: or_empty(assignment.spec.as_ref().map(|spec| &spec.comment)),
             revision: assignment.revision,
-            drifted: self.holding.drifted,
+            drift: self.holding.drift.clone(),
         }
     }
 

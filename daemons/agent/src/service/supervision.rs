@@ -107,6 +107,11 @@ impl Supervision {
         }
     }
 
+    /// It waits for its turn, and then starts without a further pause.
+    pub fn hold(&mut self) {
+        self.stage = if self.stage == Stage::Due { Stage::Due } else { Stage::Unseen };
+    }
+
     pub fn started(&mut self, now: Instant) {
         self.stage = Stage::Up { since: now };
     }
@@ -152,7 +157,7 @@ impl Supervision {
                 (ComponentState::Running, format!("restarted: {cause}"))
             }
             (Some(Phase::Running { .. }), _) => (ComponentState::Running, String::new()),
-            (Some(Phase::Paused), _) => (ComponentState::Paused, "paused through the engine".into()),
+            (Some(Phase::Paused), _) => (ComponentState::Paused, "through the engine".into()),
             _ if !wanted => (ComponentState::Stopped, String::new()),
             (_, Some(0)) => (ComponentState::Exited, describe_exit(finished)),
             (_, Some(_)) => (ComponentState::Failed, describe_exit(finished)),

@@ -60,7 +60,7 @@ impl Service {
     pub(super) async fn attempt(
         &self,
         trial: Trial,
-        drifted: bool,
+        drift: String,
         patience: Duration,
         progress: Progress<'_>,
     ) -> Result<(), Failure> {
@@ -72,7 +72,7 @@ impl Service {
                 !trial.targets.contains(name)
                     || state.instance(name).is_some_and(|found| found.phase.is_alive())
             };
-            (self.successor(&state, trial.assignment.clone(), drifted, may_hold_ports)?, instances)
+            (self.successor(&state, trial.assignment.clone(), drift, may_hold_ports)?, instances)
         };
         let prepared = timeout(patience, self.prepare(&trial, &next, &instances, progress)).await;
         let prepared = prepared.with_context(|| {
@@ -91,7 +91,9 @@ impl Service {
             Ok(self.accept(&mut state, next, &effects).await?)
         };
         let outcome: Result<(), Failure> = outcome.await;
+        let mut interrupted = Vec::new();
         if outcome.is_err() {
+            interrupted.extend(effects.stopped.iter().map(|old| old.component.clone()));
             self.undo(&mut state, effects).await;
         } else {
             // Reconciling would find most of them, but not one that differs in its image alone.
@@ -100,6 +102,13 @@ impl Service {
             }
         }
         self.tidy(self.reconcile(&mut state, &|_| {})).await;
+        for name in &interrupted {
+            let (result, detail) = match state.instance(name).filter(|old| old.phase.is_alive()) {
+                Some(_) => (Outcome::Ok, "what ran before is running again"),
+                None => (Outcome::Failed, "what ran before will be tried again"),
+            };
+            progress(Step::new("restore", Some(name), result, detail));
+        }
         outcome
     }
 
@@ -157,8 +166,10 @@ impl Service {
         effects: &mut Effects<'a>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        let restarts =
-            |old: &Instance| trial.mode == TrialMode::Restart && trial.targets.contains(&old.component);
+        let restarts = |old: &Instance| {
+            (trial.mode == TrialMode::Restart || old.phase == Phase::Paused)
+                && trial.targets.contains(&old.component)
+        };
         for old in instances.iter().rev().filter(|old| old.phase.is_alive()) {
             if restarts(old) || is_superseded(old, trial, prepared) {
                 effects.stopped.push(old.clone());
@@ -182,8 +193,8 @@ impl Service {
                 let id = match existing {
                     Some(old) => old.id.clone(),
                     None => {
-                        let taken = instances.iter().any(|old| old.name == launch.name);
-                        let passing = format!("{}.{:06x}", launch.name, fastrand::u32(..1 << 24));
+                        let taken = instances.iter().any(|old| old.component == *name);
+                        let passing = launch.passing_name();
                         let id = runtime.create(launch, if taken { &passing } else { &launch.name }).await?;
                         effects.created.push((target, id.clone()));
                         id

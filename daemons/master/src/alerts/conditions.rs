@@ -8,14 +8,15 @@ use mcp_proto::v1::{Alert, CertificateInfo};
 use crate::fleet::{Fleet, Link, NodeState};
 
 const NODE_DOWN: &str = "node-down";
+const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
 /// An alert's kind and subject.
 pub type Key = (String, String);
 
-/// How long a condition must last to be an alert. An agent's restart must page nobody.
+/// How long a condition must last to be an alert. A daemon's restart must page nobody.
 pub fn grace(alert: &Alert) -> Duration {
-    if alert.kind == NODE_DOWN { Duration::from_secs(5) } else { Duration::ZERO }
+    if [NODE_DOWN, NODE_DEGRADED].contains(&&*alert.kind) { Duration::from_secs(5) } else { Duration::ZERO }
 }
 
 /// Renewal is due with a third of the life left, so with a quarter left it is overdue.
@@ -35,6 +36,9 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
     };
     if let Link::Down { why, .. } = &node.link {
         raise(NODE_DOWN, name.as_str(), "", format!("{name} is down: {why}"));
+    }
+    if let Some(why) = node.ailment() {
+        raise(NODE_DEGRADED, name.as_str(), "", format!("{name} is degraded: {why}"));
     }
     if let Some(disk) = node.resources.filter(|it| it.disk_total_bytes > 0 && it.disk_free_bytes > 0) {
         let used = 100.0 - disk.disk_free_bytes as f64 * 100.0 / disk.disk_total_bytes as f64;

@@ -60,10 +60,12 @@ impl Inquiry<'_> {
             port: route.port.into(),
             as_edge: false,
         };
-        let (state, target) = (self.state(&component.name), format!("{}/{}", self.service, component.name));
+        // Read after the probe, which brings it up to date.
+        let state = || self.state(&component.name);
+        let target = format!("{}/{}", self.service, component.name);
         let at_worker = self.probe(self.worker, request.clone());
         if !route.public {
-            let hops = [at_worker.await.hops, vec![state]].concat();
+            let hops = [at_worker.await.hops, vec![state()]].concat();
             return RequestPath { title: format!("{hostname}:{} to {target}", route.port), hops };
         }
 
@@ -77,7 +79,7 @@ impl Inquiry<'_> {
             );
             return RequestPath {
                 title,
-                hops: [vec![unpublished], at_worker.await.hops, vec![state]].concat(),
+                hops: [vec![unpublished], at_worker.await.hops, vec![state()]].concat(),
             };
         };
         let at_edge = self.probe(&edge, ProbeRequest { as_edge: true, ..request });
@@ -89,7 +91,7 @@ impl Inquiry<'_> {
                 Hop::ok(Hop::WORKER_PROXY, "not used: the edge runs the service itself"),
             );
         }
-        let mut hops = [vec![dns], at_edge.hops.clone(), at_worker.hops, vec![state]].concat();
+        let mut hops = [vec![dns], at_edge.hops.clone(), at_worker.hops, vec![state()]].concat();
         self.cross_check(&mut hops, &at_edge, &edge);
         RequestPath { title, hops }
     }
@@ -143,7 +145,11 @@ impl Inquiry<'_> {
             .await
             .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")))
         {
-            Ok(result) => result.into_inner(),
+            Ok(result) => {
+                let mut result = result.into_inner();
+                self.master.observe(|fleet| result.report.take().map(|report| fleet.report(node, report)));
+                result
+            }
             Err(status) => ProbeResult {
                 hops: self.try_from_here(node, &request, &dial::describe(&status)).await,
                 ..ProbeResult::default()

@@ -33,6 +33,11 @@ async fn edge_for(
                 )));
             }
         }
+        if !is_setup && present.is_none() {
+            return Err(Status::not_found(format!(
+                "no edge has a route for {hostname}; see `mcp edge list`"
+            )));
+        }
         Ok(present)
     })?;
     if let Some(edge) = named.or(present) {

@@ -40,9 +40,14 @@ impl Findings {
     fn into_step(self, name: &str) -> Step {
         match (self.failures.is_empty(), self.warnings.is_empty()) {
             (false, _) => Step::new(name, None, Outcome::Failed, self.failures.join("; ")),
-            (true, false) => {
-                Step::new(name, None, Outcome::Warning, [self.results, self.warnings].concat().join("; "))
-            }
+            (true, false) => Step::new(
+                name,
+                None,
+                Outcome::Warning,
+                [self.results.join("; "), self.warnings.join("; ")]
+                    .join(Step::BUT)
+                    .trim_start_matches(Step::BUT),
+            ),
             (true, true) => Step::new(name, None, Outcome::Ok, self.results.join("; ")),
         }
     }
@@ -114,7 +119,7 @@ pub async fn run_steps(master: &Master, service: &ServiceName) {
 async fn names(master: &Master, publication: &Publication, before: &Content) -> Findings {
     let mut findings = Findings::default();
     let content = &publication.content;
-    let request = PublishRequest { publications: vec![publication.into()], await_certificates: false };
+    let request = PublishRequest { publications: vec![publication.into()], ..PublishRequest::default() };
     let nodes = master.read(|fleet| Vec::from_iter(fleet.nodes.keys().cloned()));
     let tell = async |node| match send(master, node, request.clone(), NAMES_PATIENCE).await {
         Ok(report) if report.dns_error.is_empty() || content.names.is_empty() => None,
@@ -159,7 +164,11 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
     let routes = &publication.content.public_routes;
     let edges: BTreeSet<_> =
         routes.values().chain(before.public_routes.values()).map(|route| &route.edge).collect();
-    let request = PublishRequest { publications: vec![publication.into()], await_certificates: true };
+    let request = PublishRequest {
+        publications: vec![publication.into()],
+        await_certificates: true,
+        revocations: None,
+    };
     let patience = master.config.timeouts.edge_route.0;
     let reports = join_all(edges.iter().map(|edge| send(master, edge, request.clone(), patience))).await;
     for (edge, report) in edges.into_iter().zip(reports) {
@@ -222,6 +231,14 @@ async fn refresh(master: &Master, node: &NodeName) -> Result<(), Status> {
 
 /// Sends the node every publication after the generation `sent`, and moves that on.
 pub async fn catch_up(master: &Arc<Master>, node: &NodeName, sent: &mut u64) {
+    let until = master.trust.revocations();
+    if !until.is_empty() {
+        let request =
+            PublishRequest { revocations: Some(store::Revocations { until }), ..PublishRequest::default() };
+        if let Err(why) = send(master, node, request, NAMES_PATIENCE).await {
+            warn!(why, "cannot send revocations");
+        }
+    }
     let (owned, name) = (master.clone(), node.clone());
     if let Err(status) = detached(async move { refresh(&owned, &name).await }).await {
         warn!(error = status.message(), "cannot publish");
@@ -231,7 +248,7 @@ pub async fn catch_up(master: &Arc<Master>, node: &NodeName, sent: &mut u64) {
         (missed.map(store::Publication::from).collect::<Vec<_>>(), fleet.last_publication)
     });
     for some in missed.chunks(PER_MESSAGE) {
-        let request = PublishRequest { publications: some.to_vec(), await_certificates: false };
+        let request = PublishRequest { publications: some.to_vec(), ..PublishRequest::default() };
         if let Err(why) = send(master, node, request, NAMES_PATIENCE * 6).await {
             return warn!(why, "cannot send names");
         }

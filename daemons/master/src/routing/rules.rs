@@ -7,6 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 use mcp_proto::{
+    dial::Peer,
     names::{Hostname, NodeName, ServiceName},
     node::NodeRole,
     publication::{Content, PublicRoute, Publication},
@@ -24,11 +25,17 @@ pub struct Policy {
     /// Empty: any.
     pub allowed_domains: Vec<Hostname>,
     pub default_edge: Option<NodeName>,
+    pub master_hosts: Vec<String>,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { zone: Hostname::default_zone(), allowed_domains: Vec::new(), default_edge: None }
+        Self {
+            zone: Hostname::default_zone(),
+            allowed_domains: Vec::new(),
+            default_edge: None,
+            master_hosts: Vec::new(),
+        }
     }
 }
 
@@ -128,6 +135,13 @@ impl Fleet {
         })
     }
 
+    /// A certificate for such a name would pass for a daemon's.
+    fn is_a_daemons(&self, hostname: &Hostname) -> bool {
+        let of_nodes = self.nodes.values().filter_map(|node| Some(node.record.addresses.first()?.host()));
+        let mut hosts = of_nodes.chain(self.policy.master_hosts.iter().cloned());
+        Peer::is_daemons_name(hostname.as_str()) || hosts.any(|host| host.parse().as_ref() == Ok(hostname))
+    }
+
     pub fn check_names(&self, spec: &ServiceSpec) -> Result<(), Status> {
         let taken = |hostname, by: &dyn std::fmt::Display| {
             Err(Status::already_exists(format!(
@@ -135,6 +149,9 @@ impl Fleet {
             )))
         };
         for served in spec.served_names(&self.policy.zone) {
+            if self.is_a_daemons(&served.hostname) {
+                return taken(served.hostname, &"one of the fleet's own daemons");
+            }
             if let Some(owner) = self.owner_of(&served.hostname, Some(&spec.name)) {
                 return taken(served.hostname, &format_args!("the service {owner}"));
             }
@@ -176,10 +193,8 @@ impl Fleet {
         let publishes_it = routes().any(|(public, route)| public == hostname && route.edge == *name);
         // For a route set up by hand, any public name that is nobody else's.
         let is_free = || {
-            let is_a_daemons =
-                self.nodes.values().any(|node| node.record.address.host() == hostname.as_str());
             self.policy.check_public(hostname).is_ok()
-                && !is_a_daemons
+                && !self.is_a_daemons(hostname)
                 && self.owner_of(hostname, None).is_none()
                 && self.edge_serving(hostname).is_none_or(|(edge, _)| edge == name)
         };
@@ -211,9 +226,11 @@ impl Fleet {
                 spec.served_names(zone).into_iter().map(|it| it.hostname).filter(|it| it.is_within(zone)),
             );
             for (hostname, port) in spec.public_names() {
-                let edge = match edges
+                let edge = match edges.get(hostname).or(published
+                    .public_routes
                     .get(hostname)
-                    .or(published.public_routes.get(hostname).map(|route| &route.edge))
+                    .map(|route| &route.edge)
+                    .filter(|edge| self.nodes.contains_key(*edge)))
                 {
                     Some(edge) => edge.clone(),
                     None => {

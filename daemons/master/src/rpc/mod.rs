@@ -9,7 +9,6 @@ use mcp_chassis::{
     access,
     serve::Port,
     stream::{Reply, Stream, detached, stream},
-    token::{Audience, Verifier},
 };
 use mcp_proto::{
     internal::authority_server::AuthorityServer,
@@ -27,7 +26,7 @@ use crate::{
     fleet::Fleet,
     link,
     master::Master,
-    operations, relay,
+    membership, operations, relay,
     routing::{diagnose, manual, public_dns},
 };
 
@@ -36,11 +35,11 @@ struct Api {
 }
 
 pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
-    let verifier = Verifier::new(master.authority.tokens.public_key(), &[Audience::Fleet]);
+    let trust = master.trust.clone();
     let api = Arc::new(Api { master });
     let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServer::from_arc(api));
-    port.serve(routes, SERVICE_NAME, Arc::new(move |token| verifier.verify(token))).await
+    port.serve(routes, SERVICE_NAME, trust).await
 }
 
 impl Api {
@@ -124,6 +123,37 @@ impl McpMasterService for Api {
     async fn check_dns(&self, _: Request<v1::CheckDnsRequest>) -> Reply<v1::CheckDnsResponse> {
         link::until_all_tried(&self.master).await;
         Ok(Response::new(v1::CheckDnsResponse { checks: public_dns::check_all(&self.master).await }))
+    }
+
+    async fn create_invite(&self, request: Request<v1::InviteRequest>) -> Reply<v1::InviteResponse> {
+        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
+        detached(async move { membership::invite(&master, &by, request.into_inner()).await })
+            .await
+            .map(Response::new)
+    }
+
+    async fn join(&self, request: Request<v1::JoinRequest>) -> Reply<v1::Credentials> {
+        let (master, bearing) = (self.master.clone(), access::bearing(&request)?);
+        detached(async move { membership::join(&master, bearing, request.into_inner()).await })
+            .await
+            .map(Response::new)
+    }
+
+    async fn list_users(&self, _: Request<v1::ListUsersRequest>) -> Reply<v1::ListUsersResponse> {
+        Ok(Response::new(v1::ListUsersResponse { users: self.master.read(Fleet::users) }))
+    }
+
+    async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Reply<v1::RevokeUserResponse> {
+        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
+        detached(async move { membership::revoke_user(&master, &by, &request.get_ref().name).await }).await?;
+        Ok(Response::new(v1::RevokeUserResponse {}))
+    }
+
+    async fn remove_node(&self, request: Request<v1::RemoveNodeRequest>) -> Reply<v1::RemoveNodeResponse> {
+        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
+        let (name, force) = (request.get_ref().name.parse()?, request.get_ref().force);
+        detached(async move { membership::remove_node(&master, &by, &name, force).await }).await?;
+        Ok(Response::new(v1::RemoveNodeResponse {}))
     }
 
     async fn deploy(&self, request: Request<v1::MasterDeployRequest>) -> Reply<v1::MasterDeployResponse> {

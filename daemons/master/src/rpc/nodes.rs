@@ -1,32 +1,37 @@
 //! What agents call. A node is always the one that its token names.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{
     access,
     stream::{Reply, detached, internal},
+    token::Caller,
 };
 use mcp_proto::{
-    dial::{Address, ListenAddress},
+    dial::{Address, ListenAddress, in_order},
     internal::{
-        GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, TokenKey, authority_server::Authority,
+        GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, RenewRequest, TokenKey,
+        authority_server::Authority,
     },
     names::{Hostname, NodeName},
     text::printable,
-    v1::{HeartbeatRequest, NodeResources, RegisterRequest, Severity},
+    v1::{Credentials, HeartbeatRequest, NodeResources, RegisterRequest, Severity},
 };
-use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose};
+use rcgen::ExtendedKeyUsagePurpose;
 use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::Api;
 use crate::{
-    desired::{NodeRecord, Write},
+    desired::{Identity, NodeRecord, Write},
     events,
-    fleet::Fleet,
-    master::Master,
+    fleet::{Fleet, UNDECLARED_INTERVAL},
+    master::{Master, configured},
+    membership,
 };
+
+const MOST_FALLBACKS: usize = 8;
 
 fn calling_node<T>(request: &Request<T>) -> Result<NodeName, Status> {
     let caller = access::caller(request)?;
@@ -44,7 +49,8 @@ fn reachable_at(claimed: &str, peer: Option<SocketAddr>) -> Result<Address, Stat
 }
 
 pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -> Result<NodeName, Status> {
-    let (identity, name) = (access::caller(&request)?.name, calling_node(&request)?);
+    let (Caller { name: identity, node_role: invited_as, .. }, name) =
+        (access::caller(&request)?, calling_node(&request)?);
     let claim = request.get_ref();
     let allowed = &master.config.registration.allowed_agents;
     if claim.name != name.as_str() {
@@ -54,32 +60,65 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
         return Err(Status::permission_denied(format!("{identity} is not in [registration] allowed_agents")));
     }
     let label = |text: &str| printable(text).chars().take(32).collect::<String>();
+    let claimed = [&claim.address].into_iter().chain(claim.addresses.iter().take(MOST_FALLBACKS));
     let record = NodeRecord {
         name: name.clone(),
         role: claim.role.parse()?,
-        address: reachable_at(&claim.address, request.remote_addr())?,
+        addresses: in_order(
+            &claimed.map(|it| reachable_at(it, request.remote_addr())).collect::<Result<Vec<_>, _>>()?,
+        ),
         arch: if claim.arch.is_empty() { "amd64".into() } else { label(&claim.arch) },
         version: label(&claim.version),
         last_heartbeat: Some(Timestamp::now()),
     };
+    let record = master.config.node(&name).map_or(record.clone(), |entry| configured(entry, Some(&record)));
     let (master, most) = (master.clone(), master.config.registration.max_nodes);
-    let admit = move |fleet: &Fleet| match fleet.nodes.get(&name) {
-        Some(known) if known.record.role != record.role => Err(Status::permission_denied(format!(
-            "{name} joined as {0} and may not change its own role; set [master] role = \"{0}\"",
-            known.record.role
-        ))),
-        None if fleet.nodes.len() >= most => Err(Status::resource_exhausted(format!(
-            "the fleet has {most} nodes; raise [registration] max_nodes"
-        ))),
-        _ => {
-            info!(node = %name, role = %record.role, address = %record.address, "registered");
-            let joined =
-                events::of_node(&name, Severity::Info, &format!("joined, with the role {}", record.role));
-            let news = (!fleet.nodes.contains_key(&name)).then(|| Write::Event(Timestamp::now(), joined));
-            Ok((name, news.into_iter().chain([Write::Node(record)]).collect()))
+    let declared =
+        Some(Duration::from_secs(claim.heartbeat_seconds.min(3600).into())).filter(|it| !it.is_zero());
+    let node_key = Some(claim.node_key.clone()).filter(|key| key.len() == 32 && invited_as.is_some());
+    let admit = move |fleet: &Fleet| {
+        let known = fleet.nodes.get(&record.name).map(|node| node.record.role);
+        if let Some(role) = invited_as.or(known).filter(|role| *role != record.role) {
+            let why = format!(
+                "{} joined as {role} and may not change its own role; set [master] role = \"{role}\"",
+                record.name
+            );
+            return Err(Status::permission_denied(why));
         }
+        if known.is_none() && fleet.nodes.len() >= most {
+            return Err(Status::resource_exhausted(format!(
+                "the fleet has {most} nodes; raise [registration] max_nodes"
+            )));
+        }
+        info!(node = %record.name, role = %record.role, "registered");
+        let joined =
+            events::of_node(&record.name, Severity::Info, &format!("joined, with the role {}", record.role));
+        let mut writes = Vec::from_iter(known.is_none().then(|| Write::Event(Timestamp::now(), joined)));
+        // Only a master that has lost the node's key takes the node's word for it.
+        if node_key.is_some() && !fleet.identities.contains_key(&identity) {
+            let (role, joined_at) = (Some(mcp_chassis::token::Role::Agent), Some(Timestamp::now()));
+            writes.push(Write::Identity(Identity {
+                role,
+                node_role: invited_as,
+                node_key,
+                joined_at,
+                ..Identity::named(&identity)
+            }));
+        }
+        writes.push(Write::Node(record));
+        Ok(((), writes))
     };
-    detached(async move { master.commit(admit).await }).await
+    detached(async move {
+        master.commit(admit).await?;
+        master.observe(|fleet| {
+            fleet
+                .nodes
+                .get_mut(&name)
+                .map(|node| node.heartbeat_interval = declared.unwrap_or(UNDECLARED_INTERVAL))
+        });
+        Ok(name)
+    })
+    .await
 }
 
 /// Stamped by the master's clock, so that the node's own can't make it look dead.
@@ -113,10 +152,7 @@ impl Authority for Api {
                 .map_or("is not an edge".into(), |hostname| format!("is not meant to serve {hostname}"));
             return Err(Status::permission_denied(format!("{node} {why}")));
         }
-        let parsed = CertificateSigningRequestParams::from_der(&request.signing_request.into());
-        let key = parsed
-            .map_err(|error| Status::invalid_argument(format!("the signing request: {error}")))?
-            .public_key;
+        let key = membership::requested_key(request.signing_request)?;
         info!(%node, name, "issuing a certificate");
         let chain = self.master.authority.certify(
             &key,
@@ -127,7 +163,15 @@ impl Authority for Api {
         Ok(Response::new(IssuedCertificate { chain_pem: chain.map_err(internal)? }))
     }
 
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<Credentials> {
+        membership::renew(&self.master, &calling_node(&request)?, request.into_inner().signing_request)
+            .map(Response::new)
+    }
+
     async fn get_token_key(&self, _: Request<GetTokenKeyRequest>) -> Reply<TokenKey> {
-        Ok(Response::new(TokenKey { ed25519_public_key: self.master.authority.tokens.public_key().to_vec() }))
+        Ok(Response::new(TokenKey {
+            ed25519_public_key: self.master.authority.tokens.public_key().to_vec(),
+            now_unix_seconds: Timestamp::now().as_second(),
+        }))
     }
 }

@@ -32,7 +32,7 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             ..FleetUpdate::default()
         });
         send_in_parts(snapshot, feed).await?;
-        while let Ok(delta) = deltas.recv().await {
+        while let Ok(Some(delta)) = deltas.recv().await {
             send_in_parts(Arc::unwrap_or_clone(delta), feed).await?;
         }
     }

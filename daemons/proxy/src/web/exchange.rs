@@ -3,7 +3,7 @@
 
 use std::{pin::pin, sync::Mutex};
 
-use http::{HeaderValue, Request, Response, uri::Scheme};
+use http::{HeaderValue, Request, Response, StatusCode, uri::Scheme};
 use hyper::body::Incoming;
 use mcp_chassis::database::lock;
 use tokio::time::{Instant, timeout_at};
@@ -71,7 +71,7 @@ impl Exchange<'_> {
                     None => Box::pin(Link::open(backend, tls, only, self.limits.connect_timeout)).await,
                 };
                 let Ok(mut link) = link.map_err(|failure| last = record(failure)) else { break };
-                let Miss { failure, again } = match self.attempt(&mut link, request).await {
+                let Miss { failure, again } = match self.attempt(&mut link, request, is_fresh).await {
                     Ok(response) => return Ok((response, link)),
                     Err(miss) => miss,
                 };
@@ -95,6 +95,7 @@ impl Exchange<'_> {
         &self,
         link: &mut Link,
         mut request: Request<Upload>,
+        is_fresh: bool,
     ) -> Result<Response<Incoming>, Miss> {
         let scheme = if self.termination.backend_tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         headers::translate(&mut request, link.protocol(), self.authority, scheme)
@@ -103,6 +104,11 @@ impl Exchange<'_> {
         let spare = (progress.is_none() && request.method().is_idempotent()).then(|| copy_head(&request));
 
         let mut failed = match self.patiently(link.send(request), progress.as_deref()).await? {
+            // The connection leads to a route that has changed since it was opened.
+            Ok(response) if response.status() == StatusCode::MISDIRECTED_REQUEST && !is_fresh => {
+                let failure = Cause::Terminated.because("it no longer serves the name on a kept connection");
+                return Err(Miss { again: spare.map(Box::new), failure });
+            }
             Ok(response) => return Ok(response),
             Err(failed) => failed,
         };

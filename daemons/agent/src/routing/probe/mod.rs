@@ -74,6 +74,9 @@ impl Router {
             return Ok(scene.as_edge(entry).await);
         }
 
+        if let Some(service) = &service {
+            service.refresh().await;
+        }
         let snapshot = service.map(|service| service.snapshot().clone());
         let spec = snapshot.as_ref().and_then(|snapshot| snapshot.holding.assignment.spec.as_ref());
         let mut served = spec.into_iter().flat_map(|spec| spec.served_names(&zone));
@@ -96,7 +99,11 @@ impl Router {
             }
         };
         let (proxy, container) = tokio::join!(scene.worker_proxy(entry), container);
-        Ok(ProbeResult { hops: vec![proxy, container], ..ProbeResult::default() })
+        Ok(ProbeResult {
+            hops: vec![proxy, container],
+            report: snapshot.as_ref().map(|it| it.report()),
+            ..ProbeResult::default()
+        })
     }
 }
 
@@ -163,7 +170,7 @@ impl Scene<'_> {
             Knock::Answered { proxy_error: Some(cause), .. } => cause,
             _ => String::new(),
         };
-        ProbeResult { hops: vec![certificate, proxy, overlay], refused, request_failure }
+        ProbeResult { hops: vec![certificate, proxy, overlay], refused, request_failure, report: None }
     }
 
     fn edge_certificate(&self, entry: &Entry, knocked: &Knock) -> Hop {

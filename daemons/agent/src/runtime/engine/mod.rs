@@ -13,7 +13,7 @@ use api::{Api, Call, found};
 use futures_util::{StreamExt, TryStreamExt};
 use http::Method;
 use mcp_proto::{names::ServiceName, spec::ImageRef};
-use model::{COMPONENT, Container, Event, Identified, SERVICE, Transfer};
+use model::{COMPONENT, Container, Event, FLEET, Identified, NETWORK, SERVICE, Transfer};
 use serde_json::{Value, json};
 use tokio_util::codec::FramedRead;
 
@@ -28,12 +28,13 @@ const PULL_PATIENCE: Duration = Duration::from_secs(3600);
 pub struct Engine {
     api: Arc<Api>,
     owner: Owner,
+    networking: tokio::sync::RwLock<()>,
 }
 
 impl Engine {
     /// With no socket, it looks in the usual places.
     pub fn new(socket: Option<PathBuf>, owner: Owner) -> Self {
-        Self { api: Arc::new(Api::new(socket)), owner }
+        Self { api: Arc::new(Api::new(socket)), owner, networking: tokio::sync::RwLock::default() }
     }
 
     fn on(&self, method: Method, id: &InstanceId, action: &str, query: &[(&str, &str)]) -> Call<'_> {
@@ -70,6 +71,21 @@ impl Engine {
             return Ok(());
         }
         created.with_context(|| format!("cannot create the network {name}"))
+    }
+
+    /// Only one that this fleet made, and only once no container of anyone's, even a stopped one, is on it.
+    async fn drop_network(&self, name: &str) -> Result<()> {
+        let _not_while_creating = self.networking.write().await;
+        let path = format!("/networks/{name}");
+        let network: Value = self.api.call(Method::GET, &path, &[]).json().await?;
+        let query = [("all", "1"), ("filters", &json!({ "network": [name] }).to_string())];
+        let members: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
+        if members.is_empty()
+            && network["Labels"][FLEET].as_str() == self.owner.labels().get(FLEET).map(String::as_str)
+        {
+            self.api.call(Method::DELETE, &path, &[]).done().await?;
+        }
+        Ok(())
     }
 
     async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {
@@ -159,6 +175,7 @@ impl Runtime for Engine {
     }
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
+        let _networks_stay = self.networking.read().await;
         if let Some(network) = &launch.spec.network {
             self.ensure_network(network).await?;
         }
@@ -188,7 +205,13 @@ impl Runtime for Engine {
     async fn remove(&self, id: &InstanceId) -> Result<()> {
         // A forced removal would wait out the container's stop timeout.
         self.stop(id, Duration::ZERO).await?;
-        found(self.on(Method::DELETE, id, "", &[("force", "1")]).done().await).map(drop)
+        let network = self.container(&id.0).await?.and_then(|container| container.labels().remove(NETWORK));
+        found(self.on(Method::DELETE, id, "", &[("force", "1")]).done().await)?;
+        if let Some(network) = network {
+            // One that stays is only untidy.
+            let _ = self.drop_network(&network).await;
+        }
+        Ok(())
     }
 
     async fn rename(&self, id: &InstanceId, name: &str) -> Result<()> {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::runtime::{Instance, InstanceId, LOG_BYTES, Launch, Owner, Phase};
 
-const FLEET: &str = "mcp.fleet";
+pub const NETWORK: &str = "mcp.network";
+pub const FLEET: &str = "mcp.fleet";
 const NODE: &str = "mcp.node";
 pub const SERVICE: &str = "mcp.service";
 pub const COMPONENT: &str = "mcp.component";
@@ -126,6 +127,8 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
     labels.insert(SERVICE.into(), launch.service.to_string());
     labels.insert(COMPONENT.into(), spec.name.to_string());
     labels.insert(FINGERPRINT.into(), launch.fingerprint.clone());
+
+    labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
 
     let mut bindings = BTreeMap::<String, Vec<Value>>::new();
     for port in &spec.ports {

@@ -1,0 +1,93 @@
+//! Letting people and machines in, and putting them out.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, ensure};
+use mcp_proto::{
+    files::{self, PRIVATE, PUBLIC},
+    invite::{self, Invite},
+    names::NodeName,
+    node::NodeRole,
+    v1::{self, InviteRequest, InviteResponse, JoinRequest},
+};
+
+use crate::{Client, Result, config::OperatorConfig};
+
+pub enum Invitee<'a> {
+    Node(&'a NodeName, NodeRole),
+    /// A name and a role.
+    User(&'a str, &'a str),
+}
+
+/// Takes an invite, or an outside issuer's token, and returns a sentence that says what came of it.
+/// The configuration is written if there is none, and is otherwise kept as it is.
+pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
+    let existing = file.exists().then(|| OperatorConfig::load(file)).transpose()?.map(|loaded| loaded.config);
+    if !secret.contains(invite::PREFIX) && secret.split('.').count() == 3 {
+        let config =
+            existing.with_context(|| format!("a token needs [master] address in {}", file.display()))?;
+        files::write_atomically(&config.token_path(), secret.trim(), PRIVATE)?;
+        let fleet = Client::new(config).fleet().await.context("the token is saved, but does not work")?;
+        return Ok(format!("Logged in as {} ({}).", fleet.caller, fleet.role));
+    }
+    let invite: Invite = secret.trim().trim_start_matches("mcp login").parse()?;
+    ensure!(!invite.is_for_node(), "this invite is for a node; use it with `mcp-agent join`");
+    let is_same_fleet = existing
+        .as_ref()
+        .is_none_or(|it| it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it)));
+    ensure!(is_same_fleet, "{} is for another master; name a new file with -c", file.display());
+    let (token, ca) = (file.with_extension("token"), file.with_extension("ca.pem"));
+    let token_path = existing.as_ref().map_or(token.clone(), OperatorConfig::token_path);
+    // An invite is used up by the attempt, so it is first made sure that its token can be kept.
+    files::write_atomically(&token_path.with_added_extension("new"), "", PRIVATE)?;
+    std::fs::remove_file(token_path.with_added_extension("new"))?;
+
+    let granted = invite.redeem(JoinRequest::default()).await?;
+    files::write_atomically(&token_path, &granted.token, PRIVATE)?;
+    if existing.is_none() {
+        let beside =
+            |path: &Path| toml::Value::from(&*path.file_name().unwrap_or_default().to_string_lossy());
+        let addresses =
+            Vec::from_iter(invite.addresses.iter().map(|address| toml::Value::from(address.to_string())));
+        let (first, rest) = addresses.split_first().context("the invite has no address")?;
+        let (rest, ca_name, token_name) = (toml::Value::from(rest.to_vec()), beside(&ca), beside(&token));
+        files::write_atomically(&ca, &granted.ca_pem, PUBLIC)?;
+        let text = format!(
+            "[master]\naddress = {first}\naddresses = {rest}\nca_cert = {ca_name}\n\n[auth]\ntoken_path = {token_name}\n\n[services]\ndir = \"services\"\n"
+        );
+        files::write_atomically(file, text, PUBLIC)?;
+        std::fs::create_dir_all(file.with_file_name("services"))?;
+    }
+    Ok(format!("Logged in as {} ({}). Your configuration is {}.", granted.name, granted.role, file.display()))
+}
+
+impl Client {
+    pub async fn invite(&self, invitee: Invitee<'_>, valid: Duration) -> Result<InviteResponse> {
+        let (name, role, node) = match invitee {
+            Invitee::Node(name, role) => (name.to_string(), role.to_string(), true),
+            Invitee::User(name, role) => (name.to_owned(), role.to_owned(), false),
+        };
+        let request = InviteRequest {
+            name,
+            role,
+            node,
+            valid_seconds: valid.as_secs().max(1).try_into().unwrap_or(u32::MAX),
+        };
+        self.call(async move |mut master| master.create_invite(request).await).await
+    }
+
+    pub async fn users(&self) -> Result<Vec<v1::User>> {
+        Ok(self.call(async |mut master| master.list_users(v1::ListUsersRequest {}).await).await?.users)
+    }
+
+    pub async fn revoke_user(&self, name: String) -> Result<()> {
+        self.call(async move |mut master| master.revoke_user(v1::RevokeUserRequest { name }).await)
+            .await
+            .map(drop)
+    }
+
+    pub async fn remove_node(&self, name: &NodeName, force: bool) -> Result<()> {
+        let request = v1::RemoveNodeRequest { name: name.to_string(), force };
+        self.call(async move |mut master| master.remove_node(request).await).await.map(drop)
+    }
+}

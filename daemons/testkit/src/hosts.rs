@@ -1,0 +1,199 @@
+//! A fleet of real hosts: a network namespace and a podman each, set up with the commands in the manual.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    os::fd::AsRawFd,
+    path::PathBuf,
+    process::Command,
+};
+
+use nix::sched::{CloneFlags, setns, unshare};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Background, Podman, Ran, program, run, until};
+
+const NAMES: [(&str, &str); 3] = [("oak", "master"), ("elm", "worker"), ("gate", "edge")];
+
+fn shell(script: &str) {
+    run(Command::new("sh").args(["-ec", script])).ok();
+}
+
+pub struct Host {
+    /// By program. Dropped, and so killed, before podman.
+    daemons: BTreeMap<&'static str, Background>,
+    pub podman: Podman,
+    pub dir: PathBuf,
+    /// Its own on the overlay, and its fallback.
+    pub addresses: [String; 2],
+}
+
+impl Host {
+    /// One of the daemons, with this host's configuration for it.
+    pub fn command(&self, name: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program(name));
+        command.args(arguments).arg("-c").arg(self.dir.join(format!("{name}.toml")));
+        command.env("CONTAINER_HOST", format!("unix://{}", self.podman.socket().display()));
+        command
+    }
+
+    /// Whatever `work` starts is on this host.
+    pub fn inside<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.podman.enter();
+        let value = work();
+        self.podman.leave();
+        value
+    }
+
+    pub fn start(&mut self, name: &'static str) {
+        self.kill(name);
+        let daemon = self.inside(|| Background::start(&mut self.command(name, &["server"])));
+        self.daemons.insert(name, daemon);
+    }
+
+    /// With SIGKILL.
+    pub fn kill(&mut self, name: &str) {
+        self.daemons.remove(name);
+    }
+}
+
+/// `oak` is the master's, `elm` a worker and `gate` an edge. The calling thread is the operator's machine,
+/// in the namespace that holds the bridge.
+pub struct Hosts {
+    pub all: BTreeMap<&'static str, Host>,
+    pub home: TempDir,
+    outer_network: File,
+}
+
+impl Hosts {
+    /// Needs root.
+    pub fn start() -> Self {
+        let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
+        unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root; run deploy/test");
+        shell(
+            "ip link set lo up; ip link add overlay type bridge; ip address add 100.64.0.254/10 dev overlay; ip link set overlay up",
+        );
+        shell(
+            "nft 'add table bridge faults; add chain bridge faults cut { type filter hook prerouting priority 0; }'",
+        );
+        let switch = File::open("/proc/thread-self/ns/net").unwrap();
+        let switch_path = format!("/proc/{}/fd/{}", std::process::id(), switch.as_raw_fd());
+
+        let mut hosts = Self { all: BTreeMap::new(), home: tempfile::tempdir().unwrap(), outer_network };
+        for (number, (name, _)) in (1..).zip(NAMES) {
+            let (podman, addresses) =
+                (Podman::start(), [64, 65].map(|network| format!("100.{network}.0.{number}")));
+            let [own, fallback] = &addresses;
+            shell(&format!(
+                "ip link add eth0 type veth peer name {name} netns {switch_path}; ip link set eth0 up
+                 ip address add {own}/16 dev eth0; ip address add {fallback}/16 dev eth0"
+            ));
+            podman.leave();
+            shell(&format!("ip link set {name} master overlay up"));
+            hosts.all.insert(
+                name,
+                Host { daemons: BTreeMap::new(), podman, dir: hosts.home.path().join(name), addresses },
+            );
+        }
+        shell("ip address add 100.65.0.254/16 dev overlay");
+        hosts.set_up();
+        hosts
+    }
+
+    fn set_up(&mut self) {
+        let options = |host: &Host, port: u16, state: &str| {
+            let addresses = host.addresses.iter().map(|ip| format!("--address={ip}:{port}"));
+            Vec::from_iter(addresses.chain([format!("--state-dir={}", host.dir.join(state).display())]))
+        };
+        let last_word = |line: String| line.split_whitespace().last().unwrap().to_owned();
+        let oak = &self.all["oak"];
+        let invite = last_word(
+            oak.inside(|| {
+                run(oak.command("mcp-master", &["init", "--admin=ada"]).args(options(oak, 9555, "master")))
+            })
+            .ok(),
+        );
+        self.host("oak").start("mcp-master");
+        until(|| self.mcp(&["login", &invite]), |login| login.code == Some(0));
+
+        for (name, role) in NAMES {
+            let (invite, host) =
+                (last_word(self.mcp(&["node", "invite", name, "--role", role]).ok()), self.host(name));
+            let mut join = host.command("mcp-agent", &["join", &invite]);
+            join.args(options(host, 9444, "agent")).arg("--data-root").arg(host.dir.join("srv"));
+            let said = host.inside(|| run(&mut join)).ok();
+            assert!(!said.contains("PROBLEM"), "{said}");
+            host.start("mcp-proxy");
+            host.start("mcp-agent");
+        }
+        self.until_healthy();
+    }
+
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.all.get_mut(name).unwrap()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program("mcp"));
+        command
+            .args(arguments)
+            .env_remove("MCP_CONFIG")
+            .envs(["XDG_CONFIG_HOME", "XDG_STATE_HOME"].map(|name| (name, self.home.path())));
+        command
+    }
+
+    #[track_caller]
+    pub fn mcp(&self, arguments: &[&str]) -> Ran {
+        run(&mut self.command(arguments))
+    }
+
+    pub fn define(&self, service: &str, rest: &str) {
+        fs::write(
+            self.home.path().join(format!("mcp/services/{service}.toml")),
+            format!("name = '{service}'\n{rest}"),
+        )
+        .unwrap();
+    }
+
+    /// A node's row in `mcp node list --json`, or null.
+    pub fn node(&self, name: &str) -> Value {
+        let nodes: Value =
+            serde_json::from_str(&self.mcp(&["node", "list", "--json"]).stdout).unwrap_or_default();
+        nodes.as_array().into_iter().flatten().find(|node| node["name"] == name).cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn until_healthy(&self) {
+        until(
+            || self.mcp(&["node", "list"]),
+            |listed| listed.stdout.matches(" healthy ").count() == 3 && !listed.stderr.contains(" is "),
+        );
+    }
+
+    /// Silently drops every packet to or from these addresses, on the bridge.
+    pub fn cut(&self, addresses: &[String]) {
+        for address in addresses {
+            shell(&format!(
+                "nft 'add rule bridge faults cut ip saddr {address} drop; add rule bridge faults cut ip daddr {address} drop'"
+            ));
+        }
+    }
+
+    pub fn heal(&self) {
+        shell("nft flush chain bridge faults cut");
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        for (name, host) in self.all.iter().filter(|_| std::thread::panicking()) {
+            for (program, log) in host.daemons.iter().map(|(program, daemon)| (program, daemon.stderr())) {
+                let lines: Vec<_> = log.lines().collect();
+                eprintln!("--- {program} on {name}\n{}", lines[lines.len().saturating_sub(8)..].join("\n"));
+            }
+        }
+        self.all.clear();
+        let _ = setns(&self.outer_network, CloneFlags::CLONE_NEWNET);
+    }
+}

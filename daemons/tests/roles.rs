@@ -1,0 +1,84 @@
+//! Every RPC, called with every role.
+
+use mcp_chassis::{access::may_call, token::Role};
+use mcp_testkit::{Fleet, run};
+use prost::Message;
+use tonic::{Code, Request, client::Grpc};
+
+/// Each call of a daemon, and the roles that may make it: viewer, operator, admin, agent (n) and master.
+const WANTED: [(&str, &str); 7] = [
+    (
+        "voa",
+        "Status ListNodes WatchFleet FollowOperation Events Diagnose CheckDNS ListDNSRecords ListServices GetServiceStatus NodeStatus ListEdgeRoutes \
+             McpMasterService/Logs McpMasterService/ListProxyRoutes",
+    ),
+    ("voam", "HealthCheck McpAgentService/Logs McpAgentService/ListProxyRoutes"),
+    (
+        "oa",
+        "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService",
+    ),
+    ("oam", "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute"),
+    ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
+    ("n", "Register Heartbeat GetTokenKey IssueCertificate"),
+    ("m", "Apply Watch Publish Probe"),
+];
+
+fn every_call() -> Vec<String> {
+    let files = prost_types::FileDescriptorSet::decode(mcp_proto::ALL_DESCRIPTORS).unwrap().file;
+    let services =
+        files.iter().flat_map(|file| file.service.iter().map(move |service| (file.package(), service)));
+    // The proxy's calls are on a unix socket, for its own agent alone.
+    let served = services.filter(|(_, service)| service.name() != "Proxy");
+    served
+        .flat_map(|(package, service)| {
+            service.method.iter().map(move |it| format!("/{package}.{}/{}", service.name(), it.name()))
+        })
+        .collect()
+}
+
+#[tokio::test]
+async fn every_call_lets_in_exactly_the_roles_that_it_should() {
+    let (fleet, calls) = (Fleet::of_processes(), every_call());
+    assert!(calls.len() > 40, "{calls:?}");
+    for (letter, role) in "voanm".chars().zip(Role::ALL) {
+        let mut provision = fleet.command("mcp-master");
+        provision
+            .arg("-c")
+            .arg(fleet.dir().join("master/mcp-master.toml"))
+            .arg("provision")
+            .arg(fleet.dir().join("as"));
+        run(provision.args(["--name", "agent-x", "--role", role.as_str()])).ok();
+        let (master, agent) =
+            (fleet.dial("master", "as/token").await, fleet.dial("worker", "as/token").await);
+        for path in &calls {
+            let is_named =
+                |name: &str| path.ends_with(&format!("/{name}")) || path.ends_with(&format!(".{name}"));
+            let wanted = WANTED
+                .iter()
+                .any(|(roles, names)| roles.contains(letter) && names.split_whitespace().any(is_named));
+            let mut grpc = Grpc::new(if path.contains("Master") || path.contains("Authority") {
+                master.clone()
+            } else {
+                agent.clone()
+            });
+            grpc.ready().await.unwrap();
+            let reply = grpc
+                .server_streaming(
+                    Request::new(()),
+                    path.parse().unwrap(),
+                    tonic_prost::ProstCodec::<(), ()>::default(),
+                )
+                .await;
+            let refusal = reply.err().filter(|status| {
+                status.code() == Code::PermissionDenied && status.message().contains("may not call")
+            });
+            assert_eq!(refusal.is_none(), wanted, "{role} calling {path}");
+        }
+    }
+    for (role, only) in [
+        (Role::Invitee, "/mcp.v1.McpMasterService/Join"),
+        (Role::NodeKey, "/mcp.internal.v1.Authority/Renew"),
+    ] {
+        assert_eq!(Vec::from_iter(calls.iter().filter(|path| may_call(role, path))), [only]);
+    }
+}
