@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure here fails a test")]
 
+mod access;
 mod containers;
 mod definitions;
 mod driver;

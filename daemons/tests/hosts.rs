@@ -40,6 +40,7 @@ fn a_fleet_that_was_joined_by_invites_serves_the_public_and_its_own_containers()
         hosts.mcp(&["deploy", service]).ok();
     }
     assert_eq!(visit(&hosts), "page of v1");
+    assert_eq!(hosts.node("gate")["address"], "100.64.0.3:9444");
     assert!(hosts.mcp(&["why", "shop"]).ok().contains("gate reaches 100.64.0.2:8443"));
 
     let fetch = [

@@ -1,8 +1,11 @@
 //! The local fleet, and the commands that need none.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs,
+    os::unix::{fs::PermissionsExt, net::UnixDatagram},
+};
 
-use mcp_testkit::{Fleet, is_alive, until};
+use mcp_testkit::{Background, DEADLINE, Fleet, is_alive, until};
 
 #[test]
 fn with_no_engine_the_examples_run_as_processes_and_their_state_survives_a_stop() {
@@ -75,4 +78,38 @@ fn check_reports_every_file_and_prints_the_defaults() {
     let printed = &fleet.mcp(&["check", "--json", good]).json()[0];
     assert_eq!([&printed["tier"], &printed["components"][0]["restart"]], ["worker", "unless-stopped"]);
     assert_eq!(printed["active"], true);
+}
+
+#[test]
+fn each_daemon_tells_systemd_when_it_is_ready() {
+    let fleet = Fleet::of_processes();
+    fleet.mcp(&["local", "down"]).ok();
+    let path = fleet.home().join("notify");
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    systemd.set_read_timeout(Some(DEADLINE)).unwrap();
+    for (name, folder) in [("mcp-master", "master"), ("mcp-agent", "hub"), ("mcp-proxy", "hub")] {
+        let config = fleet.dir().join(folder).join(format!("{name}.toml"));
+        let _daemon = Background::start(
+            fleet.command(name).args(["server", "-c"]).arg(config).env("NOTIFY_SOCKET", &path),
+        );
+        let mut message = [0; 64];
+        systemd.recv(&mut message).unwrap();
+        assert!(message.starts_with(b"READY=1"), "{name}");
+    }
+}
+
+#[test]
+fn the_manuals_definitions_are_valid() {
+    let pages = [
+        include_str!("../../README.md"),
+        include_str!("../../docs/definitions.md"),
+        include_str!("../../docs/routes.md"),
+    ];
+    for page in pages {
+        let example = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+        assert_eq!(
+            mcp_proto::definition::Definition::parse("example".as_ref(), example).unwrap().warnings,
+            []
+        );
+    }
 }

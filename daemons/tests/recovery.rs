@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use mcp_testkit::{Background, Fleet, Podman, run, until, until_eq};
+use mcp_testkit::{Background, Fleet, Podman, Signal, run, signal, until, until_eq};
 use serde_json::json;
 
 use crate::{IDLE, visitor::reconfigure};
@@ -50,6 +50,18 @@ fn with_the_master_down_the_nodes_that_it_last_listed_are_reached_directly() {
     fleet.edit("mcp.toml", |_| alone);
     fleet.mcp(&["undeploy", "new"]).ok();
     assert_eq!(fleet.mcp(&["ps", "--json"]).json(), json!([]));
+}
+
+#[test]
+fn listings_do_not_wait_for_a_node_that_hangs() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("app", &fleet.component("web", IDLE));
+    signal(fleet.pid("hub/agent"), Signal::STOP);
+    // Had it asked the node, it could have answered only once the node was given up for lost.
+    assert_eq!(fleet.row("app", "web")["state"], "running");
+    fleet.until_state("app", "web", "unreachable");
+    signal(fleet.pid("hub/agent"), Signal::CONT);
+    fleet.until_state("app", "web", "running");
 }
 
 #[test]

@@ -147,3 +147,10 @@ impl OperatorConfig {
         self.services.dir.clone().unwrap_or_else(|| self.file.with_file_name("services"))
     }
 }
+
+#[cfg(test)]
+#[test]
+fn the_example_loads_with_every_key_known() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/examples/mcp.toml");
+    assert_eq!(mcp_proto::config::load::<OperatorConfig>(example.as_ref()).unwrap().warnings, [""; 0]);
+}

@@ -54,12 +54,13 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 fn offer_local_fleet() -> Result<()> {
     let file = default_file()?;
     say(&format!("There is no fleet to talk to: {} does not exist.", file.display()));
+    say("To use a real fleet, run `mcp login` with an invite from its admin.");
     say("The local fleet is three real nodes on this machine, with example services. It needs no root.");
     write!(io::stderr(), "Start the local fleet? [Y/n] ")?;
     let mut answer = String::new();
     if io::stdin().read_line(&mut answer)? == 0 || !["", "y", "yes"].contains(&&*answer.trim().to_lowercase())
     {
-        bail!("no fleet; name a configuration with --config, or write {}", file.display());
+        bail!("no fleet; run `mcp login`, name a configuration with --config, or write {}", file.display());
     }
     Ok(())
 }
@@ -116,7 +117,8 @@ impl<'a> Launch<'a> {
     }
 
     async fn open(mut self, file: &Path, signals: &mut Signals) -> Result<Ending> {
-        let Loaded { config, warnings } = OperatorConfig::load(file)?;
+        let Loaded { mut config, warnings } = OperatorConfig::load(file)?;
+        config.direct |= self.arguments.direct;
         let (keymap, mistakes) = Keymap::new(&config.console.keys);
         self.warnings.extend(warnings.into_iter().chain(mistakes));
         let name =

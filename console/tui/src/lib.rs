@@ -31,6 +31,9 @@ struct Arguments {
     /// Use the local fleet. If it is not running, start it, and stop it again on quit
     #[arg(long)]
     local: bool,
+    /// Go to the agents, not to the master. A change made so shows as drift
+    #[arg(long)]
+    direct: bool,
     /// Refuse every action that would change something
     #[arg(long)]
     readonly: bool,

@@ -264,3 +264,10 @@ impl AgentConfig {
         self.allows(RuntimeKind::Container) && (self.agent.engine_socket.is_some() || !has_other_work)
     }
 }
+
+#[cfg(test)]
+#[test]
+fn the_example_loads_with_every_key_known() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/examples/mcp-agent.toml");
+    assert_eq!(mcp_proto::config::load::<AgentConfig>(example.as_ref()).unwrap().warnings, [""; 0]);
+}

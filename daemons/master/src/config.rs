@@ -249,3 +249,10 @@ impl MasterConfig {
         self.database.beside("keys")
     }
 }
+
+#[cfg(test)]
+#[test]
+fn the_example_loads_with_every_key_known() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/examples/mcp-master.toml");
+    assert_eq!(mcp_proto::config::load::<MasterConfig>(example.as_ref()).unwrap().warnings, [""; 0]);
+}

@@ -180,3 +180,18 @@ impl Master {
         }
     }
 }
+
+#[cfg(test)]
+#[test]
+fn configured_addresses_outlast_a_registration_and_come_first() {
+    let address = |text: &str| text.parse().unwrap();
+    let registered =
+        NodeRecord { addresses: vec![address("b:1"), address("c:1")], ..crate::testing::node("oak") };
+    let entry = NodeEntry {
+        name: registered.name.clone(),
+        address: address("a:1"),
+        addresses: vec![address("b:1")],
+        role: registered.role,
+    };
+    assert_eq!(configured(&entry, Some(&registered)).addresses, ["a:1", "b:1", "c:1"].map(address));
+}

@@ -185,6 +185,16 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_has_just_come_back_and_said_nothing_yet_does_not_look_empty() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        assert_eq!(fleet.deploy(spec("a", "")), "ash");
+        fleet.lose("ash");
+        fleet.join("ash");
+        assert!(fleet.nodes["ash"].reports.is_empty());
+        assert_eq!(fleet.deploy(spec("b", "")), "elm");
+    }
+
+    #[test]
     fn deploys_under_way_count_towards_their_nodes() {
         let mut fleet = fleet(&["ash", "elm"]);
         let chosen = ["a", "b", "c", "d"].map(|name| fleet.begin_deploy(spec(name, "")).node.to_string());

@@ -74,3 +74,10 @@ impl Limits {
         Ok(())
     }
 }
+
+#[cfg(test)]
+#[test]
+fn the_example_loads_with_every_key_known() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/examples/mcp-proxy.toml");
+    assert_eq!(mcp_proto::config::load::<ProxyConfig>(example.as_ref()).unwrap().warnings, [""; 0]);
+}

@@ -121,7 +121,10 @@ impl Hosts {
             let (invite, host) =
                 (last_word(self.mcp(&["node", "invite", name, "--role", role]).ok()), self.host(name));
             let mut join = host.command("mcp-agent", &["join", &invite]);
-            join.args(options(host, 9444, "agent")).arg("--data-root").arg(host.dir.join("srv"));
+            // The edge is left to find its own address.
+            join.args(options(host, 9444, "agent").split_off(if role == "edge" { 2 } else { 0 }))
+                .arg("--data-root")
+                .arg(host.dir.join("srv"));
             let said = host.inside(|| run(&mut join)).ok();
             assert!(!said.contains("PROBLEM"), "{said}");
             host.start("mcp-proxy");

@@ -59,7 +59,10 @@ async fn fleet(client: Client, news: Sender<Event>) {
                 last_told.clear();
             },
         };
-        let why = error.to_string();
+        let why = match error {
+            Error::Unreachable { .. } => format!("{error} (mcp-console --direct works without it)"),
+            _ => error.to_string(),
+        };
         if why != last_told {
             tracing::warn!(why, "the link is down");
             last_told.clone_from(&why);

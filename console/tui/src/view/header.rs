@@ -51,7 +51,12 @@ fn identity(model: &Model, brevity: u8) -> Spans {
     };
     let link = match &model.link {
         Link::Connecting => theme.span(Role::Busy, "connecting"),
-        Link::Live => theme.span(Role::Good, "live"),
+        Link::Live if config.direct => theme.span(Role::Warning, "direct"),
+        Link::Live => match &fleet.fallback {
+            Some(address) if brevity < 4 => theme.span(Role::Warning, format!("live via {address}")),
+            Some(_) => theme.span(Role::Warning, "fallback"),
+            None => theme.span(Role::Good, "live"),
+        },
         Link::Lost { since, .. } => theme.span(Role::Bad, format!("link lost {}", span(*since, model.now))),
     };
     let parts = [

@@ -65,8 +65,11 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
             );
         }
         if fleet.has_drifted(service, node) {
-            let text =
-                format!("{service} on {name} was changed behind the master's back; deploy it to settle that");
+            let how =
+                if info.drift.is_empty() { "it is newer than the master's record" } else { &info.drift };
+            let text = format!(
+                "{service} on {name} was changed behind the master's back ({how}); deploy it to settle that"
+            );
             raise("drift", service.as_str(), service.as_str(), text);
         }
     }
