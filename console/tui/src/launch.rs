@@ -3,7 +3,6 @@
 use std::{
     io::{self, IsTerminal, Write},
     path::Path,
-    sync::OnceLock,
     time::Duration,
 };
 
@@ -91,19 +90,13 @@ impl<'a> Launch<'a> {
         let local = LocalFleet::at(None)?;
         let is_ours = !local.is_running();
         say(if is_ours { "Starting the local fleet" } else { "The local fleet is running" });
-        let runtime_choice = OnceLock::new();
-        let narrate = |news: &str| {
-            say(&format!("  {news}"));
-            if news.starts_with("services run as") {
-                let _ = runtime_choice.set(news.to_owned());
-            }
-        };
+        let narrate = |news: &str| say(&format!("  {news}"));
         let started = tokio::select! {
             summary = local.up(UpOptions::default(), &narrate) => Some(summary?),
             () = signals.ended(true) => None,
             () = terminal::until_hung_up() => None,
         };
-        self.greeting = runtime_choice.get().cloned();
+        self.greeting = started.as_ref().map(|summary| summary.runtime_reason.clone());
         let ending = match started {
             Some(summary) => self.open(&summary.config, signals).await,
             None => Ok(Ending::CutOff),

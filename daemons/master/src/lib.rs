@@ -11,6 +11,7 @@ mod link;
 mod master;
 mod membership;
 mod operations;
+mod orders;
 mod placement;
 mod plan;
 mod provision;

@@ -21,6 +21,7 @@ use crate::{
     fleet::Fleet,
     link,
     master::Master,
+    orders,
     plan::Ending,
     routing::publish,
 };
@@ -73,7 +74,7 @@ async fn drive(master: Arc<Master>, begun: OperationRecord) {
     if kind == OperationKind::Undeploy || (kind == OperationKind::Deploy && !master.read(has_failed)) {
         publish::run_steps(&master, &begun.service).await;
     }
-    let _ = link::forget_removed(&master, &begun.node).await;
+    let _ = orders::forget_removed(&master, &begun.node).await;
     let finish = |fleet: &Fleet| {
         let finished = fleet.finish(&begun, Timestamp::now());
         vec![
@@ -107,7 +108,7 @@ async fn give_order(master: &Master, begun: &OperationRecord) -> Ending {
     let exchange = async {
         let on_step = |step| master.observe(|fleet| fleet.record_step(service, step));
         loop {
-            let status = match link::send(master, node, &order, on_step).await {
+            let status = match orders::send(master, node, &order, on_step).await {
                 Ok(result) if result.error.is_empty() => return Ending::Done,
                 Ok(result) if trial.is_none() => return Ending::Unconfirmed { why: result.error },
                 Ok(result) => return Ending::Failed { error: result.error, last_lines: result.last_lines },

@@ -38,7 +38,7 @@ impl Podman {
         let settings = format!(
             "[containers]\ndefault_ulimits = ['nofile={files}:{files}', 'nproc=4096:4096']\n\
              [engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n\
-             lock_type = 'file'\ntmp_dir = '{root}/tmp'\n\
+             lock_type = 'file'\nexit_command_delay = 1\ntmp_dir = '{root}/tmp'\n\
              [network]\nnetwork_backend = 'netavark'\nnetwork_config_dir = '{root}/net'\n"
         );
         let storage = format!(
@@ -163,6 +163,14 @@ impl Drop for Podman {
         self.enter();
         let _ = self.command(&["rm", "--all", "--force", "--time=0"]).output();
         self.kill_service();
+        // Podman's monitors and their clean-up commands end a moment after what they watched.
+        let is_ours = |process: fs::DirEntry| {
+            let words = fs::read(process.path().join("cmdline")).unwrap_or_default();
+            String::from_utf8_lossy(&words).contains(&*self.dir.path().to_string_lossy())
+        };
+        if !std::thread::panicking() {
+            until_eq(|| fs::read_dir("/proc").unwrap().flatten().any(is_ours), false);
+        }
         self.leave();
     }
 }

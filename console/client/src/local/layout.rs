@@ -40,7 +40,7 @@ pub struct Plan {
     /// The `a` and `b` of 127.a.b.0/24.
     subnet: [u8; 2],
     pub engine: Option<Engine>,
-    pub why_no_engine: String,
+    why_no_engine: String,
     pub has_examples: bool,
 }
 
@@ -96,6 +96,15 @@ impl Plan {
 
     pub fn runtime(&self) -> RuntimeChoice {
         if self.engine.is_some() { RuntimeChoice::Engine } else { RuntimeChoice::Process }
+    }
+
+    pub fn runtime_reason(&self) -> String {
+        match &self.engine {
+            Some(engine) => {
+                format!("services run as containers, on the engine at {}", engine.socket.display())
+            }
+            None => format!("services run as host processes: {}", self.why_no_engine),
+        }
     }
 
     pub fn ip(&self, node: &LocalNode) -> Ipv4Addr {

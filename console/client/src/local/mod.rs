@@ -49,6 +49,9 @@ pub struct Summary {
     pub edge: SocketAddr,
     pub allowed_domains: [&'static str; 1],
     pub nodes: Vec<NodeSummary>,
+    /// Which runtime and why, in a sentence.
+    #[serde(skip)]
+    pub runtime_reason: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -153,12 +156,7 @@ impl LocalFleet {
                 plan
             }
         };
-        say(&match &plan.engine {
-            Some(engine) => {
-                format!("services run as containers, on the engine at {}", engine.socket.display())
-            }
-            None => format!("services run as host processes: {}", plan.why_no_engine),
-        });
+        say(&plan.runtime_reason());
         plan.write_missing_configs(&self.dir)?;
         let started = self.start_daemons(&plan).await?;
 
@@ -272,6 +270,7 @@ impl LocalFleet {
             edge: plan.edge_address(),
             allowed_domains: [ALLOWED_DOMAIN],
             nodes: NODES.iter().map(node).collect(),
+            runtime_reason: plan.runtime_reason(),
         }
     }
 
