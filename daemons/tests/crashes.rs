@@ -21,7 +21,7 @@ fn living(fleet: &Fleet, tag: &str) -> Vec<u32> {
     pids.lines().map(|pid| pid.parse().unwrap()).filter(|pid| is_alive(*pid)).collect()
 }
 
-fn lose_database(fleet: &Fleet, database: &str) {
+pub fn lose_database(fleet: &Fleet, database: &str) {
     for suffix in ["", "-wal", "-shm"] {
         let _ = fs::remove_file(fleet.dir().join(format!("{database}{suffix}")));
     }

@@ -41,8 +41,9 @@ fn containers(hosts: &Hosts, service: &str) -> Vec<State> {
     found
 }
 
-/// Waits until the hosts and the master agree on one of the `possible` states, with no operation under way.
-fn settle(hosts: &Hosts, service: &str, possible: &BTreeSet<State>) -> State {
+/// Waits until the hosts and the master agree on one of the `possible` states, with no operation under way,
+/// and returns those that it may be.
+fn settle(hosts: &Hosts, service: &str, possible: &BTreeSet<State>) -> BTreeSet<State> {
     let look = || {
         let rows = hosts.mcp(&["ps", "--json"]).json();
         let listed = rows
@@ -55,15 +56,23 @@ fn settle(hosts: &Hosts, service: &str, possible: &BTreeSet<State>) -> State {
         let is_busy = hosts.mcp(&["start", &format!("{service}/none")]).stderr.contains("busy");
         (service, possible, containers(hosts, service), Vec::from_iter(listed), is_busy)
     };
-    let (.., found, _, _) = until(look, |(_, _, found, listed, is_busy)| match (&found[..], &listed[..]) {
-        _ if *is_busy => false,
-        ([], []) => possible.contains(&State::Absent),
-        ([state @ State::Present { is_running, .. }], [listed]) => {
-            possible.contains(state) && listed == if *is_running { "\"running\"" } else { "\"stopped\"" }
-        }
-        _ => false,
-    });
-    found.first().copied().unwrap_or(State::Absent)
+    let agreeing = |found: &[State], listed: &[String]| {
+        let agrees = |state: &&State| match (**state, found, listed) {
+            (State::Absent, [], []) => true,
+            (State::Present { is_running: true, .. }, [found], [listed]) => {
+                found == *state && listed == "\"running\""
+            }
+            // A stopped service that was put back after a deploy gets its container when it is next started.
+            (State::Present { is_running: false, .. }, [] | [_], [listed]) => {
+                found.iter().all(|found| found == *state) && listed == "\"stopped\""
+            }
+            _ => false,
+        };
+        BTreeSet::from_iter(possible.iter().filter(agrees).copied())
+    };
+    let (_, _, found, listed, _) =
+        until(look, |(_, _, found, listed, is_busy)| !is_busy && !agreeing(found, listed).is_empty());
+    agreeing(&found, &listed)
 }
 
 #[test]
@@ -112,7 +121,7 @@ fn once_healed_what_runs_is_what_was_acknowledged() {
         if round == rounds || random.bool() {
             hosts.until_healthy();
             for (service, possible) in SERVICES.iter().zip(&mut possible) {
-                *possible = [settle(&hosts, service, possible)].into();
+                *possible = settle(&hosts, service, possible);
             }
         }
     }

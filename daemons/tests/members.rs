@@ -49,7 +49,7 @@ impl<'a> Joiner<'a> {
         self.edit(|config| {
             config
                 .replace("\":9444\"", &format!("'{ip}:9444'"))
-                .replace("data_root", "runtimes = ['process']\ndata_root")
+                .replace("\ndata_root", "\nruntimes = ['process']\n data_root")
         });
         joined
     }
@@ -95,6 +95,15 @@ fn an_invite_works_once_for_what_it_was_made_and_only_with_its_own_master() {
         );
     }
 
+    let (key, ghost) = (
+        fs::read(ash.dir.join("state/node.key")).unwrap(),
+        last_word(fleet.mcp(&["node", "invite", "ghost"])),
+    );
+    ash.join(&ghost, &address).fails_with("is ash's; nothing was changed");
+    assert_eq!(fs::read(ash.dir.join("state/node.key")).unwrap(), key);
+    fleet.mcp(&["node", "remove", "ghost", "--yes"]).ok();
+    Joiner::new(&fleet, "ghost").join(&ghost, &address).fails_with("has been revoked");
+
     ash.edit(|config| config.replace("\"edge\"", "'master'"));
     let promoted = ash.start("mcp-agent");
     until(|| promoted.stderr(), |log| log.contains("may not change its own role"));
@@ -123,12 +132,25 @@ fn a_node_renews_itself_even_after_all_has_expired_until_it_is_removed() {
     let first = expiry();
     until(expiry, |next| *next > first);
 
+    // A master that has lost the node's key learns it again.
+    fleet.kill("master");
+    crate::crashes::lose_database(&fleet, "master/state/master.db");
+    fleet.up();
+    let before = expiry();
+    until(expiry, |next| *next > before);
+    until_eq(|| node(&fleet, "ash")["status"].clone(), "healthy");
+
     fleet.deploy("app", &format!("node = 'ash'\n{}", fleet.component("web", IDLE)));
     fleet.mcp(&["node", "remove", "ash"]).fails_with("add --yes");
     fleet.mcp(&["node", "remove", "ash", "--yes"]).fails_with("ash still has app");
     fleet.mcp(&["undeploy", "app"]).ok();
     fleet.mcp(&["node", "remove", "ash", "--yes"]).ok();
-    until(|| agent.stderr(), |log| log.contains("has been revoked") && log.contains("no key of this node"));
+    until(
+        || agent.stderr(),
+        |log| {
+            log.split_once("has been revoked").is_some_and(|(_, after)| after.contains("no key of this node"))
+        },
+    );
     assert_eq!(node(&fleet, "ash"), json!(null));
     assert!(fleet.mcp(&["events"]).ok().contains("ada removed the node ash"));
 }
@@ -167,10 +189,16 @@ fn revoking_a_user_ends_their_streams_on_the_master_and_on_agents() {
         |refusal| refusal.contains("has been revoked"),
     );
     drop(agent);
+    crate::crashes::lose_database(&fleet, "master/state/master.db");
     fleet.up();
     bob(&fleet, &["ps"]).finish().fails_with("has been revoked");
-    log_in(&fleet, "operator");
-    bob(&fleet, &["stop", "app"]).finish().ok();
+
+    log_in(&fleet, "admin");
+    bob(&fleet, &["login", "not.a.token"]).finish().fails_with("the token was not saved");
+    let spare = last_word(bob(&fleet, &["user", "invite", "spare", "--role", "admin"]).finish());
+    assert_eq!(fleet.mcp(&["user", "list", "--json"]).json()[1]["name"], "spare");
+    fleet.mcp(&["user", "revoke", "bob", "--yes"]).ok();
+    bob(&fleet, &["login", &spare]).finish().fails_with("whoever made this invite has been revoked");
 }
 
 #[test]

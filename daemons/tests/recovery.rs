@@ -128,6 +128,11 @@ fn a_backup_of_a_running_master_brings_it_back_on_an_empty_machine_and_reverts_n
     let cut = fleet.home().join("cut.tar");
     fs::write(&cut, &fs::read(&backup).unwrap()[..9000]).unwrap();
     master(&fleet, "restore", &cut).fails_with("cut short");
+    let mut damaged = fs::read(&backup).unwrap();
+    let key = damaged.windows(11).position(|text| text == b"PRIVATE KEY").unwrap();
+    damaged[key + 40] ^= 1;
+    fs::write(&cut, damaged).unwrap();
+    master(&fleet, "restore", &cut).fails_with("it is damaged");
     assert!(!config.exists());
     master(&fleet, "restore", &backup).ok();
     fleet.up();

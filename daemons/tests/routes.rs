@@ -296,9 +296,7 @@ fn a_master_that_lost_its_database_unpublishes_nothing() {
     let mut fleet = Fleet::of_processes();
     fleet.deploy("shop", &(web("shop") + &public(SHOP)));
     fleet.kill("master");
-    ["", "-wal", "-shm"].iter().for_each(|suffix| {
-        drop(fs::remove_file(fleet.dir().join(format!("master/state/master.db{suffix}"))))
-    });
+    crate::crashes::lose_database(&fleet, "master/state/master.db");
     fleet.up();
     fleet.define("rival", &(web("rival") + &public(SHOP)));
     fleet.mcp(&["deploy", "rival"]).fails_with("belongs to the service shop");

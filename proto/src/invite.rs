@@ -9,6 +9,7 @@ use rustls::{RootCertStore, pki_types::TrustAnchor};
 use crate::{
     BadValue,
     dial::{self, Address, Bearer, Peer},
+    names::NodeName,
     v1::{self, Credentials, JoinRequest, mcp_master_service_client::McpMasterServiceClient},
 };
 
@@ -23,12 +24,11 @@ pub struct Invite {
 }
 
 impl Invite {
-    /// What it is for, by its own unverified word: a node, or else a user.
-    pub fn is_for_node(&self) -> bool {
-        let claims = self.token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
-        claims
-            .and_then(|json| serde_json::from_slice::<serde_json::Value>(&json).ok())
-            .is_some_and(|it| it["role"] == "agent")
+    /// The node that it is for, by its own unverified word. `None`: it is for a user.
+    pub fn node(&self) -> Option<NodeName> {
+        let claims = URL_SAFE_NO_PAD.decode(self.token.split('.').nth(1)?).ok()?;
+        let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
+        claims["sub"].as_str()?.strip_prefix("agent-")?.parse().ok()
     }
 
     /// Uses it up. The token goes only to a master that the invite's own authority vouches for.

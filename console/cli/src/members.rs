@@ -45,7 +45,7 @@ pub enum NodeCommand {
 
 #[derive(clap::Subcommand)]
 pub enum UserCommand {
-    /// List who has joined, and who has been revoked
+    /// List who has been invited, has joined and has been revoked
     List(Format),
     /// Print the command that logs someone in, once
     Invite {

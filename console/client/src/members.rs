@@ -26,12 +26,17 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
     if !secret.contains(invite::PREFIX) && secret.split('.').count() == 3 {
         let config =
             existing.with_context(|| format!("a token needs [master] address in {}", file.display()))?;
-        files::write_atomically(&config.token_path(), secret.trim(), PRIVATE)?;
-        let fleet = Client::new(config).fleet().await.context("the token is saved, but does not work")?;
+        // It is tried from a file of its own, so that a bad one does not replace a good one.
+        let (kept, mut trial) = (config.token_path(), config);
+        let offered = trial.auth.token_path.insert(kept.with_added_extension("new")).clone();
+        files::write_atomically(&offered, secret.trim(), PRIVATE)?;
+        let tried = Client::new(trial).fleet().await.inspect_err(|_| drop(std::fs::remove_file(&offered)));
+        let fleet = tried.context("the token was not saved")?;
+        std::fs::rename(&offered, kept)?;
         return Ok(format!("Logged in as {} ({}).", fleet.caller, fleet.role));
     }
     let invite: Invite = secret.trim().trim_start_matches("mcp login").parse()?;
-    ensure!(!invite.is_for_node(), "this invite is for a node; use it with `mcp-agent join`");
+    ensure!(invite.node().is_none(), "this invite is for a node; use it with `mcp-agent join`");
     let is_same_fleet = existing
         .as_ref()
         .is_none_or(|it| it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it)));
@@ -44,6 +49,10 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
 
     let granted = invite.redeem(JoinRequest::default()).await?;
     files::write_atomically(&token_path, &granted.token, PRIVATE)?;
+    // A file of the operator's own choosing is theirs to keep up to date.
+    if existing.as_ref().is_none_or(|config| config.ca_cert() == Some(&ca)) {
+        files::write_atomically(&ca, &granted.ca_pem, PUBLIC)?;
+    }
     if existing.is_none() {
         let beside =
             |path: &Path| toml::Value::from(&*path.file_name().unwrap_or_default().to_string_lossy());
@@ -51,7 +60,6 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
             Vec::from_iter(invite.addresses.iter().map(|address| toml::Value::from(address.to_string())));
         let (first, rest) = addresses.split_first().context("the invite has no address")?;
         let (rest, ca_name, token_name) = (toml::Value::from(rest.to_vec()), beside(&ca), beside(&token));
-        files::write_atomically(&ca, &granted.ca_pem, PUBLIC)?;
         let text = format!(
             "[master]\naddress = {first}\naddresses = {rest}\nca_cert = {ca_name}\n\n[auth]\ntoken_path = {token_name}\n\n[services]\ndir = \"services\"\n"
         );

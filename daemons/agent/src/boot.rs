@@ -4,6 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use mcp_proto::v1::ComponentState;
 use tokio::{
+    io::AsyncReadExt,
     net::TcpStream,
     time::{sleep, timeout},
 };
@@ -17,6 +18,12 @@ use crate::{
 };
 
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+/// An engine's own forwarder takes any connection, and closes it at once if nothing is behind it.
+async fn is_listening(address: &str) -> bool {
+    let Ok(mut stream) = TcpStream::connect(address).await else { return false };
+    !matches!(timeout(2 * LOOK_AGAIN, stream.read(&mut [0])).await, Ok(Ok(0) | Err(_)))
+}
 
 async fn is_up(snapshot: Snapshot, health: BootHealth) -> bool {
     let specs = snapshot.holding.assignment.spec.iter().flat_map(|spec| &spec.components);
@@ -34,7 +41,7 @@ async fn is_up(snapshot: Snapshot, health: BootHealth) -> bool {
             std::net::SocketAddr::new(port.address.unwrap_or(BACKEND_IP.into()), port.host).to_string()
         });
         for address in routed.chain(published).filter(|_| health != BootHealth::Running).collect::<Vec<_>>() {
-            if TcpStream::connect(address).await.is_err() {
+            if !is_listening(&address).await {
                 return false;
             }
         }
@@ -75,4 +82,13 @@ pub async fn keep(node: &Node) -> Infallible {
             () = node.engine_returned.notified() => drop(host.boot_stage.send_replace(0)),
         }
     }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_port_that_hangs_up_at_once_is_not_listening() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    assert!(!tokio::join!(is_listening(&address), async { drop(listener.accept().await) }).0);
+    assert!(is_listening(&address).await);
 }

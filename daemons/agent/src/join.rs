@@ -1,8 +1,11 @@
 //! `mcp-agent join`: from an invite to a node that is ready to start.
 
-use std::path::{Path, PathBuf};
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mcp_chassis::{config::quoted, token::Issuer};
 use mcp_proto::{
     dial::Address,
@@ -71,7 +74,7 @@ impl Join {
     /// An existing configuration is kept, and only its credentials are replaced.
     pub async fn run(self, file: &Path) -> Result<()> {
         let invite: Invite = self.invite.parse()?;
-        ensure!(invite.is_for_node(), "this invite is for a user; use it with `mcp login`");
+        let node = invite.node().context("this invite is for a user; use it with `mcp login`")?;
         // An invite is used up by the attempt, so what can fail here is tried first.
         let existing = file.exists().then(|| AgentConfig::load(file)).transpose()?;
         if existing.is_none() {
@@ -81,6 +84,18 @@ impl Join {
                     .context("run it as the user that the agent will run as")?;
             }
         }
+        if let Some(own) = existing.as_ref().map(|config| &config.agent.node_name).filter(|own| **own != node)
+        {
+            bail!("this invite is for {node}, and {} is {own}'s; nothing was changed", file.display());
+        }
+        let state = existing.as_ref().map_or(self.state_dir.clone(), |config| config.database.beside(""));
+        let is_anothers =
+            state.metadata().is_ok_and(|folder| folder.uid() != rustix::process::getuid().as_raw());
+        ensure!(
+            !is_anothers,
+            "{} is another user's, who could not read the keys; run this as that user",
+            state.display()
+        );
         let lacks_key = existing.as_ref().is_some_and(|config| config.master.key_path.is_none());
         ensure!(
             !lacks_key,
@@ -108,11 +123,8 @@ impl Join {
         files::write_atomically(&config.server.tls_key, tls_key.serialize_pem(), PRIVATE)?;
         credentials::store(&config, &granted)?;
         let Credentials { name, role, .. } = granted;
-        ensure!(
-            (config.agent.node_name.as_str(), config.master.role.as_str()) == (&name, &role),
-            "joined as {name} ({role}); set [agent] node_name and [master] role in {} to match",
-            file.display()
-        );
+        let is_in_role = config.master.role.as_str() == role;
+        ensure!(is_in_role, "joined, in a new role; set [master] role = \"{role}\" in {}", file.display());
 
         println!("Joined as {name}, with the role {role}. Its configuration is {}.", file.display());
         let advice = if doctor::examine(&config).await {

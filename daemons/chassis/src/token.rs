@@ -34,15 +34,22 @@ pub struct Caller {
     pub role: Role,
     /// For an agent, the role that its node was invited in.
     pub node_role: Option<NodeRole>,
+    /// For an agent, the digest of its node's key. For an invite, the name of whoever made it.
+    pub vouched_by: Option<String>,
 }
 
 impl Caller {
     pub fn new(name: &str, role: Role) -> Self {
-        Self { name: name.to_owned(), role, node_role: None }
+        Self { name: name.to_owned(), role, node_role: None, vouched_by: None }
     }
 
     pub fn agent(node: &NodeName, node_role: NodeRole) -> Self {
-        Self { name: format!("{AGENT_PREFIX}{node}"), role: Role::Agent, node_role: Some(node_role) }
+        Self {
+            name: format!("{AGENT_PREFIX}{node}"),
+            role: Role::Agent,
+            node_role: Some(node_role),
+            vouched_by: None,
+        }
     }
 
     /// The node that this caller speaks for.
@@ -101,6 +108,8 @@ struct Claims {
     node_role: Option<NodeRole>,
     #[serde(skip_serializing_if = "Option::is_none")]
     jti: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    by: Option<String>,
     iat: i64,
     exp: i64,
 }
@@ -149,6 +158,7 @@ impl Issuer {
             aud: audience.claim(),
             role: to.role,
             node_role: to.node_role,
+            by: to.vouched_by.clone(),
             jti: matches!(audience, Audience::Invite).then(|| mcp_proto::spec::digest(&id)),
             iat: now.as_second(),
             exp: now.checked_add(life)?.as_second(),
@@ -185,7 +195,12 @@ impl Verifier {
 
     pub fn verify(&self, token: &str) -> Result<Bearing, &'static str> {
         let claims = jsonwebtoken::decode::<Claims>(token, &self.key, &self.rules).map_err(explain)?.claims;
-        let caller = Caller { name: claims.sub, role: claims.role, node_role: claims.node_role };
+        let caller = Caller {
+            name: claims.sub,
+            role: claims.role,
+            node_role: claims.node_role,
+            vouched_by: claims.by,
+        };
         if claims.aud != Audience::Invite.claim() {
             return Ok(Bearing { caller, issued: claims.iat, invite: None });
         }

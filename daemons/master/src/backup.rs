@@ -9,11 +9,16 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use mcp_chassis::database::{self, Database};
-use mcp_proto::files::{self, PRIVATE};
+use mcp_proto::{
+    files::{self, PRIVATE},
+    spec::digest,
+};
 
 use crate::{authority, config::MasterConfig, store};
 
 const CONFIG: &str = "mcp-master.toml";
+/// The digest of every other file, by name. It comes last.
+const DIGESTS: &str = "digests.json";
 const DATABASE: &str = "master.db";
 
 /// By its name in a backup, where each file other than the configuration belongs.
@@ -24,16 +29,25 @@ fn places(config: &MasterConfig) -> BTreeMap<String, PathBuf> {
         ("tls.key", &config.server.tls_key),
     ];
     let keys = authority::FILES.map(|name| (format!("keys/{name}"), config.keys_folder().join(name)));
-    own.map(|(name, path)| (name.to_owned(), path.clone())).into_iter().chain(keys).collect()
+    let outside = [
+        ("outside/ca.pem", config.master.ca_cert.as_ref()),
+        ("outside/service.token", config.master.service_token_path.as_ref()),
+        ("outside/issuer.pem", config.mcias.as_ref().map(|mcias| &mcias.public_key)),
+    ];
+    let outside = outside.into_iter().filter_map(|(name, path)| Some((name, path?)));
+    own.into_iter().chain(outside).map(|(name, path)| (name.to_owned(), path.clone())).chain(keys).collect()
 }
 
 /// The master may be running.
 pub fn back_up(config_file: &Path, to: &Path) -> Result<()> {
     let config = MasterConfig::load(config_file)?;
-    let mut archive = tar::Builder::new(Vec::new());
+    let mut contents = BTreeMap::new();
     for (name, path) in places(&config).into_iter().chain([(CONFIG.into(), config_file.into())]) {
         let bytes = if name == DATABASE { database::image_of(&path) } else { Ok(fs::read(&path)?) };
-        let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+        contents.insert(name, bytes.with_context(|| format!("cannot read {}", path.display()))?);
+    }
+    let (mut archive, listed) = (tar::Builder::new(Vec::new()), digests(&contents)?);
+    for (name, bytes) in contents.into_iter().chain([(DIGESTS.into(), listed)]) {
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);
         header.set_mode(PRIVATE);
@@ -45,6 +59,10 @@ pub fn back_up(config_file: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
+fn digests(contents: &BTreeMap<String, Vec<u8>>) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&BTreeMap::from_iter(contents.iter().map(|(name, bytes)| (name, digest(bytes)))))?)
+}
+
 fn unpack(from: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
     let mut contents = BTreeMap::new();
     for entry in tar::Archive::new(File::open(from)?).entries()? {
@@ -52,8 +70,8 @@ fn unpack(from: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         ensure!(entry.read_to_end(&mut bytes)? as u64 == entry.size(), "it is cut short");
         contents.insert(entry.path()?.to_string_lossy().into_owned(), bytes);
     }
-    // The configuration is written last, so a backup that has it is whole.
-    ensure!(contents.contains_key(CONFIG), "it is cut short, or is not a master's backup");
+    let listed = contents.remove(DIGESTS).context("it is cut short, or is not a master's backup")?;
+    ensure!(listed == digests(&contents)?, "it is damaged");
     store::check_image(contents.get(DATABASE).context("it has no database")?)?;
     Ok(contents)
 }
@@ -68,8 +86,10 @@ pub fn restore(config_file: &Path, from: &Path) -> Result<()> {
     let _stopped = Database::claim(&config.database.path)?;
     files::create_private_dir(&config.keys_folder())?;
     let aside = format!("before-restore-{}", jiff::Timestamp::now().as_millisecond());
-    for (name, path) in places(&config) {
-        let bytes = contents.get(&name).with_context(|| format!("the backup has no {name}"))?;
+    // The configuration may name an outside file that the one in the backup did not.
+    for (name, path, bytes) in
+        places(&config).iter().filter_map(|(name, path)| Some((name, path, contents.get(name)?)))
+    {
         // A database's log belongs to it, and would corrupt another.
         for suffix in ["", "-wal", "-shm"] {
             let [old, kept] = [path.clone(), path.with_added_extension(&aside)]
@@ -78,7 +98,7 @@ pub fn restore(config_file: &Path, from: &Path) -> Result<()> {
                 fs::rename(&old, &kept).with_context(|| format!("cannot set {} aside", old.display()))?;
             }
         }
-        files::write_atomically(&path, bytes, PRIVATE)?;
+        files::write_atomically(path, bytes, PRIVATE)?;
     }
     eprintln!("Restored. Any file that it replaced now ends in .{aside}. Start the master.");
     Ok(())

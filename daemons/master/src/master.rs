@@ -2,9 +2,11 @@
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::{Arc, Mutex},
 };
 
+use anyhow::Context;
 use jiff::Timestamp;
 use mcp_chassis::{
     database::lock,
@@ -14,6 +16,7 @@ use mcp_chassis::{
 };
 use mcp_proto::{
     dial::in_order,
+    files,
     names::NodeName,
     node::NodeEntry,
     tls,
@@ -26,7 +29,7 @@ use tonic::Status;
 use crate::{
     authority::Authority,
     config::MasterConfig,
-    desired::{NodeRecord, Write},
+    desired::{Identity, NodeRecord, Write},
     fleet::Fleet,
     link,
     routing::rules::Policy,
@@ -51,6 +54,20 @@ pub struct Master {
     deltas: broadcast::Sender<Option<Arc<FleetUpdate>>>,
     changed: watch::Sender<()>,
     events: mpsc::Sender<(Timestamp, Event)>,
+}
+
+/// A copy beside the key that the revoked tokens are signed with, so that they stay revoked if the database
+/// is lost or an older one is restored.
+fn revocations_file(config: &MasterConfig) -> PathBuf {
+    config.keys_folder().join("revoked.json")
+}
+
+fn kept_revocations(config: &MasterConfig) -> anyhow::Result<Revocations> {
+    let file = revocations_file(config);
+    if !file.exists() {
+        return Ok(Revocations::new());
+    }
+    serde_json::from_str(&files::read_text(&file)?).with_context(|| format!("{} is damaged", file.display()))
 }
 
 fn revocations(fleet: &Fleet) -> Revocations {
@@ -94,6 +111,12 @@ impl Master {
         for entry in &config.nodes {
             fleet
                 .apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
+        }
+
+        for (name, until) in kept_revocations(&config)? {
+            let identity = fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name));
+            identity.revoked_until = identity.revoked_until.max(Some(until));
+            identity.node_key = identity.node_key.take().filter(|_| identity.is_member());
         }
 
         let mut roots = tls::roots(Some(&authority.root_path))?;
@@ -157,6 +180,12 @@ impl Master {
             self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
             if may_revoke && self.trust.revoke(self.read(revocations)) {
                 link::resync_all(self);
+                let copy = serde_json::to_vec(&self.trust.revocations()).map_err(anyhow::Error::from);
+                if let Err(error) = copy.and_then(|copy| {
+                    files::write_atomically(&revocations_file(&self.config), copy, files::PRIVATE)
+                }) {
+                    tracing::warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations");
+                }
             }
         }
         Ok(value)

@@ -13,6 +13,7 @@ use mcp_chassis::{
 use mcp_proto::{
     dial::Peer,
     names::{NodeName, or_empty},
+    spec::digest,
     text::suggest,
     v1::{Credentials, Event, InviteRequest, InviteResponse, JoinRequest, Severity, User},
 };
@@ -92,17 +93,25 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
     let InviteRequest { name, role, node, valid_seconds } = request;
     let invited =
         if node { Caller::agent(&name.parse()?, role.parse()?) } else { user(&name, role.parse()?)? };
+    let invited = Caller { vouched_by: Some(by.to_owned()), ..invited };
     let life =
         Some(Duration::from_secs(valid_seconds.into())).filter(|life| !life.is_zero()).unwrap_or(INVITE_LIFE);
     if life > LONGEST_INVITE {
         return Err(Status::invalid_argument("an invite is good for 30 days at most"));
     }
-    let now = master.read(|fleet| fleet.issue_time(&invited.name));
+    let now = master.read(|fleet| fleet.issue_time(&invited.name).max(fleet.issue_time(by)));
     let invite = setup::invite(&master.config, &master.authority, &invited, now, life)
         .map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
     let role = invited.node_role.map_or(invited.role.as_str(), |role| role.as_str());
     let event = recorded(by, format!("invited the {} {name} as {role}", if node { "node" } else { "user" }));
-    master.commit(|_| Ok(((), vec![event]))).await?;
+    // Known from now on, so that it is listed, and can be revoked before it is used.
+    let pending = Write::Identity(Identity { role: Some(invited.role), ..Identity::named(&invited.name) });
+    let record = |fleet: &Fleet| {
+        Vec::from_iter(
+            (!fleet.identities.contains_key(&invited.name)).then_some(pending).into_iter().chain([event]),
+        )
+    };
+    master.commit(|fleet| Ok(((), record(fleet)))).await?;
     Ok(InviteResponse { invite: invite.to_string(), expires_at: view::time(now + life) })
 }
 
@@ -141,12 +150,21 @@ fn credentials(
 
 /// Whoever had the name before loses it.
 pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Result<Credentials, Status> {
-    let Invitation { id, as_caller: caller } =
+    let Invitation { id, as_caller: mut caller } =
         bearing.invite.ok_or_else(|| Status::unauthenticated("there is no invite"))?;
     if caller.node().is_some() && request.node_key.len() != 32 {
         return Err(Status::invalid_argument("this invite is for a node; use it with `mcp-agent join`"));
     }
+    let author = std::mem::replace(
+        &mut caller.vouched_by,
+        Some(digest(&request.node_key)).filter(|_| !request.node_key.is_empty()),
+    );
     let decide = |fleet: &Fleet| {
+        if author.and_then(|author| fleet.identities.get(&author)?.revoked_until) >= Some(bearing.issued) {
+            return Err(Status::permission_denied(
+                "whoever made this invite has been revoked; ask for a new one",
+            ));
+        }
         let known =
             fleet.identities.get(&caller.name).cloned().unwrap_or_else(|| Identity::named(&caller.name));
         if known.used_invites.contains(&id) {
@@ -171,9 +189,32 @@ pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Re
 /// For a node that has proved its key, however long its token and certificate have been expired.
 pub fn renew(master: &Master, node: &NodeName, signing_request: Vec<u8>) -> Result<Credentials, Status> {
     let name = format!("{AGENT_PREFIX}{node}");
-    let (role, now) = master
-        .read(|fleet| (fleet.identities.get(&name).and_then(|it| it.node_role), fleet.issue_time(&name)));
-    credentials(master, &Caller::agent(node, role.unwrap_or_default()), signing_request, now)
+    let (identity, now) = master
+        .read(|fleet| (fleet.identities.get(&name).cloned().unwrap_or_default(), fleet.issue_time(&name)));
+    let vouched_by = identity.node_key.as_deref().map(digest);
+    credentials(
+        master,
+        &Caller { vouched_by, ..Caller::agent(node, identity.node_role.unwrap_or_default()) },
+        signing_request,
+        now,
+    )
+}
+
+/// A master that has lost a node's key, or has an older one, takes the key that its own token vouches for.
+pub fn relearn_key(fleet: &Fleet, Bearing { caller, issued, .. }: &Bearing, claimed: &[u8]) -> Option<Write> {
+    let known = fleet.identities.get(&caller.name).cloned().unwrap_or_else(|| Identity::named(&caller.name));
+    let is_news = known.node_key.as_deref() != Some(claimed)
+        && known.joined_at.map(Timestamp::as_second) < Some(*issued);
+    (is_news && caller.vouched_by == Some(digest(claimed))).then(|| {
+        let (joined_at, node_key) = (Timestamp::from_second(*issued).ok(), Some(claimed.to_vec()));
+        Write::Identity(Identity {
+            role: Some(Role::Agent),
+            node_role: caller.node_role,
+            node_key,
+            joined_at,
+            ..known
+        })
+    })
 }
 
 pub async fn revoke_user(master: &Master, by: &str, name: &str) -> Result<(), Status> {
@@ -196,9 +237,7 @@ pub async fn revoke_user(master: &Master, by: &str, name: &str) -> Result<(), St
 pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool) -> Result<(), Status> {
     let decide = |fleet: &Fleet| {
         let identity = format!("{AGENT_PREFIX}{name}");
-        if !fleet.nodes.contains_key(name)
-            && !fleet.identities.get(&identity).is_some_and(Identity::is_member)
-        {
+        if !fleet.nodes.contains_key(name) && !fleet.identities.contains_key(&identity) {
             return Err(fleet.unknown_node(name));
         }
         if master.config.node(name).is_some() {

@@ -24,7 +24,7 @@ use tracing::info;
 
 use super::Api;
 use crate::{
-    desired::{Identity, NodeRecord, Write},
+    desired::{NodeRecord, Write},
     events,
     fleet::{Fleet, UNDECLARED_INTERVAL},
     master::{Master, configured},
@@ -75,7 +75,7 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
     let (master, most) = (master.clone(), master.config.registration.max_nodes);
     let declared =
         Some(Duration::from_secs(claim.heartbeat_seconds.min(3600).into())).filter(|it| !it.is_zero());
-    let node_key = Some(claim.node_key.clone()).filter(|key| key.len() == 32 && invited_as.is_some());
+    let (bearing, node_key) = (access::bearing(&request)?, claim.node_key.clone());
     let admit = move |fleet: &Fleet| {
         let known = fleet.nodes.get(&record.name).map(|node| node.record.role);
         if let Some(role) = invited_as.or(known).filter(|role| *role != record.role) {
@@ -94,17 +94,7 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
         let joined =
             events::of_node(&record.name, Severity::Info, &format!("joined, with the role {}", record.role));
         let mut writes = Vec::from_iter(known.is_none().then(|| Write::Event(Timestamp::now(), joined)));
-        // Only a master that has lost the node's key takes the node's word for it.
-        if node_key.is_some() && !fleet.identities.contains_key(&identity) {
-            let (role, joined_at) = (Some(mcp_chassis::token::Role::Agent), Some(Timestamp::now()));
-            writes.push(Write::Identity(Identity {
-                role,
-                node_role: invited_as,
-                node_key,
-                joined_at,
-                ..Identity::named(&identity)
-            }));
-        }
+        writes.extend(membership::relearn_key(fleet, &bearing, &node_key));
         writes.push(Write::Node(record));
         Ok(((), writes))
     };

@@ -62,7 +62,10 @@ pub fn usual_sockets() -> Vec<PathBuf> {
     if let Some(socket) = named {
         return vec![socket];
     }
-    let rootless = env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("podman/podman.sock"));
+    // The variable is not set after su or sudo.
+    let own = || PathBuf::from(format!("/run/user/{}", rustix::process::getuid().as_raw()));
+    let rootless =
+        [env::var_os("XDG_RUNTIME_DIR").map_or_else(own, PathBuf::from).join("podman/podman.sock")];
     rootless.into_iter().chain(["/run/podman/podman.sock", "/var/run/docker.sock"].map(Into::into)).collect()
 }
 
