@@ -4,8 +4,16 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: [&str; 2] = ["mcp/v1/master.proto", "mcp/v1/agent.proto"];
-const PRIVATE: [&str; 2] = ["mcp/internal/v1/node.proto", "mcp/internal/v1/proxy.proto"];
+const PUBLIC: [&str; 6] = [
+    "mcp/v1/master.proto",
+    "mcp/v1/agent.proto",
+    "mcp/v1/containers.proto",
+    "mcp/v1/files.proto",
+    "mcp/v1/images.proto",
+    "mcp/v1/snapshots.proto",
+];
+const PRIVATE: [&str; 3] =
+    ["mcp/internal/v1/data.proto", "mcp/internal/v1/node.proto", "mcp/internal/v1/proxy.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=mcp");
@@ -14,6 +22,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let everything = protox::compile(PUBLIC.iter().chain(&PRIVATE), ["."])?;
     fs::write(out.join("all.bin"), everything.encode_to_vec())?;
-    tonic_prost_build::configure().btree_map(".").build_transport(false).compile_fds(everything)?;
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .skip_debug([".mcp.v1.SetSecretRequest"])
+        .build_transport(false)
+        .compile_fds(everything)?;
     Ok(())
 }

@@ -2,23 +2,40 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
+mod adoption;
 mod alerts;
 mod certificates;
+mod compose;
 mod containers;
 mod contract;
 mod crashes;
 mod deploys;
 mod exec;
 mod faults;
+mod files;
+mod habits;
+mod health;
 mod hosts;
+mod images;
+mod inputs;
+mod listings;
 mod local;
 mod logs;
+mod manual;
 mod manual_routes;
 mod mcns;
 mod members;
+mod moves;
 mod recovery;
+mod replicas;
 mod roles;
+mod rollouts;
 mod routes;
+mod secrets;
+mod snapshots;
+mod stacks;
+mod stored;
+mod sync;
 mod visitor;
 mod why;
 mod wire;

@@ -12,6 +12,8 @@ mod keyword;
 pub mod names;
 pub mod node;
 pub mod pid;
+#[cfg(test)]
+mod properties;
 pub mod publication;
 pub mod size;
 pub mod spec;
@@ -23,6 +25,9 @@ pub use keyword::BadValue;
 pub use wire::{internal::v1 as internal, store::v1 as store, v1};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The metadata key that marks the refusal of a plan that no longer holds.
+pub const PLAN_CHANGED: &str = "mcp-plan-changed";
 
 /// The descriptors of `mcp.v1`, for gRPC reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));

@@ -50,6 +50,18 @@ fn hostname(text: &str) -> Result<String, BadValue> {
     Err(BadValue(format!("{text:?} is not a valid hostname; {fix}")))
 }
 
+fn secret(text: &str) -> Result<String, BadValue> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if text.len() <= 128
+        && text.starts_with(|it: char| it.is_ascii_alphanumeric())
+        && text.bytes().all(is_allowed)
+    {
+        return Ok(text.to_owned());
+    }
+    // What stands here by mistake may be the secret itself, so it is not quoted back.
+    Err(BadValue("a secret's name is up to 128 letters, digits and . _ -, as in \"db-password\"".into()))
+}
+
 macro_rules! name_type {
     ($(#[$meta:meta])* $name:ident, $parse:expr) => {
         $(#[$meta])*
@@ -94,6 +106,7 @@ macro_rules! name_type {
 name_type!(ServiceName, |text| label(text, "service"));
 name_type!(ComponentName, |text| label(text, "component"));
 name_type!(NodeName, |text| label(text, "node"));
+name_type!(SecretName, secret);
 name_type!(
     /// In lower case, with no final dot.
     Hostname,

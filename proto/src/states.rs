@@ -4,7 +4,10 @@ use std::fmt;
 
 use crate::{
     names::{ComponentName, or_empty},
-    v1::{ComponentState, Hop, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome, Step},
+    v1::{
+        ComponentState, Hop, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome,
+        SetSecretRequest, Step,
+    },
 };
 
 impl fmt::Display for ComponentState {
@@ -19,6 +22,7 @@ impl fmt::Display for ComponentState {
             Self::Exited => "exited",
             Self::Failed => "failed",
             Self::Paused => "paused",
+            Self::Unhealthy => "unhealthy",
         })
     }
 }
@@ -32,6 +36,12 @@ impl fmt::Display for OperationKind {
             Self::Stop => "stop",
             Self::Start => "start",
             Self::Restart => "restart",
+            Self::Rollback => "rollback",
+            Self::Adopt => "adopt",
+            Self::Failover => "failover",
+            Self::Snapshot => "snapshot",
+            Self::Restore => "restore",
+            Self::Migrate => "migrate",
         })
     }
 }
@@ -52,6 +62,10 @@ impl Step {
     /// Stands between what a step achieved and what it warns of.
     pub const BUT: &str = ", but ";
 
+    pub fn is_overall(&self) -> bool {
+        self.component.is_empty() && self.node.is_empty()
+    }
+
     pub fn result_and_warning(&self) -> (&str, &str) {
         self.detail.split_once(Self::BUT).unwrap_or(("", &self.detail))
     }
@@ -67,7 +81,15 @@ impl Step {
             component: or_empty(component),
             outcome: outcome.into(),
             detail: detail.into(),
+            ..Self::default()
         }
+    }
+}
+
+/// The value must reach no log.
+impl fmt::Debug for SetSecretRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SetSecretRequest").field("name", &self.name).finish_non_exhaustive()
     }
 }
 
@@ -78,16 +100,17 @@ impl Operation {
 
     /// Adds the step, or replaces what was known of it.
     pub fn record(&mut self, step: Step) {
-        match self.steps.iter_mut().find(|known| known.name == step.name && known.component == step.component)
-        {
+        match self.steps.iter_mut().find(|known| {
+            (&known.name, &known.component, &known.node) == (&step.name, &step.component, &step.node)
+        }) {
             Some(known) => *known = step,
             None => self.steps.push(step),
         }
     }
 
-    /// The step of this name that is not one component's share.
+    /// The step of this name that is not one component's or one node's share.
     pub fn step(&self, name: &str) -> Option<&Step> {
-        self.steps.iter().find(|step| step.name == name && step.component.is_empty())
+        self.steps.iter().find(|step| step.name == name && step.is_overall())
     }
 
     /// `service` or `service/component`.

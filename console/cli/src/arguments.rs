@@ -113,6 +113,16 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    #[command(flatten)]
+    Transfer(crate::transfer::Command),
+    #[command(flatten)]
+    Import(crate::import::Command),
+    #[command(flatten)]
+    Snapshots(crate::snapshots::Command),
+    #[command(flatten)]
+    Releases(crate::releases::Command),
+    #[command(flatten)]
+    Moves(crate::moves::Command),
     /// Validate definitions, without a fleet
     Check {
         #[arg(required = true, value_name = "FILE")]

@@ -3,8 +3,12 @@
 use std::{path::PathBuf, time::Duration};
 
 use mcp_proto::{
-    names::{Target, or_empty},
-    v1::{FollowOperationRequest, Operation, OperationKind, Outcome, Step, SubmitOperationRequest},
+    definition::Definition,
+    names::{ServiceName, Target, or_empty},
+    v1::{
+        CancelOperationRequest, FollowOperationRequest, Operation, OperationKind, Outcome, Plan, Step,
+        SubmitOperationRequest,
+    },
 };
 use tokio::time::{Instant, sleep};
 use tonic::Code;
@@ -21,11 +25,15 @@ pub struct Action {
     /// The definition, if it is not the one in the services folder.
     pub file: Option<PathBuf>,
     pub pull: bool,
+    /// For a rollback. `None`: the one before.
+    pub revision: Option<u64>,
+    /// It is carried out only if it still does what the plan with this token said.
+    pub plan_token: Option<String>,
 }
 
 impl Action {
     pub fn new(kind: OperationKind, target: Target) -> Self {
-        Self { kind, target, file: None, pull: false }
+        Self { kind, target, file: None, pull: false, revision: None, plan_token: None }
     }
 
     /// What `active` should say in the definition once this has succeeded.
@@ -34,47 +42,92 @@ impl Action {
             _ if self.target.component.is_some() => None,
             OperationKind::Deploy | OperationKind::Start | OperationKind::Restart => Some(true),
             OperationKind::Stop | OperationKind::Undeploy => Some(false),
-            OperationKind::Unknown => None,
+            _ => None,
         }
     }
 }
 
+/// An action, as it is sent.
+struct Prepared {
+    request: SubmitOperationRequest,
+    /// The service's file, if it has one.
+    file: Option<PathBuf>,
+    /// For a deploy from a file.
+    definition: Option<Definition>,
+}
+
 impl Client {
-    /// Carries out the action, showing `progress` each state of it. An error means that it was refused,
-    /// or that its outcome is not known; an operation that failed is returned like one that succeeded.
-    /// It is never sent twice.
-    pub async fn perform(&self, action: &Action, mut progress: impl FnMut(&Operation)) -> Result<Operation> {
+    fn prepare(&self, action: &Action) -> Result<Prepared> {
         let service = &action.target.service;
-        let usual = self.folder().file(service);
-        let file = action.file.clone().or(Some(usual.clone()).filter(|file| file.symlink_metadata().is_ok()));
+        let usual = Some(self.folder().file(service)).filter(|file| file.symlink_metadata().is_ok());
+        let file = action.file.clone().or(usual);
         let is_deploy = action.kind == OperationKind::Deploy;
         let definition = file.as_ref().filter(|_| is_deploy).map(|file| folder::load_as(file, service));
         let definition = definition.transpose().map_err(|invalid| Error::Local(invalid.to_string()))?;
-
         let request = SubmitOperationRequest {
             kind: action.kind.into(),
             service: service.to_string(),
             component: or_empty(action.target.component.as_ref()),
-            spec: definition.map(|definition| (&definition.spec).into()),
+            spec: definition.as_ref().map(|definition| (&definition.spec).into()),
             pull: action.pull,
+            revision: action.revision.unwrap_or_default(),
+            plan_token: or_empty(action.plan_token.as_ref()),
+            ..SubmitOperationRequest::default()
         };
-        let performed = async {
-            if self.config().direct {
-                return self.perform_directly(request, &mut progress).await;
+        Ok(Prepared { request, file, definition })
+    }
+
+    /// A deploy with no file falls back on the stored revision, so a refusal names both.
+    fn explain(&self, action: &Action, has_file: bool, error: Error) -> Error {
+        match error {
+            Error::Refused { code: code @ Code::NotFound, message }
+                if action.kind == OperationKind::Deploy && !has_file =>
+            {
+                let usual = self.folder().file(&action.target.service);
+                Error::Refused { code, message: format!("there is no {}, and {message}", usual.display()) }
             }
-            let begun = self.call(async move |mut master| master.submit_operation(request).await).await?;
-            progress(&begun);
-            self.follow(begun.id, &mut progress).await
-        };
-        let mut operation = match performed.await {
-            Err(Error::Refused { code: code @ Code::NotFound, message }) if is_deploy && file.is_none() => {
-                return Err(Error::Refused {
-                    code,
-                    message: format!("there is no {}, and {message}", usual.display()),
-                });
-            }
-            performed => performed?,
-        };
+            other => other,
+        }
+    }
+
+    /// What a deploy or a rollback would do. It needs the master.
+    pub async fn plan(&self, action: &Action) -> Result<Plan> {
+        let Prepared { request, file, .. } = self.prepare(action)?;
+        let planned = self.call(async move |mut master| master.plan_operation(request).await).await;
+        planned.map_err(|error| self.explain(action, file.is_some(), error))
+    }
+
+    /// Asks the service's running operation to put things back, and waits for it to end.
+    pub async fn cancel(
+        &self,
+        service: &ServiceName,
+        mut progress: impl FnMut(&Operation),
+    ) -> Result<Operation> {
+        let request = CancelOperationRequest { service: service.to_string() };
+        let running = self.call(async move |mut master| master.cancel_operation(request).await).await?;
+        self.follow(running.id, &mut progress).await
+    }
+
+    pub(crate) async fn submit(
+        &self,
+        request: SubmitOperationRequest,
+        progress: &mut impl FnMut(&Operation),
+    ) -> Result<Operation> {
+        if self.config().direct {
+            return self.perform_directly(request, progress).await;
+        }
+        let begun = self.call(async move |mut master| master.submit_operation(request).await).await?;
+        progress(&begun);
+        self.follow(begun.id, progress).await
+    }
+
+    /// Carries out the action, showing `progress` each state of it. An error means that it was refused,
+    /// or that its outcome is not known; an operation that failed is returned like one that succeeded.
+    /// It is never sent twice.
+    pub async fn perform(&self, action: &Action, mut progress: impl FnMut(&Operation)) -> Result<Operation> {
+        let Prepared { request, file, definition: _definition } = self.prepare(action)?;
+        let performed = self.submit(request, &mut progress).await;
+        let mut operation = performed.map_err(|error| self.explain(action, file.is_some(), error))?;
 
         if let (Outcome::Ok, Some(file), Some(active)) = (operation.outcome(), file, action.leaves_active())
             && let Err(error) = folder::set_active(&file, active)
@@ -86,7 +139,7 @@ impl Client {
         Ok(operation)
     }
 
-    async fn follow(&self, id: u64, progress: &mut impl FnMut(&Operation)) -> Result<Operation> {
+    pub(crate) async fn follow(&self, id: u64, progress: &mut impl FnMut(&Operation)) -> Result<Operation> {
         let mut lost_since = None;
         loop {
             let attempt = async {

@@ -23,6 +23,9 @@ pub enum Error {
     /// The master answered, and said no.
     #[error("{message}")]
     Refused { code: Code, message: String },
+    /// The fleet has changed since the plan was made, and nothing was done.
+    #[error("{0}")]
+    PlanChanged(String),
     /// Something on this machine, such as a file.
     #[error("{0}")]
     Local(String),
@@ -98,7 +101,13 @@ impl Client {
             *connection = None;
         }
         let message = dial::describe(&status);
-        if is_link { self.unreachable(message) } else { Error::Refused { code: status.code(), message } }
+        if is_link {
+            self.unreachable(message)
+        } else if status.metadata().contains_key(mcp_proto::PLAN_CHANGED) {
+            Error::PlanChanged(message)
+        } else {
+            Error::Refused { code: status.code(), message }
+        }
     }
 
     pub(crate) fn hung_up(&self) -> Error {

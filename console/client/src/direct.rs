@@ -27,6 +27,10 @@ const RECONNECT: Duration = Duration::from_secs(1);
 
 pub(crate) type Agent = McpAgentServiceClient<Connection>;
 
+fn agent_on(connection: Connection) -> Agent {
+    Agent::new(connection).max_decoding_message_size(64 << 20)
+}
+
 pub(crate) fn from_agent(node: &NodeName, status: Status) -> Error {
     let message = dial::describe(&status);
     let message = if dial::is_link_failure(&status) { format!("{node}: {message}") } else { message };
@@ -155,15 +159,17 @@ impl Client {
             .with_context(|| format!("{what} known here; add [[nodes]] with name and address to {file}"))?)
     }
 
-    async fn dial_node(&self, entry: &NodeEntry) -> Result<(Agent, Address)> {
+    async fn dial_node(&self, entry: &NodeEntry) -> Result<(Connection, Address)> {
         let (roots, bearer) = self.credentials()?;
         let dialled = Peer::node(&entry.name, entry.all_addresses(), roots).dial(bearer).await;
-        let (connection, address) =
-            dialled.with_context(|| format!("cannot reach {} at {}", entry.name, entry.address))?;
-        Ok((Agent::new(connection).max_decoding_message_size(64 << 20), address))
+        Ok(dialled.with_context(|| format!("cannot reach {} at {}", entry.name, entry.address))?)
     }
 
     pub(crate) async fn agent(&self, node: &NodeName) -> Result<Agent> {
+        Ok(agent_on(self.node_link(node).await?))
+    }
+
+    pub(crate) async fn node_link(&self, node: &NodeName) -> Result<Connection> {
         let entry = self.known_nodes(Some(node))?.pop().context("no such node")?;
         Ok(self.dial_node(&entry).await?.0)
     }
@@ -189,8 +195,8 @@ impl Client {
         entry: &NodeEntry,
         to: &mpsc::Sender<(NodeName, Word)>,
     ) -> Result<std::convert::Infallible> {
-        let (name, (mut agent, address)) = (&entry.name, self.dial_node(entry).await?);
-        let mut updates = agent
+        let (name, (connection, address)) = (&entry.name, self.dial_node(entry).await?);
+        let mut updates = agent_on(connection)
             .watch_fleet(v1::WatchFleetRequest {})
             .await
             .map_err(|status| from_agent(name, status))?
@@ -274,7 +280,7 @@ impl Client {
                 .restart_service(v1::RestartServiceRequest { name, component })
                 .await
                 .map(|it| it.into_inner().results),
-            OperationKind::Unknown => Err(Status::invalid_argument("there is no such operation")),
+            _ => Err(Status::unimplemented(format!("only the master can do a {kind}, and it is bypassed"))),
         };
         let failure =
             results.map_err(|status| from_agent(&node, status))?.into_iter().find(|result| !result.success);

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     env,
     net::{IpAddr, SocketAddr},
+    num::NonZeroUsize,
     path::{Path, PathBuf},
 };
 
@@ -63,8 +64,18 @@ pub struct AgentSection {
     pub allowed_mounts: Vec<PathBuf>,
     runtimes: Option<BTreeSet<RuntimeKind>>,
     pub engine_socket: Option<PathBuf>,
+    /// Registry credentials. `None`: where podman and Docker keep them.
+    pub auth_file: Option<PathBuf>,
+    #[serde(default = "default_parallel_deploys")]
+    pub max_parallel_deploys: NonZeroUsize,
+    /// The images of this many of a service's last revisions are kept. Zero: of all.
+    kept_revisions: Option<usize>,
     /// Tells apart fleets that share an engine.
     pub fleet: Option<NodeName>,
+}
+
+fn default_parallel_deploys() -> NonZeroUsize {
+    NonZeroUsize::MIN.saturating_add(3)
 }
 
 fn default_data_root() -> PathBuf {
@@ -200,6 +211,7 @@ impl Config for AgentConfig {
         } = self;
         [&mut server.tls_cert, &mut server.tls_key, &mut database.path, &mut agent.data_root]
             .into_iter()
+            .chain(&mut agent.auth_file)
             .chain(&mut agent.allowed_mounts)
             .chain(&mut agent.engine_socket)
             .chain(&mut master.ca_cert)
@@ -216,6 +228,11 @@ impl Config for AgentConfig {
 }
 
 impl AgentConfig {
+    /// `None`: no image is pruned. A fleet that shares its engine does not own the images in it.
+    pub fn kept_revisions(&self) -> Option<usize> {
+        self.agent.kept_revisions.or(self.agent.fleet.is_none().then_some(5)).filter(|kept| *kept > 0)
+    }
+
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let mut config = daemon::configure(path, |config: &Self| config.log.level)?;
         let master = &mut config.master;

@@ -32,6 +32,8 @@ pub struct Host {
     pub registry: Registry,
     pub owner: Owner,
     pub runtimes: BTreeMap<RuntimeKind, Arc<dyn Runtime>>,
+    /// The container runtime again, for what only an engine does.
+    engine: Option<Arc<Engine>>,
     /// Names each service whose report has changed.
     pub reported: broadcast::Sender<ServiceName>,
     /// What each service holds, and a signal when that changes.
@@ -48,9 +50,14 @@ impl Host {
         let registry = Registry::open(&config.database.path)?;
         let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
         let mut runtimes = BTreeMap::<_, Arc<dyn Runtime>>::new();
-        if config.allows(RuntimeKind::Container) {
-            let engine = Engine::new(config.agent.engine_socket.clone(), owner.clone());
-            runtimes.insert(RuntimeKind::Container, Arc::new(engine));
+        let engine = config.allows(RuntimeKind::Container).then(|| {
+            Arc::new(
+                Engine::new(config.agent.engine_socket.clone(), owner.clone())
+                    .with_auth_file(config.agent.auth_file.clone()),
+            )
+        });
+        if let Some(engine) = &engine {
+            runtimes.insert(RuntimeKind::Container, engine.clone());
         }
         if config.allows(RuntimeKind::Process) {
             // Still this program after an upgrade has replaced its file.
@@ -62,6 +69,7 @@ impl Host {
             registry,
             owner,
             runtimes,
+            engine,
             reported: broadcast::channel(1024).0,
             holdings: Mutex::default(),
             reassigned: Notify::new(),
@@ -73,6 +81,12 @@ impl Host {
 
     pub fn runtime(&self, kind: RuntimeKind) -> anyhow::Result<&Arc<dyn Runtime>> {
         self.runtimes.get(&kind).with_context(|| format!("{} {}", self.owner.node, not_allowed(kind)))
+    }
+
+    pub fn engine(&self) -> anyhow::Result<&Arc<Engine>> {
+        self.engine
+            .as_ref()
+            .with_context(|| format!("{} {}", self.owner.node, not_allowed(RuntimeKind::Container)))
     }
 
     /// This node's address on the overlay. `None`: it runs alone, and has been given none.

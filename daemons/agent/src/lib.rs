@@ -3,6 +3,7 @@
 mod boot;
 mod config;
 mod credentials;
+mod data;
 mod doctor;
 mod exec;
 mod host;
@@ -56,6 +57,8 @@ enum Command {
     #[command(hide = true)]
     Attach { cmd: Vec<std::ffi::OsString> },
     #[command(hide = true, subcommand)]
+    Data(data::Chore),
+    #[command(hide = true, subcommand)]
     Local(local::Chore),
     #[command(hide = true)]
     Example { program: local::Example },
@@ -79,6 +82,7 @@ pub fn main() -> ExitCode {
         }),
         Command::Supervise { folder } => runtime::process::supervise(&folder),
         Command::Attach { cmd } => runtime::process::attach(&cmd),
+        Command::Data(chore) => chore.run(),
         Command::Local(chore) => daemon::run(chore.run(&config)),
         Command::Example { program } => daemon::run(program.run()),
     })

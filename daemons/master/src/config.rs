@@ -4,6 +4,7 @@ use std::{
     env,
     error::Error,
     net::SocketAddr,
+    num::NonZeroUsize,
     path::{Path, PathBuf},
     str::FromStr,
 };
@@ -21,6 +22,7 @@ use mcp_proto::{
     duration::Period,
     names::{Hostname, NodeName},
     node::NodeEntry,
+    size::Size,
 };
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +54,32 @@ pub struct MasterConfig {
     pub events: EventsSection,
     #[serde(default)]
     pub alerts: AlertsSection,
+    #[serde(default)]
+    pub snapshots: SnapshotsSection,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SnapshotsSection {
+    /// `None`: `snapshots`, beside the database.
+    pub dir: Option<PathBuf>,
+    /// Zero: only on demand.
+    pub interval: Period,
+    /// How many of each service are kept.
+    pub retain: NonZeroUsize,
+    /// A snapshot that would leave less than this free is refused.
+    pub min_free: Size,
+}
+
+impl Default for SnapshotsSection {
+    fn default() -> Self {
+        Self {
+            dir: None,
+            interval: Period::seconds(24 * 3600),
+            retain: NonZeroUsize::MIN.saturating_add(6),
+            min_free: Size(1 << 30),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -164,6 +192,9 @@ pub struct Timeouts {
     pub edge_route: Period,
     pub health_check: Period,
     pub undeploy: Period,
+    pub snapshot: Period,
+    /// How long a node is lost before its copies of `failover` services are replaced.
+    pub failover: Period,
 }
 
 impl Default for Timeouts {
@@ -173,6 +204,9 @@ impl Default for Timeouts {
             edge_route: Period::seconds(30),
             health_check: Period::seconds(5),
             undeploy: Period::seconds(120),
+            snapshot: Period::seconds(600),
+            // Long enough to ride out a reboot.
+            failover: Period::seconds(180),
         }
     }
 }
@@ -189,6 +223,7 @@ impl Config for MasterConfig {
             .chain(&mut self.master.service_token_path)
             .chain(self.mcias.iter_mut().map(|mcias| &mut mcias.public_key))
             .chain(&mut self.alerts.ca_cert)
+            .chain(&mut self.snapshots.dir)
             .collect()
     }
 }

@@ -132,6 +132,8 @@ pub struct Fleet {
     pub policy: Policy,
     pub identities: BTreeMap<String, Identity>,
     pub alerts: Vec<Alert>,
+    /// When each service's newest snapshot was taken.
+    pub snapshots: BTreeMap<ServiceName, Timestamp>,
     /// Rises when there is something new in the stored timeline.
     pub events_written: u64,
     pub touched: Touched,

@@ -19,7 +19,9 @@ mod relay;
 mod routing;
 mod rpc;
 mod setup;
+mod snapshots;
 mod store;
+mod tasks;
 #[cfg(test)]
 mod testing;
 mod view;
@@ -84,9 +86,10 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     link::start_all(&master);
     operations::resume_all(&master);
     tokio::select! {
-        outcome = rpc::serve(port, master.clone()) => outcome,
-        never = events::keep(&master, observed) => match never {},
-        never = setup::keep_own(&master.config, &master.authority) => match never {},
-        never = alerts::keep(&master) => match never {},
-    }
+            outcome = rpc::serve(port, master.clone()) => outcome,
+            never = events::keep(&master, observed) => match never {},
+            never = setup::keep_own(&master.config, &master.authority) => match never {},
+            never = alerts::keep(&master) => match never {},
+    never = snapshots::keep(&master) => match never {},
+        }
 }

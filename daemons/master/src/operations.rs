@@ -9,7 +9,7 @@ use mcp_proto::{
     assignment::Order,
     dial,
     duration::Period,
-    v1::{Operation, OperationKind, Outcome, SubmitOperationRequest},
+    v1::{Operation, OperationKind, Outcome, Step, SubmitOperationRequest},
 };
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -61,6 +61,11 @@ pub fn resume_all(master: &Arc<Master>) {
 async fn drive(master: Arc<Master>, begun: OperationRecord) {
     link::until_all_tried(&master).await;
     let kind = begun.operation.kind();
+    if matches!(kind, OperationKind::Snapshot | OperationKind::Restore) {
+        let step = Step::new(kind, None, Outcome::Failed, "the master was restarted before it ended");
+        master.observe(|fleet| fleet.record_step(&begun.service, step));
+        return finish(&master, &begun).await;
+    }
     if begun.operation.step(&kind.to_string()).is_none() {
         let ending = give_order(&master, &begun).await;
         persist(&master, |fleet| fleet.conclude(&begun, &ending, Timestamp::now())).await;
@@ -75,15 +80,20 @@ async fn drive(master: Arc<Master>, begun: OperationRecord) {
         publish::run_steps(&master, &begun.service).await;
     }
     let _ = orders::forget_removed(&master, &begun.node).await;
+    finish(&master, &begun).await;
+}
+
+pub async fn finish(master: &Master, begun: &OperationRecord) {
+    let kind = begun.operation.kind();
     let finish = |fleet: &Fleet| {
-        let finished = fleet.finish(&begun, Timestamp::now());
+        let finished = fleet.finish(begun, Timestamp::now());
         vec![
             Write::Event(Timestamp::now(), events::of_operation(&finished.operation)),
             Write::Operation(Box::new(finished)),
         ]
     };
-    persist(&master, finish).await;
-    link::resync_all(&master);
+    persist(master, finish).await;
+    link::resync_all(master);
 
     let Operation { id, caller, node, .. } = &begun.operation;
     let error =

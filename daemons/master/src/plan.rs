@@ -73,7 +73,7 @@ impl Fleet {
             OperationKind::Stop => Change::Stop,
             OperationKind::Start => Change::Start,
             OperationKind::Restart => Change::Restart,
-            OperationKind::Unknown => {
+            _ => {
                 return Err(Status::invalid_argument("this master knows no such operation"));
             }
         };
@@ -81,7 +81,7 @@ impl Fleet {
     }
 
     /// The node that the change is for.
-    fn destination(&self, change: &Change, target: &Target) -> Result<NodeName, Status> {
+    pub fn destination(&self, change: &Change, target: &Target) -> Result<NodeName, Status> {
         let service = &target.service;
         let record = self.services.get(service);
         let deployed = record.and_then(|record| record.deployed().next()).map(|(node, _)| node);
@@ -115,6 +115,15 @@ impl Fleet {
         }
     }
 
+    pub fn check_idle(&self, service: &ServiceName) -> Result<(), Status> {
+        self.running_operation(service).map_or(Ok(()), |OperationRecord { operation, .. }| {
+            let (kind, caller) = (operation.kind(), &operation.caller);
+            Err(Status::aborted(format!(
+                "{service} is busy with a {kind} by {caller}; try again when it ends"
+            )))
+        })
+    }
+
     /// Checks everything, and returns the operation with what must be stored before it is acknowledged.
     pub fn begin(
         &self,
@@ -124,12 +133,7 @@ impl Fleet {
         now: Timestamp,
     ) -> Result<(OperationRecord, Vec<Write>), Status> {
         let service = &target.service;
-        if let Some(OperationRecord { operation, .. }) = self.running_operation(service) {
-            let (kind, caller) = (operation.kind(), &operation.caller);
-            return Err(Status::aborted(format!(
-                "{service} is busy with a {kind} by {caller}; try again when it ends"
-            )));
-        }
+        self.check_idle(service)?;
         let name = self.destination(change, target)?;
         let node = self.nodes.get(&name).ok_or_else(|| Status::not_found(format!("{name} is not a node")))?;
         let present =

@@ -104,6 +104,9 @@ impl Fleet {
             placements,
             operation: self.operations.get(name).map(|record| record.operation.clone()),
             spec_digest: or_empty(record.map(|record| record.spec.digest())),
+            replicas: record.map_or(0, |record| record.spec.replicas),
+            snapshot_at: or_empty(self.snapshots.get(name).copied().map(time)),
+            ..ServiceView::default()
         })
     }
 

@@ -74,6 +74,13 @@ impl Proxy for Control {
         self.call(Some(request.into_inner())).await.map(Response::new)
     }
 
+    async fn drain(
+        &self,
+        _: Request<mcp_proto::internal::DrainRequest>,
+    ) -> Reply<mcp_proto::internal::DrainResponse> {
+        Err(Status::unimplemented("not built yet"))
+    }
+
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<ProxyStatus> {
         self.call(None).await.map(Response::new)
     }

@@ -1,9 +1,11 @@
 //! Definition files: TOML in, a validated spec out, and every mistake shown at its line.
 
 mod diagnostic;
+mod mounted;
 mod reader;
 #[cfg(test)]
 mod tests;
+pub mod writer;
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +13,7 @@ use std::{
 };
 
 pub use diagnostic::Diagnostic;
-use reader::{Mistake, Table};
+use reader::{Entry, Mistake, Table};
 use serde::Serialize;
 use toml::de::DeTable;
 
@@ -35,8 +37,17 @@ pub struct Definition {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Build {
-    /// From an image's repository name to its Dockerfile.
-    pub images: BTreeMap<String, String>,
+    /// By the image's repository name.
+    pub images: BTreeMap<String, ImageBuild>,
+}
+
+/// Its paths start at the service's source folder.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ImageBuild {
+    pub dockerfile: PathBuf,
+    pub context: PathBuf,
+    pub target: Option<String>,
+    pub args: BTreeMap<String, String>,
 }
 
 impl Definition {
@@ -46,14 +57,15 @@ impl Definition {
         Self::parse(file, &text)
     }
 
-    /// `file` is only for messages.
+    /// `file` is named in messages, and `files` are read from beside it.
     pub fn parse(file: &Path, text: &str) -> Result<Self, Diagnostic> {
         let document = DeTable::parse(text).map_err(|error| Diagnostic::syntax(file, text, &error))?;
         let locate = |invalid: InvalidField| {
             Diagnostic::new(file, text, reader::span_of(document.get_ref(), &invalid.path), &invalid.message)
         };
-        let (wire, path, build) = read_service(Table::new(document.get_ref(), text))
+        let (mut wire, path, build) = read_service(Table::new(document.get_ref(), text))
             .map_err(|mistake| Diagnostic::new(file, text, Some(mistake.span), &mistake.message))?;
+        mounted::read_all(&mut wire, file.parent().unwrap_or(file)).map_err(locate)?;
         let active = wire.active;
         let spec = ServiceSpec::try_from(wire).map_err(locate)?;
         let warnings = likely_slips(&spec).into_iter().map(locate).collect();
@@ -69,6 +81,10 @@ fn read_service(mut table: Table) -> Result<(v1::ServiceSpec, String, Build), Mi
         comment: table.text("comment")?,
         tier: table.text("tier")?,
         node: table.text("node")?,
+        replicas: table.count("replicas")?,
+        failover: table.flag("failover")?.unwrap_or_default(),
+        strategy: table.text("strategy")?,
+        on_failure: table.text("on_failure")?,
         components: table.tables("components")?.into_iter().map(read_component).collect::<Result<_, _>>()?,
         snapshot: table.table("snapshot")?.map(read_snapshot).transpose()?,
     };
@@ -80,14 +96,41 @@ fn read_service(mut table: Table) -> Result<(v1::ServiceSpec, String, Build), Mi
 fn read_build(mut table: Table) -> Result<Build, Mistake> {
     // Older files have this key. It has no effect.
     table.flag("uses_mcdsl")?;
-    let images = table.table("images")?.map(Table::pairs).transpose()?.unwrap_or_default();
-    table.finish(Build { images: images.into_iter().collect() })
+    let images = table.table("images")?.map(Table::texts_or_tables).transpose()?.unwrap_or_default();
+    let images = images.into_iter().map(|(name, entry)| Ok((name, read_image_build(entry)?)));
+    table.finish(Build { images: images.collect::<Result<_, _>>()? })
+}
+
+fn read_image_build(entry: Entry) -> Result<ImageBuild, Mistake> {
+    let (dockerfile, context, target, args) = match entry {
+        Entry::Text(dockerfile) => (dockerfile, String::new(), String::new(), BTreeMap::new()),
+        Entry::Table(mut table) => {
+            let keys = (
+                table.text("dockerfile")?,
+                table.text("context")?,
+                table.text("target")?,
+                table.map("args")?,
+            );
+            table.finish(keys)?
+        }
+    };
+    Ok(ImageBuild {
+        dockerfile: if dockerfile.is_empty() {
+            Path::new(&context).join("Dockerfile")
+        } else {
+            dockerfile.into()
+        },
+        context: if context.is_empty() { ".".into() } else { context.into() },
+        target: Some(target).filter(|target| !target.is_empty()),
+        args,
+    })
 }
 
 fn read_snapshot(mut table: Table) -> Result<v1::SnapshotConfig, Mistake> {
     let method = table.text("method")?;
     let excludes = [table.texts("exclude")?, table.texts("excludes")?].concat();
-    table.finish(v1::SnapshotConfig { method, excludes })
+    let (component, grpc_method) = (table.text("component")?, table.text("grpc_method")?);
+    table.finish(v1::SnapshotConfig { method, excludes, component, grpc_method })
 }
 
 fn read_component(mut table: Table) -> Result<v1::ComponentSpec, Mistake> {
@@ -103,9 +146,41 @@ fn read_component(mut table: Table) -> Result<v1::ComponentSpec, Mistake> {
         user: table.text("user")?,
         restart: table.text("restart")?,
         stop_timeout: table.text("stop_timeout")?,
+        stop_signal: table.text("stop_signal")?,
+        entrypoint: table.texts("entrypoint")?,
+        memory: table.text("memory")?,
+        cpus: table.number("cpus")?,
+        log_max_size: table.text("log_max_size")?,
+        depends_on: table.texts("depends_on")?,
+        secrets: table.map("secrets")?,
+        secret_files: table.map("secret_files")?,
+        files: table
+            .map("files")?
+            .into_iter()
+            .map(|(path, source)| (path, v1::MountedFiles { source, ..Default::default() }))
+            .collect(),
+        cap_add: table.texts("cap_add")?,
+        sysctls: table.map("sysctls")?,
+        devices: table.texts("devices")?,
+        health: table.table("health")?.map(read_health).transpose()?,
         routes: table.tables("routes")?.into_iter().map(read_route).collect::<Result<_, _>>()?,
     };
     table.finish(component)
+}
+
+fn read_health(mut table: Table) -> Result<v1::HealthSpec, Mistake> {
+    let health = v1::HealthSpec {
+        http: table.text("http")?,
+        tcp: table.flag("tcp")?.unwrap_or_default(),
+        grpc: table.flag("grpc")?.unwrap_or_default(),
+        exec: table.texts("exec")?,
+        port: table.port("port")?,
+        interval: table.text("interval")?,
+        timeout: table.text("timeout")?,
+        retries: table.count("retries")?,
+        start_within: table.text("start_within")?,
+    };
+    table.finish(health)
 }
 
 fn read_route(mut table: Table) -> Result<v1::RouteSpec, Mistake> {

@@ -1,6 +1,6 @@
 //! Typed access to a TOML table that remembers where each value stands and which keys were asked for.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use toml::{
     Spanned,
@@ -35,6 +35,11 @@ pub struct Table<'a> {
     entries: &'a DeTable<'a>,
     source: &'a str,
     known: Vec<&'static str>,
+}
+
+pub enum Entry<'a> {
+    Text(String),
+    Table(Table<'a>),
 }
 
 impl<'a> Table<'a> {
@@ -101,6 +106,56 @@ impl<'a> Table<'a> {
         })
     }
 
+    /// One or more. Zero if absent.
+    pub fn count(&mut self, key: &'static str) -> Result<u32, Mistake> {
+        let Some(value) = self.get(key) else { return Ok(0) };
+        let DeValue::Integer(number) = value.get_ref() else {
+            return wrong_type(key, value, "a whole number, without quotes");
+        };
+        u32::from_str_radix(number.as_str(), number.radix()).ok().filter(|count| *count != 0).ok_or_else(
+            || Mistake { span: value.span(), message: format!("`{key}` takes 1 or more, not {number}") },
+        )
+    }
+
+    /// In quotes or not. Zero if absent.
+    pub fn number(&mut self, key: &'static str) -> Result<f64, Mistake> {
+        let Some(value) = self.get(key) else { return Ok(0.0) };
+        let text = self.scalar(key, value)?;
+        text.trim().parse().map_err(|_| Mistake {
+            span: value.span(),
+            message: format!("`{key}` takes a number, such as 0.5"),
+        })
+    }
+
+    /// A table of texts whose keys are the user's. A dotted key without quotes, which TOML takes for nested
+    /// tables, is read as it was typed.
+    pub fn map(&mut self, key: &'static str) -> Result<BTreeMap<String, String>, Mistake> {
+        let Some(value) = self.get(key) else { return Ok(BTreeMap::new()) };
+        let mut open =
+            vec![(String::new(), self.nested(key, value, "a table, such as { name = \"value\" }")?)];
+        let mut map = BTreeMap::new();
+        while let Some((prefix, table)) = open.pop() {
+            for (name, entry) in table.texts_or_tables()? {
+                match entry {
+                    Entry::Text(text) => drop(map.insert(format!("{prefix}{name}"), text)),
+                    Entry::Table(inner) => open.push((format!("{prefix}{name}."), inner)),
+                }
+            }
+        }
+        Ok(map)
+    }
+
+    pub fn texts_or_tables(self) -> Result<Vec<(String, Entry<'a>)>, Mistake> {
+        let entry = |(key, value): (&Spanned<_>, &'a Value<'a>)| {
+            let key = format!("{}", key.get_ref());
+            match value.get_ref() {
+                DeValue::Table(entries) => Ok((key, Entry::Table(Self::new(entries, self.source)))),
+                _ => self.scalar(&key, value).map(|text| (key, Entry::Text(text))),
+            }
+        };
+        self.entries.iter().map(entry).collect()
+    }
+
     pub fn table(&mut self, key: &'static str) -> Result<Option<Self>, Mistake> {
         self.get(key).map(|value| self.nested(key, value, "one table, in single brackets")).transpose()
     }
@@ -122,7 +177,7 @@ impl<'a> Table<'a> {
     }
 
     /// Every key with its text, for a table whose keys are the user's.
-    pub fn pairs(self) -> Result<Vec<(String, String)>, Mistake> {
+    fn pairs(self) -> Result<Vec<(String, String)>, Mistake> {
         let pair = |(key, value): (&Spanned<_>, _)| {
             let key = format!("{}", key.get_ref());
             self.scalar(&key, value).map(|text| (key, text))

@@ -48,7 +48,7 @@ fn component(lines: &str) -> String {
 fn a_full_definition_is_read_with_its_defaults() {
     let Definition { spec, active, path, warnings, .. } = parse(WIKI).unwrap();
     assert_eq!((spec.tier, active, path.to_str()), (Tier::Core, true, Some("wiki")));
-    assert_eq!((spec.snapshot.method.as_str(), spec.snapshot.exclude.len()), ("full", 1));
+    assert_eq!((spec.snapshot.method.to_string().as_str(), spec.snapshot.exclude.len()), ("full", 1));
     let web = &spec.components[0];
     assert_eq!((web.restart, web.version().as_str()), (RestartPolicy::OnFailure, "v1.4.0"));
     assert_eq!(web.cmd, ["serve", "--workers", "4"]);

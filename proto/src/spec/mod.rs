@@ -1,29 +1,41 @@
 //! A service's specification, validated. It comes only from its wire form, so a definition file and an
 //! RPC are held to the same rules.
 
+mod device;
+mod field;
+mod health;
 mod image;
 mod port;
+mod rollout;
 mod route;
+mod snapshot;
 mod validate;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use device::Device;
+pub use field::{FieldPath, InvalidField, PathStep};
+pub use health::{Health, Probe};
 pub use image::ImageRef;
 pub use port::{PortMapping, Protocol};
 use prost::Message;
+pub use rollout::{OnFailure, Strategy};
 pub use route::{Backend, Route, RouteMode, ServedName};
-use serde::Serialize;
-pub use validate::{FieldPath, InvalidField, PathStep};
+use serde::{Serialize, Serializer};
+pub use snapshot::{Snapshot, SnapshotMethod};
+pub(crate) use validate::{MOST_FILE_BYTES, TOO_MANY_FILES};
 pub use volume::Volume;
 
 use crate::{
     duration::Period,
-    names::{ComponentName, NodeName, ServiceName, or_empty},
+    names::{ComponentName, NodeName, SecretName, ServiceName, or_empty},
+    size::Size,
     v1,
 };
 
-const DEFAULT_STOP_TIMEOUT: Period = Period::seconds(10);
+pub const DEFAULT_STOP_TIMEOUT: Period = Period::seconds(10);
+pub const DEFAULT_LOG_SIZE: Size = Size(50 << 20);
 
 crate::keywords! {
     pub enum Tier as "tier" { Worker = "worker", Core = "core" }
@@ -48,6 +60,11 @@ pub struct ServiceSpec {
     pub tier: Tier,
     pub node: Option<NodeName>,
     pub comment: String,
+    pub replicas: u32,
+    pub failover: bool,
+    /// `None`: see [`Self::effective_strategy`].
+    pub strategy: Option<Strategy>,
+    pub on_failure: OnFailure,
     pub components: Vec<ComponentSpec>,
     pub snapshot: Snapshot,
 }
@@ -58,21 +75,40 @@ pub struct ComponentSpec {
     pub runtime: RuntimeKind,
     /// Present exactly when the runtime is the container engine.
     pub image: Option<ImageRef>,
+    pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// By variable.
+    pub secrets: BTreeMap<String, SecretName>,
+    /// These two are by path in the container.
+    pub secret_files: BTreeMap<String, SecretName>,
+    #[serde(serialize_with = "sources")]
+    pub files: BTreeMap<String, v1::MountedFiles>,
     pub volumes: Vec<Volume>,
     pub ports: Vec<PortMapping>,
     pub network: Option<String>,
     pub user: Option<String>,
     pub restart: RestartPolicy,
     pub stop_timeout: Period,
+    pub stop_signal: Option<String>,
+    pub log_max_size: Size,
+    pub memory: Option<Size>,
+    #[serde(rename = "cpus", serialize_with = "cores")]
+    pub millicores: Option<u32>,
+    pub cap_add: Vec<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+    pub depends_on: Vec<ComponentName>,
+    pub health: Option<Health>,
     pub routes: Vec<Route>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Snapshot {
-    pub method: String,
-    pub exclude: Vec<String>,
+fn sources<S: Serializer>(files: &BTreeMap<String, v1::MountedFiles>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(files.iter().map(|(path, mounted)| (path, &mounted.source)))
+}
+
+fn cores<S: Serializer>(millicores: &Option<u32>, to: S) -> Result<S::Ok, S::Error> {
+    millicores.map(|millicores| f64::from(millicores) / 1000.0).serialize(to)
 }
 
 impl ServiceSpec {
@@ -89,6 +125,14 @@ impl ServiceSpec {
         self.components.iter().any(|part| part.runtime == RuntimeKind::Process || !part.volumes.is_empty())
     }
 
+    pub fn has_volumes(&self) -> bool {
+        self.components.iter().any(|part| !part.volumes.is_empty())
+    }
+
+    pub fn secret_names(&self) -> BTreeSet<&SecretName> {
+        self.components.iter().flat_map(ComponentSpec::secret_names).collect()
+    }
+
     pub fn routes(&self) -> impl Iterator<Item = (&ComponentSpec, &Route)> {
         self.components.iter().flat_map(|part| part.routes.iter().map(move |route| (part, route)))
     }
@@ -101,6 +145,10 @@ impl ServiceSpec {
 impl ComponentSpec {
     pub fn version(&self) -> String {
         or_empty(self.image.as_ref().map(ImageRef::version))
+    }
+
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.values().chain(self.secret_files.values())
     }
 
     pub fn on_host_network(&self) -> bool {
@@ -118,6 +166,14 @@ fn texts(values: &[impl ToString]) -> Vec<String> {
     values.iter().map(ToString::to_string).collect()
 }
 
+fn named(secrets: &BTreeMap<String, SecretName>) -> BTreeMap<String, String> {
+    secrets.iter().map(|(place, name)| (place.clone(), name.to_string())).collect()
+}
+
+fn unless<T: PartialEq + std::fmt::Display>(value: T, default: T) -> String {
+    or_empty(Some(value).filter(|value| *value != default))
+}
+
 impl From<&ServiceSpec> for v1::ServiceSpec {
     fn from(spec: &ServiceSpec) -> Self {
         Self {
@@ -127,10 +183,11 @@ impl From<&ServiceSpec> for v1::ServiceSpec {
             comment: spec.comment.clone(),
             tier: spec.tier.to_string(),
             node: or_empty(spec.node.as_ref()),
-            snapshot: Some(v1::SnapshotConfig {
-                method: spec.snapshot.method.clone(),
-                excludes: spec.snapshot.exclude.clone(),
-            }),
+            snapshot: Some((&spec.snapshot).into()),
+            replicas: if spec.replicas == 1 { 0 } else { spec.replicas },
+            failover: spec.failover,
+            strategy: or_empty(spec.strategy),
+            on_failure: unless(spec.on_failure, OnFailure::default()),
         }
     }
 }
@@ -152,6 +209,19 @@ impl From<&ComponentSpec> for v1::ComponentSpec {
             env: spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             runtime: spec.runtime.to_string(),
             stop_timeout: spec.stop_timeout.to_string(),
+            stop_signal: or_empty(spec.stop_signal.as_ref()),
+            entrypoint: spec.entrypoint.clone(),
+            memory: or_empty(spec.memory),
+            log_max_size: unless(spec.log_max_size, DEFAULT_LOG_SIZE),
+            cpus: f64::from(spec.millicores.unwrap_or_default()) / 1000.0,
+            health: spec.health.as_ref().map(Into::into),
+            depends_on: texts(&spec.depends_on),
+            secrets: named(&spec.secrets),
+            secret_files: named(&spec.secret_files),
+            files: spec.files.clone(),
+            cap_add: spec.cap_add.clone(),
+            sysctls: spec.sysctls.clone(),
+            devices: texts(&spec.devices),
         }
     }
 }

@@ -41,11 +41,17 @@ pub struct Backend {
     pub variables: Vec<String>,
 }
 
+impl Backend {
+    pub fn key_of(container_port: u16) -> String {
+        format!("container/{container_port}")
+    }
+}
+
 impl Route {
     /// Equal for routes of one component that share a backend. Agents store it.
     pub fn backend_key(&self) -> String {
         match self.container_port {
-            Some(port) => format!("container/{port}"),
+            Some(port) => Backend::key_of(port),
             None => format!("{}/{}", self.mode, self.port),
         }
     }
@@ -56,13 +62,16 @@ impl Route {
 }
 
 impl ComponentSpec {
-    /// By [`Route::backend_key`].
+    /// By [`Route::backend_key`]. A port that only the health check asks is among them.
     pub fn backends(&self) -> BTreeMap<String, Backend> {
         let mut backends = BTreeMap::<String, Backend>::new();
         for route in &self.routes {
             let backend = backends.entry(route.backend_key()).or_default();
             backend.container_port = route.container_port;
             backend.variables.extend(route.variable().filter(|_| route.container_port.is_none()));
+        }
+        if let Some(port) = self.checked_port() {
+            backends.entry(Backend::key_of(port)).or_default().container_port = Some(port);
         }
         let mut picked = backends.values_mut().filter(|backend| backend.container_port.is_none());
         if let (Some(only), None) = (picked.next(), picked.next()) {

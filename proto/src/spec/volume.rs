@@ -19,6 +19,17 @@ pub struct Volume {
     pub options: Vec<String>,
 }
 
+impl Volume {
+    /// A bare name starts with the image's contents and owner.
+    pub fn is_named(&self) -> bool {
+        matches!(self.host.components().collect::<Vec<_>>()[..], [Component::Normal(_)])
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.options.iter().any(|option| option == "ro")
+    }
+}
+
 impl FromStr for Volume {
     type Err = BadValue;
 

@@ -72,7 +72,7 @@ fn component_health(state: ComponentState) -> Health {
         ComponentState::Stopped | ComponentState::Exited => Health::Idle,
         ComponentState::Restarting | ComponentState::Paused => Health::Warning,
         ComponentState::Unknown => Health::Unknown,
-        ComponentState::CrashLoop | ComponentState::Failed => Health::Bad,
+        ComponentState::CrashLoop | ComponentState::Failed | ComponentState::Unhealthy => Health::Bad,
     }
 }
 
@@ -86,6 +86,12 @@ impl State {
             Self::Changing(OperationKind::Stop) => "stopping",
             Self::Changing(OperationKind::Start) => "starting",
             Self::Changing(OperationKind::Restart) => "restarting",
+            Self::Changing(OperationKind::Rollback) => "rolling back",
+            Self::Changing(OperationKind::Adopt) => "adopting",
+            Self::Changing(OperationKind::Failover) => "failing over",
+            Self::Changing(OperationKind::Snapshot) => "snapshotting",
+            Self::Changing(OperationKind::Restore) => "restoring",
+            Self::Changing(OperationKind::Migrate) => "moving",
             Self::Changing(OperationKind::Unknown) => "changing",
             Self::Changing(OperationKind::Undeploy) | Self::Removing => "removing",
             Self::Unreachable => "unreachable",

@@ -112,6 +112,6 @@ fn effect(kind: OperationKind) -> &'static str {
         OperationKind::Start => "Whatever of it is stopped is started.",
         OperationKind::Restart => "It stops and starts again, and is down in between.",
         OperationKind::Undeploy => "Its components, routes and names are removed. Its data is kept.",
-        OperationKind::Unknown => "",
+        _ => "",
     }
 }

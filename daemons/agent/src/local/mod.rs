@@ -64,7 +64,7 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
     let owner =
         Owner { fleet: Some(format!("mcp-probe-{:08x}", fastrand::u32(..)).parse()?), node: "any".parse()? };
     let engine = Engine::new(Some(socket.to_owned()), owner.clone());
-    if engine.image_id(image).await?.is_none() {
+    if engine.image(&image.to_string()).await?.is_none() {
         engine.import(image, image::of_this_program()?).await.context("cannot import an image")?;
     }
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();

@@ -41,6 +41,7 @@ fn route(entry: &Entry, certificates: &Certificates, roots_pem: &str) -> Option<
     };
     let tls = |client_certificate| Some(BackendTls { roots_pem: roots_pem.to_owned(), client_certificate });
     Some(ProxyRoute {
+        hold_seconds: 0,
         hostname: entry.hostname.to_string(),
         mode: entry.mode().to_string(),
         backends: entry.backends.clone(),

@@ -1,5 +1,8 @@
 //! The agent's two faces: `mcp.v1` for operators, and `mcp.internal.v1` for the master.
 
+mod containers;
+mod files;
+mod images;
 mod internal;
 mod overview;
 mod public;
@@ -20,5 +23,8 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
     let api = Arc::new(Api { node: node.clone() });
     let routes = Routes::new(agent::McpAgentServiceServer::from_arc(api.clone()))
         .add_service(NodeServer::from_arc(api));
+    let routes = [containers::serve, files::serve, images::serve, crate::data::serve]
+        .iter()
+        .fold(routes, |routes, serve| serve(routes, &node));
     port.serve(routes, agent::SERVICE_NAME, node.trust.clone()).await
 }

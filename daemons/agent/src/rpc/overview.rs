@@ -36,6 +36,7 @@ fn service(node: &Node, snapshot: &Snapshot) -> Option<ServiceView> {
         }],
         operation: None,
         spec_digest: spec.digest(),
+        ..ServiceView::default()
     })
 }
 

@@ -147,6 +147,18 @@ impl McpAgentService for Api {
         Ok(Response::new(v1::GetServiceStatusResponse { services: self.infos(only.as_ref()) }))
     }
 
+    async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
+        let held =
+            self.node.deployed(&request.get_ref().service.parse()?)?.snapshot().holding.assignment.clone();
+        if ![0, held.revision].contains(&request.get_ref().revision) {
+            return Err(Status::not_found("an agent has only the revision that it runs; ask the master"));
+        }
+        Ok(Response::new(v1::Definition {
+            spec: held.spec.as_deref().map(Into::into),
+            revision: held.revision,
+        }))
+    }
+
     async fn node_status(&self, _: Request<v1::NodeStatusRequest>) -> Reply<v1::NodeStatusResponse> {
         Ok(Response::new(v1::NodeStatusResponse {
             node_name: self.node.host.owner.node.to_string(),

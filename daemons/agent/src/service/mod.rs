@@ -205,6 +205,23 @@ impl Service {
         .await
     }
 
+    /// Stops the service, does `work`, and starts again what was running. If the agent dies meanwhile, the
+    /// next one starts it.
+    pub async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let _one_order = self.one_order.lock().await;
+        let mut state = self.lock_for_order().await;
+        let outcome = async {
+            for instance in self.observe(&mut state, &[]).await?.iter().filter(|it| it.phase.is_alive()) {
+                state.supervision.insert(instance.component.clone(), Supervision::due());
+                self.stop_instance(&state, instance).await?;
+                self.publish_interrupted(&instance.component);
+            }
+            work.await
+        };
+        let outcome = outcome.await;
+        self.reconcile(&mut state, &|_| {}).await.and(outcome)
+    }
+
     async fn carry_out(
         &self,
         order: Order,

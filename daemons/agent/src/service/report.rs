@@ -70,6 +70,7 @@ impl Snapshot {
                 unstable: supervision.is_unstable(),
                 cpu_millicores: None,
                 memory_bytes: None,
+                ..ComponentInfo::default()
             };
             (spec.name.clone(), Seen { info, instance, sample: None })
         });

@@ -224,6 +224,7 @@ impl Inquiry<'_> {
             }
             ComponentState::Starting
             | ComponentState::Restarting
+            | ComponentState::Unhealthy
             | ComponentState::CrashLoop
             | ComponentState::Failed => Hop::broken(HOP, said, logs),
         }

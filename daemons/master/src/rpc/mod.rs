@@ -1,5 +1,8 @@
 //! The master's API.
 
+mod containers;
+mod files;
+mod images;
 mod nodes;
 mod watch;
 
@@ -36,9 +39,12 @@ struct Api {
 
 pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let trust = master.trust.clone();
-    let api = Arc::new(Api { master });
+    let api = Arc::new(Api { master: master.clone() });
     let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServer::from_arc(api));
+    let routes = [containers::serve, files::serve, images::serve, crate::snapshots::serve]
+        .iter()
+        .fold(routes, |routes, serve| serve(routes, &master));
     port.serve(routes, SERVICE_NAME, trust).await
 }
 
@@ -214,6 +220,70 @@ impl McpMasterService for Api {
     async fn submit_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<Operation> {
         let caller = access::caller(&request)?.name;
         operations::submit(&self.master, request.into_inner(), caller).await.map(Response::new)
+    }
+
+    async fn plan_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<v1::Plan> {
+        let name = self.master.read(|fleet| {
+            let (change, target) = fleet.interpret(request.into_inner())?;
+            fleet.destination(&change, &target)
+        })?;
+        let node = v1::PlannedNode {
+            name: name.to_string(),
+            action: v1::NodeAction::Run.into(),
+            reason: String::new(),
+        };
+        Ok(Response::new(v1::Plan { nodes: vec![node], ..v1::Plan::default() }))
+    }
+
+    async fn list_definitions(
+        &self,
+        _: Request<v1::ListDefinitionsRequest>,
+    ) -> Reply<v1::ListDefinitionsResponse> {
+        let definitions = self.master.read(|fleet| {
+            fleet
+                .services
+                .values()
+                .map(|record| v1::StoredDefinition {
+                    service: record.name.to_string(),
+                    revision: record.revision,
+                    spec_digest: record.spec.digest(),
+                    deployed: record.deployed().next().is_some(),
+                    ..Default::default()
+                })
+                .collect()
+        });
+        Ok(Response::new(v1::ListDefinitionsResponse { definitions }))
+    }
+
+    async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
+        let name: mcp_proto::names::ServiceName = request.get_ref().service.parse()?;
+        self.master.read(|fleet| {
+            let record = fleet.services.get(&name).ok_or_else(|| fleet.unknown_service(&name))?;
+            Ok(Response::new(v1::Definition {
+                spec: Some((&*record.spec).into()),
+                revision: record.revision,
+            }))
+        })
+    }
+
+    async fn cancel_operation(&self, _: Request<v1::CancelOperationRequest>) -> Reply<v1::Operation> {
+        Err(Status::unimplemented("not built yet"))
+    }
+
+    async fn get_history(&self, _: Request<v1::HistoryRequest>) -> Reply<v1::History> {
+        Err(Status::unimplemented("not built yet"))
+    }
+
+    async fn set_secret(&self, _: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {
+        Err(Status::unimplemented("not built yet"))
+    }
+
+    async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Reply<v1::ListSecretsResponse> {
+        Err(Status::unimplemented("not built yet"))
+    }
+
+    async fn remove_secret(&self, _: Request<v1::RemoveSecretRequest>) -> Reply<v1::RemoveSecretResponse> {
+        Err(Status::unimplemented("not built yet"))
     }
 
     async fn follow_operation(

@@ -15,8 +15,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::{body::Incoming, upgrade::Upgraded};
+use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Frame, Incoming},
+    upgrade::Upgraded,
+};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::{io::AsyncRead, time::timeout};
@@ -28,6 +31,12 @@ use tokio_util::{
 /// A busy engine can be this slow and still be working.
 const PATIENCE: Duration = Duration::from_secs(60);
 const LARGEST_REPLY: usize = 16 << 20;
+
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+fn whole(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(io::Error::other).boxed_unsync()
+}
 
 pub struct Api {
     socket: OnceLock<PathBuf>,
@@ -73,7 +82,7 @@ pub struct Call<'a> {
     api: &'a Api,
     method: Method,
     uri: String,
-    body: Option<(&'static str, Bytes)>,
+    body: Option<(&'static str, Body)>,
     patience: Duration,
 }
 
@@ -102,11 +111,16 @@ impl Api {
 
 impl Call<'_> {
     pub fn with_json(self, body: &serde_json::Value) -> Self {
-        Self { body: Some(("application/json", body.to_string().into())), ..self }
+        Self { body: Some(("application/json", whole(body.to_string()))), ..self }
     }
 
     pub fn with_tar(self, archive: Vec<u8>) -> Self {
-        Self { body: Some(("application/x-tar", archive.into())), ..self }
+        Self { body: Some(("application/x-tar", whole(archive))), ..self }
+    }
+
+    pub fn with_tar_stream(self, archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Self {
+        let body = StreamBody::new(archive.map_ok(Frame::data)).boxed_unsync();
+        Self { body: Some(("application/x-tar", body)), ..self }
     }
 
     pub fn allowing(self, longer: Duration) -> Self {
@@ -133,8 +147,8 @@ impl Call<'_> {
         let request = Request::builder().method(self.method).uri(self.uri).header(header::HOST, "engine");
         let request = headers.iter().fold(request, |request, (name, value)| request.header(name, *value));
         let request = match self.body {
-            Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(Full::new(body)),
-            None => request.body(Full::default()),
+            Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(body),
+            None => request.body(whole(Bytes::new())),
         };
         let answer = timeout(self.patience, sender.send_request(request?)).await;
         let response = answer.context("the container engine does not answer")?.with_context(unreachable)?;

@@ -3,17 +3,19 @@
 mod api;
 mod exec;
 mod frames;
+mod images;
 mod model;
+pub mod strangers;
 
-use std::{collections::BTreeMap, convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub(crate) use api::usual_sockets;
 use api::{Api, Call, found};
 use futures_util::{StreamExt, TryStreamExt};
 use http::Method;
-use mcp_proto::{names::ServiceName, spec::ImageRef};
-use model::{COMPONENT, Container, Event, FLEET, Identified, NETWORK, SERVICE, Transfer};
+use mcp_proto::names::ServiceName;
+use model::{COMPONENT, Container, Event, FLEET, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
 use tokio_util::codec::FramedRead;
 
@@ -27,6 +29,8 @@ const PULL_PATIENCE: Duration = Duration::from_secs(3600);
 
 pub struct Engine {
     api: Arc<Api>,
+    /// `None`: where podman and Docker keep registry credentials.
+    auth_file: Option<PathBuf>,
     owner: Owner,
     networking: tokio::sync::RwLock<()>,
 }
@@ -34,7 +38,16 @@ pub struct Engine {
 impl Engine {
     /// With no socket, it looks in the usual places.
     pub fn new(socket: Option<PathBuf>, owner: Owner) -> Self {
-        Self { api: Arc::new(Api::new(socket)), owner, networking: tokio::sync::RwLock::default() }
+        Self {
+            api: Arc::new(Api::new(socket)),
+            auth_file: None,
+            owner,
+            networking: tokio::sync::RwLock::default(),
+        }
+    }
+
+    pub(crate) fn with_auth_file(self, auth_file: Option<PathBuf>) -> Self {
+        Self { auth_file, ..self }
     }
 
     fn on(&self, method: Method, id: &InstanceId, action: &str, query: &[(&str, &str)]) -> Call<'_> {
@@ -43,19 +56,6 @@ impl Engine {
 
     async fn container(&self, id_or_name: &str) -> Result<Option<Container>> {
         found(self.api.call(Method::GET, &format!("/containers/{id_or_name}/json"), &[]).json().await)
-    }
-
-    pub(crate) async fn image_id(&self, image: &ImageRef) -> Result<Option<String>> {
-        let image = found(self.api.call(Method::GET, &format!("/images/{image}/json"), &[]).json().await)?;
-        Ok(image.map(|image: Identified| model::bare_id(&image.id)))
-    }
-
-    /// Makes an image of a root file system.
-    pub(crate) async fn import(&self, image: &ImageRef, archive: Vec<u8>) -> Result<()> {
-        // Podman 4.3 ignores a separate `tag`.
-        let call =
-            self.api.call(Method::POST, "/images/create", &[("fromSrc", "-"), ("repo", &image.to_string())]);
-        transfer(call.with_tar(archive), &|_| {}).await
     }
 
     async fn ensure_network(&self, name: &str) -> Result<()> {
@@ -95,25 +95,6 @@ impl Engine {
     }
 }
 
-async fn transfer(call: Call<'_>, progress: &(dyn Fn(String) + Sync)) -> Result<()> {
-    let mut lines = call.allowing(PULL_PATIENCE).json_lines::<Transfer>().await?;
-    let mut layers = BTreeMap::new();
-    let mut shown = String::new();
-    while let Some(line) = lines.try_next().await? {
-        ensure!(line.error.is_empty(), line.error);
-        let Some(layer) = line.progress_detail.filter(|layer| layer.total > 0) else { continue };
-        layers.insert(line.id, layer);
-        let (done, total) =
-            layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.current, sum.1 + layer.total));
-        let text = format!("{}% of {} MiB", done * 100 / total, (total >> 20) + 1);
-        if text != shown {
-            progress(text.clone());
-            shown = text;
-        }
-    }
-    Ok(())
-}
-
 /// Puts the cause and the fix in place of the engine's layers of wording, where we know them.
 fn explain_start(error: anyhow::Error) -> anyhow::Error {
     let said = error.to_string();
@@ -139,21 +120,10 @@ fn explain_start(error: anyhow::Error) -> anyhow::Error {
 impl Runtime for Engine {
     async fn fetch(&self, launch: &Launch, pull: bool, progress: &(dyn Fn(String) + Sync)) -> Result<String> {
         let image = launch.spec.image.as_ref().context("a container needs an image")?;
-        if let Some(id) = self.image_id(image).await?.filter(|_| !pull) {
-            return Ok(id);
+        match self.image(&image.to_string()).await?.filter(|_| !pull) {
+            Some(present) => Ok(present.id),
+            None => Ok(self.pull(image, progress).await?.id),
         }
-        progress(image.to_string());
-        let query = [("fromImage", image.repository()), ("tag", image.selector())];
-        transfer(self.api.call(Method::POST, "/images/create", &query), progress).await.with_context(
-            || {
-                format!(
-                    "cannot pull {image} (check its name and tag, and that the node can reach the registry)"
-                )
-            },
-        )?;
-        self.image_id(image)
-            .await?
-            .with_context(|| format!("the engine pulled {image}, but does not have it"))
     }
 
     async fn check_name(&self, launch: &Launch) -> Result<()> {

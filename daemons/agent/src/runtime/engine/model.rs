@@ -105,22 +105,6 @@ pub struct Actor {
     pub attributes: Labels,
 }
 
-/// A line of a pull or an import. A failure arrives as one of these, under status 200.
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Transfer {
-    pub id: String,
-    pub error: String,
-    pub progress_detail: Option<Progress>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Progress {
-    pub current: i64,
-    pub total: i64,
-}
-
 pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
     let spec = &launch.spec;
     let mut labels = owner.labels();

@@ -1,0 +1,14 @@
+//! `plan`, `history`, `rollback`, `cancel` and `secret`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::Globals;
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+pub async fn run(_globals: &Globals, command: Command) -> Result<ExitCode> {
+    match command {}
+}

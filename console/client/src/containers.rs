@@ -1,0 +1,1 @@
+//! Containers that no service accounts for.

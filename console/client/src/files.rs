@@ -1,0 +1,1 @@
+//! Files in a service's data folder.

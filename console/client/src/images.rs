@@ -1,0 +1,1 @@
+//! Building images, and getting them to nodes.

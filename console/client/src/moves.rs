@@ -1,0 +1,1 @@
+//! Moving services and their data.

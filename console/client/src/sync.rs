@@ -1,0 +1,1 @@
+//! Making the fleet match the services folder.

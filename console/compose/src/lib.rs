@@ -1,0 +1,1 @@
+//! Turns a compose file into a service definition.

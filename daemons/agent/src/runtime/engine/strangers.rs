@@ -1,0 +1,1 @@
+//! Containers that this agent does not manage.

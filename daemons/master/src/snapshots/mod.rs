@@ -1,0 +1,15 @@
+//! Snapshots.
+
+use std::sync::Arc;
+
+use tonic::service::Routes;
+
+use crate::master::Master;
+
+pub fn serve(routes: Routes, _master: &Arc<Master>) -> Routes {
+    routes
+}
+
+pub async fn keep(_master: &Arc<Master>) -> std::convert::Infallible {
+    std::future::pending().await
+}

@@ -1,0 +1,80 @@
+//! Operations that change no placement, such as a snapshot. One that the master's end cuts short has failed.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use mcp_chassis::stream::detached;
+use mcp_proto::{
+    names::{NodeName, ServiceName},
+    v1::{Operation, OperationKind, Outcome, Step},
+};
+use tonic::Status;
+
+use crate::{
+    desired::{OperationRecord, Write},
+    fleet::Fleet,
+    link,
+    master::Master,
+    operations, view,
+};
+
+pub struct Task {
+    pub master: Arc<Master>,
+    pub service: ServiceName,
+    pub node: NodeName,
+}
+
+impl Task {
+    pub fn record(&self, step: Step) {
+        self.master.observe(|fleet| fleet.record_step(&self.service, step));
+    }
+}
+
+/// Stores the operation and returns it, while `work` goes on. `check` may refuse it, and says which node it
+/// is on. `work` returns what it achieved, and is dropped if the operation is cancelled.
+pub async fn begin<F>(
+    master: &Arc<Master>,
+    kind: OperationKind,
+    service: ServiceName,
+    caller: String,
+    check: impl FnOnce(&Fleet) -> Result<NodeName, Status> + Send + 'static,
+    work: impl FnOnce(Task) -> F + Send + 'static,
+) -> Result<Operation, Status>
+where
+    F: Future<Output = anyhow::Result<String>> + Send + 'static,
+{
+    link::until_all_tried(master).await;
+    let master = master.clone();
+    detached(async move {
+        let decide = |fleet: &Fleet| {
+            fleet.check_idle(&service)?;
+            let node = check(fleet)?;
+            let operation = Operation {
+                id: fleet.last_operation + 1,
+                kind: kind.into(),
+                service: service.to_string(),
+                node: node.to_string(),
+                caller,
+                started_at: view::time(Timestamp::now()),
+                outcome: Outcome::Running.into(),
+                ..Operation::default()
+            };
+            let begun =
+                OperationRecord { service: service.clone(), node: node.clone(), operation, trial: None };
+            Ok(((begun.clone(), node), vec![Write::Operation(Box::new(begun))]))
+        };
+        let (begun, node) = master.commit(decide).await?;
+        let operation = begun.operation.clone();
+        let working = work(Task { master: master.clone(), service: service.clone(), node });
+        tokio::spawn(async move {
+            let (outcome, detail) = match working.await {
+                Ok(achieved) => (Outcome::Ok, achieved),
+                Err(error) => (Outcome::Failed, format!("{error:#}")),
+            };
+            master.observe(|fleet| fleet.record_step(&service, Step::new(kind, None, outcome, detail)));
+            operations::finish(&master, &begun).await;
+        });
+        Ok(operation)
+    })
+    .await
+}

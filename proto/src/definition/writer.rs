@@ -1,0 +1,1 @@
+//! Writing a spec as a definition.

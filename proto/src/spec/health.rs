@@ -1,0 +1,101 @@
+//! Health checks, and the rule for a component that declares none.
+
+use serde::Serialize;
+
+use super::{ComponentSpec, Protocol, RestartPolicy, Route, RouteMode, ServiceSpec};
+use crate::{duration::Period, v1};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    /// A GET of this path has a status below 400.
+    Http(String),
+    #[serde(serialize_with = "as_true")]
+    Tcp,
+    /// The standard health service says that the server is serving.
+    #[serde(serialize_with = "as_true")]
+    Grpc,
+    Exec(Vec<String>),
+}
+
+fn as_true<S: serde::Serializer>(serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bool(true)
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Health {
+    #[serde(flatten)]
+    pub probe: Probe,
+    pub port: Option<u16>,
+    pub interval: Period,
+    pub timeout: Period,
+    /// This many failures in a row make it unhealthy.
+    pub retries: u32,
+    pub start_within: Period,
+}
+
+impl Health {
+    pub const INTERVAL: Period = Period::seconds(10);
+    pub const TIMEOUT: Period = Period::seconds(5);
+    pub const RETRIES: u32 = 3;
+    pub const START_WITHIN: Period = Period::seconds(60);
+}
+
+impl Route {
+    pub fn backend_speaks_tls(&self) -> bool {
+        self.backend_tls || self.mode == RouteMode::L4
+    }
+}
+
+impl ComponentSpec {
+    /// The route whose backend the health check asks, if it asks a route's.
+    pub fn checked_route(&self) -> Option<&Route> {
+        match &self.health {
+            None => self.routes.iter().find(|route| route.mode == RouteMode::L7),
+            Some(Health { probe: Probe::Exec(_), .. }) => None,
+            Some(Health { port: None, .. }) => self.routes.first(),
+            Some(Health { port, .. }) => self.routes.iter().find(|route| route.container_port == *port),
+        }
+    }
+
+    /// The port that the health check asks, if no route leads to it.
+    pub fn checked_port(&self) -> Option<u16> {
+        let health = self.health.as_ref().filter(|health| !matches!(health.probe, Probe::Exec(_)))?;
+        let published = self.ports.iter().find(|port| port.protocol == Protocol::Tcp);
+        health.port.or(published.map(|port| port.container)).filter(|_| self.checked_route().is_none())
+    }
+
+    pub fn start_within(&self) -> Period {
+        self.health.as_ref().map_or(Health::START_WITHIN, |health| health.start_within)
+    }
+}
+
+impl ServiceSpec {
+    /// Whether others wait for the component to end well, as for a schema migration, and not to come up.
+    pub fn is_job(&self, component: &ComponentSpec) -> bool {
+        component.restart == RestartPolicy::No
+            && component.health.is_none()
+            && component.routes.is_empty()
+            && component.ports.is_empty()
+            && self.components.iter().any(|other| other.depends_on.contains(&component.name))
+    }
+}
+
+impl From<&Health> for v1::HealthSpec {
+    fn from(health: &Health) -> Self {
+        let timing = Self {
+            port: health.port.unwrap_or_default().into(),
+            interval: health.interval.to_string(),
+            timeout: health.timeout.to_string(),
+            retries: health.retries,
+            start_within: health.start_within.to_string(),
+            ..Self::default()
+        };
+        match health.probe.clone() {
+            Probe::Http(http) => Self { http, ..timing },
+            Probe::Tcp => Self { tcp: true, ..timing },
+            Probe::Grpc => Self { grpc: true, ..timing },
+            Probe::Exec(exec) => Self { exec, ..timing },
+        }
+    }
+}

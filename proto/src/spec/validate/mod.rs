@@ -1,0 +1,174 @@
+//! The rules of a valid service. Each refusal says which field broke one.
+
+mod component;
+
+use component::{component, repeated};
+
+use super::{FieldPath, InvalidField, PortMapping, Route, ServiceSpec, Snapshot, Tier, field::Checked};
+use crate::{names::ComponentName, text::suggest, v1};
+
+const MOST_COMPONENTS: usize = 64;
+const MOST_REPLICAS: u32 = 100;
+const LONGEST_COMMENT: usize = 1024;
+/// Of all of a service's `files`, names included. With its definition, they must fit in one message.
+pub const MOST_FILE_BYTES: usize = 1 << 20;
+
+pub const TOO_MANY_FILES: &str =
+    "a service's `files` hold at most 1 MiB; put larger ones in the image, or in a volume with `mcp push`";
+
+impl TryFrom<v1::ServiceSpec> for ServiceSpec {
+    type Error = InvalidField;
+
+    fn try_from(wire: v1::ServiceSpec) -> Checked<Self> {
+        let root = FieldPath::default();
+        let name = root.key("name").parse(&wire.name)?;
+        if wire.components.is_empty() {
+            return Err(root.key("components").invalid("a service needs at least one [[components]] table"));
+        }
+        if wire.components.len() > MOST_COMPONENTS {
+            let message = format!("a service has at most {MOST_COMPONENTS} components; split it");
+            return Err(root.item("components", MOST_COMPONENTS).invalid(message));
+        }
+        if wire.comment.len() > LONGEST_COMMENT {
+            return Err(root
+                .key("comment")
+                .invalid(format!("a comment has at most {LONGEST_COMMENT} bytes")));
+        }
+        let components = wire.components.into_iter().enumerate();
+        let spec = Self {
+            name,
+            tier: root.key("tier").parse(&wire.tier)?,
+            node: root.key("node").optional(&wire.node)?,
+            comment: wire.comment,
+            replicas: wire.replicas.max(1),
+            failover: wire.failover,
+            strategy: root.key("strategy").optional(&wire.strategy)?,
+            on_failure: root.key("on_failure").parse(&wire.on_failure)?,
+            components: components
+                .map(|(index, wire)| component(wire, &root.item("components", index)))
+                .collect::<Checked<_>>()?,
+            snapshot: snapshot(wire.snapshot.unwrap_or_default(), &root.key("snapshot"))?,
+        };
+        check_clashes(&spec)?;
+        check_copies(&spec)?;
+        check_references(&spec)?;
+        check_file_bytes(&spec)?;
+        Ok(spec)
+    }
+}
+
+fn snapshot(wire: v1::SnapshotConfig, at: &FieldPath) -> Checked<Snapshot> {
+    let grpc_method = at.key("grpc_method").word(wire.grpc_method.trim_start_matches('/'), "._/")?;
+    if grpc_method.as_ref().is_some_and(|name| name.split('/').filter(|part| !part.is_empty()).count() != 2) {
+        return Err(at
+            .key("grpc_method")
+            .invalid("write the method's full name, like \"wiki.v1.Admin/Snapshot\""));
+    }
+    Ok(Snapshot {
+        method: at.key("method").parse(&wire.method)?,
+        component: at.key("component").optional(&wire.component)?,
+        exclude: wire.excludes,
+        grpc_method,
+    })
+}
+
+fn check_copies(spec: &ServiceSpec) -> Checked<()> {
+    let refuse = |key, message: String| Err(FieldPath::default().key(key).invalid(message));
+    let tie = spec.node.as_ref().map(|_| "`node`").or((spec.tier == Tier::Core).then_some("tier = \"core\""));
+    match tie {
+        _ if spec.replicas > MOST_REPLICAS => {
+            refuse("replicas", format!("a service has at most {MOST_REPLICAS} replicas"))
+        }
+        Some(tie) if spec.replicas > 1 => {
+            refuse("replicas", format!("replicas run on distinct nodes, and {tie} names one; remove either"))
+        }
+        Some(tie) if spec.failover => {
+            refuse("failover", format!("{tie} leaves it no node to fail over to; remove either"))
+        }
+        None if spec.failover && spec.has_volumes() => refuse(
+            "failover",
+            "a copy on another node would start without its volumes' data; remove `failover` or `volumes`"
+                .into(),
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn check_references(spec: &ServiceSpec) -> Checked<()> {
+    let root = FieldPath::default();
+    let known = |name: &ComponentName, at: FieldPath| {
+        spec.component(name).map(drop).ok_or_else(|| {
+            let all: Vec<_> = spec.components.iter().map(|part| part.name.as_str()).collect();
+            let hint = suggest(name.as_str(), all.iter().copied(), &format!("there are: {}", all.join(", ")));
+            at.invalid(format!("there is no component \"{name}\"; {hint}"))
+        })
+    };
+    spec.snapshot.component.iter().try_for_each(|name| known(name, root.key("snapshot").key("component")))?;
+    for (position, part) in spec.components.iter().enumerate() {
+        for (index, name) in part.depends_on.iter().enumerate() {
+            known(name, root.item("components", position).item("depends_on", index))?;
+        }
+    }
+
+    // Whatever is left out of the order depends on another that is, so following those leads round a cycle.
+    let order = spec.start_order();
+    let stuck =
+        || spec.components.iter().enumerate().filter(|(_, part)| order.iter().all(|it| it.name != part.name));
+    let (mut trail, mut next) = (Vec::new(), stuck().next());
+    while let Some((position, part)) = next {
+        let start = trail.iter().position(|name| *name == part.name.as_str());
+        trail.push(part.name.as_str());
+        if let Some(start) = start {
+            let message =
+                format!("these wait for each other: {}; remove one dependency", trail[start..].join(" -> "));
+            return Err(root.item("components", position).key("depends_on").invalid(message));
+        }
+        next = stuck().find(|(_, other)| part.depends_on.contains(&other.name));
+    }
+    Ok(())
+}
+
+fn check_file_bytes(spec: &ServiceSpec) -> Checked<()> {
+    let mut bytes = 0;
+    for (position, part) in spec.components.iter().enumerate() {
+        let entries = part.files.values().flat_map(|mounted| &mounted.entries);
+        bytes += entries.map(|(name, file)| name.len() + file.data.len()).sum::<usize>();
+        if bytes > MOST_FILE_BYTES {
+            return Err(FieldPath::default()
+                .item("components", position)
+                .key("files")
+                .invalid(TOO_MANY_FILES));
+        }
+    }
+    Ok(())
+}
+
+fn check_clashes(spec: &ServiceSpec) -> Checked<()> {
+    let component = |index| FieldPath::default().item("components", index);
+    if let Some(index) = repeated(&spec.components, |a, b| a.name == b.name) {
+        return Err(component(index).key("name").invalid("another component has this name; rename one"));
+    }
+    let mut ports: Vec<&PortMapping> = Vec::new();
+    let mut routes: Vec<&Route> = Vec::new();
+    for (position, part) in spec.components.iter().enumerate() {
+        for (index, port) in part.ports.iter().enumerate() {
+            if ports.iter().any(|earlier| earlier.clashes_with(port)) {
+                let message = format!("host port {} is published twice; change one", port.host);
+                return Err(component(position).item("ports", index).invalid(message));
+            }
+            ports.push(port);
+        }
+        for (index, route) in part.routes.iter().enumerate() {
+            let clashes = |earlier: &&Route| {
+                earlier.hostname == route.hostname
+                    && (earlier.port == route.port || (earlier.public && route.public))
+            };
+            if routes.iter().any(clashes) {
+                let message = "another route answers to the same name; give one its own `hostname` or `port`";
+                return Err(component(position).item("routes", index).invalid(message));
+            }
+            routes.push(route);
+        }
+    }
+    Ok(())
+}
