@@ -72,6 +72,7 @@ fn of_component(before: &ComponentInfo, now: &ComponentInfo) -> Option<(Severity
         ComponentState::Paused | ComponentState::Restarting => {
             Some((Severity::Warning, format!("is {state}: {detail}")))
         }
+        ComponentState::Unhealthy => Some((Severity::Error, format!("is unhealthy: {detail}"))),
         ComponentState::CrashLoop => Some((Severity::Error, format!("is in a crash loop: {detail}"))),
         ComponentState::Failed => Some((Severity::Error, format!("has failed: {detail}"))),
     }
