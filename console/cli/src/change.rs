@@ -1,62 +1,140 @@
-//! `deploy`, `undeploy`, `stop`, `start` and `restart`.
+//! Running an operation, such as `deploy` or `stop`, and telling how it goes.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use mcp_client::{Client, actions::Action};
 use mcp_proto::v1::{Operation, Outcome, Step};
+use serde_json::{Value, json};
 
-use crate::output;
+use crate::{
+    arguments::Format,
+    output::{self, or_null},
+    progress,
+};
 
 /// Prints what is new in each state of an operation.
 #[derive(Default)]
-struct Narrator {
+pub struct Narrator {
+    /// Stdout is kept for JSON.
+    is_aside: bool,
     has_named_node: bool,
-    told: BTreeMap<(String, String), Outcome>,
+    told: BTreeMap<String, Outcome>,
+}
+
+/// As in `pull web on oak`.
+pub fn title(Step { name, component, node, .. }: &Step) -> String {
+    let after = |joint: &str, text: &str| or_null(text).map(|text| format!("{joint}{text}"));
+    [Some(name.clone()), after(" ", component), after(" on ", node)].into_iter().flatten().collect()
+}
+
+fn after_colon(text: &str) -> String {
+    or_null(text).map(|text| format!(": {text}")).unwrap_or_default()
+}
+
+/// What a running step is doing.
+pub fn activity(step: &Step) -> String {
+    let mut text = title(step) + &after_colon(&step.detail);
+    if step.bytes_done > 0 || step.bytes_total > 0 {
+        text += &after_colon(&progress::amount(step.bytes_done, step.bytes_total, step.bytes_per_second));
+    }
+    text
 }
 
 impl Narrator {
+    /// With --json it tells everything on stderr.
+    pub fn new(format: Format) -> Self {
+        Self { is_aside: format.json, ..Self::default() }
+    }
+
     /// A closed stdout must not stop the command before it has updated the definition.
-    fn tell(&mut self, operation: &Operation) {
-        if !std::mem::replace(&mut self.has_named_node, true) {
-            let _ = output::line(format_args!("node: {}", operation.node));
+    fn result(&self, subject: &str, word: &str, detail: &str) {
+        if self.is_aside {
+            output::note(format_args!("{subject}: {word}{}", after_colon(detail)));
+        } else {
+            let _ = output::verdict(format_args!("{subject}: "), word, after_colon(detail));
         }
-        for step @ Step { name, component, detail, .. } in &operation.steps {
-            let outcome = step.outcome();
-            if self.told.insert((name.clone(), component.clone()), outcome) == Some(outcome) {
+    }
+
+    pub fn tell(&mut self, operation: &Operation) {
+        if !operation.node.is_empty() && !std::mem::replace(&mut self.has_named_node, true) {
+            self.result("node", &operation.node, "");
+        }
+        for step @ Step { name, detail, .. } in &operation.steps {
+            let (title, outcome) = (title(step), step.outcome());
+            if self.told.insert(title.clone(), outcome) == Some(outcome) {
                 continue;
             }
-            let detail = if detail.is_empty() { String::new() } else { format!(": {detail}") };
             match outcome {
-                Outcome::Running if name == "pull" => {
-                    output::note(format_args!("  pull {component}{detail}"))
+                Outcome::Running if ["pull", "queue", "build"].contains(&name.as_str()) => {
+                    output::note(format_args!("  {title}{}", after_colon(detail)))
                 }
                 Outcome::Running | Outcome::Unknown => {}
-                _ if !component.is_empty() => {
-                    output::note(format_args!("  {name} {component}: {outcome}{detail}"))
+                _ if !step.is_overall() => {
+                    output::note(format_args!("  {title}: {outcome}{}", after_colon(detail)))
                 }
                 // The cause follows on stderr, once.
-                Outcome::Failed => drop(output::line(format_args!("{name}: failed"))),
-                Outcome::Ok => drop(output::line(format_args!("{name}: ok{detail}"))),
+                Outcome::Failed => self.result(name, "failed", ""),
+                Outcome::Ok => self.result(name, "ok", detail),
                 Outcome::Warning => {
                     let (result, warning) = step.result_and_warning();
-                    let _ = output::line(format_args!(
-                        "{name}: ok{}{result}",
-                        if result.is_empty() { "" } else { ": " }
-                    ));
+                    self.result(name, "ok", result);
                     output::note(format_args!("warning: {warning}"));
                 }
             }
         }
+        let running = operation
+            .steps
+            .iter()
+            .filter(|step| operation.is_running() && step.outcome() == Outcome::Running);
+        progress::show(running.map(|step| format!("  {} ...", activity(step))));
     }
 }
 
-pub async fn run(client: &Client, action: Action) -> Result<()> {
-    let mut narrator = Narrator::default();
-    let operation = client.perform(&action, |operation| narrator.tell(operation)).await?;
+pub fn object(operation: &Operation) -> Value {
+    let step = |step: &Step| {
+        json!({
+            "name": step.name,
+            "component": or_null(&step.component),
+            "node": or_null(&step.node),
+            "outcome": step.outcome().to_string(),
+            "detail": step.detail,
+        })
+    };
+    json!({
+        "kind": operation.kind().to_string(),
+        "service": operation.service,
+        "component": or_null(&operation.component),
+        "nodes": Vec::from_iter(operation.node.split(", ").filter_map(or_null)),
+        "outcome": operation.outcome().to_string(),
+        "error": or_null(&operation.error),
+        "started_at": or_null(&operation.started_at),
+        "finished_at": or_null(&operation.finished_at),
+        "steps": operation.steps.iter().map(step).collect::<Value>(),
+        "last_lines": operation.last_lines,
+    })
+}
+
+/// An operation that failed becomes the error.
+pub fn conclude(operation: &Operation) -> Result<()> {
     if operation.outcome() == Outcome::Ok {
         return Ok(());
     }
     let last_lines: String = operation.last_lines.iter().map(|line| format!("\n  | {line}")).collect();
-    bail!("cannot {} {}: {}{last_lines}", action.kind, action.target, operation.error)
+    bail!("cannot {} {}: {}{last_lines}", operation.kind(), operation.target(), operation.error)
+}
+
+/// As [`conclude`], after printing the operation if JSON is wanted.
+pub fn conclude_as(operation: &Operation, format: Format) -> Result<()> {
+    let printed = if format.json { output::json(&object(operation)) } else { Ok(()) };
+    conclude(operation).and(printed.map_err(Into::into))
+}
+
+pub async fn run(client: &Client, action: Action) -> Result<()> {
+    run_as(client, action, Format { json: false }).await
+}
+
+pub async fn run_as(client: &Client, action: Action, format: Format) -> Result<()> {
+    let mut narrator = Narrator::new(format);
+    conclude_as(&client.perform(&action, |operation| narrator.tell(operation)).await?, format)
 }

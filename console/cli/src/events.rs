@@ -66,7 +66,7 @@ pub async fn run(client: &Client, arguments: EventsArguments) -> Result<()> {
             last = event.id;
             match (format.json, follow) {
                 (true, false) => listed.push(object(event)),
-                (true, true) => output::line(object(event))?,
+                (true, true) => output::json_line(&object(event))?,
                 (false, _) => {
                     let (time, level, kind) = (event.time, severity(event), &event.kind);
                     output::line(format_args!("{time:.0}  {level:7}  {kind:9}  {}", printable(&event.text)))?;

@@ -13,6 +13,7 @@ mod logs;
 mod members;
 mod moves;
 mod output;
+mod progress;
 mod releases;
 mod route;
 mod snapshots;
@@ -36,6 +37,7 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
+    progress::clear();
     match outcome {
         Ok(code) => code,
         // Whoever was reading has seen enough.

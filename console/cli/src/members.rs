@@ -86,7 +86,8 @@ fn ask(prompt: &str) -> io::Result<String> {
 }
 
 impl Consent {
-    fn obtain(&self, deed: &str) -> Result<()> {
+    /// `deed` follows "This will".
+    pub fn obtain(&self, deed: &str) -> Result<()> {
         ensure!(self.yes || io::stdin().is_terminal(), "this would {deed}; add --yes to do that");
         ensure!(
             self.yes || ask(&format!("This will {deed}. Go on? [y/N]"))?.eq_ignore_ascii_case("y"),

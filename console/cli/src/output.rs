@@ -2,29 +2,95 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
 };
 
-use mcp_proto::text::{printable, printable_lines};
+use anstream::{AutoStream, ColorChoice, stream::RawStream};
+use clap::builder::styling::{AnsiColor, Style};
+use mcp_proto::text::{is_unprintable, printable, printable_lines};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
+use crate::progress;
+
+const GOOD: Style = AnsiColor::Green.on_default();
+const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+const BAD: Style = AnsiColor::Red.on_default();
+const HEADING: Style = Style::new().bold();
+
+/// The columns that hold our own words, and not a user's.
+const VERDICT_COLUMNS: [&str; 4] = ["STATE", "STATUS", "OBSERVED", "RESULT"];
+
+fn style_of(verdict: &str) -> Style {
+    match verdict {
+        "ok" | "running" | "healthy" => GOOD,
+        "warning" | "starting" | "restarting" | "paused" | "unknown" | "skipped" | "removing" => DOUBTFUL,
+        "error" | "failed" | "crash-loop" | "unhealthy" | "unreachable" | "broken" | "invalid" => BAD,
+        _ => Style::new(),
+    }
+}
+
+fn has_colour(stream: &(impl RawStream + IsTerminal)) -> bool {
+    IsTerminal::is_terminal(stream) && AutoStream::choice(stream) != ColorChoice::Never
+}
+
+fn paint(text: &str, style: Style, has_colour: bool) -> String {
+    if has_colour { format!("{style}{text}{style:#}") } else { text.to_owned() }
+}
+
+fn print(text: &str) -> io::Result<()> {
+    progress::above(|| io::stdout().write_all(text.as_bytes()))
+}
+
 /// A result, on stdout.
 pub fn line(text: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", printable_lines(&text.to_string()))
+    print(&(printable_lines(&text.to_string()) + "\n"))
+}
+
+/// A line in which one word, such as `ok` or `failed`, has the colour of its meaning.
+pub fn verdict(before: impl Display, word: &str, after: impl Display) -> io::Result<()> {
+    let word = paint(&printable(word), style_of(word.trim()), has_colour(&io::stdout()));
+    print(&format!("{}{word}{}\n", printable(&before.to_string()), printable_lines(&after.to_string())))
 }
 
 /// Progress, a warning or an error, on stderr. There is nowhere to report a failure to write it.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable_lines(&text.to_string()));
+    let mut text = printable_lines(&text.to_string()) + "\n";
+    if let Some((label @ ("error" | "warning"), rest)) = text.split_once(':') {
+        text = format!("{}:{rest}", paint(label, style_of(label).bold(), has_colour(&io::stderr())));
+    }
+    let _ = progress::above(|| io::stderr().write_all(text.as_bytes()));
 }
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+    print_json(&serde_json::to_string_pretty(value)?)
+}
+
+/// One of a stream of values.
+pub fn json_line(value: &impl Serialize) -> io::Result<()> {
+    print_json(&serde_json::to_string(value)?)
+}
+
+/// JSON lets some characters stand that a terminal would obey.
+fn print_json(json: &str) -> io::Result<()> {
+    let mut text = String::with_capacity(json.len() + 1);
+    for character in json.chars().chain(['\n']) {
+        if character != '\n' && is_unprintable(character) {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
+        }
+    }
+    print(&text)
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into())
+}
+
+/// For JSON, where what is not there is null.
+pub fn or_null(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
 }
 
 pub fn table<const N: usize>(
@@ -35,13 +101,20 @@ pub fn table<const N: usize>(
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let mut out = io::BufWriter::new(io::stdout().lock());
-    for row in &rows {
-        let padded = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - cell.width())));
-        writeln!(out, "{}", padded.collect::<String>().trim_end())?;
+    let (mut text, has_colour) = (String::new(), has_colour(&io::stdout()));
+    for (index, row) in rows.iter().enumerate() {
+        let mut padded = String::new();
+        for ((cell, title), width) in row.iter().zip(header).zip(widths) {
+            let style = match index {
+                0 => HEADING,
+                _ if VERDICT_COLUMNS.contains(&title) => style_of(cell),
+                _ => Style::new(),
+            };
+            padded += &paint(cell, style, has_colour);
+            padded += &" ".repeat(width + 2 - cell.width());
+        }
+        text += padded.trim_end();
+        text.push('\n');
     }
-    out.flush()
+    print(&text)
 }

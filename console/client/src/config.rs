@@ -23,6 +23,7 @@ pub struct OperatorConfig {
     pub master: MasterSection,
     pub auth: AuthSection,
     pub services: ServicesSection,
+    pub build: BuildSection,
     pub mcias: MciasSection,
     pub console: ConsoleSection,
     pub nodes: Vec<NodeEntry>,
@@ -60,6 +61,12 @@ pub struct ServicesSection {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
+pub struct BuildSection {
+    pub workspace: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct MciasSection {
     pub ca_cert: Option<PathBuf>,
 }
@@ -84,11 +91,17 @@ pub enum Keys {
 
 impl Config for OperatorConfig {
     fn paths(&mut self) -> Vec<&mut PathBuf> {
-        let Self { master, auth, services, mcias, .. } = self;
-        [&mut master.ca_cert, &mut auth.token_path, &mut services.dir, &mut mcias.ca_cert]
-            .into_iter()
-            .flatten()
-            .collect()
+        let Self { master, auth, services, build, mcias, .. } = self;
+        [
+            &mut master.ca_cert,
+            &mut auth.token_path,
+            &mut services.dir,
+            &mut build.workspace,
+            &mut mcias.ca_cert,
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 }
 
@@ -145,6 +158,11 @@ impl OperatorConfig {
 
     pub fn services_dir(&self) -> PathBuf {
         self.services.dir.clone().unwrap_or_else(|| self.file.with_file_name("services"))
+    }
+
+    /// The folder that holds the services' source folders.
+    pub fn workspace(&self) -> PathBuf {
+        self.build.workspace.clone().unwrap_or_else(|| self.services_dir())
     }
 }
 
