@@ -140,7 +140,7 @@ impl Client {
     }
 
     /// `[[nodes]]`, and then the others that the master listed last. With `only`, that one.
-    fn known_nodes(&self, only: Option<&NodeName>) -> Result<Vec<NodeEntry>> {
+    pub(crate) fn known_nodes(&self, only: Option<&NodeName>) -> Result<Vec<NodeEntry>> {
         let remembered =
             || serde_json::from_str::<Vec<NodeEntry>>(&files::read_text(&self.nodes_file().ok()?).ok()?).ok();
         let mut nodes = BTreeMap::new();

@@ -83,6 +83,8 @@ pub struct Call<'a> {
     method: Method,
     uri: String,
     body: Option<(&'static str, Body)>,
+    /// For a registry, encoded.
+    credentials: Option<String>,
     patience: Duration,
 }
 
@@ -105,7 +107,8 @@ impl Api {
     /// Paths carry no API version: podman and Docker have none in common that will last.
     pub fn call(&self, method: Method, path: &str, query: &[(&str, &str)]) -> Call<'_> {
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-        Call { api: self, method, uri: format!("{path}?{query}"), body: None, patience: PATIENCE }
+        let uri = format!("{path}?{query}");
+        Call { api: self, method, uri, body: None, credentials: None, patience: PATIENCE }
     }
 }
 
@@ -121,6 +124,10 @@ impl Call<'_> {
     pub fn with_tar_stream(self, archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Self {
         let body = StreamBody::new(archive.map_ok(Frame::data)).boxed_unsync();
         Self { body: Some(("application/x-tar", body)), ..self }
+    }
+
+    pub fn with_credentials(self, credentials: Option<String>) -> Self {
+        Self { credentials, ..self }
     }
 
     pub fn allowing(self, longer: Duration) -> Self {
@@ -146,6 +153,8 @@ impl Call<'_> {
 
         let request = Request::builder().method(self.method).uri(self.uri).header(header::HOST, "engine");
         let request = headers.iter().fold(request, |request, (name, value)| request.header(name, *value));
+        let request =
+            self.credentials.iter().fold(request, |request, it| request.header("x-registry-auth", it));
         let request = match self.body {
             Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(body),
             None => request.body(whole(Bytes::new())),

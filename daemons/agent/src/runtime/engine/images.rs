@@ -1,13 +1,22 @@
 //! The engine's images.
 
-use std::collections::BTreeMap;
+mod credentials;
+mod failure;
+
+use std::{collections::BTreeMap, io};
 
 use anyhow::{Context, Result, ensure};
-use futures_util::TryStreamExt;
+use bytes::Bytes;
+use failure::check_architecture;
+use futures_util::{Stream, TryStreamExt};
 use http::Method;
-use mcp_proto::spec::ImageRef;
+use mcp_proto::{
+    spec::{self, ImageRef},
+    v1::ImageInfo,
+};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::io::AsyncRead;
 
 use super::{
     Engine, PULL_PATIENCE,
@@ -15,46 +24,112 @@ use super::{
     model::bare_id,
 };
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Image {
-    /// Without its algorithm.
-    pub id: String,
-    /// Each is `repository@sha256:...`.
-    pub repo_digests: Vec<String>,
-    /// The paths that it declares with `VOLUME`.
-    pub volumes: Vec<String>,
+/// An image that came from an operator's machine also has a tag in this repository. There is one tag for
+/// each name, so it moves on with the name and keeps no old image alive.
+const SENT: &str = "localhost/mcp-sent";
+
+fn mark_of(name: &ImageRef) -> String {
+    spec::digest(format!("{}:{}", name.repository(), name.selector()).as_bytes())
 }
 
+/// Its id is without the algorithm.
+pub type Image = ImageInfo;
+
 impl Engine {
+    pub(super) async fn image_document(&self, name: &str) -> Result<Option<Value>> {
+        found(self.api.call(Method::GET, &format!("/images/{name}/json"), &[]).json().await)
+    }
+
     /// `name` is a reference or an id.
     pub(crate) async fn image(&self, name: &str) -> Result<Option<Image>> {
-        let found: Option<Value> =
-            found(self.api.call(Method::GET, &format!("/images/{name}/json"), &[]).json().await)?;
-        Ok(found.map(|image| Image {
-            id: bare_id(image["Id"].as_str().unwrap_or_default()),
-            repo_digests: Vec::deserialize(&image["RepoDigests"]).unwrap_or_default(),
+        let Some(image) = self.image_document(name).await? else { return Ok(None) };
+        let text = |key| image[key].as_str().unwrap_or_default().to_owned();
+        let list = |key| Vec::<String>::deserialize(&image[key]).unwrap_or_default();
+        let sent = list("RepoTags").iter().any(|tag| tag.rsplit_once(':').is_some_and(|it| it.0 == SENT));
+        Ok(Some(Image {
+            id: bare_id(&text("Id")),
+            architecture: text("Architecture"),
             volumes: image["Config"]["Volumes"]
                 .as_object()
                 .into_iter()
                 .flat_map(|it| it.keys().cloned())
                 .collect(),
+            // Podman makes up digests for an image that no registry has seen.
+            repo_digests: if sent { Vec::new() } else { list("RepoDigests") },
+            size: image["Size"].as_u64().unwrap_or_default(),
+            created_at: text("Created"),
+            sent,
         }))
     }
 
-    /// Gets the image from its registry, whether or not the engine has it.
+    /// Gets the image from its registry, whether or not the engine has it. One that has no registry stays
+    /// as it is.
     pub(crate) async fn pull(&self, image: &ImageRef, progress: &(dyn Fn(String) + Sync)) -> Result<Image> {
-        progress(image.to_string());
+        let name = image.to_string();
+        let before = self.image(&name).await?;
+        let registry = credentials::registry_of(image);
+        // A public image that happens to have a sent one's short name must not take its place.
+        if let Some(own) =
+            before.as_ref().filter(|it| registry == Some("localhost") || (it.sent && registry.is_none()))
+        {
+            return Ok(own.clone());
+        }
+
+        progress(name.clone());
+        let login = credentials::find(self.auth_file.as_deref(), image)?;
         let query = [("fromImage", image.repository()), ("tag", image.selector())];
-        transfer(self.api.call(Method::POST, "/images/create", &query), progress).await.with_context(
-            || {
-                format!(
-                    "cannot pull {image} (check its name and tag, and that the node can reach the registry)"
-                )
-            },
-        )?;
-        self.image(&image.to_string())
+        let call = self.api.call(Method::POST, "/images/create", &query);
+        transfer(call.with_credentials(login.as_ref().map(|it| it.header.clone())), progress)
+            .await
+            .map_err(|error| failure::of_pull(image, login.as_ref().map(|it| &*it.file), &error))?;
+
+        let pulled = self
+            .image(&name)
             .await?
-            .with_context(|| format!("the engine pulled {image}, but does not have it"))
+            .with_context(|| format!("the engine pulled {image}, but does not have it"))?;
+        if let Err(error) = check_architecture(&name, &pulled) {
+            // Engines take such an image, and give it the name.
+            match before {
+                Some(before) => self.name_image(&before.id, image).await?,
+                None => self.forget_image(&name).await,
+            }
+            return Err(error);
+        }
+        if before.is_some_and(|before| before.sent) {
+            self.forget_image(&format!("{SENT}:{}", mark_of(image))).await;
+        }
+        Ok(pulled)
+    }
+
+    /// Loads an archive that holds `expected`. The name moves only once the image is known to be usable.
+    pub(crate) async fn load(
+        &self,
+        name: Option<&ImageRef>,
+        expected: &Image,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<Image> {
+        let shown = name.map_or_else(|| expected.id.clone(), ToString::to_string);
+        check_architecture(&shown, expected)?;
+        let call = self.api.call(Method::POST, "/images/load", &[("quiet", "1")]).with_tar_stream(archive);
+        let said = transfer(call, &|_| {}).await.with_context(|| format!("cannot load {shown}"))?;
+
+        // Two engines may not give one image the same id, so this one's word counts.
+        let told = said.split_once("sha256:").and_then(|(_, rest)| rest.get(..64));
+        let id = told.filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit())).unwrap_or(&expected.id);
+        let loaded = self.image(id).await?.with_context(|| format!("the archive does not hold {shown}"))?;
+        check_architecture(&shown, &loaded)?;
+        let Some(name) = name else { return Ok(loaded) };
+        if expected.sent {
+            self.tag_image(&loaded.id, SENT, &mark_of(name)).await?;
+        }
+        self.name_image(&loaded.id, name).await?;
+        Ok(Image { sent: expected.sent, ..loaded })
+    }
+
+    /// An archive with no names in it.
+    pub(crate) async fn save(&self, image: &Image) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+        let call = self.api.call(Method::GET, &format!("/images/{}/get", image.id), &[]);
+        call.allowing(PULL_PATIENCE).reader().await
     }
 
     /// Makes an image of a root file system.
@@ -62,16 +137,36 @@ impl Engine {
         // Podman 4.3 ignores a separate `tag`.
         let call =
             self.api.call(Method::POST, "/images/create", &[("fromSrc", "-"), ("repo", &image.to_string())]);
-        transfer(call.with_tar(archive), &|_| {}).await
+        transfer(call.with_tar(archive), &|_| {}).await.map(drop)
+    }
+
+    /// A digest is not a name that can be given.
+    async fn name_image(&self, id: &str, name: &ImageRef) -> Result<()> {
+        if name.selector().contains(':') {
+            return Ok(());
+        }
+        self.tag_image(id, name.repository(), name.selector()).await
+    }
+
+    async fn tag_image(&self, id: &str, repository: &str, tag: &str) -> Result<()> {
+        let query = [("repo", repository), ("tag", tag)];
+        let tagged = self.api.call(Method::POST, &format!("/images/{id}/tag"), &query).done().await;
+        tagged.with_context(|| format!("cannot name the image {repository}:{tag}"))
+    }
+
+    /// Takes away one name, and the image with its last. One that stays is only untidy.
+    async fn forget_image(&self, name: &str) {
+        let _ = self.api.call(Method::DELETE, &format!("/images/{name}"), &[]).done().await;
     }
 }
 
-/// A line of a pull or an import. A failure arrives as one of these, under status 200.
+/// A line of a pull, a load or an import. A failure arrives as one of these, under status 200.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Transfer {
     id: String,
     error: String,
+    stream: String,
     progress_detail: Option<Progress>,
 }
 
@@ -82,12 +177,16 @@ struct Progress {
     total: i64,
 }
 
-async fn transfer(call: Call<'_>, progress: &(dyn Fn(String) + Sync)) -> Result<()> {
+/// Returns the last thing that the engine said in words.
+async fn transfer(call: Call<'_>, progress: &(dyn Fn(String) + Sync)) -> Result<String> {
     let mut lines = call.allowing(PULL_PATIENCE).json_lines::<Transfer>().await?;
     let mut layers = BTreeMap::new();
-    let mut shown = String::new();
+    let (mut shown, mut said) = (String::new(), String::new());
     while let Some(line) = lines.try_next().await? {
         ensure!(line.error.is_empty(), line.error);
+        if !line.stream.is_empty() {
+            said = line.stream;
+        }
         let Some(layer) = line.progress_detail.filter(|layer| layer.total > 0) else { continue };
         layers.insert(line.id, layer);
         let (done, total) =
@@ -98,5 +197,5 @@ async fn transfer(call: Call<'_>, progress: &(dyn Fn(String) + Sync)) -> Result<
             shown = text;
         }
     }
-    Ok(())
+    Ok(said)
 }
