@@ -45,10 +45,19 @@ pub struct Limits {
     pub response_timeout: Period,
     #[serde(skip)]
     pub handshake_timeout: Duration,
-    /// For each address of a backend, with its TLS handshake.
+    /// For each address of a backend.
     #[serde(skip)]
     pub connect_timeout: Duration,
-    /// How often files are checked and failed binds are tried again.
+    /// Added to the time for a handshake or an answer that a worker may be holding.
+    #[serde(skip)]
+    pub hold_allowance: Duration,
+    /// Requests and connections that wait for a backend, on all routes together.
+    #[serde(skip)]
+    pub most_held: usize,
+    /// How long a connection to an application that speaks TLS is given new requests.
+    #[serde(skip)]
+    pub secure_reuse: Duration,
+    /// How often files are checked, and failed binds and backends are tried again.
     #[serde(skip)]
     pub upkeep_interval: Duration,
 }
@@ -62,6 +71,9 @@ impl Default for Limits {
             response_timeout: Period::seconds(300),
             handshake_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(5),
+            hold_allowance: Duration::from_secs(60),
+            most_held: 4096,
+            secure_reuse: Duration::from_secs(5),
             upkeep_interval: Duration::from_secs(1),
         }
     }

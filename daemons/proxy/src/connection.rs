@@ -1,6 +1,7 @@
 //! A client's connection, from its acceptance until a route takes it over.
 
 use std::{
+    future::ready,
     net::{IpAddr, SocketAddr},
     sync::{
         Arc,
@@ -14,17 +15,18 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
     net::TcpStream,
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout_at},
 };
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use crate::{
-    backend::Backends,
+    backend::{Backend, Backends, Flight, Roster},
     config::Limits,
     dns,
     failure::{Cause, Failure, Tally},
     hello::{self, Hello},
+    hold::{self, Hold},
     route::{Handling, Route, Termination},
     table::Table,
     trust::EdgeProof,
@@ -41,6 +43,10 @@ const TUNNEL_BUFFER: usize = 17 * 1024;
 /// What every connection sees.
 pub struct Shared {
     pub table: ArcSwap<Table>,
+    pub swapped: Notify,
+    pub roster: Roster,
+    /// The places in which to wait for a backend.
+    pub held: Semaphore,
     pub limits: Limits,
     /// For failures that belong to no listener of the table's. They are logged and shown nowhere else.
     pub tally: Arc<Tally>,
@@ -53,12 +59,25 @@ impl Shared {
     pub fn new(limits: Limits) -> Self {
         Self {
             table: ArcSwap::default(),
+            swapped: Notify::new(),
+            roster: Roster::default(),
+            held: Semaphore::new(limits.most_held),
             tally: Arc::new(Tally::new("proxy")),
             dns_clients: Arc::new(Semaphore::new(dns::MOST_TCP_CLIENTS)),
             clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
             accepted: AtomicI64::new(0),
             limits,
         }
+    }
+
+    /// Gives the previous table. From here on, nothing sets out for a backend that only it had.
+    pub fn swap(&self, table: Arc<Table>) -> Arc<Table> {
+        let backends = table.routes().filter_map(|route| route.backends());
+        let listed = backends.flat_map(|backends| backends.all.iter().cloned()).collect();
+        let previous = self.table.swap(table);
+        self.roster.keep_only(listed);
+        self.swapped.notify_waiters();
+        previous
     }
 
     pub fn accepted(&self) -> i64 {
@@ -88,6 +107,15 @@ impl Client {
         shared.accepted.fetch_add(1, Relaxed);
         tally.open.fetch_add(1, Relaxed);
         Some(Self { shared: shared.clone(), ip, local, tally, _slot: slot })
+    }
+
+    /// In the table of the moment.
+    pub fn route(&self, name: &str) -> Option<Arc<Route>> {
+        self.shared.table.load().listener_at(self.local)?.route(name).cloned()
+    }
+
+    pub fn is_routed_by(&self, name: &str, route: &Arc<Route>) -> bool {
+        self.route(name).is_some_and(|current| Arc::ptr_eq(&current, route))
     }
 }
 
@@ -134,7 +162,10 @@ pub fn take_tls(shared: &Arc<Shared>, tcp: TcpStream) {
     tokio::spawn(async move {
         // Boxed, so that a long connection does not carry the handshake's memory.
         match Box::pin(open(tcp, &client)).await {
-            Some(Opened::Passed { near, far }) => tunnel(near, far).await,
+            Some(Opened::Passed { near, far, flight }) => {
+                tunnel(near, far).await;
+                drop(flight);
+            }
             Some(Opened::Terminated { tls, name, proof }) => web::serve_tls(tls, client, name, proof).await,
             None => {}
         }
@@ -143,27 +174,50 @@ pub fn take_tls(shared: &Arc<Shared>, tcp: TcpStream) {
 
 /// Holds nothing of the table, so that a long connection keeps no old route alive.
 enum Opened {
-    Passed { near: TcpStream, far: TcpStream },
+    Passed { near: TcpStream, far: TcpStream, flight: Flight },
     Terminated { tls: Box<TlsStream<TcpStream>>, name: String, proof: Option<EdgeProof> },
 }
 
 async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
-    let deadline = Instant::now() + client.shared.limits.handshake_timeout;
+    let mut deadline = Instant::now() + client.shared.limits.handshake_timeout;
     let chosen = timeout_at(deadline, choose(&mut tcp, client)).await.unwrap_or_else(|_| Err(too_slow()));
-    let (hello, name, route) =
+    let (hello, name, mut route) =
         chosen.map_err(|failure| client.tally.record(&failure, Some(client.ip))).ok()??;
-    let failure = match &route.handling {
-        Handling::Pass(backends) => match connect(&hello, backends, &route.tally, client).await {
-            Some(far) => return Some(Opened::Passed { near: tcp, far }),
-            None => None,
-        },
-        Handling::Terminate(termination) if termination.certificate.key().is_some() => {
-            let opened = timeout_at(deadline, terminate(tcp, hello, name, termination)).await;
-            let opened = opened.unwrap_or_else(|_| Err(too_slow()));
-            return opened.map_err(|failure| route.tally.record(&failure, Some(client.ip))).ok();
+    if matches!(route.handling, Handling::Pass(_)) {
+        route.tally.served.fetch_add(1, Relaxed);
+    }
+    let mut hold = Hold::default();
+    let failure = loop {
+        match &route.handling {
+            Handling::Pass(backends) if backends.all.is_empty() => {
+                let waited = tokio::select! {
+                    biased;
+                    waited = hold.wait(client, &name, &route) => waited,
+                    () = hold::until_closed(&tcp) => return None,
+                };
+                if waited.map_err(|failure| route.record(failure, client)).is_err() {
+                    break None;
+                }
+            }
+            Handling::Pass(backends) => match connect(&hello, backends, &route, client).await {
+                Some((far, flight)) => return Some(Opened::Passed { near: tcp, far, flight }),
+                None if client.is_routed_by(&name, &route) => break None,
+                None => {}
+            },
+            Handling::Terminate(termination) if termination.certificate.key().is_some() => {
+                let opened = timeout_at(deadline, terminate(tcp, hello, name, termination)).await;
+                let opened = opened.unwrap_or_else(|_| Err(too_slow()));
+                return opened.map_err(|failure| route.record(failure, client)).ok();
+            }
+            Handling::Terminate(termination) => break termination.certificate.error(),
+            Handling::Refuse(error) => break Some(error.clone()),
         }
-        Handling::Terminate(termination) => termination.certificate.error(),
-        Handling::Refuse(error) => Some(error.clone()),
+        // The table has changed meanwhile.
+        let Some(current) = client.route(&name) else {
+            route.record(Cause::NoBackend.because("the route has left the table"), client);
+            break None;
+        };
+        (route, deadline) = (current, Instant::now() + client.shared.limits.handshake_timeout);
     };
     if let Some(error) = failure {
         route.tally.record(&Cause::Misconfigured.because(error), Some(client.ip));
@@ -181,9 +235,8 @@ async fn choose(
     client: &Client,
 ) -> Result<Option<(Hello, String, Arc<Route>)>, Failure> {
     let Some(hello) = Hello::read(tcp).await? else { return Ok(None) };
-    let route = |name: &str| client.shared.table.load().listener_at(client.local)?.route(name).cloned();
     let detail = match hello.name() {
-        Some(name) => match route(&name) {
+        Some(name) => match client.route(&name) {
             Some(route) => return Ok(Some((hello, name, route))),
             None => format!("no route for {name}"),
         },
@@ -194,22 +247,28 @@ async fn choose(
 }
 
 /// The first backend that takes the hello. Records each that does not.
-async fn connect(hello: &Hello, backends: &Backends, tally: &Tally, client: &Client) -> Option<TcpStream> {
-    tally.served.fetch_add(1, Relaxed);
-    if let Err(failure) = backends.any() {
-        tally.record(&failure, Some(client.ip));
-    }
-    let greet = |mut far: TcpStream| async {
-        far.write_all(&hello.raw).await.map_err(|error| Cause::Terminated.because(error))?;
-        Ok(far)
-    };
-    for backend in backends.in_turn() {
-        match backend.dial(client.shared.limits.connect_timeout, greet).await {
-            Ok(far) => return Some(far),
-            Err(failure) => tally.record(&failure, Some(client.ip)),
+async fn connect(
+    hello: &Hello,
+    backends: &Backends,
+    route: &Route,
+    client: &Client,
+) -> Option<(TcpStream, Flight)> {
+    let limit = client.shared.limits.connect_timeout;
+    let mut turn = backends.turn(|failure| route.record(failure, client));
+    loop {
+        let (backend, mut far) =
+            turn.race(|backend| backend.dial(limit, limit, |far| ready(Ok(far)))).await?;
+        match greet(backend, &mut far, hello).await {
+            Ok(flight) => return Some((far, flight)),
+            Err(failure) => turn.pass_over(backend, failure.at(&backend.address)),
         }
     }
-    None
+}
+
+async fn greet(backend: &Arc<Backend>, far: &mut TcpStream, hello: &Hello) -> Result<Flight, Failure> {
+    let flight = backend.board()?;
+    far.write_all(&hello.raw).await.map_err(|error| Cause::Terminated.because(error))?;
+    Ok(flight)
 }
 
 async fn terminate(

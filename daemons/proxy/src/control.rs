@@ -1,14 +1,17 @@
 //! The control service. Whoever can open its socket is the agent.
 
+use std::{sync::Arc, time::Duration};
+
 use anyhow::Context;
 use mcp_chassis::{
     sockets,
     stream::{Reply, Stream, stream},
 };
 use mcp_proto::{
+    dial::Address,
     files,
     internal::{
-        GetStatusRequest, ProxyStatus,
+        DrainRequest, DrainResponse, GetStatusRequest, ProxyStatus,
         proxy_server::{Proxy, ProxyServer},
     },
     store::ProxyTable,
@@ -20,6 +23,7 @@ use tracing::info;
 
 use crate::{
     config::ProxyConfig,
+    connection::Shared,
     keeper::{Call, Keeper},
 };
 
@@ -41,7 +45,7 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
     let keeper = Keeper::new(config.proxy.state_path(), config.limits);
     mcp_chassis::daemon::announce_ready();
     let (calls, inbox) = mpsc::channel(WAITING_CALLS);
-    let service = ProxyServer::new(Control { calls, changes: keeper.changes() })
+    let service = ProxyServer::new(Control { calls, changes: keeper.changes(), shared: keeper.shared() })
         .max_decoding_message_size(LARGEST_TABLE);
     tokio::select! {
         outcome = keeper.run(inbox) => outcome,
@@ -55,6 +59,7 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
 struct Control {
     calls: mpsc::Sender<Call>,
     changes: watch::Receiver<ProxyStatus>,
+    shared: Arc<Shared>,
 }
 
 impl Control {
@@ -74,11 +79,13 @@ impl Proxy for Control {
         self.call(Some(request.into_inner())).await.map(Response::new)
     }
 
-    async fn drain(
-        &self,
-        _: Request<mcp_proto::internal::DrainRequest>,
-    ) -> Reply<mcp_proto::internal::DrainResponse> {
-        Err(Status::unimplemented("not built yet"))
+    async fn drain(&self, request: Request<DrainRequest>) -> Reply<DrainResponse> {
+        let DrainRequest { backends, patience_millis } = request.into_inner();
+        let addresses: Result<Vec<Address>, _> = backends.iter().map(|text| text.parse()).collect();
+        let addresses = addresses.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let unfinished =
+            self.shared.roster.drain(&addresses, Duration::from_millis(patience_millis.into())).await;
+        Ok(Response::new(DrainResponse { unfinished: unfinished.try_into().unwrap_or(u32::MAX) }))
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<ProxyStatus> {

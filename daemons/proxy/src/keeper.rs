@@ -54,6 +54,10 @@ impl Keeper {
         }
     }
 
+    pub fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+
     pub fn changes(&self) -> watch::Receiver<ProxyStatus> {
         self.outline.subscribe()
     }
@@ -99,7 +103,7 @@ impl Keeper {
             Arc::new(table)
         };
         let table = spawn_blocking(build).await.context("cannot build the table")?;
-        if self.shared.table.swap(table.clone()).id != table.id {
+        if self.shared.swap(table.clone()).id != table.id {
             info!(table = ?table.id, "serving a new table");
         }
         self.ports.open_only(table.sockets()).await;
@@ -128,6 +132,7 @@ impl Keeper {
     async fn upkeep(&mut self) -> anyhow::Result<()> {
         let table = self.shared.table.load_full();
         self.ports.open_only(table.sockets()).await;
+        table.routes().for_each(|route| route.probe(&self.shared.limits));
         spawn_blocking(move || table.refresh(Reread::IfChanged)).await.context("cannot check the files")?;
         self.save().await?;
         self.publish();

@@ -9,6 +9,7 @@ mod control;
 mod dns;
 mod failure;
 mod hello;
+mod hold;
 mod keeper;
 mod pair;
 mod ports;

@@ -1,6 +1,9 @@
 //! One hostname on one listener, and what becomes of its connections.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::Context;
 use mcp_proto::{
@@ -12,9 +15,12 @@ use rustls::ServerConfig;
 use crate::{
     backend::{BackendTls, Backends},
     certificate::{Certificate, Reread},
-    failure::Tally,
+    config::Limits,
+    connection::Client,
+    failure::{Cause, Failure, Tally},
     table::rejected,
     trust::EdgeTrust,
+    web::hop,
 };
 
 pub struct Route {
@@ -57,7 +63,11 @@ impl Route {
         };
         let handling = || {
             anyhow::Ok(match wire.mode.parse()? {
-                RouteMode::L4 => Handling::Pass(Backends::parse(&wire.backends, None)?),
+                RouteMode::L4 => {
+                    let passed =
+                        previous.filter(|_| terminated.is_none()).and_then(|previous| previous.backends());
+                    Handling::Pass(Backends::parse(&wire.backends, passed)?)
+                }
                 RouteMode::L7 => Handling::Terminate(Termination::build(&wire, name, trust, terminated)?),
             })
         };
@@ -78,6 +88,31 @@ impl Route {
         match &self.handling {
             Handling::Terminate(termination) => Some(termination),
             Handling::Pass(_) | Handling::Refuse(_) => None,
+        }
+    }
+
+    pub fn backends(&self) -> Option<&Backends> {
+        match &self.handling {
+            Handling::Pass(backends) | Handling::Terminate(Termination { backends, .. }) => Some(backends),
+            Handling::Refuse(_) => None,
+        }
+    }
+
+    /// How long a client may wait while there is no backend.
+    pub fn hold(&self) -> Duration {
+        Duration::from_secs(self.wire.hold_seconds.into())
+    }
+
+    pub fn record(&self, failure: Failure, client: &Client) -> Cause {
+        self.tally.record(&failure, Some(client.ip));
+        failure.cause
+    }
+
+    pub fn probe(&self, limits: &Limits) {
+        let tls = self.termination().and_then(|termination| termination.backend_tls.as_ref());
+        if let Some(backends) = self.backends() {
+            backends
+                .probe(limits.connect_timeout, |backend| hop::probe(backend, tls.cloned(), limits.clone()));
         }
     }
 
@@ -125,7 +160,8 @@ impl Termination {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(trust.verifier.clone())
             .with_cert_resolver(certificate.clone());
-        server.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Vec::from).into();
+        let for_edges = [hop::HTTP2, hop::HTTP1].into_iter().filter(|_| trust.verifier.offer_client_auth());
+        server.alpn_protocols = for_edges.chain(["h2", "http/1.1", "http/1.0"]).map(Vec::from).collect();
 
         let previous_tls = previous.and_then(|previous| previous.backend_tls.as_ref());
         let backend_tls =

@@ -115,9 +115,13 @@ impl Table {
         routes.chain(plain).chain(dns.into_iter().flatten()).collect()
     }
 
+    pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.listeners.values().flat_map(|listener| &listener.listed)
+    }
+
     /// Catches up with the files and the clock. It blocks.
     pub fn refresh(&self, reread: Reread) {
-        for route in self.listeners.values().flat_map(|listener| &listener.listed) {
+        for route in self.routes() {
             route.refresh(reread);
         }
         if let Some(zone) = self.zone.served() {

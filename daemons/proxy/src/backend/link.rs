@@ -5,10 +5,10 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::Instant,
 };
 
 use http::{Request, Response};
@@ -20,16 +20,36 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use mcp_proto::text;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Backend, BackendTls, Pool};
+use super::{Backend, BackendTls, Flight};
 use crate::{
+    config::Limits,
     failure::{Cause, Failure},
-    web::{LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW, Upload},
+    web::{LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW, Upload, hop},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     Http1,
     Http2,
+}
+
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Peer {
+    Plain,
+    /// A worker's proxy, which follows its own table with each request.
+    Proxy,
+    /// An application that speaks TLS, perhaps through an `l4` route. That route can't be drained while the
+    /// connection is in use, so it takes requests only for a time.
+    Secure {
+        until: Instant,
+    },
+}
+
+impl Peer {
+    pub fn is_worn(self, now: Instant) -> bool {
+        matches!(self, Self::Secure { until } if now >= until)
+    }
 }
 
 type SendFailure = TrySendError<Request<Upload>>;
@@ -48,37 +68,51 @@ pub(super) struct Multiplexed {
 
 pub struct Link {
     sender: Sender,
-    /// Weak, so that a long stream does not keep a removed backend's idle connections open.
-    pool: Weak<Pool>,
+    peer: Peer,
+    pub is_reused: bool,
+    flight: Flight,
 }
 
 impl Link {
-    pub(super) fn new(sender: Sender, pool: &Arc<Pool>) -> Self {
-        Self { sender, pool: Arc::downgrade(pool) }
+    /// From the pool. `only` is `None` for either protocol.
+    pub fn take(backend: &Arc<Backend>, only: Option<Protocol>) -> Option<Self> {
+        let (sender, peer) = backend.pool.take(only)?;
+        Some(Self { sender, peer, is_reused: true, flight: backend.board().ok()? })
     }
 
     /// `only` is `None` to let a TLS backend choose.
     pub async fn open(
-        backend: &Backend,
+        backend: &Arc<Backend>,
         tls: Option<&BackendTls>,
         only: Option<Protocol>,
-        limit: Duration,
+        limits: &Limits,
     ) -> Result<Self, Failure> {
         let greet = |tcp| async move {
-            let started = match tls {
+            let (started, peer) = match tls {
                 Some(tls) => {
-                    let (stream, protocol) = tls.connect(tcp, only).await?;
-                    start(stream, protocol).await
+                    let stream = tls.connect(tcp, only).await?;
+                    let alpn = stream.get_ref().1.alpn_protocol();
+                    let protocol = if hop::is_http2(alpn) { Protocol::Http2 } else { Protocol::Http1 };
+                    let secure = Peer::Secure { until: Instant::now() + limits.secure_reuse };
+                    let peer = if hop::is_between_proxies(alpn) { Peer::Proxy } else { secure };
+                    (start(stream, protocol).await, peer)
                 }
-                None => start(tcp, only.unwrap_or(Protocol::Http1)).await,
+                None => (start(tcp, only.unwrap_or(Protocol::Http1)).await, Peer::Plain),
             };
-            started.map_err(|error| blame(&error))
+            Ok((started.map_err(|error| blame(&error))?, peer))
         };
-        let sender = backend.dial(limit, greet).await?;
+        // A worker that holds an `l4` route lets the handshake wait.
+        let to_greet = limits.connect_timeout + limits.hold_allowance;
+        let (sender, peer) = backend.dial(limits.connect_timeout, to_greet, greet).await?;
+        let flight = backend.board()?;
         if let Sender::Http2(connection) = &sender {
-            backend.pool.share(connection);
+            backend.pool.share(connection, peer);
         }
-        Ok(Self::new(sender, &backend.pool))
+        Ok(Self { sender, peer, is_reused: false, flight })
+    }
+
+    pub fn leads_to_a_proxy(&self) -> bool {
+        self.peer == Peer::Proxy
     }
 
     pub fn protocol(&self) -> Protocol {
@@ -97,15 +131,15 @@ impl Link {
 
     /// Offers the connection to the next request.
     pub fn release(self) {
-        if let (Sender::Http1(sender), Some(pool)) = (self.sender, self.pool.upgrade()) {
-            pool.put(sender);
+        if let Sender::Http1(sender) = self.sender {
+            self.flight.0.pool.put(sender, self.peer);
         }
     }
 
     /// Gives the connection no more requests. Those already on it go on.
-    pub fn retire(self) {
-        if let (Sender::Http2(connection), Some(pool)) = (self.sender, self.pool.upgrade()) {
-            pool.forget(&connection);
+    pub fn retire(&self) {
+        if let Sender::Http2(connection) = &self.sender {
+            self.flight.0.pool.forget(connection);
         }
     }
 }

@@ -1,21 +1,21 @@
 //! A route's backends: whose turn it is, and reaching one at any of its addresses.
 
+mod flight;
+mod health;
 mod link;
 mod pool;
 mod tls;
+mod turn;
 
 use std::{
     io,
     net::SocketAddr,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::{Duration, Instant},
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
 };
 
+pub use flight::{Flight, Roster};
 pub use link::{Link, Protocol, blame};
-use mcp_chassis::database::lock;
 use mcp_proto::dial::Address;
 pub use pool::Pool;
 pub use tls::BackendTls;
@@ -23,53 +23,32 @@ use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
 };
+pub use turn::Turn;
 
 use crate::{
     connection::tune,
     failure::{Cause, Failure},
 };
 
-/// A backend that timed out loses its turn for this long, since each try costs a client the whole timeout.
-const BENCHED_FOR: Duration = Duration::from_secs(10);
-
 pub struct Backends {
-    all: Vec<Arc<Backend>>,
+    pub all: Vec<Arc<Backend>>,
     turn: AtomicUsize,
 }
 
 impl Backends {
-    /// Those that are also in `previous` keep their connections.
+    /// Those that are also in `previous` keep their connections and their standing.
     pub fn parse(addresses: &[String], previous: Option<&Self>) -> anyhow::Result<Self> {
         let backend = |text: &String| {
             let address: Address = text.parse()?;
             let known = previous.and_then(|previous| previous.all.iter().find(|old| old.address == address));
-            let new = || Arc::new(Backend { address, pool: Arc::default(), timed_out_at: Mutex::default() });
+            let new = || Arc::new(Backend::new(address));
             anyhow::Ok(known.cloned().unwrap_or_else(new))
         };
         Ok(Self { all: addresses.iter().map(backend).collect::<Result<_, _>>()?, turn: AtomicUsize::new(0) })
     }
 
-    pub fn any(&self) -> Result<(), Failure> {
-        if self.all.is_empty() {
-            Err(Cause::NoBackend.because("nothing runs behind the route"))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Every backend once, starting with the one whose turn it is.
-    pub fn in_turn(&self) -> impl Iterator<Item = &Arc<Backend>> {
-        let count = self.all.len();
-        let next_turn = || self.turn.fetch_add(1, Relaxed) % count;
-        let first = match count {
-            0 | 1 => 0,
-            _ => (0..count)
-                .map(|_| next_turn())
-                .find(|turn| !self.all[*turn].is_benched())
-                .unwrap_or_else(next_turn),
-        };
-        let (before, after) = self.all.split_at(first);
-        after.iter().chain(before)
+    pub fn are_several(&self) -> bool {
+        self.all.len() > 1
     }
 
     pub fn close_idle(&self) {
@@ -79,24 +58,40 @@ impl Backends {
 
 pub struct Backend {
     pub address: Address,
-    pub pool: Arc<Pool>,
-    timed_out_at: Mutex<Option<Instant>>,
+    pub pool: Pool,
+    traffic: flight::Traffic,
+    health: health::Health,
 }
 
 impl Backend {
-    fn is_benched(&self) -> bool {
-        lock(&self.timed_out_at).is_some_and(|at| at.elapsed() < BENCHED_FOR)
+    fn new(address: Address) -> Self {
+        Self { address, pool: Pool::default(), traffic: Default::default(), health: Default::default() }
     }
 
-    /// Connects and runs `greet`, at each address until that works. Each has `limit` for both.
-    pub async fn dial<T, F>(&self, limit: Duration, greet: impl Fn(TcpStream) -> F) -> Result<T, Failure>
+    /// Connects within `limit` and runs `greet` within `to_greet`, at each address until that works.
+    pub async fn dial<T, F>(
+        &self,
+        limit: Duration,
+        to_greet: Duration,
+        greet: impl Fn(TcpStream) -> F,
+    ) -> Result<T, Failure>
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let dialled = async { dial_any(self.resolve(limit).await?, limit, greet).await }.await;
-        let timed_out = dialled.as_ref().is_err_and(|failure| failure.cause == Cause::ConnectTimeout);
-        *lock(&self.timed_out_at) = timed_out.then(Instant::now);
-        dialled.map_err(|failure| failure.at(&self.address))
+        self.connect(limit, to_greet, greet).await.map_err(|failure| failure.at(&self.address))
+    }
+
+    /// As [`Self::dial`], but a failure does not name the backend.
+    async fn connect<T, F>(
+        &self,
+        limit: Duration,
+        to_greet: Duration,
+        greet: impl Fn(TcpStream) -> F,
+    ) -> Result<T, Failure>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        dial_any(self.resolve(limit).await?, limit, to_greet, greet).await.inspect(|_| self.heard())
     }
 
     async fn resolve(&self, limit: Duration) -> Result<Vec<SocketAddr>, Failure> {
@@ -111,6 +106,7 @@ impl Backend {
 pub async fn dial_any<T, F>(
     addresses: Vec<SocketAddr>,
     limit: Duration,
+    to_greet: Duration,
     greet: impl Fn(TcpStream) -> F,
 ) -> Result<T, Failure>
 where
@@ -119,19 +115,24 @@ where
     let mut worst: Option<Failure> = None;
     for address in addresses {
         let attempt = async {
-            let tcp = TcpStream::connect(address).await.map_err(unreached)?;
+            let connected =
+                timeout(limit, TcpStream::connect(address)).await.map_err(|_| no_answer(limit))?;
+            let tcp = connected.map_err(unreached)?;
             tune(&tcp);
-            greet(tcp).await
+            timeout(to_greet, greet(tcp)).await.map_err(|_| no_answer(to_greet))?
         };
-        let failure = match timeout(limit, attempt).await {
-            Ok(Ok(greeted)) => return Ok(greeted),
-            Ok(Err(failure)) => failure,
-            Err(_) => Cause::ConnectTimeout.because(format_args!("no answer within {limit:?}")),
+        let failure = match attempt.await {
+            Ok(greeted) => return Ok(greeted),
+            Err(failure) => failure,
         };
         // Causes are ordered by how far the attempt got, and the furthest tells the most.
         worst = worst.filter(|worst| worst.cause >= failure.cause).or(Some(failure));
     }
     Err(worst.unwrap_or_else(|| Cause::Unresolved.because("the name has no address")))
+}
+
+fn no_answer(limit: Duration) -> Failure {
+    Cause::ConnectTimeout.because(format_args!("no answer within {limit:?}"))
 }
 
 fn unreached(error: io::Error) -> Failure {

@@ -9,11 +9,11 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{Protocol, blame};
-use crate::{certificate::Certificate, failure::Failure, trust};
+use crate::{certificate::Certificate, failure::Failure, trust, web::hop};
 
 pub struct BackendTls {
     wire: store::BackendTls,
-    name: ServerName<'static>,
+    pub name: ServerName<'static>,
     pub client_certificate: Option<Arc<Certificate>>,
     any_version: TlsConnector,
     http1_only: TlsConnector,
@@ -41,17 +41,19 @@ impl BackendTls {
         };
         // A resumed session would go on using a client certificate that has been replaced.
         config.resumption = Resumption::disabled();
-        let offering = |protocols: &[&str]| {
+        let offering = |protocols: &[&str], between_proxies: &str| {
             let mut config = config.clone();
             config.alpn_protocols = protocols.iter().copied().map(Vec::from).collect();
+            // Only an edge has a certificate to show.
+            config.alpn_protocols.extend(wire.client_certificate.as_ref().map(|_| between_proxies.into()));
             TlsConnector::from(Arc::new(config))
         };
         Ok(Arc::new(Self {
             wire: wire.clone(),
             name: name.to_string().try_into()?,
             client_certificate,
-            any_version: offering(&["h2", "http/1.1"]),
-            http1_only: offering(&["http/1.1"]),
+            any_version: offering(&["h2", "http/1.1"], hop::HTTP2),
+            http1_only: offering(&["http/1.1"], hop::HTTP1),
         }))
     }
 
@@ -60,10 +62,8 @@ impl BackendTls {
         &self,
         tcp: TcpStream,
         only: Option<Protocol>,
-    ) -> Result<(TlsStream<TcpStream>, Protocol), Failure> {
+    ) -> Result<TlsStream<TcpStream>, Failure> {
         let connector = if only == Some(Protocol::Http1) { &self.http1_only } else { &self.any_version };
-        let tls = connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))?;
-        let chose_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-        Ok((tls, if chose_http2 { Protocol::Http2 } else { Protocol::Http1 }))
+        connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))
     }
 }

@@ -41,6 +41,18 @@ fn absolute(text: &str) -> anyhow::Result<Name> {
     Ok(Name::from_ascii(format!("{}.", text.parse::<Hostname>()?))?)
 }
 
+/// Whether a container may mean a component by it. A refusal sends its resolver on to the engine's server,
+/// where an upstream's "no such name" would end the search.
+fn is_the_engines(name: &Name) -> bool {
+    let mut labels = name.iter().rev();
+    match (labels.next(), labels.next()) {
+        (Some(last), Some(before)) => {
+            last.eq_ignore_ascii_case(b"podman") && before.eq_ignore_ascii_case(b"dns")
+        }
+        (only, _) => only.is_some(),
+    }
+}
+
 impl Zone {
     pub fn parse(wire: store::Zone) -> anyhow::Result<Self> {
         let (address, origin) = (listen_address(&wire.address)?, absolute(&wire.name)?);
@@ -103,6 +115,7 @@ impl Zone {
             _ if request.version() != 0 => ResponseCode::BADVERS,
             [query] if query.query_class != DNSClass::IN || is_transfer(query) => ResponseCode::Refused,
             [query] if self.origin.zone_of(&query.name) => self.look_up(query, &mut reply),
+            [query] if is_the_engines(&query.name) => ResponseCode::Refused,
             [_] if reply.metadata.recursion_available => {
                 reply.metadata.response_code = ResponseCode::ServFail;
                 let question = |failure| Verdict::Forward(self.forwarder.question(bytes, transport, failure));

@@ -27,7 +27,7 @@ async fn dead_backends_are_passed_over_even_with_a_body() {
     for _ in 0..3 {
         assert_eq!(http.post("/", whole("body")).await.saw("received"), ["4"]);
     }
-    assert_eq!(rig.route().await.failures["connection_refused"], 3);
+    assert_eq!(rig.route().await.failures["connection_refused"], 2);
 }
 
 /// No test can count on a name with several addresses, so this starts where the resolver ends.
@@ -35,7 +35,8 @@ async fn dead_backends_are_passed_over_even_with_a_body() {
 async fn every_address_of_a_name_is_tried() {
     let site = Site::plain("a").await;
     let addresses = vec![free_address(), free_address(), site.address];
-    let reached = crate::backend::dial_any(addresses, DEADLINE, async |tcp| Ok(tcp.peer_addr().unwrap()));
+    let reached =
+        crate::backend::dial_any(addresses, DEADLINE, DEADLINE, async |tcp| Ok(tcp.peer_addr().unwrap()));
     assert_eq!(reached.await.unwrap(), site.address);
 }
 
@@ -154,18 +155,12 @@ async fn new_roots_apply_to_pooled_connections_too() {
 }
 
 #[tokio::test]
-async fn a_silent_backend_times_out_and_loses_its_turn() {
-    let rig = Rig::limited(|limits| limits.connect_timeout = Duration::from_millis(200));
+async fn a_silent_backend_times_out() {
+    let rig = Rig::limited(|limits| {
+        (limits.connect_timeout, limits.hold_allowance) = (Duration::from_millis(200), Duration::ZERO)
+    });
     let silent = tcp_backend(|tcp, _| async { drop(read_until_closed(tcp).await) }).await;
-    let mut route = rig.reencrypting(silent, &rig.ca);
-    rig.serve(vec![route.clone()]).await;
+    rig.serve(vec![rig.reencrypting(silent, &rig.ca)]).await;
     let mut http = rig.visitor().http(H1).await;
     assert_eq!(http.get("/").await.error(), (504, "connection_timeout"));
-
-    // The other one refuses, so that the silent one is still tried, but last.
-    route.backends.push(free_address().to_string());
-    rig.serve(vec![route]).await;
-    for _ in 0..2 {
-        assert_eq!(http.get("/").await.error(), (504, "connection_timeout"));
-    }
 }

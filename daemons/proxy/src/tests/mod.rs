@@ -3,6 +3,8 @@
 mod backends;
 mod certificates;
 mod control;
+mod draining;
+mod holding;
 mod hops;
 mod limits;
 mod listeners;

@@ -2,31 +2,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::upgrade::Upgraded;
-use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::timeout,
-};
+use tokio::{io::AsyncWriteExt, time::timeout};
 
 use super::rig::*;
-
-async fn open_socket(visitor: &Visitor) -> TokioIo<Upgraded> {
-    let mut http = visitor.http(H1).await;
-    let request = http.request("GET", "/socket").header("sec-websocket-key", "key");
-    let request = request.header("connection", "keep-alive, Upgrade").header("upgrade", "websocket");
-    let response = http.send(request, whole("")).await;
-    assert_eq!(response.status(), 101);
-    let agreed = ["upgrade", "connection", "sec-websocket-accept"].map(|name| &response.headers()[name]);
-    assert_eq!(agreed, ["websocket", "upgrade", "key"]);
-    TokioIo::new(hyper::upgrade::on(response).await.unwrap())
-}
-
-async fn assert_echoes(socket: &mut TokioIo<Upgraded>) {
-    let message = fastrand::u64(..);
-    socket.write_u64(message).await.unwrap();
-    assert_eq!(soon(socket.read_u64()).await.unwrap(), message);
-}
 
 #[tokio::test]
 async fn a_websocket_and_a_stream_cross_two_hops_and_outlive_every_change() {

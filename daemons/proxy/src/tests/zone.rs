@@ -154,6 +154,23 @@ async fn other_names_are_forwarded_for_listed_clients_alone() {
 }
 
 #[tokio::test]
+async fn names_that_the_engine_may_know_are_refused_so_that_it_is_asked_next() {
+    let rig = Rig::start();
+    let (forward_for, upstreams) = (vec!["127.0.0.0/8".into()], vec![upstream().await.to_string()]);
+    serve(&rig, Zone { forward_for, upstreams, ..zone(&rig) }).await;
+    for (names, code) in [
+        (["db.", "db.dns.podman.", "a.DB.Dns.Podman."], ResponseCode::Refused),
+        (["db.podman.", "dns.podman.test.", "."], ResponseCode::NoError),
+    ] {
+        for name in names {
+            for answer in ask(&rig.visitor(), query(name, RecordType::A)).await {
+                assert_eq!(answer.response_code, code, "{name}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn the_proxy_never_forwards_to_itself() {
     let rig = Rig::start();
     let (forward_for, upstreams) = (vec!["127.0.0.0/8".into()], vec![rig.address.to_string()]);

@@ -1,15 +1,13 @@
-//! Bodies in transit. Each passes frames on as they come, trailers included, and holds none.
+//! A response's body in transit. Frames pass as they come, trailers included, and none is held.
 
 use std::{
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use mcp_chassis::database::lock;
-use tokio::time::Instant;
 
 use super::serve::Busy;
 use crate::{
@@ -18,64 +16,6 @@ use crate::{
 };
 
 type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
-
-/// How far an upload has come.
-#[derive(Clone, Copy)]
-pub struct Progress {
-    pub moved_at: Instant,
-    pub stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    AwaitingBackend,
-    AwaitingClient,
-    /// The client broke it off.
-    Abandoned,
-}
-
-/// A request's body on its way to a backend. The default is none.
-#[derive(Default)]
-pub struct Upload(Option<(Incoming, Arc<Mutex<Progress>>)>);
-
-impl Upload {
-    pub fn new(body: Incoming) -> Self {
-        let progress = || Mutex::new(Progress { moved_at: Instant::now(), stage: Stage::AwaitingBackend });
-        Self((!body.is_end_stream()).then(|| (body, Arc::new(progress()))))
-    }
-
-    /// `None`: there is no body.
-    pub fn progress(&self) -> Option<Arc<Mutex<Progress>>> {
-        self.0.as_ref().map(|(_, progress)| progress.clone())
-    }
-}
-
-impl Body for Upload {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
-        let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
-        let polled = Pin::new(body).poll_frame(context);
-        let mut progress = lock(progress);
-        match &polled {
-            Poll::Pending => progress.stage = Stage::AwaitingClient,
-            Poll::Ready(Some(Err(_))) => progress.stage = Stage::Abandoned,
-            Poll::Ready(_) => {
-                *progress = Progress { moved_at: Instant::now(), stage: Stage::AwaitingBackend }
-            }
-        }
-        polled
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
-    }
-}
 
 /// A response's body on its way to a client.
 pub struct Download {

@@ -1,24 +1,33 @@
-//! Getting a response's head from one of a route's backends. A request is sent a second time only if none
-//! of it left the proxy, or if it is idempotent and has no body.
+//! Getting a response's head from one of a route's backends. A request is sent a second time only if no
+//! application can have seen it, or if it is idempotent and has no body.
 
-use std::{pin::pin, sync::Mutex};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use http::{HeaderValue, Request, Response, StatusCode, uri::Scheme};
 use hyper::body::Incoming;
-use mcp_chassis::database::lock;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{
-    Upload,
-    body::{Progress, Stage},
-    headers,
+    Upload, headers, hop,
+    upload::{Progress, Sending, Stage},
 };
 use crate::{
-    backend::{Link, Protocol, blame},
+    backend::{Backend, Link, Protocol, Turn, blame},
     config::Limits,
     failure::{Cause, Failure},
     route::Termination,
 };
+
+/// Among several backends, a request that can't be repeated goes onto a kept connection only if the machine
+/// was heard this recently. A busy one always was, and a quiet one is asked first.
+const JUST_NOW: Duration = Duration::from_millis(5);
+
+/// Among several backends, a machine that owes an answer and is quiet for this long is asked if it is there.
+const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -34,16 +43,24 @@ pub struct Exchange<'a> {
     pub kind: Kind,
 }
 
-struct Miss {
-    failure: Failure,
+/// Why there is no response.
+pub struct Miss<Why> {
+    pub why: Why,
     /// The request, if it is safe to send again.
-    again: Option<Box<Request<Upload>>>,
+    pub again: Option<Box<Request<Upload>>>,
 }
 
-impl From<Failure> for Miss {
+impl From<Failure> for Miss<Fault> {
     fn from(failure: Failure) -> Self {
-        Self { failure, again: None }
+        Self { why: Fault::Request(failure), again: None }
     }
+}
+
+/// What a failure reflects on.
+enum Fault {
+    Request(Failure),
+    Connection(Failure),
+    Backend(Failure),
 }
 
 impl Exchange<'_> {
@@ -52,104 +69,196 @@ impl Exchange<'_> {
         &self,
         mut request: Request<Upload>,
         record: impl Fn(Failure) -> Cause,
-    ) -> Result<(Response<Incoming>, Link), Cause> {
-        let (backends, tls) = (&self.termination.backends, self.termination.backend_tls.as_deref());
-        backends.any().map_err(&record)?;
-        let only = match (self.kind, tls) {
-            (Kind::Upgrade, _) | (Kind::Ordinary, None) => Some(Protocol::Http1),
-            (Kind::Grpc, None) => Some(Protocol::Http2),
-            (Kind::Ordinary | Kind::Grpc, Some(_)) => None,
-        };
-        let mut last = Cause::NoBackend;
-        for backend in backends.in_turn() {
-            let mut pooled = backend.pool.take(only);
-            loop {
-                let is_fresh = pooled.is_none();
-                let link = match pooled.take() {
-                    Some(link) => Ok(link),
-                    // Boxed, so that requests that find a connection don't carry a handshake's memory.
-                    None => Box::pin(Link::open(backend, tls, only, self.limits.connect_timeout)).await,
-                };
-                let Ok(mut link) = link.map_err(|failure| last = record(failure)) else { break };
-                let Miss { failure, again } = match self.attempt(&mut link, request, is_fresh).await {
-                    Ok(response) => return Ok((response, link)),
-                    Err(miss) => miss,
-                };
-                if failure.cause != Cause::BadRequest {
-                    link.retire();
+    ) -> Result<(Response<Incoming>, Link), Miss<Cause>> {
+        let backends = &self.termination.backends;
+        let is_wary = backends.are_several() && !is_repeatable(&request);
+        let mut turn = backends.turn(&record);
+        let mut may_reuse = true;
+        loop {
+            let is_at_hand =
+                |best: &&Arc<Backend>| may_reuse && (!is_wary || best.was_heard(JUST_NOW, Instant::now()));
+            let at_hand = turn.best().filter(is_at_hand);
+            let reached = match at_hand.and_then(|best| Some((best, Link::take(best, self.only())?))) {
+                Some(reached) => Some(reached),
+                // Boxed, so that requests that find a connection don't carry a handshake's memory.
+                None => Box::pin(turn.race(|backend| self.reach(backend, may_reuse, is_wary))).await,
+            };
+            let Some((backend, mut link)) = reached else {
+                return Err(Miss { why: turn.cause, again: Some(Box::new(request)) });
+            };
+            let Miss { why, again } = match self.attempt(backend, &mut link, request, &turn).await {
+                Ok(response) => {
+                    if backends.are_several() {
+                        backend.worked();
+                    }
+                    return Ok((response, link));
                 }
-                let failure = failure.at(&backend.address);
-                let Some(again) = again else { return Err(record(failure)) };
-                request = *again;
+                Err(miss) => miss,
+            };
+            if matches!(why, Fault::Connection(_)) {
+                link.retire();
+            }
+            match (why, again) {
                 // A pooled connection that had gone stale says nothing about the backend.
-                if is_fresh {
-                    last = record(failure);
-                    break;
+                (Fault::Connection(_), Some(again)) if link.is_reused => {
+                    (request, may_reuse) = (*again, false)
+                }
+                (Fault::Connection(failure) | Fault::Backend(failure), Some(again)) => {
+                    turn.pass_over(backend, failure.at(&backend.address));
+                    request = *again;
+                }
+                (Fault::Backend(failure), None) => {
+                    backend.bench(failure.cause);
+                    return Err(Miss { why: record(failure.at(&backend.address)), again: None });
+                }
+                (Fault::Connection(failure), None) | (Fault::Request(failure), _) => {
+                    return Err(Miss { why: record(failure.at(&backend.address)), again: None });
                 }
             }
         }
-        Err(last)
+    }
+
+    /// `None` lets the backend choose.
+    fn only(&self) -> Option<Protocol> {
+        match (self.kind, &self.termination.backend_tls) {
+            (Kind::Upgrade, _) | (Kind::Ordinary, None) => Some(Protocol::Http1),
+            (Kind::Grpc, None) => Some(Protocol::Http2),
+            (Kind::Ordinary | Kind::Grpc, Some(_)) => None,
+        }
+    }
+
+    async fn reach(&self, backend: &Arc<Backend>, may_reuse: bool, is_wary: bool) -> Result<Link, Failure> {
+        if may_reuse && !backend.pool.is_empty() {
+            if is_wary {
+                let confirmed = backend.confirm(JUST_NOW, self.limits.connect_timeout).await;
+                confirmed.map_err(|failure| failure.at(&backend.address))?;
+            }
+            if let Some(link) = Link::take(backend, self.only()) {
+                return Ok(link);
+            }
+        }
+        Link::open(backend, self.termination.backend_tls.as_deref(), self.only(), self.limits).await
     }
 
     async fn attempt(
         &self,
+        backend: &Arc<Backend>,
         link: &mut Link,
         mut request: Request<Upload>,
-        is_fresh: bool,
-    ) -> Result<Response<Incoming>, Miss> {
+        turn: &Turn<'_, impl Fn(Failure) -> Cause>,
+    ) -> Result<Response<Incoming>, Miss<Fault>> {
         let scheme = if self.termination.backend_tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         headers::translate(&mut request, link.protocol(), self.authority, scheme)
             .map_err(|error| Cause::BadRequest.because(error))?;
-        let progress = request.body().progress();
-        let spare = (progress.is_none() && request.method().is_idempotent()).then(|| copy_head(&request));
-
-        let mut failed = match self.patiently(link.send(request), progress.as_deref()).await? {
-            // The connection leads to a route that has changed since it was opened.
-            Ok(response) if response.status() == StatusCode::MISDIRECTED_REQUEST && !is_fresh => {
-                let failure = Cause::Terminated.because("it no longer serves the name on a kept connection");
-                return Err(Miss { again: spare.map(Box::new), failure });
-            }
-            Ok(response) => return Ok(response),
-            Err(failed) => failed,
+        let are_several = self.termination.backends.are_several();
+        let (is_repeatable, may_come_back) =
+            (is_repeatable(&request), are_several && link.leads_to_a_proxy());
+        let sending = request.body().follow(may_come_back);
+        let head = (is_repeatable || may_come_back).then(|| copy_head(&request));
+        let again = |is_safe: bool| {
+            let head = head.filter(|_| is_safe)?;
+            sending.rewind().map(|body| Box::new(head.map(|()| body)))
         };
-        if progress.is_some_and(|progress| lock(&progress).stage == Stage::Abandoned) {
+
+        let allowance = if link.leads_to_a_proxy() { self.limits.hold_allowance } else { Duration::ZERO };
+        let answer = {
+            let mut answer = pin!(link.send(request));
+            // One timer serves a prompt answer.
+            let prompt = if are_several { QUIET } else { Duration::MAX };
+            let prompt = prompt.min(self.limits.response_timeout.0);
+            match timeout(prompt, &mut answer).await {
+                Ok(answer) => Ok(answer),
+                Err(_) => {
+                    let other = turn.best_but(|other| Arc::ptr_eq(other, backend));
+                    let can_move = is_repeatable && other.is_some_and(|other| !other.is_benched());
+                    let stalled = self.until_stalled(&sending, prompt, allowance);
+                    Box::pin(unless(answer, stalled, self.until_silent(backend, can_move))).await
+                }
+            }
+        };
+        let mut failed = match answer {
+            Ok(Ok(response)) => {
+                let undelivered = hop::undelivered(&response, link);
+                let is_misdirected = response.status() == StatusCode::MISDIRECTED_REQUEST;
+                let why = match undelivered.filter(|_| are_several) {
+                    // The connection leads to a route that has changed since it was opened.
+                    verdict if is_misdirected && (link.is_reused || verdict.is_some()) => {
+                        Fault::Connection(Cause::Terminated.because("it no longer serves the name"))
+                    }
+                    Some(cause) => Fault::Backend(cause.because("its proxy could not deliver the request")),
+                    None => return Ok(response),
+                };
+                return Err(Miss { why, again: again(is_repeatable || undelivered.is_some()) });
+            }
+            Ok(Err(failed)) => failed,
+            Err(why @ Fault::Backend(_)) => return Err(Miss { why, again: again(is_repeatable) }),
+            Err(why) => return Err(Miss { why, again: None }),
+        };
+        if sending.progress().is_some_and(|progress| progress.stage == Stage::Abandoned) {
             return Err(Cause::BadRequest.because("the client broke off its upload").into());
         }
-        Err(Miss { again: failed.take_message().or(spare).map(Box::new), failure: blame(failed.error()) })
+        let again = failed.take_message().map(Box::new).or_else(|| again(is_repeatable));
+        Err(Miss { why: Fault::Connection(blame(failed.error())), again })
     }
 
-    /// Waits until nothing has moved for the response timeout.
-    async fn patiently<T>(
-        &self,
-        answer: impl Future<Output = T>,
-        progress: Option<&Mutex<Progress>>,
-    ) -> Result<T, Failure> {
-        let mut answer = pin!(answer);
+    /// Until nothing has moved for the response timeout, of which `waited` has passed.
+    async fn until_stalled(&self, sending: &Sending, waited: Duration, allowance: Duration) -> Fault {
         // A gRPC stream may send no head until its first message, and has deadlines of its own.
         if self.kind == Kind::Grpc {
-            return Ok(answer.await);
+            return std::future::pending().await;
         }
         let limit = self.limits.response_timeout;
-        let mut since = Instant::now();
+        let mut since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
         loop {
-            if let Ok(answer) = timeout_at(since + limit.0, &mut answer).await {
-                return Ok(answer);
-            }
-            match progress.map(|progress| *lock(progress)) {
+            sleep_until(since + limit.0 + allowance).await;
+            match sending.progress() {
                 Some(Progress { moved_at, .. }) if moved_at > since => since = moved_at,
                 Some(Progress { stage: Stage::AwaitingClient | Stage::Abandoned, .. }) => {
-                    return Err(Cause::BadRequest.because(format_args!("the upload stalled for {limit}")));
+                    let detail = format!("the upload stalled for {limit}");
+                    return Fault::Request(Cause::BadRequest.because(detail));
                 }
                 Some(Progress { stage: Stage::AwaitingBackend, .. }) | None => {
-                    return Err(Cause::ResponseTimeout.because(format_args!("no answer within {limit}")));
+                    let detail = format!("no answer within {limit}");
+                    return Fault::Connection(Cause::ResponseTimeout.because(detail));
                 }
             }
+        }
+    }
+
+    /// Until the backend's machine is found to be cut off. A request that would then fail waits longer to be sure.
+    async fn until_silent(&self, backend: &Backend, can_move: bool) -> Fault {
+        if !self.termination.backends.are_several() {
+            return std::future::pending().await;
+        }
+        let limit = if can_move { QUIET } else { self.limits.connect_timeout };
+        loop {
+            if let Err(failure) = backend.confirm(QUIET, limit).await {
+                return Fault::Backend(failure);
+            }
+            sleep(QUIET).await;
         }
     }
 }
 
-fn copy_head(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::default());
+async fn unless<T>(
+    answer: Pin<&mut impl Future<Output = T>>,
+    stalled: impl Future<Output = Fault>,
+    silent: impl Future<Output = Fault>,
+) -> Result<T, Fault> {
+    tokio::select! {
+        biased;
+        answer = answer => Ok(answer),
+        fault = stalled => Err(fault),
+        fault = silent => Err(fault),
+    }
+}
+
+fn is_repeatable(request: &Request<Upload>) -> bool {
+    request.body().is_absent() && request.method().is_idempotent()
+}
+
+fn copy_head(request: &Request<Upload>) -> Request<()> {
+    let mut copy = Request::new(());
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.version_mut() = request.version();

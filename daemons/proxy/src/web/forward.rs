@@ -9,13 +9,15 @@ use hyper_util::rt::TokioIo;
 use super::{
     Upload, authority,
     body::Download,
-    exchange::{Exchange, Kind},
+    exchange::{Exchange, Kind, Miss},
     headers::{self, Origin},
-    reply,
+    hop, reply,
 };
 use crate::{
+    backend::Link,
     connection::{Client, tunnel},
     failure::{Cause, Failure},
+    hold::Hold,
     route::Route,
     trust::EdgeProof,
 };
@@ -27,11 +29,17 @@ pub struct Session {
     /// From the handshake: the only host that this connection serves.
     name: String,
     proof: Option<EdgeProof>,
+    is_between_proxies: bool,
 }
 
 impl Session {
-    pub fn new(client: Client, name: String, proof: Option<EdgeProof>) -> Option<Self> {
-        Some(Self { ip: client.ip.to_string().try_into().ok()?, client, name, proof })
+    pub fn new(
+        client: Client,
+        name: String,
+        proof: Option<EdgeProof>,
+        is_between_proxies: bool,
+    ) -> Option<Self> {
+        Some(Self { ip: client.ip.to_string().try_into().ok()?, client, name, proof, is_between_proxies })
     }
 
     pub fn is_from_edge(&self) -> bool {
@@ -44,6 +52,13 @@ impl Session {
         let listener = table.listener_at(self.client.local)?;
         let is_edge = self.proof.as_ref().is_some_and(|proof| proof.satisfies(&listener.trust));
         Some((listener.route(&self.name)?.clone(), is_edge))
+    }
+
+    fn misdirected(&self) -> Refusal {
+        // 421 tells the client to connect again, and so to find whatever serves the name now.
+        let failure = Cause::Misdirected.because(format_args!("{} is no longer an l7 route", self.name));
+        self.client.tally.record(&failure, Some(self.client.ip));
+        Refusal::Undelivered(failure.cause)
     }
 
     fn authority(&self, request: &Request<Incoming>) -> Result<HeaderValue, Failure> {
@@ -63,29 +78,40 @@ impl Session {
     }
 }
 
-pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
-    let method = request.method().clone();
-    relay(session, request).await.unwrap_or_else(|cause| reply::failed(cause, &method))
+/// Why the proxy answers a request itself. It has been recorded.
+enum Refusal {
+    /// The request is safe to send elsewhere.
+    Undelivered(Cause),
+    Failed(Cause),
 }
 
-/// A failure has been recorded by the time it is returned.
-async fn relay(session: &Arc<Session>, mut request: Request<Incoming>) -> Result<Response<Download>, Cause> {
+pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
+    let method = request.method().clone();
+    match relay(session, request).await {
+        Ok(response) => response,
+        Err(Refusal::Undelivered(cause)) if session.is_between_proxies => {
+            let mut response = reply::failed(cause, &method);
+            hop::mark_undelivered(&mut response, cause);
+            response
+        }
+        Err(Refusal::Undelivered(cause) | Refusal::Failed(cause)) => reply::failed(cause, &method),
+    }
+}
+
+async fn relay(
+    session: &Arc<Session>,
+    mut request: Request<Incoming>,
+) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
-    let found = session.route();
-    let Some((route, termination, is_edge)) =
-        found.as_ref().and_then(|(route, is_edge)| Some((route, route.termination()?, *is_edge)))
-    else {
-        // 421 tells the client to connect again, and so to find whatever serves the name now.
-        let failure = Cause::Misdirected.because(format_args!("{} is no longer an l7 route", session.name));
-        client.tally.record(&failure, Some(client.ip));
-        return Err(failure.cause);
-    };
-    let record = |failure: Failure| {
-        route.tally.record(&failure, Some(client.ip));
-        failure.cause
-    };
+    let (mut route, is_edge) = session.route().ok_or_else(|| session.misdirected())?;
+    let termination = route.termination().ok_or_else(|| session.misdirected())?;
+    if session.is_between_proxies && request.headers().contains_key(hop::PROBE) {
+        let answer = Box::pin(hop::answer_probe(&termination.backends, &client.shared.limits));
+        return answer.await.map_err(Refusal::Undelivered);
+    }
     route.tally.served.fetch_add(1, Relaxed);
-    let authority = session.authority(&request).map_err(record)?;
+    let authority =
+        session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client)))?;
 
     let upgrade =
         headers::wanted_upgrade(&request).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
@@ -101,24 +127,64 @@ async fn relay(session: &Arc<Session>, mut request: Request<Incoming>) -> Result
         None if headers::is_grpc(request.headers()) => Kind::Grpc,
         None => Kind::Ordinary,
     };
-    let exchange = Exchange { termination, limits: &client.shared.limits, authority: &authority, kind };
-    let (mut response, link) = exchange.run(request.map(Upload::new), record).await?;
+    let (mut response, link) =
+        deliver(session, &mut route, request.map(Upload::new), &authority, kind).await?;
+    let speaks_for_a_worker = |name: &str| name == hop::UNDELIVERED;
 
     // An HTTP/1.0 backend must not cost the client its keep-alive.
     *response.version_mut() = Version::HTTP_11;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        headers::strip(response.headers_mut(), |_| false);
+        headers::strip(response.headers_mut(), speaks_for_a_worker);
         return Ok(response.map(|body| Download::relayed(body, link, route.tally.clone())));
     }
     link.retire();
     let Some((asked, near)) = upgrade else {
-        return Err(record(Cause::BackendHttp.because("the backend switched protocols unasked")));
+        let failure = Cause::BackendHttp.because("the backend switched protocols unasked");
+        return Err(Refusal::Failed(route.record(failure, client)));
     };
     let agreed = response.headers().get(UPGRADE).cloned().unwrap_or(asked);
-    headers::strip(response.headers_mut(), |_| false);
+    headers::strip(response.headers_mut(), speaks_for_a_worker);
     headers::set_upgrade(response.headers_mut(), agreed);
     tokio::spawn(join(near, hyper::upgrade::on(&mut response), session.clone()));
     Ok(response.map(|_| Download::own("")))
+}
+
+/// Follows the table for as long as the request has gone nowhere, and leaves `route` at the one that took it.
+async fn deliver(
+    session: &Session,
+    route: &mut Arc<Route>,
+    mut request: Request<Upload>,
+    authority: &HeaderValue,
+    kind: Kind,
+) -> Result<(Response<Incoming>, Link), Refusal> {
+    let (client, mut hold) = (&session.client, Hold::default());
+    loop {
+        let termination = route.termination().ok_or_else(|| session.misdirected())?;
+        let record = |failure| route.record(failure, client);
+        if termination.backends.all.is_empty() {
+            tokio::select! {
+                biased;
+                waited = Box::pin(hold.wait(client, &session.name, route)) => {
+                    waited.map_err(|failure| Refusal::Undelivered(record(failure)))?;
+                }
+                () = request.body().until_abandoned() => {
+                    let failure = Cause::BadRequest.because("the client broke off its upload");
+                    return Err(Refusal::Failed(record(failure)));
+                }
+            }
+        } else {
+            let exchange = Exchange { termination, limits: &client.shared.limits, authority, kind };
+            request = match exchange.run(request, record).await {
+                Ok(answered) => return Ok(answered),
+                Err(Miss { why, again: None }) => return Err(Refusal::Failed(why)),
+                Err(Miss { why, .. }) if client.is_routed_by(&session.name, route) => {
+                    return Err(Refusal::Undelivered(why));
+                }
+                Err(Miss { again: Some(again), .. }) => *again,
+            };
+        }
+        *route = client.route(&session.name).ok_or_else(|| session.misdirected())?;
+    }
 }
 
 /// Holds the session so that the tunnel still counts as a connection.

@@ -7,7 +7,7 @@ use http::{
 };
 use hyper::body::Body;
 
-use super::{Upload, authority};
+use super::{Upload, authority, hop};
 use crate::backend::Protocol;
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -101,7 +101,9 @@ pub struct Origin<'a> {
 pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin) {
     let takes_trailers = lists(headers, TE, "trailers");
     // The proxy answers `Expect` itself, when the backend's connection first wants the body.
-    strip(headers, |name| name == "expect" || !origin.is_edge && speaks_for_a_proxy(name));
+    strip(headers, |name| {
+        name == "expect" || name == hop::PROBE || !origin.is_edge && speaks_for_a_proxy(name)
+    });
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }

@@ -5,13 +5,15 @@ mod body;
 mod exchange;
 mod forward;
 mod headers;
+pub mod hop;
 mod plain;
 mod reply;
 mod serve;
+mod upload;
 
-pub use body::Upload;
 pub use plain::{Plain, serve_plain};
 pub use serve::serve_tls;
+pub use upload::Upload;
 
 /// For the head of a request or a response.
 pub const LARGEST_HEAD: u32 = 64 * 1024;

@@ -20,6 +20,7 @@ use tokio_rustls::server::TlsStream;
 use super::{
     LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW,
     forward::{Session, forward},
+    hop,
 };
 use crate::{connection::Client, failure::Cause, trust::EdgeProof};
 
@@ -36,8 +37,11 @@ pub async fn serve_tls(
     proof: Option<EdgeProof>,
 ) {
     let largest_head = LARGEST_HEAD + if proof.is_some() { EDGE_HEADERS } else { 0 };
-    let Some(session) = Session::new(client, name, proof).map(Arc::new) else { return };
-    if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
+    let alpn = tls.get_ref().1.alpn_protocol();
+    let Some(session) = Session::new(client, name, proof, hop::is_between_proxies(alpn)).map(Arc::new) else {
+        return;
+    };
+    if hop::is_http2(alpn) {
         return Box::pin(serve_http2(tls, session, largest_head)).await;
     }
     let service = service_fn(|request| {

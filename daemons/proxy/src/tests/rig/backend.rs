@@ -8,6 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
 use http::{HeaderMap, Request, Response};
@@ -24,6 +25,7 @@ use rustls::ServerConfig;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
+    task::{JoinHandle, JoinSet},
 };
 use tokio_rustls::TlsAcceptor;
 
@@ -34,16 +36,28 @@ pub async fn tcp_backend<F>(talk: impl Fn(TcpStream, usize) -> F + Send + 'stati
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    let socket = TcpListener::bind((own_ip(), 0)).await.unwrap();
+    listen((own_ip(), 0).into(), talk).await.0
+}
+
+/// Aborting the task closes the port and every connection.
+async fn listen<F>(
+    address: SocketAddr,
+    talk: impl Fn(TcpStream, usize) -> F + Send + 'static,
+) -> (SocketAddr, JoinHandle<()>)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let socket = TcpListener::bind(address).await.unwrap();
     let address = socket.local_addr().unwrap();
-    tokio::spawn(async move {
+    let task = tokio::spawn(async move {
+        let mut talks = JoinSet::new();
         for number in 0.. {
             let (tcp, _) = socket.accept().await.unwrap();
             tcp.set_nodelay(true).unwrap();
-            tokio::spawn(talk(tcp, number));
+            talks.spawn(talk(tcp, number));
         }
     });
-    address
+    (address, task)
 }
 
 pub async fn read_head(stream: &mut (impl AsyncRead + Unpin)) -> String {
@@ -69,10 +83,14 @@ pub async fn canned_backend(response: &'static str) -> SocketAddr {
 /// - `/echo` sends each piece of the request's body back as it comes, and then a trailer.
 /// - `/socket` upgrades, and echoes.
 /// - `/never` never answers.
+/// - `/slow` reports after a while.
+/// - `/forge` claims to be a worker that could not deliver the request.
 /// - Anything else reports what was received, a `name: value` a line.
 pub struct Site {
     pub address: SocketAddr,
     open: Arc<AtomicUsize>,
+    requests: Arc<AtomicUsize>,
+    task: JoinHandle<()>,
 }
 
 impl Site {
@@ -81,20 +99,24 @@ impl Site {
     }
 
     pub async fn start(label: &'static str, tls: Option<Arc<ServerConfig>>) -> Self {
-        let open = Arc::new(AtomicUsize::new(0));
-        let counter = open.clone();
-        let address = tcp_backend(move |tcp, number| {
-            let (tls, open) = (tls.clone(), counter.clone());
+        Self::at((own_ip(), 0).into(), label, tls).await
+    }
+
+    pub async fn at(address: SocketAddr, label: &'static str, tls: Option<Arc<ServerConfig>>) -> Self {
+        let (open, requests) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+        let counters = (open.clone(), requests.clone());
+        let (address, task) = listen(address, move |tcp, number| {
+            let (tls, (open, requests)) = (tls.clone(), counters.clone());
             async move {
                 open.fetch_add(1, SeqCst);
                 let mut about = format!("site: {label}\nlink: {number}\n");
                 match tls {
-                    None => serve(tcp, about).await,
+                    None => serve(tcp, about, requests).await,
                     Some(tls) => match TlsAcceptor::from(tls).accept(tcp).into_fallible().await {
                         Ok(tls) => {
                             let shown = tls.get_ref().1.peer_certificates().map(|chain| serial_of(&chain[0]));
                             writeln!(about, "client-serial: {}", shown.unwrap_or_default()).unwrap();
-                            serve(tls, about).await;
+                            serve(tls, about, requests).await;
                         }
                         // Closing with bytes unread would reset the connection, and could lose the alert.
                         Err((_, tcp)) => drop(super::read_until_closed(tcp).await),
@@ -104,7 +126,19 @@ impl Site {
             }
         })
         .await;
-        Self { address, open }
+        Self { address, open, requests, task }
+    }
+
+    /// As a process is killed.
+    pub async fn kill(self) {
+        self.task.abort();
+        let _ = self.task.await;
+        // Each connection has a copy.
+        super::until(async || Arc::strong_count(&self.open) == 1).await;
+    }
+
+    pub fn requests(&self) -> usize {
+        self.requests.load(SeqCst)
     }
 
     pub fn open_connections(&self) -> usize {
@@ -112,8 +146,15 @@ impl Site {
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, about: String) {
-    let service = service_fn(|request| answer(request, about.clone()));
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    about: String,
+    requests: Arc<AtomicUsize>,
+) {
+    let service = service_fn(|request| {
+        requests.fetch_add(1, SeqCst);
+        answer(request, about.clone())
+    });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http2().max_header_list_size(1 << 20);
     let _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await;
@@ -123,6 +164,7 @@ async fn answer(mut request: Request<Incoming>, mut report: String) -> Result<Re
     let response = Response::builder().header("version", format!("{:?}", request.version()));
     let response = match request.uri().path() {
         "/never" => std::future::pending().await,
+        "/forge" => response.status(502).header("mcp-undelivered", "connection_refused").body(whole("")),
         "/echo" => {
             let (pieces, body) = piecemeal();
             tokio::spawn(async move {
@@ -146,7 +188,10 @@ async fn answer(mut request: Request<Incoming>, mut report: String) -> Result<Re
                 response.status(101).header("connection", "upgrade").header("upgrade", "websocket");
             response.header("sec-websocket-accept", key).body(whole(""))
         }
-        _ => {
+        path => {
+            if path == "/slow" {
+                tokio::time::sleep(Duration::from_millis(60)).await;
+            }
             writeln!(report, "target: {}\nversion: {:?}", request.uri(), request.version()).unwrap();
             for (name, value) in request.headers() {
                 writeln!(report, "{name}: {}", value.to_str().unwrap()).unwrap();

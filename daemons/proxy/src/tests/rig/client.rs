@@ -13,6 +13,7 @@ use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::{
     body::{Frame, Incoming},
     client::conn::{http1, http2},
+    upgrade::Upgraded,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::{ClientConfig, SupportedProtocolVersion};
@@ -136,6 +137,23 @@ pub async fn read_until_closed(mut stream: impl AsyncRead + Unpin) -> String {
     let mut bytes = Vec::new();
     let _ = soon(stream.read_to_end(&mut bytes)).await;
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub async fn open_socket(visitor: &Visitor) -> TokioIo<Upgraded> {
+    let mut http = visitor.http(H1).await;
+    let request = http.request("GET", "/socket").header("sec-websocket-key", "key");
+    let request = request.header("connection", "keep-alive, Upgrade").header("upgrade", "websocket");
+    let response = http.send(request, whole("")).await;
+    assert_eq!(response.status(), 101);
+    let agreed = ["upgrade", "connection", "sec-websocket-accept"].map(|name| &response.headers()[name]);
+    assert_eq!(agreed, ["websocket", "upgrade", "key"]);
+    TokioIo::new(hyper::upgrade::on(response).await.unwrap())
+}
+
+pub async fn assert_echoes(socket: &mut TokioIo<Upgraded>) {
+    let message = fastrand::u64(..);
+    socket.write_u64(message).await.unwrap();
+    assert_eq!(soon(socket.read_u64()).await.unwrap(), message);
 }
 
 /// One connection.

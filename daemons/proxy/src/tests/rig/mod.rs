@@ -2,6 +2,7 @@
 
 mod backend;
 mod client;
+mod load;
 mod pki;
 
 use std::{
@@ -16,9 +17,10 @@ use std::{
 pub use backend::*;
 pub use client::*;
 use hyper_util::rt::TokioIo;
+pub use load::*;
 use mcp_chassis::sockets::connect_unix;
 use mcp_proto::{
-    internal::{GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
+    internal::{DrainRequest, GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
     store::{BackendTls, Listener, ProxyRoute, ProxyTable},
     v1::ProxyRouteInfo,
 };
@@ -68,6 +70,15 @@ pub fn table(listeners: Vec<Listener>) -> ProxyTable {
 pub fn l4(name: &str, backends: &[SocketAddr]) -> ProxyRoute {
     let backends = backends.iter().map(ToString::to_string).collect();
     ProxyRoute { hostname: name.into(), mode: "l4".into(), backends, ..Default::default() }
+}
+
+/// `route` while its backend is being replaced.
+pub fn held(route: &ProxyRoute, hold_seconds: u32) -> ProxyRoute {
+    ProxyRoute { backends: vec![], hold_seconds, ..route.clone() }
+}
+
+pub fn leading_to(route: &ProxyRoute, backend: SocketAddr) -> ProxyRoute {
+    ProxyRoute { backends: vec![backend.to_string()], ..route.clone() }
 }
 
 #[derive(Clone, Default)]
@@ -179,6 +190,33 @@ impl Rig {
         self.set(table(vec![listener(self.address, routes)])).await.listeners.remove(0).routes.remove(0)
     }
 
+    /// Gives the number unfinished.
+    pub async fn drain(&self, backend: SocketAddr, patience: Duration) -> u32 {
+        let patience_millis = patience.as_millis().try_into().unwrap();
+        let request = DrainRequest { backends: vec![backend.to_string()], patience_millis };
+        self.control().await.drain(request).await.unwrap().into_inner().unfinished
+    }
+
+    /// Serves `route` to edges with a certificate from `edges`.
+    pub async fn work(&self, edges: &Authority, route: ProxyRoute) {
+        let listener = listener(self.address, vec![route]);
+        self.set(table(vec![Listener { edge_ca_pem: edges.root_pem.clone(), ..listener }])).await;
+    }
+
+    /// Serves [`NAME`] as an edge with a certificate from `edges`.
+    pub async fn front(&self, edges: &Authority, workers: &[&Rig]) {
+        let roots_pem = workers.iter().map(|worker| worker.ca.root_pem.as_str()).collect();
+        let client_certificate = Some(edges.issue("edge").write(&self.path("edge")));
+        let addresses: Vec<_> = workers.iter().map(|worker| worker.address).collect();
+        let backend_tls = Some(BackendTls { roots_pem, client_certificate });
+        assert_eq!(self.serve(vec![ProxyRoute { backend_tls, ..self.l7(NAME, &addresses) }]).await.error, "");
+    }
+
+    /// Waits until the first route has been asked that often.
+    pub async fn has_served(&self, count: u64) {
+        until(async || self.route().await.served >= count).await;
+    }
+
     pub async fn status(&self) -> ProxyStatus {
         soon(self.control().await.get_status(GetStatusRequest {})).await.unwrap().into_inner()
     }
@@ -221,11 +259,7 @@ impl Rig {
 /// An edge in front of a worker, which serves [`NAME`] from `backend`.
 pub async fn two_hops(backend: SocketAddr) -> (Rig, Rig) {
     let (edge, worker, edges) = (Rig::start(), Rig::start(), Authority::root("Edges"));
-    let inner = listener(worker.address, vec![worker.l7(NAME, &[backend])]);
-    worker.set(table(vec![Listener { edge_ca_pem: edges.root_pem.clone(), ..inner }])).await;
-    let mut outer = edge.reencrypting(worker.address, &worker.ca);
-    outer.backend_tls.as_mut().unwrap().client_certificate =
-        Some(edges.issue("edge").write(&edge.path("edge")));
-    assert_eq!(edge.serve(vec![outer]).await.error, "");
+    worker.work(&edges, worker.l7(NAME, &[backend])).await;
+    edge.front(&edges, &[&worker]).await;
     (edge, worker)
 }

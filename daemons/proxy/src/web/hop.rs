@@ -1,0 +1,72 @@
+//! What an edge and a worker's proxy say to each other beside the requests.
+//!
+//! They know each other by ALPN names of their own. The headers here count only on such a connection and
+//! are removed from whatever is relayed, so neither a client nor an application can speak for a proxy.
+
+use std::sync::Arc;
+
+use http::{HeaderName, HeaderValue, Method, Request, Response, uri::Scheme};
+use hyper::body::Incoming;
+
+use super::{Upload, body::Download, headers};
+use crate::{
+    backend::{Backend, BackendTls, Backends, Link},
+    config::Limits,
+    failure::Cause,
+};
+
+pub const HTTP2: &str = "mcp-h2";
+pub const HTTP1: &str = "mcp-http/1.1";
+
+/// On a worker's own response: the request may go to another backend. The value is the cause.
+pub const UNDELIVERED: HeaderName = HeaderName::from_static("mcp-undelivered");
+
+/// On an edge's own request: the worker only says whether it could have delivered it.
+pub const PROBE: HeaderName = HeaderName::from_static("mcp-probe");
+
+pub fn is_between_proxies(alpn: Option<&[u8]>) -> bool {
+    alpn == Some(HTTP2.as_bytes()) || alpn == Some(HTTP1.as_bytes())
+}
+
+pub fn is_http2(alpn: Option<&[u8]>) -> bool {
+    alpn == Some(HTTP2.as_bytes()) || alpn == Some(b"h2")
+}
+
+pub fn mark_undelivered(response: &mut Response<Download>, cause: Cause) {
+    response.headers_mut().insert(UNDELIVERED, HeaderValue::from_static(cause.as_str()));
+}
+
+pub fn undelivered(response: &Response<Incoming>, link: &Link) -> Option<Cause> {
+    let cause = link.leads_to_a_proxy().then(|| response.headers().get(UNDELIVERED))??;
+    // A newer worker may know more causes.
+    Some(cause.to_str().ok().and_then(|cause| cause.parse().ok()).unwrap_or(Cause::NoBackend))
+}
+
+/// Whether a request would be delivered. No application gets one.
+pub async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limits) -> bool {
+    let Some(tls) = tls else { return backend.knock(limits.connect_timeout).await.is_ok() };
+    let link = match Link::take(&backend, None).filter(Link::leads_to_a_proxy) {
+        Some(link) => Ok(link),
+        None => Link::open(&backend, Some(&tls), None, &limits).await,
+    };
+    let Ok(mut link) = link else { return false };
+    if !link.leads_to_a_proxy() {
+        return true;
+    }
+    let answer = async {
+        let request = Request::builder().method(Method::OPTIONS).header(PROBE, "1");
+        let mut request = request.body(Upload::default()).ok()?;
+        let authority = HeaderValue::from_str(&tls.name.to_str()).ok()?;
+        headers::translate(&mut request, link.protocol(), &authority, Scheme::HTTPS).ok()?;
+        // Out of the pool meanwhile, so that a connection that has gone silent is not asked twice.
+        link.retire();
+        link.send(request).await.ok()
+    };
+    answer.await.is_some_and(|answer| answer.status().is_success())
+}
+
+pub async fn answer_probe(backends: &Backends, limits: &Limits) -> Result<Response<Download>, Cause> {
+    let mut turn = backends.turn(|failure| failure.cause);
+    let reached = turn.race(|backend| backend.knock(limits.connect_timeout)).await;
+    reached.map(|_| Response::new(Download::own(""))).ok_or(turn.cause)
+}
