@@ -1,21 +1,288 @@
-//! Data.
+//! A service's data folder as a whole: measuring, archiving, replacing and removing it.
+//!
+//! The agent decides, and stops and starts the service. The files are touched only by a chore, which is
+//! another process, since under a rootless engine it has to be in the engine's user namespace.
 
-use std::sync::Arc;
+mod chore;
+mod databases;
+mod exclude;
+mod hook;
+mod owners;
+mod pack;
+mod place;
+mod unpack;
+mod walk;
 
-use tonic::service::Routes;
+use std::{fs, path::Path, sync::Arc, time::Duration};
 
-use crate::node::Node;
+use anyhow::{Context, Result, bail, ensure};
+pub use chore::Chore;
+use chore::{Job, Work, Worker};
+use mcp_chassis::stream::{Reply, Stream, detached};
+use mcp_proto::{
+    internal::{
+        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, EraseResponse, SetAsideResponse,
+        UnpackInput,
+        archive_piece::Piece,
+        data_server::{Data, DataServer},
+        unpack_input::Input,
+    },
+    names::ServiceName,
+    spec::SnapshotMethod,
+    v1::{Outcome, SnapshotConfig, Step},
+};
+use pack::Manner;
+use place::Place;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming, service::Routes};
+use tracing::warn;
 
-pub fn serve(routes: Routes, _node: &Arc<Node>) -> Routes {
-    routes
+use crate::{
+    mounts::{MadeFolders, MountRules},
+    node::Node,
+    service::Service,
+};
+
+/// A master that takes nothing for this long must not keep a service stopped.
+const LONGEST_STALL: Duration = Duration::from_secs(120);
+
+pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
+    tokio::spawn(clear_leftovers(node.clone()));
+    routes.add_service(DataServer::new(Api { node: node.clone() }))
 }
 
-/// Work on files that may need another user namespace, and so another process.
-#[derive(clap::Subcommand)]
-pub enum Chore {}
+/// What an agent that was killed had begun.
+async fn clear_leftovers(node: Arc<Node>) {
+    let benches = fs::read_dir(node.host.config.agent.data_root.join(place::BENCHES));
+    for bench in benches.into_iter().flatten().flatten() {
+        let clear = async {
+            Folder::of(&node, &bench.file_name().to_string_lossy())?.begin(Work::Tidy).await?.finish().await
+        };
+        if let Err(error) = clear.await {
+            warn!(path = %bench.path().display(), error = format!("{error:#}"), "cannot clear leftovers");
+        }
+    }
+}
 
-impl Chore {
-    pub fn run(self) -> anyhow::Result<()> {
-        match self {}
+fn failed(error: anyhow::Error) -> Status {
+    Status::failed_precondition(format!("{error:#}"))
+}
+
+/// One service's data folder on this node.
+struct Folder {
+    node: Arc<Node>,
+    name: ServiceName,
+    place: Place,
+}
+
+struct Outlet(mpsc::Sender<Result<ArchivePiece, Status>>);
+
+impl Outlet {
+    async fn send(&self, piece: Piece) -> Result<()> {
+        let sent = self.0.send_timeout(Ok(ArchivePiece { piece: Some(piece) }), LONGEST_STALL).await;
+        sent.ok().context("the master stopped reading")
+    }
+
+    async fn step(&self, name: &str, outcome: Outcome, detail: &str) -> Result<()> {
+        self.send(Piece::Step(Step::new(name, None, outcome, detail))).await
+    }
+
+    async fn while_read<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            () = self.0.closed() => bail!("the master stopped reading"),
+        }
+    }
+}
+
+impl Folder {
+    fn of(node: &Arc<Node>, service: &str) -> Result<Self> {
+        let name = service.parse()?;
+        Ok(Self { place: Place::of(&node.host.config, &name)?, node: node.clone(), name })
+    }
+
+    /// If this node has ever had it.
+    fn service(&self) -> Option<Arc<Service>> {
+        self.node.services().into_iter().find(|service| service.name == self.name)
+    }
+
+    fn is_running(&self) -> bool {
+        self.service().is_some_and(|it| it.snapshot().components.values().any(|seen| seen.is_running()))
+    }
+
+    async fn begin(&self, work: Work) -> Result<Worker> {
+        let namespace = owners::engine_namespace(&self.node.host.config).await;
+        Worker::start(&Job { place: self.place.clone(), work }, namespace)
+    }
+
+    /// Returns what came of `work`, and why the service did not start again, if it didn't. It must not be
+    /// cancelled.
+    async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(T, Option<String>)> {
+        let Some(service) = self.service() else { return Ok((work.await?, None)) };
+        let mut done = None;
+        let outcome = service.while_stopped(async { work.await.map(|value| done = Some(value)) }).await;
+        match (done, outcome) {
+            (Some(value), outcome) => Ok((value, outcome.err().map(|error| format!("{error:#}")))),
+            (None, outcome) => Err(outcome.err().context("the service could not be stopped")?),
+        }
+    }
+
+    /// No deploy can cross it.
+    async fn while_undeployed<T: prost::Message + Default>(self, work: Work) -> Result<T> {
+        let check = || {
+            let (name, node) = (&self.name, &self.node.host.owner.node);
+            ensure!(self.node.deployed(name).is_err(), "{name} is deployed on {node}; undeploy it first");
+            Ok(())
+        };
+        check()?;
+        let work = async {
+            check()?;
+            self.begin(work).await?.answer().await
+        };
+        Ok(self.while_stopped(work).await?.0)
+    }
+
+    async fn pack(&self, manner: Manner, outlet: &Outlet) -> Result<ArchiveEnd> {
+        let relay = async {
+            let mut worker = self.begin(Work::Pack(manner)).await?;
+            loop {
+                match worker.receive::<ArchivePiece>().await?.piece.context("an empty piece")? {
+                    Piece::End(end) => return worker.finish().await.map(|()| end),
+                    piece => outlet.send(piece).await?,
+                }
+            }
+        };
+        outlet.while_read(relay).await
+    }
+
+    async fn archive(&self, snapshot: Option<SnapshotConfig>, outlet: &Outlet) -> Result<ArchiveEnd> {
+        let Some(config) = snapshot else {
+            ensure!(!self.is_running(), "{} is running, so a verbatim copy would be torn", self.name);
+            return self.pack(Manner::Verbatim, outlet).await;
+        };
+        let method: SnapshotMethod = config.method.parse()?;
+        exclude::Excludes::new(&config.excludes)?;
+        let manner = Manner::Snapshot {
+            exclude: config.excludes.clone(),
+            may_tear: method == SnapshotMethod::Full && self.is_running(),
+        };
+        if method == SnapshotMethod::Stop {
+            let work = async {
+                outlet.step("stop", Outcome::Ok, "").await?;
+                self.pack(manner, outlet).await
+            };
+            outlet.step("stop", Outcome::Running, "").await?;
+            let (mut end, trouble) = self.while_stopped(work).await?;
+            end.warnings.extend(trouble.map(|why| format!("{} did not start again: {why}", self.name)));
+            return Ok(end);
+        }
+        if let Some(hook) = hook::Hook::of(&self.name, method, &config.grpc_method) {
+            outlet.step("hook", Outcome::Running, "").await?;
+            let done = outlet.while_read(hook.run(&self.node, &self.name, &config.component)).await?;
+            outlet.step("hook", Outcome::Ok, &done).await?;
+        }
+        self.pack(manner, outlet).await
+    }
+
+    /// Returns the chore, which has the new folder ready and waits for the word to swap it in.
+    async fn stage(&self, set_aside_existing: bool, mut inputs: Streaming<UnpackInput>) -> Result<Worker> {
+        let mut worker = self.begin(Work::Unpack { set_aside_existing }).await?;
+        loop {
+            let next = inputs.message().await.ok().flatten().context("the archive was cut short")?;
+            worker.send(&next).await?;
+            if matches!(next.input, Some(Input::Sha256(_))) {
+                return worker.receive::<()>().await.map(|()| worker);
+            }
+        }
+    }
+
+    async fn swap(self, mut worker: Worker, given_up: CancellationToken) -> Result<SetAsideResponse> {
+        let work = async {
+            ensure!(!given_up.is_cancelled(), "the master gave up");
+            worker.send(&()).await?;
+            let old = worker.answer().await?;
+            self.make_volumes();
+            Ok(old)
+        };
+        match self.while_stopped(work).await? {
+            (old, None) => Ok(old),
+            (_, Some(why)) => bail!("the data was replaced, and then {} did not start: {why}", self.name),
+        }
+    }
+
+    /// The archive may be older than a volume. One that can't be made is reported by the start that needs it.
+    fn make_volumes(&self) {
+        let spec = self.service().and_then(|service| service.snapshot().holding.assignment.spec.clone());
+        let rules = MountRules::of(&self.node.host.config);
+        for volume in spec.iter().flat_map(|spec| &spec.components).flat_map(|component| &component.volumes) {
+            let _ = rules.resolve(&self.name, &volume.host).map(|path| MadeFolders::default().ensure(&path));
+        }
+    }
+}
+
+fn shown(path: &Path) -> String {
+    path.display().to_string()
+}
+
+struct Api {
+    node: Arc<Node>,
+}
+
+impl Api {
+    fn folder(&self, service: &str) -> Result<Folder, Status> {
+        Folder::of(&self.node, service).map_err(failed)
+    }
+
+    async fn dispose<T>(&self, request: Request<DataRequest>, work: Work) -> Reply<T>
+    where
+        T: prost::Message + Default + 'static,
+    {
+        let folder = self.folder(&request.get_ref().service)?;
+        detached(async { folder.while_undeployed(work).await.map(Response::new).map_err(failed) }).await
+    }
+}
+
+#[tonic::async_trait]
+impl Data for Api {
+    type ArchiveStream = Stream<ArchivePiece>;
+
+    async fn survey(&self, request: Request<DataRequest>) -> Reply<DataSurvey> {
+        let worker = self.folder(&request.get_ref().service)?.begin(Work::Survey).await.map_err(failed)?;
+        worker.answer().await.map(Response::new).map_err(failed)
+    }
+
+    async fn archive(&self, request: Request<ArchiveRequest>) -> Reply<Self::ArchiveStream> {
+        let ArchiveRequest { service, snapshot } = request.into_inner();
+        let folder = self.folder(&service)?;
+        let (sender, receiver) = mpsc::channel(4);
+        // It outlives its reader, so that a service that it stopped is started again.
+        tokio::spawn(async move {
+            let outlet = Outlet(sender);
+            let last = folder.archive(snapshot, &outlet).await;
+            let last = last.map(|end| ArchivePiece { piece: Some(Piece::End(end)) });
+            let _ = outlet.0.send(last.map_err(failed)).await;
+        });
+        Ok(Response::new(receiver.into()))
+    }
+
+    async fn unpack(&self, request: Request<Streaming<UnpackInput>>) -> Reply<SetAsideResponse> {
+        let mut inputs = request.into_inner();
+        let Some(Input::Start(start)) = inputs.message().await?.and_then(|first| first.input) else {
+            return Err(Status::invalid_argument("the first message must be `start`"));
+        };
+        let folder = self.folder(&start.service)?;
+        let worker = folder.stage(start.set_aside_existing, inputs).await.map_err(failed)?;
+        let given_up = CancellationToken::new();
+        let _while_awaited = given_up.clone().drop_guard();
+        detached(async { folder.swap(worker, given_up).await.map(Response::new).map_err(failed) }).await
+    }
+
+    async fn set_aside(&self, request: Request<DataRequest>) -> Reply<SetAsideResponse> {
+        self.dispose(request, Work::SetAside).await
+    }
+
+    async fn erase(&self, request: Request<DataRequest>) -> Reply<EraseResponse> {
+        self.dispose(request, Work::Erase).await
     }
 }

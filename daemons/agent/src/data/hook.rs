@@ -1,0 +1,191 @@
+//! Asking a running service to make its data fit for a snapshot.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::TryStreamExt;
+use http::uri::PathAndQuery;
+use hyper_util::rt::TokioIo;
+use mcp_proto::{
+    dial,
+    names::{ComponentName, ServiceName},
+    spec::{ComponentSpec, Protocol, RouteMode, SnapshotMethod},
+    tls,
+    v1::{ComponentState, ExecStart, exec_output::Output},
+};
+use rustls::{
+    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
+use tonic::transport::Endpoint;
+
+use crate::{exec, host::BACKEND_IP, node::Node, runtime::Session, service::Snapshot};
+
+/// How much of a failed command's output is shown.
+const LAST_WORDS: usize = 500;
+
+#[derive(Debug, PartialEq)]
+pub enum Hook {
+    Command(Vec<String>),
+    /// `package.Service/Method`.
+    Call(String),
+}
+
+impl Hook {
+    pub fn of(service: &ServiceName, method: SnapshotMethod, grpc_method: &str) -> Option<Self> {
+        let is_plain = |it: char| it.is_alphanumeric() || " _-./:,@+".contains(it);
+        Some(match method {
+            SnapshotMethod::Full | SnapshotMethod::Stop => return None,
+            SnapshotMethod::Cli => Self::Command(vec![service.to_string(), "snapshot".into()]),
+            // An image need have no shell unless the command does.
+            SnapshotMethod::Exec(line) if line.chars().all(is_plain) => {
+                Self::Command(line.split_whitespace().map(Into::into).collect())
+            }
+            SnapshotMethod::Exec(line) => Self::Command(vec!["sh".into(), "-c".into(), line]),
+            SnapshotMethod::Grpc if grpc_method.is_empty() => {
+                Self::Call(format!("{}.v1.Admin/Snapshot", service.as_str().replace('-', "_")))
+            }
+            SnapshotMethod::Grpc => Self::Call(grpc_method.into()),
+        })
+    }
+
+    /// In `component`, or else the first. Returns what was done.
+    pub async fn run(self, node: &Node, service: &ServiceName, component: &str) -> Result<String> {
+        let Ok(seen) = node.deployed(service).map(|it| it.snapshot().clone()) else {
+            return Ok(format!("skipped, since {service} is not deployed"));
+        };
+        let named = ComponentName::optional(component)?;
+        let mut components = seen.holding.assignment.spec.iter().flat_map(|spec| &spec.components);
+        let spec = components.find(|spec| named.as_ref().is_none_or(|name| *name == spec.name));
+        let spec = spec.with_context(|| format!("{service} has no component {component} here"))?;
+        let target = format!("{service}/{}", spec.name);
+        match seen.components.get(&spec.name) {
+            Some(it) if it.is_running() => {}
+            Some(it) if it.info.state() == ComponentState::Unknown => {
+                bail!("cannot tell whether {target} is running: {}", it.info.detail)
+            }
+            _ => return Ok(format!("skipped, since {target} is not running")),
+        }
+        let done = match self {
+            Self::Command(cmd) => {
+                let (service, component) = (service.to_string(), spec.name.to_string());
+                let session = exec::start(node, ExecStart { service, component, cmd, ..Default::default() });
+                async { see_out(session.await.map_err(|status| anyhow!(dial::describe(&status)))?).await }
+                    .await
+            }
+            Self::Call(method) => call(&seen, spec, &method).await.with_context(|| method.clone()),
+        };
+        done.with_context(|| format!("the snapshot hook failed in {target}"))?;
+        Ok(format!("ran in {target}"))
+    }
+}
+
+async fn see_out(mut session: Session) -> Result<()> {
+    let _ = session.input.shutdown().await;
+    drop(session.input);
+    // Its standard output may be the data itself, which has no place in an event that viewers read.
+    let mut complaints = Vec::new();
+    while let Some(output) = session.output.try_next().await? {
+        match output {
+            Output::Stdout(_) => {}
+            Output::Stderr(bytes) => {
+                complaints.extend(bytes);
+                complaints.drain(..complaints.len().saturating_sub(LAST_WORDS));
+            }
+            Output::ExitCode(0) => return Ok(()),
+            Output::ExitCode(code) => match String::from_utf8_lossy(&complaints).trim() {
+                "" => bail!("it exited with {code}"),
+                said => bail!("it exited with {code}: {said}"),
+            },
+        }
+    }
+    bail!("it ended with no status")
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct SnapshotReply {
+    #[prost(bool, tag = "1")]
+    success: bool,
+    #[prost(string, tag = "2")]
+    error: String,
+}
+
+/// That of its first route, else its first published port; and whether it speaks TLS there.
+fn address_of(seen: &Snapshot, spec: &ComponentSpec) -> Option<(SocketAddr, bool)> {
+    let Some(route) = spec.routes.first() else {
+        let port = spec.ports.iter().find(|port| port.protocol == Protocol::Tcp)?;
+        let ip = port.address.filter(|ip| !ip.is_unspecified()).unwrap_or(BACKEND_IP.into());
+        return Some(((ip, port.host).into(), false));
+    };
+    let port = *seen.holding.components.get(&spec.name)?.ports.get(&route.backend_key())?;
+    Some(((BACKEND_IP, port.try_into().ok()?).into(), route.mode == RouteMode::L4 || route.backend_tls))
+}
+
+async fn call(seen: &Snapshot, spec: &ComponentSpec, method: &str) -> Result<()> {
+    let (address, has_tls) = address_of(seen, spec).context("it has no route or port to be called at")?;
+    let mut config = ClientConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Neighbour))
+        .with_no_client_auth();
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    let tls = TlsConnector::from(Arc::new(config));
+    let connector = tower::service_fn(move |_| {
+        let tls = tls.clone();
+        async move {
+            let tcp = TcpStream::connect(address).await?;
+            io::Result::Ok(TokioIo::new(match has_tls {
+                true => Either::Left(tls.connect(address.ip().into(), tcp).await?),
+                false => Either::Right(tcp),
+            }))
+        }
+    });
+    let channel = Endpoint::from_shared(format!("http://{address}"))?.connect_with_connector_lazy(connector);
+    let mut client = tonic::client::Grpc::new(channel);
+    client.ready().await?;
+    let (path, codec) = (PathAndQuery::try_from(format!("/{method}"))?, tonic_prost::ProstCodec::default());
+    let reply: SnapshotReply = match client.unary(tonic::Request::new(()), path, codec).await {
+        Ok(reply) => reply.into_inner(),
+        Err(status) if status.code() == tonic::Code::Unimplemented => {
+            bail!("it has no such method; set [snapshot] grpc_method")
+        }
+        Err(status) => bail!(dial::describe(&status)),
+    };
+    ensure!(reply.success, "it answered with a failure: {}", reply.error);
+    Ok(())
+}
+
+/// Takes any certificate: the port is one on this machine that the agent gave out, and nothing secret is sent.
+#[derive(Debug)]
+struct Neighbour;
+
+type Signed = Result<HandshakeSignatureValid, rustls::Error>;
+
+impl ServerCertVerifier for Neighbour {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Signed {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Signed {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        tls::provider().signature_verification_algorithms.supported_schemes()
+    }
+}
