@@ -1,7 +1,7 @@
 //! Databases among a service's files: copying SQLite's consistently, and knowing those that can't be.
 
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::File,
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::Path,
@@ -16,7 +16,8 @@ use rusqlite::{
 };
 
 /// What SQLite adds to a database's name for the files beside it. The last holds nothing that lasts.
-pub const COMPANIONS: [&str; 3] = ["-wal", "-journal", "-shm"];
+pub const COMPANIONS: [&str; 3] = [WAL, "-journal", "-shm"];
+const WAL: &str = "-wal";
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 fn holds_at(file: &File, offset: u64, mark: &[u8]) -> bool {
@@ -37,9 +38,10 @@ pub fn accompanied(name: &OsStr) -> Option<&OsStr> {
 /// Copies the database as it is in one transaction. No other handle on it may be closed meanwhile, since
 /// that would drop this process's locks.
 pub fn copy_sqlite(database: &Path, to: &Path) -> Result<()> {
-    // A connection that can't write would leave a WAL behind, and can't recover from a writer's crash.
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NOFOLLOW;
-    let source = Connection::open_with_flags(database, flags)?;
+    // On closing, a connection that can write deletes the WAL. That is right only for one that it made.
+    let has_wal = Path::new(&OsString::from_iter([database.as_os_str(), WAL.as_ref()])).exists();
+    let access = if has_wal { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::SQLITE_OPEN_READ_WRITE };
+    let source = Connection::open_with_flags(database, access | OpenFlags::SQLITE_OPEN_NOFOLLOW)?;
     // SQLite's own waiting looks too seldom to find a gap between a busy writer's transactions.
     source.busy_timeout(Duration::ZERO)?;
     let mut copy = Connection::open(to)?;

@@ -1,0 +1,190 @@
+//! What a snapshot holds, and how the master keeps it.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    fs::{self, File, Permissions},
+    io::Write,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, PermissionsExt, symlink},
+    },
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use mcp_testkit::{Fleet, Podman, run, until, until_eq};
+use rusqlite::Connection;
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+
+use super::{configure, data_root, deploy_app, names_in, newest_archive, shelf, snapshots, text};
+use crate::IDLE;
+
+/// All that should survive of each file in `top`.
+fn likeness(top: &Path) -> BTreeMap<PathBuf, String> {
+    let (mut all, mut pending) = (BTreeMap::new(), vec![top.to_owned()]);
+    while let Some(path) = pending.pop() {
+        let it = path.symlink_metadata().unwrap();
+        if it.is_dir() {
+            pending.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+        }
+        let contents = it.is_file().then(|| mcp_proto::spec::digest(&fs::read(&path).unwrap()));
+        let facts = (it.uid(), it.gid(), it.nlink(), it.modified().unwrap(), path.read_link().ok(), contents);
+        all.insert(path.strip_prefix(top).unwrap().to_owned(), format!("{:o} {facts:?}", it.mode()));
+    }
+    all
+}
+
+fn add_awkward_files(folder: &Path) {
+    let long = folder.join("long ".repeat(40));
+    fs::create_dir(&long).unwrap();
+    fs::write(long.join(OsStr::from_bytes(b"line\nbreak \xff")), "odd").unwrap();
+    fs::set_permissions(&long, Permissions::from_mode(0o2750)).unwrap();
+    fs::hard_link(folder.join("file"), long.join("again")).unwrap();
+    symlink("/nowhere/.//at-all/", folder.join("dangling")).unwrap();
+    symlink("../".repeat(50), folder.join("up")).unwrap();
+    mknodat(CWD, folder.join("pipe"), FileType::Fifo, Mode::RUSR, 0).unwrap();
+    fs::write(folder.join("notes-wal"), "no database's").unwrap();
+    let holes = File::create(folder.join("holes")).unwrap();
+    holes.set_len(1 << 20).unwrap();
+    holes.set_modified(UNIX_EPOCH - Duration::from_millis(1500)).unwrap();
+}
+
+#[test]
+fn a_restore_brings_back_every_file_as_it_was_and_a_damaged_snapshot_changes_nothing() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("empty", &fleet.component("main", IDLE));
+    fleet.mcp(&["snapshot", "empty"]).fails_with("nothing to keep");
+    fleet.mcp(&["snapshot", "empty", "restore", "empty"]).stderr.find("comes last").unwrap();
+    let script = format!("cat file >> ../app-saw; {IDLE}");
+    let folder = deploy_app(&fleet, &script, "[snapshot]\nexclude = ['cache/', '*.tmp']");
+    fleet.mcp(&["snapshot", "ap"]).fails_with("did you mean");
+    fleet.mcp(&["snapshot", "restore", "app", "-y"]).fails_with("has no snapshot");
+    add_awkward_files(&folder);
+    fs::create_dir(folder.join("cache")).unwrap();
+    for excluded in ["cache/page", "a.tmp"] {
+        fs::write(folder.join(excluded), "x").unwrap();
+    }
+    let mut wanted = likeness(&folder);
+    wanted.retain(|path, _| !path.ends_with("page") && !path.ends_with("a.tmp"));
+
+    let told = fleet.mcp(&["snapshot", "app"]).ok();
+    let first = snapshots(&fleet)[0]["id"].as_str().unwrap().to_owned();
+    assert!(told.contains(&format!("snapshot: ok: {first}")), "{told}");
+    fs::write(folder.join("file"), "second").unwrap();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    fs::write(folder.join("file"), "third").unwrap();
+    let (archive, present) = (newest_archive(&fleet), likeness(&folder));
+    let whole = fs::read(&archive).unwrap();
+    for damaged in [&whole[..whole.len() - 1], &[&whole[..40], &[!whole[40]], &whole[41..]].concat()] {
+        fs::write(&archive, damaged).unwrap();
+        fleet.mcp(&["snapshot", "restore", "app", "-y"]).fails_with("does not match its checksum");
+    }
+    fleet.mcp(&["snapshot", "restore", "app", "../x", "-y"]).fails_with("has no snapshot");
+    fleet.mcp(&["snapshot", "restore", "app", &first]).fails_with("add --yes");
+    assert_eq!(likeness(&folder), present);
+
+    let told = fleet.mcp(&["snapshot", "restore", "app", &first, "-y"]).ok();
+    assert_eq!(likeness(&folder), wanted);
+    let aside = told.lines().find_map(|line| line.split_once("the old data is in ")).unwrap().1;
+    assert_eq!(likeness(aside.as_ref()), present);
+    until_eq(|| text(&data_root(&fleet, "hub"), "app-saw"), "first");
+
+    fleet.mcp(&["undeploy", "app"]).ok();
+    fs::remove_dir_all(&folder).unwrap();
+    fleet.mcp(&["snapshot", "restore", "app", &first, "-y"]).ok();
+    assert_eq!(likeness(&folder), wanted);
+}
+
+#[test]
+fn the_schedule_keeps_the_newest_few_and_a_full_disk_costs_none_of_them() {
+    let mut fleet = Fleet::of_processes();
+    fleet.deploy("empty", &fleet.component("main", IDLE));
+    deploy_app(&fleet, IDLE, "");
+    configure(&mut fleet, "interval = '500ms'\nretain = 2\nmin_free = '0'");
+    let first = until(|| snapshots(&fleet), |all| !all.is_empty()).remove(0);
+    until(|| snapshots(&fleet), |all| all.len() == 2 && !all.contains(&first));
+    let events = fleet.mcp(&["events"]).ok();
+    assert!(events.contains("schedule") && !events.contains("failed"), "{events}");
+
+    configure(&mut fleet, "interval = '0s'\nretain = 1\nmin_free = '1000TiB'");
+    let kept = snapshots(&fleet);
+    fleet.mcp(&["snapshot", "app"]).fails_with("[snapshots] min_free");
+    assert!(kept.len() >= 2 && snapshots(&fleet) == kept);
+    until_eq(|| names_in(&shelf(&fleet)), ["app"]);
+}
+
+#[test]
+fn the_daemons_memory_does_not_grow_with_the_folder() {
+    let fleet = Fleet::of_processes();
+    let folder = deploy_app(&fleet, IDLE, "");
+    let (mut file, mut block) = (File::create(folder.join("large")).unwrap(), vec![0; 8 << 20]);
+    // It repeats too far apart to be compressed.
+    fastrand::Rng::with_seed(1).fill(&mut block);
+    (0..16).for_each(|_| file.write_all(&block).unwrap());
+    let peaks_in_mib = || {
+        ["master", "hub/agent"].map(|daemon| {
+            let status = fs::read_to_string(format!("/proc/{}/status", fleet.pid(daemon))).unwrap();
+            let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+            peak.parse::<u64>().unwrap() >> 10
+        })
+    };
+    let before = peaks_in_mib();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    fleet.mcp(&["snapshot", "restore", "app", "-y"]).ok();
+    assert!(snapshots(&fleet)[0]["archive_bytes"].as_u64() > Some(120 << 20));
+    let after = peaks_in_mib();
+    assert!(after.iter().zip(before).all(|(after, before)| *after < before + 40), "{before:?} {after:?}");
+}
+
+/// The number of rows, after checking that the database is whole and holds no half of a transaction.
+fn rows(database: &Path) -> i64 {
+    let database = Connection::open(database).unwrap();
+    let ask = "SELECT (SELECT * FROM pragma_integrity_check), count(*), sum(amount) FROM entries";
+    let (verdict, rows, sum): (String, _, i64) = database.query_row(ask, [], |row| row.try_into()).unwrap();
+    assert_eq!((&*verdict, sum), ("ok", 0));
+    rows
+}
+
+#[test]
+#[ignore = "needs root, podman, sqlite3, tar and zstd"]
+fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_whole() {
+    let podman = Podman::start();
+    podman.import_with("localhost/sql:v1", "", &["/usr/bin/sqlite3"]);
+    let fleet = Fleet::on(&podman);
+    let folder = data_root(&fleet, "hub").join("app/db");
+    fs::create_dir_all(&folder).unwrap();
+    std::os::unix::fs::chown(&folder, Some(1234), Some(567)).unwrap();
+    let script = "cd /db; trap 'exit 0' TERM; for mode in wal delete; do { \
+        echo \"PRAGMA busy_timeout = 9000; PRAGMA journal_mode = $mode; PRAGMA synchronous = off; \
+            CREATE TABLE IF NOT EXISTS entries (amount, padding);\"; \
+        while usleep 2000; do echo \"BEGIN; INSERT INTO entries VALUES (1, randomblob(3000)); \
+            INSERT INTO entries VALUES (-1, randomblob(3000)); COMMIT; SELECT 'done';\"; done; \
+        } | /usr/bin/sqlite3 $mode.db > $mode.acks & done; wait";
+    let component = fleet.component("main", script).replace(mcp_testkit::IMAGE, "localhost/sql:v1");
+    fleet.deploy("app", &format!("node = 'hub'\n{component}user = '1234:567'\nvolumes = ['./db:/db']"));
+    let acknowledged = |mode| text(&folder, &format!("{mode}.acks")).matches("done").count() as i64;
+    let until_busy =
+        || ["wal", "delete"].map(|mode| (mode, until(|| acknowledged(mode), |count| *count > 50)));
+
+    for _ in 0..3 {
+        let before = until_busy();
+        assert_eq!(fleet.mcp(&["snapshot", "app"]).stderr, "");
+        let copy = tempfile::tempdir().unwrap();
+        run(Command::new("tar").arg("-C").arg(copy.path()).arg("-xf").arg(newest_archive(&fleet))).ok();
+        assert_eq!(names_in(&copy.path().join("db")), ["delete.acks", "delete.db", "wal.acks", "wal.db"]);
+        for (mode, count) in before {
+            assert!(rows(&copy.path().join(format!("db/{mode}.db"))) >= 2 * count);
+        }
+    }
+
+    fs::write(folder.join("later"), "").unwrap();
+    fleet.mcp(&["snapshot", "restore", "app", "-y"]).ok();
+    fleet.mcp(&["exec", "app", "--", "sh", "-c", "test ! -e /db/later && test -O /db/wal.db -a -G /db"]).ok();
+    let size = || folder.join("delete.db").metadata().unwrap().len();
+    let restored = size();
+    until(size, |size| *size > restored);
+    fleet.mcp(&["stop", "app"]).ok();
+    assert!(rows(&folder.join("wal.db")) > 100 && rows(&folder.join("delete.db")) > 100);
+}
