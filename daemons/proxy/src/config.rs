@@ -48,6 +48,9 @@ pub struct Limits {
     /// For each address of a backend.
     #[serde(skip)]
     pub connect_timeout: Duration,
+    /// Before the next backend is tried as well.
+    #[serde(skip)]
+    pub head_start: Duration,
     /// Added to the time for a handshake or an answer that a worker may be holding.
     #[serde(skip)]
     pub hold_allowance: Duration,
@@ -71,6 +74,8 @@ impl Default for Limits {
             response_timeout: Period::seconds(300),
             handshake_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(5),
+            // Enough to connect and shake hands across a continent.
+            head_start: Duration::from_millis(300),
             hold_allowance: Duration::from_secs(60),
             most_held: 4096,
             secure_reuse: Duration::from_secs(5),

@@ -253,11 +253,11 @@ async fn connect(
     route: &Route,
     client: &Client,
 ) -> Option<(TcpStream, Flight)> {
-    let limit = client.shared.limits.connect_timeout;
+    let Limits { connect_timeout: limit, head_start, .. } = client.shared.limits;
     let mut turn = backends.turn(|failure| route.record(failure, client));
     loop {
         let (backend, mut far) =
-            turn.race(|backend| backend.dial(limit, limit, |far| ready(Ok(far)))).await?;
+            turn.race(head_start, |backend| backend.dial(limit, limit, |far| ready(Ok(far)))).await?;
         match greet(backend, &mut far, hello).await {
             Ok(flight) => return Some((far, flight)),
             Err(failure) => turn.pass_over(backend, failure.at(&backend.address)),

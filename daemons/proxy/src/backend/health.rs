@@ -59,10 +59,12 @@ impl Backend {
         let asked_at = Instant::now();
         let knock = async {
             let _only_one = self.health.knocking.lock().await;
-            if self.was_heard(within, asked_at) { Ok(()) } else { self.connect(limit, limit, hang_up).await }
+            if self.was_heard(within, asked_at) { Ok(()) } else { self.knock(limit).await }
         };
         match timeout(limit, knock).await.unwrap_or_else(|_| Err(no_answer(limit))) {
-            Err(failure) if is_silence(failure.cause) && !self.was_heard(within, asked_at) => Err(failure),
+            Err(Failure { cause, .. }) if is_silence(cause) && !self.was_heard(within, asked_at) => {
+                Err(cause.because("its machine has gone silent"))
+            }
             // Even a refusal comes from a machine that is there.
             _ => Ok(()),
         }

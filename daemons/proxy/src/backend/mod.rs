@@ -78,20 +78,8 @@ impl Backend {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        self.connect(limit, to_greet, greet).await.map_err(|failure| failure.at(&self.address))
-    }
-
-    /// As [`Self::dial`], but a failure does not name the backend.
-    async fn connect<T, F>(
-        &self,
-        limit: Duration,
-        to_greet: Duration,
-        greet: impl Fn(TcpStream) -> F,
-    ) -> Result<T, Failure>
-    where
-        F: Future<Output = Result<T, Failure>>,
-    {
-        dial_any(self.resolve(limit).await?, limit, to_greet, greet).await.inspect(|_| self.heard())
+        let dialled = async { dial_any(self.resolve(limit).await?, limit, to_greet, greet).await };
+        dialled.await.inspect(|_| self.heard()).map_err(|failure| failure.at(&self.address))
     }
 
     async fn resolve(&self, limit: Duration) -> Result<Vec<SocketAddr>, Failure> {

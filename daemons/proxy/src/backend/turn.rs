@@ -13,9 +13,6 @@ use tokio::time::timeout;
 use super::{Backend, Backends};
 use crate::failure::{Cause, Failure};
 
-/// Before the next backend is tried as well. Enough to connect and shake hands across a continent.
-const HEAD_START: Duration = Duration::from_millis(300);
-
 pub struct Turn<'a, R> {
     all: &'a [Arc<Backend>],
     first: usize,
@@ -70,9 +67,13 @@ impl<'a, R: Fn(Failure) -> Cause> Turn<'a, R> {
         }
     }
 
-    /// Runs `reach` on one backend after another, without waiting long for any, and gives the first to
+    /// Runs `reach` on one backend after another, each with a head start on the next, and gives the first to
     /// succeed. The others are abandoned, so `reach` must send nothing of the client's.
-    pub async fn race<T, F>(&mut self, reach: impl Fn(&'a Arc<Backend>) -> F) -> Option<(&'a Arc<Backend>, T)>
+    pub async fn race<T, F>(
+        &mut self,
+        head_start: Duration,
+        reach: impl Fn(&'a Arc<Backend>) -> F,
+    ) -> Option<(&'a Arc<Backend>, T)>
     where
         F: Future<Output = Result<T, Failure>>,
     {
@@ -93,7 +94,7 @@ impl<'a, R: Fn(Failure) -> Cause> Turn<'a, R> {
                 Poll::Pending
             });
             let ended = match next {
-                Some(_) => timeout(HEAD_START, first_to_end).await.ok(),
+                Some(_) => timeout(head_start, first_to_end).await.ok(),
                 None => Some(first_to_end.await),
             };
             let Some((place, outcome)) = ended else { continue };

@@ -8,6 +8,7 @@ mod holding;
 mod hops;
 mod limits;
 mod listeners;
+mod replicas;
 mod requests;
 mod rig;
 mod streams;

@@ -81,7 +81,12 @@ impl Exchange<'_> {
             let reached = match at_hand.and_then(|best| Some((best, Link::take(best, self.only())?))) {
                 Some(reached) => Some(reached),
                 // Boxed, so that requests that find a connection don't carry a handshake's memory.
-                None => Box::pin(turn.race(|backend| self.reach(backend, may_reuse, is_wary))).await,
+                None => {
+                    Box::pin(
+                        turn.race(self.limits.head_start, |backend| self.reach(backend, may_reuse, is_wary)),
+                    )
+                    .await
+                }
             };
             let Some((backend, mut link)) = reached else {
                 return Err(Miss { why: turn.cause, again: Some(Box::new(request)) });
@@ -161,7 +166,9 @@ impl Exchange<'_> {
         };
 
         let allowance = if link.leads_to_a_proxy() { self.limits.hold_allowance } else { Duration::ZERO };
-        let answer = {
+        let answer = if self.kind == Kind::Grpc && !are_several {
+            Ok(link.send(request).await)
+        } else {
             let mut answer = pin!(link.send(request));
             // One timer serves a prompt answer.
             let prompt = if are_several { QUIET } else { Duration::MAX };
@@ -225,7 +232,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// Until the backend's machine is found to be cut off. A request that would then fail waits longer to be sure.
+    /// Until the backend's machine is found cut off. A request that would then fail waits longer.
     async fn until_silent(&self, backend: &Backend, can_move: bool) -> Fault {
         if !self.termination.backends.are_several() {
             return std::future::pending().await;

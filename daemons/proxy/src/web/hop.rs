@@ -67,6 +67,6 @@ pub async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: 
 
 pub async fn answer_probe(backends: &Backends, limits: &Limits) -> Result<Response<Download>, Cause> {
     let mut turn = backends.turn(|failure| failure.cause);
-    let reached = turn.race(|backend| backend.knock(limits.connect_timeout)).await;
+    let reached = turn.race(limits.head_start, |backend| backend.knock(limits.connect_timeout)).await;
     reached.map(|_| Response::new(Download::own(""))).ok_or(turn.cause)
 }

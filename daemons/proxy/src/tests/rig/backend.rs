@@ -131,6 +131,7 @@ impl Site {
 
     /// As a process is killed.
     pub async fn kill(self) {
+        let _closing = super::CLOSING_PORTS.read().await;
         self.task.abort();
         let _ = self.task.await;
         // Each connection has a copy.

@@ -26,7 +26,7 @@ use mcp_proto::{
 };
 pub use pki::*;
 use tempfile::TempDir;
-use tokio::sync::oneshot;
+use tokio::sync::{RwLock, oneshot};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::config::{Limits, ProxyConfig};
@@ -47,6 +47,15 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
         }
     })
     .await;
+}
+
+/// A child process begins with a copy of every test's sockets, so none starts while a port is being closed.
+static CLOSING_PORTS: RwLock<()> = RwLock::const_new(());
+
+pub async fn shell(script: &str) {
+    let _alone = CLOSING_PORTS.write().await;
+    let status = std::process::Command::new("sh").args(["-ec", script]).status();
+    assert!(status.unwrap().success(), "{script}");
 }
 
 /// A loopback address that no other test uses.
@@ -148,6 +157,8 @@ impl Rig {
         std::fs::write(&file, "[proxy]\nsocket = 'run/proxy.sock'\n").unwrap();
         let mut config = mcp_proto::config::load::<ProxyConfig>(&file).unwrap().config;
         config.limits.upkeep_interval = Duration::from_millis(50);
+        // So that a busy machine does not change whose turn it is.
+        config.limits.head_start = DEADLINE;
         adjust(&mut config.limits);
         let ca = Authority::root("Root").intermediate("Signer");
         let mut rig =
@@ -157,7 +168,10 @@ impl Rig {
     }
 
     pub fn restart(&mut self) {
-        self.running = None;
+        if let Some(running) = self.running.take() {
+            let _closing = std::thread::spawn(|| CLOSING_PORTS.blocking_read()).join().unwrap();
+            drop(running);
+        }
         self.running = Some(Running::start(self.config.clone(), self.log.clone()));
     }
 
@@ -182,6 +196,7 @@ impl Rig {
     }
 
     pub async fn set(&self, table: ProxyTable) -> ProxyStatus {
+        let _closing = CLOSING_PORTS.read().await;
         soon(self.control().await.set_table(table)).await.unwrap().into_inner()
     }
 
