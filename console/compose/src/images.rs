@@ -1,0 +1,65 @@
+//! `image` and `build`.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::Result;
+use mcp_proto::spec::ImageRef;
+
+use crate::{FLATTEN, document::Key, environment, passwords::is_password, paths, writer::Table};
+
+/// By the image's repository name.
+pub type Builds = BTreeMap<String, Table>;
+
+/// `unnamed` is the repository of an image that is built and has no name.
+pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) -> Result<ImageRef> {
+    let image = service.parsed::<ImageRef>("image")?;
+    let Some(build) = service.get("build")? else {
+        let fix = match service.get("extends")? {
+            Some(_) => format!("`extends` is not followed, so {FLATTEN}"),
+            None => "add one, and check the indentation".into(),
+        };
+        return image.ok_or_else(|| service.error(format!("this has neither `image` nor `build`; {fix}")));
+    };
+    let image = image.map_or_else(|| service.parse(&format!("{unnamed}:latest")), Ok)?;
+    let Some(table) = recipe(&build, folder)? else { return Ok(image) };
+    let name = image.repository().rsplit('/').next().unwrap_or_default();
+    if *builds.entry(name.into()).or_insert_with(|| table.clone()) != table {
+        build.leave(format!("another image called {name} is built in another way; rename one"));
+    } else if !image.repository().contains('/') {
+        build.note(format!("nodes pull what `mcp build` pushes, so put your registry in `image`, as in \"registry.example.net/{name}:v1\""));
+    }
+    Ok(image)
+}
+
+fn recipe(build: &Key, folder: &Path) -> Result<Option<Table>> {
+    let long = |name| if build.is_map() { build.text_of(name) } else { Ok(None) };
+    let context = if build.is_map() { long("context")?.unwrap_or_default() } else { build.text()? };
+    if context.contains("://") || context.starts_with("git@") {
+        build.leave("the source must be a folder here; clone it, and add it to [build.images]");
+        return Ok(None);
+    }
+    if build.is_map() && build.get("dockerfile_inline")?.is_some() {
+        build.leave("save `dockerfile_inline` as a file, and add it to [build.images]");
+        return Ok(None);
+    }
+    let variables = &build.document.variables;
+    let context = paths::resolve(&context, folder, variables);
+    let dockerfile =
+        paths::resolve(long("dockerfile")?.as_deref().unwrap_or("Dockerfile"), &context, variables);
+    let short = |path: &Path| {
+        Some(path.strip_prefix(folder).unwrap_or(path).display().to_string()).filter(|it| !it.is_empty())
+    };
+
+    let mut table = Table::default();
+    table.text("context", short(&context));
+    table.text("dockerfile", short(&dockerfile));
+    table.text("target", long("target")?);
+    if build.is_map() {
+        let arguments = environment::assign(build, "args", Default::default())?;
+        for (name, (_, key)) in arguments.iter().filter(|(name, (value, _))| is_password(name, value)) {
+            key.note(format!("{name} looks like a password, and would stand in the definition as text"));
+        }
+        table.map("args", &environment::values(&arguments));
+    }
+    Ok(Some(table))
+}
