@@ -5,12 +5,15 @@ use std::{collections::BTreeSet, time::Duration};
 use futures_util::future::join_all;
 pub use mcp_proto::v1::{ListOrphansResponse as Orphans, Orphan};
 use mcp_proto::{
-    names::NodeName,
-    v1::{ListOrphansRequest, mcp_container_service_client::McpContainerServiceClient as Containers},
+    names::{NodeName, ServiceName},
+    v1::{
+        DescribeContainersRequest, ListOrphansRequest, Operation, OperationKind, Outcome, Step,
+        SubmitOperationRequest, mcp_container_service_client::McpContainerServiceClient as Containers,
+    },
 };
 use tokio::time::timeout;
 
-use crate::{Client, Error, Result, direct::from_agent};
+use crate::{Client, Error, Result, direct::from_agent, images::Journal};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -38,6 +41,37 @@ impl Client {
         let mut seen = BTreeSet::new();
         all.orphans.retain(|orphan| seen.insert(orphan.id.clone()));
         Ok(all)
+    }
+
+    /// Takes over the running containers that are named after the service, and leaves them running. What
+    /// their definition can't express is the warning of its first step.
+    pub async fn adopt(
+        &self,
+        service: &ServiceName,
+        node: &NodeName,
+        progress: impl FnMut(&Operation),
+    ) -> Result<Operation> {
+        let request = DescribeContainersRequest { node: node.to_string(), service: service.to_string() };
+        let described = Containers::new(self.way_to(node).await?).describe_containers(request).await;
+        let described = described.map_err(|status| self.failed_on(node, status))?.into_inner();
+
+        let found = Vec::from_iter(described.containers.keys().map(String::as_str)).join(", ");
+        let step = if described.warnings.is_empty() {
+            Step::new("describe", None, Outcome::Ok, found)
+        } else {
+            let detail = format!("{found}{}{}", Step::BUT, described.warnings.join("\n"));
+            Step::new("describe", None, Outcome::Warning, detail)
+        };
+        let mut journal = Journal::new(Operation { steps: vec![step], ..Operation::default() }, progress);
+        let request = SubmitOperationRequest {
+            kind: OperationKind::Adopt.into(),
+            service: service.to_string(),
+            node: node.to_string(),
+            spec: described.spec,
+            ..SubmitOperationRequest::default()
+        };
+        let operation = self.submit(request, &mut |state| journal.tell(state)).await?;
+        Ok(journal.before(&operation))
     }
 
     async fn orphans_on(&self, node: &NodeName) -> Result<Orphans> {

@@ -174,6 +174,21 @@ impl Client {
         Ok(self.dial_node(&entry).await?.0)
     }
 
+    /// For a call that names its node, and that the master passes on.
+    pub(crate) async fn way_to(&self, node: &NodeName) -> Result<Connection> {
+        if self.config().direct { self.node_link(node).await } else { Ok(self.link().await?.0) }
+    }
+
+    /// How such a call failed.
+    pub(crate) fn failed_on(&self, node: &NodeName, status: Status) -> Error {
+        if self.config().direct { from_agent(node, status) } else { self.failed(status) }
+    }
+
+    /// With a connection of its own, on which a stalled transfer holds up nothing else.
+    pub(crate) fn apart(&self) -> Self {
+        Self::new(self.config().clone())
+    }
+
     pub(crate) fn watch_directly(&self) -> Result<DirectWatch> {
         let nodes = self.known_nodes(self.config().only_node.as_ref())?;
         let ((sender, words), mut watchers) = (mpsc::channel(nodes.len()), JoinSet::new());
@@ -240,14 +255,17 @@ impl Client {
         progress: &mut impl FnMut(&Operation),
     ) -> Result<Operation> {
         let kind = request.kind();
-        let SubmitOperationRequest { service: name, component, spec, pull, .. } = request;
+        let SubmitOperationRequest { service: name, component, spec, pull, node, .. } = request;
         if kind == OperationKind::Deploy && spec.is_none() {
             return Err(Error::Refused {
                 code: Code::NotFound,
                 message: "with no master there is no stored revision".into(),
             });
         }
-        let node = self.node_for(&name, spec.as_ref().map_or("", |spec| &spec.node)).await?;
+        let node = match node.parse() {
+            Ok(named) => named,
+            Err(_) => self.node_for(&name, spec.as_ref().map_or("", |spec| &spec.node)).await?,
+        };
         let mut agent = self.agent(&node).await?;
         let mut operation = Operation {
             kind: kind.into(),

@@ -24,13 +24,26 @@ pub struct Podman {
 }
 
 impl Podman {
+    /// Where it may use a registry without TLS.
+    pub const REGISTRY: &str = "127.0.0.1:5000";
+
     /// Moves the calling thread, and so all that it starts, into a new network namespace. Needs root.
     pub fn start() -> Self {
         let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
         unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root; run deploy/test");
-        let network = File::open("/proc/thread-self/ns/net").unwrap();
         run(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
+        let mut podman = Self::with_own_storage(outer_network);
+        podman.start_service();
+        podman
+    }
 
+    /// Another, in the same network namespace and with no service, as on an operator's machine. Drop it first.
+    pub fn beside(&self) -> Self {
+        Self::with_own_storage(self.network.try_clone().unwrap())
+    }
+
+    fn with_own_storage(outer_network: File) -> Self {
+        let network = File::open("/proc/thread-self/ns/net").unwrap();
         // Podman refuses a long runroot, so this is not under $TMPDIR.
         let dir = tempfile::Builder::new().prefix("mcp-").tempdir_in("/tmp").unwrap();
         let root = dir.path().display();
@@ -47,10 +60,11 @@ impl Podman {
         );
         fs::write(dir.path().join("containers.conf"), settings).unwrap();
         fs::write(dir.path().join("storage.conf"), storage).unwrap();
+        let registries = format!("[[registry]]\nlocation = '{}'\ninsecure = true\n", Self::REGISTRY);
+        fs::write(dir.path().join("registries.conf"), registries).unwrap();
 
-        let mut podman = Self { dir, service: None, outer_network, network };
+        let podman = Self { dir, service: None, outer_network, network };
         podman.import(IMAGE, "page of v1");
-        podman.start_service();
         podman
     }
 
@@ -73,9 +87,13 @@ impl Podman {
     }
 
     /// What makes any podman command use this one's storage.
-    pub fn environment(&self) -> [(&'static str, PathBuf); 2] {
+    pub fn environment(&self) -> [(&'static str, PathBuf); 3] {
         let file = |name| self.dir.path().join(name);
-        [("CONTAINERS_CONF", file("containers.conf")), ("CONTAINERS_STORAGE_CONF", file("storage.conf"))]
+        [
+            ("CONTAINERS_CONF", file("containers.conf")),
+            ("CONTAINERS_STORAGE_CONF", file("storage.conf")),
+            ("CONTAINERS_REGISTRIES_CONF", file("registries.conf")),
+        ]
     }
 
     pub fn socket(&self) -> PathBuf {

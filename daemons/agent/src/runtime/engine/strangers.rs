@@ -1,13 +1,22 @@
 //! Containers that this agent does not manage.
 
-use anyhow::Result;
+mod portrait;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use http::Method;
-use mcp_proto::v1::Orphan;
+use mcp_proto::{
+    spec::ImageRef,
+    v1::{ComponentSpec, Orphan},
+};
+use portrait::Portrait;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     Engine,
-    model::{FLEET, Labels, SERVICE},
+    model::{FLEET, Labels, SERVICE, bare_id},
 };
 
 #[derive(Default, Deserialize)]
@@ -39,5 +48,30 @@ impl Engine {
             })
         };
         Ok(listed.into_iter().filter_map(row).collect())
+    }
+
+    /// A component that would recreate the container, and what it would not have. It fails if data would be
+    /// left behind.
+    pub(crate) async fn describe(
+        &self,
+        id: &str,
+        component: &str,
+        check_mount: &(dyn Fn(&Path) -> Result<()> + Sync),
+    ) -> Result<(ComponentSpec, Vec<String>)> {
+        let get = async |path: String| self.api.call(Method::GET, &path, &[]).json::<Value>().await;
+        let container = get(format!("/containers/{id}/json")).await?;
+        let image_id = bare_id(container["Image"].as_str().unwrap_or_default());
+        let image = self.image_document(&image_id).await?.context("its image is gone")?;
+        // Podman leaves some settings out of Docker's form. Docker has no such path.
+        let native = get(format!("/v4.0.0/libpod/containers/{id}/json")).await.unwrap_or_default();
+        let changes = get(format!("/containers/{id}/changes")).await.unwrap_or_default();
+
+        let portrait = Portrait { container, image, native, changes, warnings: Vec::new() };
+        let (spec, mut warnings) = portrait.into_component(component, check_mount)?;
+        let name: ImageRef = spec.image.parse()?;
+        if self.image(&name.to_string()).await?.is_none_or(|now| now.id != image_id) {
+            warnings.push(format!("{name} no longer names the image that it runs"));
+        }
+        Ok((spec, warnings))
     }
 }
