@@ -1,5 +1,6 @@
 //! Files in a service's data folder.
 
+mod beneath;
 mod folder;
 pub(super) mod pieces;
 

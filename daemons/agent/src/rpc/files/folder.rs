@@ -1,5 +1,5 @@
 //! A service's data folder, held open. Its containers can change what is in it at any moment, so no path
-//! is checked and then used: the kernel resolves each one beneath the folder, or not at all.
+//! is checked and then used: each is opened beneath the folder, or not at all.
 
 use std::{
     ffi::OsString,
@@ -14,17 +14,17 @@ use std::{
 use mcp_proto::{names::ServiceName, v1::FileLocation};
 use rustix::{
     fs::{
-        AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid, fchmod, fchown, fstat, fsync, mkdirat,
-        openat, openat2, readlinkat, renameat, statat, unlinkat,
+        AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid, fchmod, fchown, fstat, fsync, mkdirat, openat,
+        readlinkat, renameat, statat, unlinkat,
     },
     io::Errno,
 };
 use tonic::Status;
 
+use super::beneath::{MOST_LINKS, beneath};
 use crate::mounts::MountRules;
 
 const PERMISSIONS: u32 = 0o777;
-const MOST_LINKS: usize = 16;
 
 /// A file's place in a data folder.
 pub struct Place {
@@ -40,13 +40,6 @@ fn outside(path: &Path, root: &Path) -> Status {
         path.display(),
         root.display()
     ))
-}
-
-fn beneath(root: &OwnedFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    let (path, rules) = (Path::new(".").join(path), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS);
-    let open = |_| openat2(root, &path, flags | OFlags::CLOEXEC, Mode::empty(), rules);
-    // The kernel asks for another try if something was renamed meanwhile.
-    (0..100).map(open).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
 }
 
 /// An agent that is not root may not, and then the file is its own.
@@ -87,7 +80,6 @@ impl Place {
             Errno::NOENT => Status::not_found(format!("there is no {path}")),
             Errno::ISDIR => Status::invalid_argument(format!("{path} is a folder; name a file in it")),
             Errno::NXIO => Status::invalid_argument(format!("{path} is not a regular file")),
-            Errno::NOSYS => Status::failed_precondition("push and pull need Linux 5.6 or later on the node"),
             _ => Status::failed_precondition(format!("cannot {verb} {path}: {errno}")),
         }
     }
