@@ -26,6 +26,7 @@ pub enum Command {
         after_help = "Examples:\n  mcp snapshot wiki\n  mcp snapshot list wiki\n  mcp snapshot restore wiki"
     )]
     Snapshot {
+        /// The service to take a snapshot of
         #[arg(required = true)]
         service: Option<ServiceName>,
         #[command(flatten)]
@@ -81,9 +82,8 @@ async fn list(client: &Client, service: Option<ServiceName>, json: bool) -> Resu
         return Ok(output::json(&snapshots.iter().map(object).collect::<Value>())?);
     }
     let row = |it: &SnapshotInfo| {
-        let method = it.method.split(':').next().unwrap_or_default().to_owned();
         let (size, data) = (format::bytes(it.archive_bytes), format::bytes(it.data_bytes));
-        [it.service.clone(), it.id.clone(), age(it), size, data, it.node.clone(), method]
+        [it.service.clone(), it.id.clone(), age(it), size, data, it.node.clone(), it.method.clone()]
     };
     output::table(["SERVICE", "ID", "AGE", "SIZE", "DATA", "NODE", "METHOD"], snapshots.iter().map(row))?;
     for newest in snapshots.chunk_by(|one, next| one.service == next.service).map(|of_one| &of_one[0]) {

@@ -61,6 +61,7 @@ fn each_method_prepares_the_data_and_a_failed_hook_fails_the_snapshot() {
     with("method = 'exec: printf \"by ${WHO:-main}\" > dump'");
     snapshot().ok();
     assert_eq!(archived(&fleet, "dump").unwrap(), b"by main");
+    assert_eq!(snapshots(&fleet)[0]["method"], "exec");
     with("method = 'cli'\ncomponent = 'side'");
     snapshot().ok();
     assert_eq!(archived(&fleet, "dump").unwrap(), b"side snapshot");

@@ -65,8 +65,12 @@ pub async fn engine_namespace(config: &AgentConfig) -> Option<i32> {
         return None;
     }
     let configured = config.agent.engine_socket.clone();
-    let socket = configured.or_else(|| usual_sockets().into_iter().find(|socket| socket.exists()))?;
-    fs::metadata(&socket).ok().filter(|socket| socket.uid() == user)?;
+    let socket = configured.or_else(|| usual_sockets().into_iter().find(|socket| socket.exists()));
+    // With none, podman's service is down, and its namespace may well be there still.
+    let socket = socket.unwrap_or_default();
+    if fs::metadata(&socket).is_ok_and(|socket| socket.uid() != user) {
+        return None;
+    }
 
     let connection = mcp_chassis::sockets::connect_unix(&socket).await.ok();
     let listener = connection.and_then(|connection| connection.peer_cred().ok()?.pid());

@@ -89,7 +89,8 @@ async fn take(task: &Task) -> Result<String> {
         service: service.to_string(),
         created_at: crate::view::time(Timestamp::now()),
         node: node.to_string(),
-        method: config.method.clone(),
+        // A command may hold a password, and viewers can list snapshots.
+        method: config.method.split(':').next().unwrap_or_default().into(),
         revision: record.revision,
         ..SnapshotInfo::default()
     };
