@@ -1,1 +1,98 @@
-//! Tests.
+//! How `mcp` behaves towards scripts, pipes, terminals and slips of the finger.
+
+use std::{fs, process::Stdio};
+
+use mcp_testkit::{Fleet, Terminal, until};
+use serde_json::Value;
+
+use crate::IDLE;
+
+#[test]
+fn scripts_get_json_closed_pipes_get_silence_and_slips_get_a_suggestion() {
+    let fleet = Fleet::of_processes();
+    fleet.define("wiki", &format!("comment = \"a\\u009bb\"{}", fleet.component("web", IDLE)));
+    for kind in ["deploy", "stop", "start", "restart"] {
+        let operation = fleet.mcp(&[kind, "wiki", "--json"]).json();
+        assert_eq!([&operation["kind"], &operation["outcome"], &operation["nodes"][0]], [kind, "ok", "hub"]);
+    }
+    fleet.define("broken", &fleet.component("web", "exit 3"));
+    let failed = fleet.mcp(&["deploy", "broken", "--json"]).fails_with("cannot deploy broken");
+    assert_eq!(serde_json::from_str::<Value>(&failed.stdout).unwrap()["outcome"], "failed");
+    let line = until(|| fleet.mcp(&["logs", "wiki", "-n", "1", "--json"]).ok(), |it| it.contains("ready"));
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["stream"], "stdout");
+    assert!(fleet.mcp(&["list", "--json"]).ok().contains(r"a\u009bb"));
+    for (words, key) in [
+        ("version", "version"),
+        ("user invite bob", "invite"),
+        ("user revoke bob --yes", "name"),
+        ("node invite elm", "expires_at"),
+        ("route add 127.0.0.1:1 a.example.test 127.0.0.1:2 -n edge", "hostname"),
+    ] {
+        let port = format!("127.0.0.1:{}", mcp_testkit::free_port());
+        let words = words.replace("127.0.0.1:1", &port) + " --json";
+        assert!(fleet.mcp(&Vec::from_iter(words.split(' '))).json()[key].is_string(), "{words}");
+    }
+
+    for words in [
+        "list",
+        "status",
+        "ps --json",
+        "events",
+        "logs wiki",
+        "service show wiki",
+        "completions zsh",
+        "sync --dry-run --json",
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let ran =
+            fleet.command("mcp").args(words.split(' ')).stdin(Stdio::null()).stdout(writer).output().unwrap();
+        let said = String::from_utf8_lossy(&ran.stderr);
+        assert!(ran.status.success() && said.is_empty(), "{words}: {said}");
+    }
+
+    for (words, meant) in [
+        ("events wiik", "wiki"),
+        ("events wiik -f", "wiki"),
+        ("status wiik", "wiki"),
+        ("logs wiik", "wiki"),
+        ("edit wiik", "wiki"),
+        ("service show wiik", "wiki"),
+        ("--direct stop wiik", "wiki"),
+        ("deploy brokn", "broken"),
+        ("stop wiki/wbe", "web"),
+        ("edge list -n egde", "edge"),
+        ("--direct sync -n hbu", "hub"),
+    ] {
+        fleet.mcp(&Vec::from_iter(words.split(' '))).fails_with(&format!("id you mean \"{meant}\"?"));
+    }
+}
+
+#[test]
+fn a_terminal_gets_colour_and_progress_that_leaves_no_trace() {
+    let fleet = Fleet::of_processes();
+    // Its stop, and so its replacement, lasts until the test lets it end.
+    let slow = |word| {
+        let script = format!(
+            "trap 'until [ -e go ]; do sleep 0.05; done; exit' TERM; echo {word}; while :; do sleep 600 & wait; done"
+        );
+        format!("node = 'hub'\ncomment = '日本'{}", fleet.component("web", &script).replace("'1s'", "'50s'"))
+    };
+    fleet.deploy("wiki", &slow("v1"));
+    fleet.define("wiki", &slow("v2"));
+    let mut terminal = Terminal::start(fleet.command("mcp").arg("sync"), 100, 24);
+    terminal.until_line(&["wiki", "..."]);
+    fs::write(fleet.dir().join("hub/data/wiki/go"), "").unwrap();
+    assert_eq!(terminal.until_exit(), 0);
+    terminal.until(|text| text.trim() == "wiki  ok         deploy    its file has changed");
+
+    let is_coloured = |no_color| {
+        let terminal = Terminal::start(fleet.command("mcp").arg("list").env("NO_COLOR", no_color), 100, 24);
+        let text = terminal.until_line(&["wiki", "日本"]);
+        let column = |row, word| text.lines().nth(row).unwrap().rfind(word).unwrap();
+        assert_eq!(column(0, "OBSERVED"), column(1, "running"));
+        terminal.bytes().contains(&0x1b)
+    };
+    assert_eq!(["", "1"].map(is_coloured), [true, false]);
+    assert!(!fleet.mcp(&["status"]).ok().contains('\x1b'));
+}

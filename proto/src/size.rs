@@ -10,26 +10,35 @@ pub struct Size(pub u64);
 impl FromStr for Size {
     type Err = BadValue;
 
-    /// `K`, `KiB` and the like are powers of 1024, as container engines have them. `KB` and the like, of 1000.
+    /// `K`, `Ki` and `KiB` are powers of 1024, as container engines have them. `KB` and the like, of 1000.
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let lower = text.trim().to_ascii_lowercase();
         let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
-        let factor = || match unit.as_bytes() {
-            [] | [b'b'] => Some(1.0),
-            [prefix, rest @ ..] => {
-                let base: f64 = [(&b""[..], 1024.0), (b"ib", 1024.0), (b"b", 1000.0)]
-                    .into_iter()
-                    .find(|(it, _)| *it == rest)?
-                    .1;
-                Some(base.powi(b"kmgtp".iter().position(|known| known == prefix)? as i32 + 1))
-            }
-        };
-        let bytes = number.trim().parse::<f64>().ok().zip(factor()).map(|(number, factor)| number * factor);
-        let bytes = bytes.filter(|bytes| (0.0..i64::MAX as f64).contains(bytes));
+        let bytes = factor(unit).and_then(|factor| times(number.trim(), factor));
         bytes
-            .map(|bytes| Self(bytes as u64))
+            .and_then(|bytes| i64::try_from(bytes).ok())
+            .map(|bytes| Self(bytes.unsigned_abs()))
             .ok_or_else(|| BadValue(format!("{text:?} is not a size; write it like \"512MiB\"")))
     }
+}
+
+fn factor(unit: &str) -> Option<u128> {
+    let (prefix, base): (_, u128) = match unit.as_bytes() {
+        [] | [b'b'] => return Some(1),
+        [prefix] | [prefix, b'i'] | [prefix, b'i', b'b'] => (prefix, 1024),
+        [prefix, b'b'] => (prefix, 1000),
+        _ => return None,
+    };
+    Some(base.pow(b"kmgtp".iter().position(|known| known == prefix)? as u32 + 1))
+}
+
+/// In whole numbers, since floating point would be a byte out now and then.
+fn times(decimal: &str, factor: u128) -> Option<u128> {
+    let (whole, fraction) = decimal.split_once('.').unwrap_or((decimal, ""));
+    let digits =
+        Some([whole, fraction].concat()).filter(|it| it.bytes().all(|byte| byte.is_ascii_digit()))?;
+    let scale = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
+    Some(digits.parse::<u128>().ok()?.checked_mul(factor)? / scale)
 }
 
 impl fmt::Display for Size {

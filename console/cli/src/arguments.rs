@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 use mcp_client::local::RuntimeChoice;
@@ -12,14 +12,21 @@ use crate::{
     events::EventsArguments,
     logs::LogsArguments,
     members::{NodeCommand, UserCommand},
+    output,
     route::RouteCommand,
+    stored::{ServiceCommand, Which},
+    sync::SyncArguments,
 };
 
 const TARGET: &str = "SERVICE[/COMPONENT]";
 
 /// Deploy, watch and stop services on an MCP fleet. For the full-screen console, run mcp-console.
 #[derive(Parser)]
-#[command(name = "mcp", version)]
+#[command(
+    name = "mcp",
+    version,
+    after_help = "Examples:\n  mcp local up\n  mcp deploy wiki\n  mcp status\n  mcp help sync"
+)]
 pub struct Arguments {
     /// The configuration file [default: mcp/mcp.toml in your config folder, else the running local fleet's]
     #[arg(short, long, global = true, env = "MCP_CONFIG", value_name = "FILE")]
@@ -38,6 +45,13 @@ pub struct Format {
     pub json: bool,
 }
 
+impl Format {
+    /// A command's result, in one form or the other.
+    pub fn print(self, object: serde_json::Value, text: impl Display) -> anyhow::Result<()> {
+        Ok(if self.json { output::json(&object) } else { output::line(text) }?)
+    }
+}
+
 #[derive(Args)]
 pub struct OnNode {
     /// With --direct: the node to go to [default: the one that has the service]
@@ -45,9 +59,20 @@ pub struct OnNode {
     pub node: Option<NodeName>,
 }
 
+#[derive(Args)]
+pub struct Switch {
+    #[arg(value_name = TARGET)]
+    pub target: Target,
+    #[command(flatten)]
+    pub on: OnNode,
+    #[command(flatten)]
+    pub format: Format,
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a service, or one component, run as its definition says
+    #[command(after_help = "Examples:\n  mcp deploy wiki\n  mcp deploy wiki/web --pull")]
     Deploy {
         #[arg(value_name = TARGET)]
         target: Target,
@@ -59,35 +84,50 @@ pub enum Command {
         pull: bool,
         #[command(flatten)]
         on: OnNode,
+        #[command(flatten)]
+        format: Format,
     },
     /// Remove a service's containers, routes, names and certificates, and keep its data
+    #[command(after_help = "Example:\n  mcp undeploy wiki")]
     Undeploy {
         service: ServiceName,
         #[command(flatten)]
         on: OnNode,
+        #[command(flatten)]
+        format: Format,
     },
     /// Stop a service or one component, and keep it stopped
-    Stop {
-        #[arg(value_name = TARGET)]
-        target: Target,
-        #[command(flatten)]
-        on: OnNode,
-    },
+    #[command(after_help = "Example:\n  mcp stop wiki")]
+    Stop(Switch),
     /// Start a service or one component that is not running
-    Start {
-        #[arg(value_name = TARGET)]
-        target: Target,
+    #[command(after_help = "Example:\n  mcp start wiki")]
+    Start(Switch),
+    /// Stop and start a service or one component
+    #[command(after_help = "Example:\n  mcp restart wiki/web")]
+    Restart(Switch),
+    /// Make the fleet match the services folder
+    #[command(after_help = "Examples:\n  mcp sync --dry-run\n  mcp sync --prune --yes")]
+    Sync(SyncArguments),
+    /// List every service, with what is wanted beside what is observed
+    #[command(after_help = "Example:\n  mcp list")]
+    List {
+        #[command(flatten)]
+        format: Format,
         #[command(flatten)]
         on: OnNode,
     },
-    /// Stop and start a service or one component
-    Restart {
-        #[arg(value_name = TARGET)]
-        target: Target,
+    /// Show what is wanted and observed, with drift, orphans, edge routes and recent events
+    #[command(after_help = "Examples:\n  mcp status\n  mcp status wiki --json")]
+    Status {
+        /// Only this service
+        service: Option<ServiceName>,
+        #[command(flatten)]
+        format: Format,
         #[command(flatten)]
         on: OnNode,
     },
     /// List every component, with its state as observed
+    #[command(after_help = "Examples:\n  mcp ps\n  mcp --direct ps -n oak")]
     Ps {
         #[command(flatten)]
         format: Format,
@@ -95,10 +135,13 @@ pub enum Command {
         on: OnNode,
     },
     /// Print a service's output
+    #[command(after_help = "Examples:\n  mcp logs -f wiki\n  mcp logs wiki/web --since 10m -t")]
     Logs(LogsArguments),
     /// Print what has happened: operations, state changes, node health and alerts
+    #[command(after_help = "Example:\n  mcp events wiki -f")]
     Events(EventsArguments),
     /// Run a command, or a shell, in a running component, and exit with its status
+    #[command(after_help = "Example:\n  mcp exec wiki/web -- ls /data")]
     Exec {
         #[arg(value_name = TARGET)]
         target: Target,
@@ -108,6 +151,7 @@ pub enum Command {
         cmd: Vec<String>,
     },
     /// Test every hop of a request to a service, and name the first broken one
+    #[command(after_help = "Example:\n  mcp why wiki")]
     Why {
         service: ServiceName,
         #[command(flatten)]
@@ -123,7 +167,14 @@ pub enum Command {
     Releases(crate::releases::Command),
     #[command(flatten)]
     Moves(crate::moves::Command),
+    /// Open a definition in $VISUAL or $EDITOR, and check it. With no file, start from what is deployed
+    #[command(after_help = "Example:\n  mcp edit wiki")]
+    Edit(Which),
+    /// The definition that is deployed
+    #[command(subcommand)]
+    Service(ServiceCommand),
     /// Validate definitions, without a fleet
+    #[command(after_help = "Example:\n  mcp check services/*.toml")]
     Check {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
@@ -135,6 +186,7 @@ pub enum Command {
     /// Public routes and their certificates
     Edge(EdgeCommand),
     /// List the zone, or check the public names
+    #[command(after_help = "Example:\n  mcp dns")]
     Dns {
         #[command(subcommand)]
         check: Option<DnsCommand>,
@@ -142,26 +194,56 @@ pub enum Command {
         format: Format,
     },
     /// The fleet's machines
-    #[command(subcommand)]
     Node(NodeCommand),
     /// Who may use the fleet
-    #[command(subcommand)]
     User(UserCommand),
     /// Use an invite, or a token of the fleet's outside issuer
+    #[command(after_help = "Example:\n  mcp login < invite.txt")]
     Login {
         /// Without it, standard input is read, which keeps it out of your shell's history
         invite: Option<String>,
+        #[command(flatten)]
+        format: Format,
     },
     /// A whole fleet on this machine, for trying things
     #[command(subcommand)]
     Local(LocalCommand),
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Example:\n  mcp completions bash > ~/.local/share/bash-completion/completions/mcp"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages to a folder
+    #[command(after_help = "Example:\n  mcp man ~/.local/share/man/man1")]
+    Man { dir: PathBuf },
     /// Print the version
-    Version,
+    #[command(after_help = "Example:\n  mcp version")]
+    Version(Format),
+}
+
+impl Command {
+    /// The service that it is about, which may have been mistyped.
+    pub fn service(&self) -> Option<&ServiceName> {
+        match self {
+            Self::Deploy { target, .. }
+            | Self::Exec { target, .. }
+            | Self::Logs(LogsArguments { target, .. })
+            | Self::Stop(Switch { target, .. })
+            | Self::Start(Switch { target, .. })
+            | Self::Restart(Switch { target, .. }) => Some(&target.service),
+            Self::Undeploy { service, .. }
+            | Self::Why { service, .. }
+            | Self::Edit(Which { service, .. }) => Some(service),
+            Self::Service(command) => Some(&command.which().service),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Subcommand)]
 pub enum LocalCommand {
     /// Start a master and three nodes, or whichever of them has died, and leave them running
+    #[command(after_help = "Example:\n  mcp local up --runtime process")]
     Up {
         /// The fleet's folder [default: mcp/local in your state folder]
         #[arg(long)]
@@ -176,9 +258,12 @@ pub enum LocalCommand {
         format: Format,
     },
     /// Stop the fleet and its services, and keep its state
+    #[command(after_help = "Example:\n  mcp local down")]
     Down {
         /// The fleet's folder [default: mcp/local in your state folder]
         #[arg(long)]
         dir: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
     },
 }

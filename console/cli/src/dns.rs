@@ -12,6 +12,7 @@ use crate::{arguments::Format, output};
 #[derive(clap::Subcommand)]
 pub enum DnsCommand {
     /// Look up each public name, and fail unless all lead to their edges
+    #[command(after_help = "Example:\n  mcp dns check")]
     Check,
 }
 

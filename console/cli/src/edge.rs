@@ -1,8 +1,8 @@
 //! `edge list`, `edge setup` and `edge remove`.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::Timestamp;
-use mcp_client::{Client, format::span, routes::Route};
+use mcp_client::{Client, fleet::Fleet, format::span, routes::Route};
 use mcp_proto::{
     names::{Hostname, NodeName},
     node::CertificateSource,
@@ -21,6 +21,8 @@ pub struct EdgeCommand {
     /// The edge [default: all to list; else the one that has the name, or that a deploy would choose]
     #[arg(short, long, global = true)]
     node: Option<NodeName>,
+    #[command(flatten)]
+    format: Format,
     #[command(subcommand)]
     verb: Verb,
 }
@@ -28,8 +30,12 @@ pub struct EdgeCommand {
 #[derive(clap::Subcommand)]
 enum Verb {
     /// List the public routes, soonest expiry first
-    List(Format),
+    #[command(after_help = "Example:\n  mcp edge list")]
+    List,
     /// Publish a TLS server inside the overlay under a public name
+    #[command(
+        after_help = "Example:\n  mcp edge setup nas.example.net --backend-hostname 100.64.0.9 --backend-port 443"
+    )]
     Setup {
         hostname: Hostname,
         /// A name or an address. The server is asked for HOSTNAME, and must prove it
@@ -39,12 +45,13 @@ enum Verb {
         backend_port: u16,
     },
     /// Remove a public route that was set up by hand
+    #[command(after_help = "Example:\n  mcp edge remove nas.example.net")]
     Remove { hostname: Hostname },
 }
 
-pub async fn run(client: &Client, EdgeCommand { node, verb }: EdgeCommand) -> Result<()> {
+pub async fn run(client: &Client, EdgeCommand { node, format, verb }: EdgeCommand) -> Result<()> {
     match verb {
-        Verb::List(format) => list(client, node, format).await,
+        Verb::List => list(client, node, format).await,
         Verb::Setup { hostname, backend_hostname, backend_port } => {
             let route = SetupEdgeRouteRequest {
                 hostname: hostname.to_string(),
@@ -61,12 +68,18 @@ pub async fn run(client: &Client, EdgeCommand { node, verb }: EdgeCommand) -> Re
             {
                 output::note("warning: its certificate is from the built-in CA, which browsers won't trust");
             }
-            Ok(output::line(format_args!("{hostname} is on {edge}"))?)
+            format.print(
+                json!({ "hostname": hostname, "edge_node": edge }),
+                format_args!("{hostname} is on {edge}"),
+            )
         }
         Verb::Remove { hostname } => {
             let route = RemoveEdgeRouteRequest { hostname: hostname.to_string() };
             let edge = client.change_route(node.as_ref(), Change::RemoveEdgeRoute(route)).await?;
-            Ok(output::line(format_args!("{hostname} is removed from {edge}"))?)
+            format.print(
+                json!({ "hostname": hostname, "edge_node": edge }),
+                format_args!("{hostname} is removed from {edge}"),
+            )
         }
     }
 }
@@ -76,29 +89,20 @@ fn problem(route: &Route) -> Option<&str> {
     [stale, &route.error, &route.renewal_error].into_iter().find(|problem| !problem.is_empty())
 }
 
-async fn list(client: &Client, node: Option<NodeName>, format: Format) -> Result<()> {
-    let fleet = client.fleet().await?;
-    if let Some(node) = &node {
-        ensure!(fleet.nodes.contains_key(node), "{node} is not a node; see `mcp node list`");
-    }
-    warn_of_nodes(&fleet);
-    let mut routes = fleet.public_routes();
-    routes.retain(|route| node.as_ref().is_none_or(|node| route.node == *node));
-    if format.json {
-        let object = |route: &&Route| {
-            json!({
-                "hostname": route.hostname,
-                "service": route.service,
-                "edge_node": route.node,
-                "cert_serial": route.certificate.as_ref().map(|certificate| &certificate.serial),
-                "cert_expires": route.expires(),
-                "cert_source": route.source,
-                "backends": route.backends,
-                "problem": problem(route),
-            })
-        };
-        return Ok(output::json(&routes.iter().map(object).collect::<Value>())?);
-    }
+pub fn object(route: &Route) -> Value {
+    json!({
+        "hostname": route.hostname,
+        "service": route.service,
+        "edge_node": route.node,
+        "cert_serial": route.certificate.as_ref().map(|certificate| &certificate.serial),
+        "cert_expires": route.expires(),
+        "cert_source": route.source,
+        "backends": route.backends,
+        "problem": problem(route),
+    })
+}
+
+pub fn print_routes(fleet: &Fleet, routes: &[&Route]) -> std::io::Result<()> {
     let now = fleet.master_time(Timestamp::now());
     let cells = |route: &&Route| {
         let left = |expires| {
@@ -122,7 +126,19 @@ async fn list(client: &Client, node: Option<NodeName>, format: Format) -> Result
     output::table(
         ["HOSTNAME", "SERVICE", "EDGE", "CERTIFICATE", "EXPIRES", "STATE"],
         routes.iter().map(cells),
-    )?;
+    )
+}
+
+async fn list(client: &Client, node: Option<NodeName>, format: Format) -> Result<()> {
+    let fleet = client.fleet().await?;
+    node.iter().try_for_each(|node| fleet.require_node(node))?;
+    warn_of_nodes(&fleet);
+    let mut routes = fleet.public_routes();
+    routes.retain(|route| node.as_ref().is_none_or(|node| route.node == *node));
+    if format.json {
+        return Ok(output::json(&routes.into_iter().map(object).collect::<Value>())?);
+    }
+    print_routes(&fleet, &routes)?;
     if let Some(route) =
         routes.iter().find(|route| route.source == CertificateSource::BuiltIn && route.certificate.is_some())
     {

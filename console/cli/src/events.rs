@@ -1,6 +1,6 @@
 //! `events`.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use anyhow::Result;
 use mcp_client::{Client, Error, fleet::Event};
@@ -33,7 +33,7 @@ fn severity(event: &Event) -> &'static str {
     }
 }
 
-fn object(event: &Event) -> Value {
+pub fn object(event: &Event) -> Value {
     json!({
         "id": event.id,
         "time": event.time,
@@ -46,8 +46,20 @@ fn object(event: &Event) -> Value {
     })
 }
 
+pub fn print(event: &Event) -> io::Result<()> {
+    let Event { time, kind, text, .. } = event;
+    let rest = format_args!("  {kind:9}  {}", printable(text));
+    output::verdict(format_args!("{time:.0}  "), &format!("{:7}", severity(event)), rest)
+}
+
 pub async fn run(client: &Client, arguments: EventsArguments) -> Result<()> {
     let EventsArguments { service, follow, tail, format } = arguments;
+    // A service that is gone still has its events.
+    if let Some(name) = &service
+        && client.events(Some(name), 1, 0, false).await?.next().await?.is_none_or(|events| events.is_empty())
+    {
+        client.survey().await?.require(name)?;
+    }
     let (mut listed, mut last) = (Vec::new(), 0);
     let mut watch = client.events(service.as_ref(), tail, last, follow).await?;
     loop {
@@ -67,10 +79,7 @@ pub async fn run(client: &Client, arguments: EventsArguments) -> Result<()> {
             match (format.json, follow) {
                 (true, false) => listed.push(object(event)),
                 (true, true) => output::json_line(&object(event))?,
-                (false, _) => {
-                    let (time, level, kind) = (event.time, severity(event), &event.kind);
-                    output::line(format_args!("{time:.0}  {level:7}  {kind:9}  {}", printable(&event.text)))?;
-                }
+                (false, _) => print(event)?,
             }
         }
     }

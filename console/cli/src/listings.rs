@@ -25,6 +25,11 @@ pub fn warn_of_nodes(fleet: &Fleet) {
     }
 }
 
+/// What a silent node said last is not its state.
+pub fn observed(placement: &Placement, component: &Component) -> String {
+    if placement.stale { "unreachable".into() } else { component.state.to_string() }
+}
+
 struct Row<'a> {
     service: &'a Service,
     placement: &'a Placement,
@@ -32,9 +37,8 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// What a silent node said last is not its state.
     fn state(&self) -> String {
-        if self.placement.stale { "unreachable".into() } else { self.component.state.to_string() }
+        observed(self.placement, self.component)
     }
 
     fn started_at(&self) -> Option<Timestamp> {

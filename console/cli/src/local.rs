@@ -7,6 +7,7 @@ use mcp_client::{
     local::{LocalFleet, UpOptions},
     routes::shell_word,
 };
+use serde_json::json;
 
 use crate::{arguments::LocalCommand, output};
 
@@ -31,13 +32,14 @@ pub async fn run(command: LocalCommand) -> Result<()> {
                 output::line(format_args!("  open it:  {}", route.curl_command(client.config())))?;
             }
         }
-        LocalCommand::Down { dir } => {
+        LocalCommand::Down { dir, format } => {
             let local = LocalFleet::at(dir.as_deref())?;
             local.down().await?;
-            output::line(format_args!(
-                "The local fleet is down. Its state is kept in {}",
-                local.dir.display()
-            ))?;
+            let dir = local.dir.to_string_lossy();
+            format.print(
+                json!({ "dir": dir }),
+                format_args!("The local fleet is down. Its state is kept in {dir}"),
+            )?;
         }
     }
     Ok(())

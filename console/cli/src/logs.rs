@@ -13,6 +13,7 @@ use mcp_proto::{
     names::{NodeName, Target},
     v1::LogSource,
 };
+use serde_json::json;
 
 use crate::output;
 
@@ -22,7 +23,7 @@ const LONGEST_LINE: usize = 256 << 20;
 #[derive(clap::Args)]
 pub struct LogsArguments {
     #[arg(value_name = "SERVICE[/COMPONENT]")]
-    target: Target,
+    pub target: Target,
     /// Go on printing, across restarts and redeploys
     #[arg(short, long)]
     follow: bool,
@@ -38,6 +39,9 @@ pub struct LogsArguments {
     /// With --direct: the node to go to [default: the one that has the service]
     #[arg(long)]
     pub node: Option<NodeName>,
+    /// Print each line as a JSON object
+    #[arg(long)]
+    json: bool,
 }
 
 fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
@@ -52,6 +56,7 @@ fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 struct Printer {
+    json: bool,
     timestamps: bool,
     /// Of the column of component names. Zero: there is none.
     name_width: usize,
@@ -65,6 +70,13 @@ impl Printer {
             let text = format!("{} {}", line.component, String::from_utf8_lossy(&line.text));
             output::note(format_args!("--- {}", text.trim_start()));
             return Ok(());
+        }
+        if self.json {
+            let stream = if line.source == LogSource::Stderr { "stderr" } else { "stdout" };
+            let text = String::from_utf8_lossy(&line.text);
+            let object =
+                json!({ "time": line.time, "component": line.component, "stream": stream, "text": text });
+            return out.write_all(output::inert_json(&object.to_string()).as_bytes());
         }
         if self.timestamps {
             write!(out, "{:.3} ", line.time)?;
@@ -82,13 +94,13 @@ impl Printer {
 }
 
 pub async fn run(client: &Client, arguments: LogsArguments) -> Result<()> {
-    let LogsArguments { target, follow, tail, since, timestamps, node: _ } = arguments;
+    let LogsArguments { target, follow, tail, since, timestamps, node: _, json } = arguments;
     let fleet = client.fleet().await?;
     let components = fleet.services.get(&target.service).into_iter().flat_map(|service| service.components());
     let widths: Vec<_> =
         components.filter(|it| target.covers(&it.name)).map(|it| it.name.as_str().len()).collect();
     let name_width = widths.iter().copied().max().filter(|_| widths.len() > 1).unwrap_or(0);
-    let printer = Printer { timestamps, name_width, is_terminal: io::stdout().is_terminal() };
+    let printer = Printer { json, timestamps, name_width, is_terminal: io::stdout().is_terminal() };
 
     let mut reader =
         client.logs(&LogQuery { target, follow, tail, since, longest_line: LONGEST_LINE }).await?;

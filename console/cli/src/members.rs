@@ -1,4 +1,4 @@
-//! `login`, `user`, `node invite` and `node remove`.
+//! `login`, `user`, and `node`.
 
 use std::{
     io::{self, IsTerminal},
@@ -7,23 +7,51 @@ use std::{
 
 use anyhow::{Result, ensure};
 use mcp_client::{
-    Client, config,
+    Client,
+    config::{self, OperatorConfig},
     members::{self, Invitee},
+    node_entries,
 };
-use mcp_proto::{duration::Period, names::NodeName, node::NodeRole, v1::User};
+use mcp_proto::{dial::Address, duration::Period, names::NodeName, node::NodeRole, text::suggest, v1::User};
 use serde_json::{Value, json};
 
 use crate::{
+    Globals,
     arguments::Format,
     listings,
     output::{self, or_dash},
 };
 
+#[derive(clap::Args)]
+pub struct NodeCommand {
+    #[command(flatten)]
+    format: Format,
+    #[command(subcommand)]
+    verb: NodeVerb,
+}
+
+#[derive(clap::Args)]
+pub struct UserCommand {
+    #[command(flatten)]
+    format: Format,
+    #[command(subcommand)]
+    verb: UserVerb,
+}
+
 #[derive(clap::Subcommand)]
-pub enum NodeCommand {
+enum NodeVerb {
     /// List the nodes and their health
-    List(Format),
+    #[command(after_help = "Example:\n  mcp node list")]
+    List,
+    /// Add an agent's address to your own configuration, for --direct
+    #[command(after_help = "Example:\n  mcp node add oak 100.64.0.1:9444")]
+    Add {
+        name: NodeName,
+        /// host:port
+        address: Address,
+    },
     /// Print the command that joins a machine to the fleet, once
+    #[command(after_help = "Example:\n  mcp node invite elm --role edge")]
     Invite {
         name: NodeName,
         /// worker, master (the master's own machine) or edge
@@ -33,6 +61,9 @@ pub enum NodeCommand {
         valid: Validity,
     },
     /// Forget a node, and refuse its credentials. Its containers and data are left as they are
+    ///
+    /// Its entry in your own configuration is dropped too. With --direct, only that is done.
+    #[command(after_help = "Example:\n  mcp node remove elm")]
     Remove {
         name: NodeName,
         /// Also forget the services that are on it
@@ -44,10 +75,12 @@ pub enum NodeCommand {
 }
 
 #[derive(clap::Subcommand)]
-pub enum UserCommand {
+enum UserVerb {
     /// List who has been invited, has joined and has been revoked
-    List(Format),
+    #[command(after_help = "Example:\n  mcp user list")]
+    List,
     /// Print the command that logs someone in, once
+    #[command(after_help = "Example:\n  mcp user invite bob --role viewer")]
     Invite {
         name: String,
         #[arg(long, default_value = "operator", ignore_case = true, value_parser = ["viewer", "operator", "admin"])]
@@ -56,6 +89,7 @@ pub enum UserCommand {
         valid: Validity,
     },
     /// Refuse every token and invite that a user has, and end their open streams
+    #[command(after_help = "Example:\n  mcp user revoke bob")]
     Revoke {
         name: String,
         #[command(flatten)]
@@ -70,14 +104,14 @@ pub struct Validity {
     expires: Period,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Consent {
     /// Don't ask first
     #[arg(short, long)]
     yes: bool,
 }
 
-fn ask(prompt: &str) -> io::Result<String> {
+pub fn ask(prompt: &str) -> io::Result<String> {
     if io::stdin().is_terminal() {
         output::note(prompt);
     }
@@ -97,44 +131,85 @@ impl Consent {
     }
 }
 
-pub async fn log_in(config: Option<&Path>, invite: Option<String>) -> Result<()> {
+pub async fn log_in(config: Option<&Path>, invite: Option<String>, format: Format) -> Result<()> {
     let file = config.map_or_else(config::default_file, |file| Ok(std::path::absolute(file)?))?;
     let secret =
         invite.map_or_else(|| ask("Paste an invite, or a token of your fleet's outside issuer:"), Ok)?;
-    Ok(output::line(members::log_in(&file, &secret).await?)?)
+    let said = members::log_in(&file, &secret).await?;
+    format.print(json!({ "config": file.to_string_lossy() }), said)
 }
 
-async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, command: &str) -> Result<()> {
+async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, format: Format) -> Result<()> {
+    let command = if matches!(invitee, Invitee::Node(..)) { "mcp-agent join" } else { "mcp login" };
     let made = client.invite(invitee, valid.expires.0).await?;
     output::note(format_args!("This works once, until {}. Treat it as a password.", made.expires_at));
-    Ok(output::line(format_args!("{command} {}", made.invite))?)
+    let object = json!({ "invite": made.invite, "expires_at": made.expires_at });
+    format.print(object, format_args!("{command} {}", made.invite))
 }
 
-pub async fn node(client: &Client, command: NodeCommand) -> Result<()> {
-    match command {
-        NodeCommand::List(format) => listings::nodes(client, format).await,
-        NodeCommand::Invite { name, role, valid } => {
-            invite(client, Invitee::Node(&name, role), valid, "mcp-agent join").await
+fn add_node(globals: &Globals, name: &NodeName, address: &Address, format: Format) -> Result<()> {
+    let file = OperatorConfig::locate(globals.config.as_deref())?.map_or_else(config::default_file, Ok)?;
+    let how = if node_entries::add(&file, name, address)? { "now" } else { "already" };
+    let object = json!({ "name": name, "address": address, "config": file.to_string_lossy() });
+    format.print(object, format_args!("{name} is {how} in {}, at {address}", file.display()))
+}
+
+async fn remove_node(
+    client: &Client,
+    name: &NodeName,
+    force: bool,
+    consent: Consent,
+    format: Format,
+) -> Result<()> {
+    let OperatorConfig { file, nodes, direct, .. } = client.config();
+    let is_listed = nodes.iter().any(|node| node.name == *name);
+    let mut lines = Vec::new();
+    if *direct {
+        let hint = suggest(
+            name.as_str(),
+            nodes.iter().map(|node| node.name.as_str()),
+            "only the master can do more",
+        );
+        ensure!(is_listed, "{name} is not among the [[nodes]] of {}; {hint}", file.display());
+    } else {
+        consent.obtain(&format!("put {name} out of the fleet"))?;
+        match client.remove_node(name, force).await {
+            Ok(()) => lines.push(format!("{name} is removed. Stop mcp-agent and mcp-proxy on it.")),
+            Err(error) if is_listed && members::is_unknown(&error) => {}
+            Err(error) => return Err(error.into()),
         }
-        NodeCommand::Remove { name, force, consent } => {
-            consent.obtain(&format!("put {name} out of the fleet"))?;
-            client.remove_node(&name, force).await?;
-            Ok(output::line(format_args!("{name} is removed. Stop mcp-agent and mcp-proxy on it."))?)
+    }
+    let object = json!({ "name": name, "from_fleet": !lines.is_empty(), "from_config": is_listed });
+    if is_listed && node_entries::remove(file, name)? {
+        lines.push(format!("{name} is no longer in {}", file.display()));
+    }
+    format.print(object, lines.join("\n"))
+}
+
+pub async fn node(globals: &Globals, NodeCommand { format, verb }: NodeCommand) -> Result<()> {
+    match verb {
+        NodeVerb::List => listings::nodes(&globals.client()?, format).await,
+        NodeVerb::Add { name, address } => add_node(globals, &name, &address, format),
+        NodeVerb::Invite { name, role, valid } => {
+            invite(&globals.client()?, Invitee::Node(&name, role), valid, format).await
+        }
+        NodeVerb::Remove { name, force, consent } => {
+            remove_node(&globals.client()?, &name, force, consent, format).await
         }
     }
 }
 
-pub async fn user(client: &Client, command: UserCommand) -> Result<()> {
-    match command {
-        UserCommand::Invite { name, role, valid } => {
-            invite(client, Invitee::User(&name, &role), valid, "mcp login").await
+pub async fn user(client: &Client, UserCommand { format, verb }: UserCommand) -> Result<()> {
+    match verb {
+        UserVerb::Invite { name, role, valid } => {
+            invite(client, Invitee::User(&name, &role), valid, format).await
         }
-        UserCommand::Revoke { name, consent } => {
+        UserVerb::Revoke { name, consent } => {
             consent.obtain(&format!("lock {name} out"))?;
             client.revoke_user(name.clone()).await?;
-            Ok(output::line(format_args!("{name} is revoked"))?)
+            format.print(json!({ "name": name }), format_args!("{name} is revoked"))
         }
-        UserCommand::List(format) => {
+        UserVerb::List => {
             let fields = |user: User| {
                 [user.name, user.role, user.joined_at, user.revoked_at]
                     .map(|it| Some(it).filter(|it| !it.is_empty()))

@@ -53,6 +53,11 @@ pub fn verdict(before: impl Display, word: &str, after: impl Display) -> io::Res
     print(&format!("{}{word}{}\n", printable(&before.to_string()), printable_lines(&after.to_string())))
 }
 
+/// After a blank line.
+pub fn heading(title: &str) -> io::Result<()> {
+    print(&format!("\n{}\n", paint(title, HEADING, has_colour(&io::stdout()))))
+}
+
 /// Progress, a warning or an error, on stderr. There is nowhere to report a failure to write it.
 pub fn note(text: impl Display) {
     let mut text = printable_lines(&text.to_string()) + "\n";
@@ -63,16 +68,16 @@ pub fn note(text: impl Display) {
 }
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    print_json(&serde_json::to_string_pretty(value)?)
+    print(&inert_json(&serde_json::to_string_pretty(value)?))
 }
 
 /// One of a stream of values.
 pub fn json_line(value: &impl Serialize) -> io::Result<()> {
-    print_json(&serde_json::to_string(value)?)
+    print(&inert_json(&serde_json::to_string(value)?))
 }
 
-/// JSON lets some characters stand that a terminal would obey.
-fn print_json(json: &str) -> io::Result<()> {
+/// JSON lets some characters stand that a terminal would obey. This escapes them, and ends the line.
+pub fn inert_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len() + 1);
     for character in json.chars().chain(['\n']) {
         if character != '\n' && is_unprintable(character) {
@@ -81,7 +86,7 @@ fn print_json(json: &str) -> io::Result<()> {
             text.push(character);
         }
     }
-    print(&text)
+    text
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -27,7 +27,8 @@ fn area() -> MutexGuard<'static, Area> {
     AREA.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn is_live() -> bool {
+/// Whether progress is redrawn in place.
+pub fn is_live() -> bool {
     io::stderr().is_terminal() && env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 

@@ -24,6 +24,8 @@ pub struct RouteCommand {
     /// The node (required)
     #[arg(short, long, global = true)]
     node: Option<NodeName>,
+    #[command(flatten)]
+    format: Format,
     #[command(subcommand)]
     verb: Verb,
 }
@@ -31,8 +33,10 @@ pub struct RouteCommand {
 #[derive(clap::Subcommand)]
 enum Verb {
     /// List what the proxy serves now, with its counts of failures
-    List(Format),
+    #[command(after_help = "Example:\n  mcp route list -n oak")]
+    List,
     /// Add a route, or replace one that was added by hand
+    #[command(after_help = "Example:\n  mcp route add :8443 nas.example.net 100.64.0.9:443 -n oak")]
     Add {
         /// ip:port, or :port for every interface
         listener: ListenAddress,
@@ -53,16 +57,23 @@ enum Verb {
         tls_key: Option<String>,
     },
     /// Remove a route that was added by hand
+    #[command(after_help = "Example:\n  mcp route remove :8443 nas.example.net -n oak")]
     Remove { listener: ListenAddress, hostname: Hostname },
 }
 
-pub async fn run(client: &Client, RouteCommand { node, verb }: RouteCommand) -> Result<()> {
+pub async fn run(client: &Client, RouteCommand { node, format, verb }: RouteCommand) -> Result<()> {
     // An option that may stand on either side of the verb can't be declared as required.
     let Some(node) = node else {
         Arguments::command().error(ErrorKind::MissingRequiredArgument, "name the node with -n NODE").exit()
     };
+    let object = match &verb {
+        Verb::List => Value::Null,
+        Verb::Add { listener, hostname, .. } | Verb::Remove { listener, hostname } => {
+            json!({ "node": node, "listener": listener.to_string(), "hostname": hostname })
+        }
+    };
     let (change, done) = match verb {
-        Verb::List(format) => return list(client, &node, format).await,
+        Verb::List => return list(client, &node, format).await,
         Verb::Add { listener, hostname, backend, mode, backend_tls, tls_cert, tls_key } => {
             let route = AddProxyRouteRequest {
                 listener_addr: listener.to_string(),
@@ -84,7 +95,7 @@ pub async fn run(client: &Client, RouteCommand { node, verb }: RouteCommand) -> 
         }
     };
     client.change_route(Some(&node), change).await?;
-    Ok(output::line(done)?)
+    format.print(object, done)
 }
 
 fn problem<'a>(listener: &'a ProxyListenerInfo, route: &'a ProxyRouteInfo) -> Option<&'a String> {

@@ -7,6 +7,7 @@ use mcp_proto::{
     dial::Address,
     names::{ComponentName, NodeName, ServiceName},
     node::{NodeRole, NodeStatus},
+    text::suggest,
     v1::{self, ComponentState, NodeResources, Operation, Severity},
 };
 
@@ -152,6 +153,12 @@ impl Fleet {
                 }
             }
         }
+    }
+
+    pub fn require_node(&self, name: &NodeName) -> anyhow::Result<()> {
+        let hint = suggest(name.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+        anyhow::ensure!(self.nodes.contains_key(name), "{name} is not a node; {hint}");
+        Ok(())
     }
 
     /// The master's time when this machine's is `local`.

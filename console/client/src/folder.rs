@@ -1,8 +1,8 @@
 //! The operator's folder of definitions: one `<name>.toml` a service.
 
 use std::{
-    collections::BTreeMap,
-    fs,
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -25,6 +25,21 @@ pub struct Folder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Stamp(Option<SystemTime>, u64);
 
+/// All of a folder, read.
+#[derive(Debug, Default)]
+pub struct Contents {
+    pub path: PathBuf,
+    pub definitions: BTreeMap<ServiceName, Result<Definition, Diagnostic>>,
+    /// What may hide a definition, such as a file named `Wiki.toml`, or a folder that can't be read.
+    strays: Vec<Diagnostic>,
+}
+
+impl Contents {
+    pub fn problems(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.definitions.values().filter_map(|file| file.as_ref().err()).chain(&self.strays)
+    }
+}
+
 impl Folder {
     pub fn new(path: PathBuf) -> Self {
         Self { path }
@@ -44,6 +59,40 @@ impl Folder {
         fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(entry).collect()
     }
 
+    /// Every TOML file that is not hidden counts, but for `config` and those that a definition mounts.
+    /// A missing folder is an empty one.
+    pub fn read(&self, config: &Path) -> Contents {
+        let mut contents = Contents { path: self.path.clone(), ..Contents::default() };
+        let listed = fs::read_dir(&self.path).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
+        let entries = listed.unwrap_or_else(|error| {
+            let problem = Diagnostic::unlocated(format!("cannot read {}: {error}", self.path.display()));
+            contents.strays.extend((error.kind() != io::ErrorKind::NotFound).then_some(problem));
+            Vec::new()
+        });
+        let mut misnamed = Vec::new();
+        for entry in entries {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            match name.strip_suffix(".toml").and_then(|stem| stem.parse().ok()) {
+                Some(service) => {
+                    drop(contents.definitions.insert(ServiceName::clone(&service), self.load(&service)))
+                }
+                None if name.starts_with('.') || !name.to_lowercase().ends_with(".toml") => {}
+                None => misnamed.push(entry.path()),
+            }
+        }
+        let components = contents.definitions.values().flatten().flat_map(|file| &file.spec.components);
+        let mounted = components.flat_map(|it| it.files.values()).map(|it| self.path.join(&it.source));
+        let others: BTreeSet<_> = mounted.chain([config.into()]).flat_map(|it| it.canonicalize()).collect();
+        let is_other = |path: &Path| path.canonicalize().is_ok_and(|path| others.contains(&path));
+        contents.definitions.retain(|service, file| file.is_ok() || !is_other(&self.file(service)));
+        misnamed.sort();
+        contents.strays.extend(misnamed.iter().filter(|path| !is_other(path)).map(|path| {
+            let rule = "name it after its service, in lower-case letters, digits and hyphens, with .toml";
+            Diagnostic::unlocated(format!("{} is not read; {rule}", path.display()))
+        }));
+        contents
+    }
+
     pub fn load(&self, service: &ServiceName) -> Result<Definition, Diagnostic> {
         load_as(&self.file(service), service)
     }
@@ -61,9 +110,15 @@ pub fn load_as(file: &Path, service: &ServiceName) -> Result<Definition, Diagnos
 
 /// Sets `active` in a definition, and changes no other byte of it.
 pub fn set_active(file: &Path, active: bool) -> anyhow::Result<()> {
+    rewrite(file, |text| {
+        with_active(text, active).with_context(|| format!("{} is not a valid definition", file.display()))
+    })
+}
+
+/// Keeps the file's mode, and a link to it.
+pub(crate) fn rewrite(file: &Path, edit: impl FnOnce(&str) -> anyhow::Result<String>) -> anyhow::Result<()> {
     let text = files::read_verbatim(file)?;
-    let edited = with_active(&text, active)
-        .with_context(|| format!("{} is not a valid definition", file.display()))?;
+    let edited = edit(&text)?;
     if edited == text {
         return Ok(());
     }

@@ -11,7 +11,7 @@ use mcp_proto::{
     v1::{self, InviteRequest, InviteResponse, JoinRequest},
 };
 
-use crate::{Client, Result, config::OperatorConfig};
+use crate::{Client, Error, Result, config::OperatorConfig};
 
 pub enum Invitee<'a> {
     Node(&'a NodeName, NodeRole),
@@ -67,6 +67,11 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
         std::fs::create_dir_all(file.with_file_name("services"))?;
     }
     Ok(format!("Logged in as {} ({}). Your configuration is {}.", granted.name, granted.role, file.display()))
+}
+
+/// Whether the master has never heard of the name.
+pub fn is_unknown(error: &Error) -> bool {
+    matches!(error, Error::Refused { code: tonic::Code::NotFound, .. })
 }
 
 impl Client {

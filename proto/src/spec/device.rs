@@ -1,11 +1,8 @@
 //! Devices: `host_path[:container_path[:permissions]]`.
 
-use std::{
-    fmt,
-    path::{Component, Path, PathBuf},
-    str::FromStr,
-};
+use std::{fmt, path::PathBuf, str::FromStr};
 
+use super::volume::climbs;
 use crate::BadValue;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,7 +30,7 @@ impl FromStr for Device {
             _ => return Err(bad()),
         };
         let is_valid = host.starts_with("/dev/")
-            && Path::new(host).components().all(|part| part != Component::ParentDir)
+            && [host, container].into_iter().all(|path| !climbs(path) && path.trim() == path)
             && container.starts_with('/')
             && !text.contains(char::is_control)
             && !permissions.is_empty()

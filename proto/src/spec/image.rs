@@ -1,6 +1,6 @@
 //! Image references: `[registry/]repository[:tag][@digest]`.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, net::Ipv6Addr, num::NonZeroU16, str::FromStr};
 
 use crate::BadValue;
 
@@ -29,10 +29,28 @@ impl ImageRef {
     }
 }
 
-fn is_word(text: &str, letter: fn(&u8) -> bool, punctuation: &[u8]) -> bool {
-    let plain = |byte: &u8| letter(byte) || byte.is_ascii_digit();
-    text.as_bytes().first().is_some_and(|first| plain(first) || *first == b'_' || *first == b'[')
-        && text.bytes().all(|byte| plain(&byte) || punctuation.contains(&byte))
+/// Runs of letters and digits, joined by a dot, one or two underscores, or hyphens.
+fn is_path_part(text: &str) -> bool {
+    let is_plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
+    let is_joint = |it: &str| [".", "_", "__"].contains(&it) || it.bytes().all(|byte| byte == b'-');
+    text.starts_with(is_plain) && text.ends_with(is_plain) && text.split(is_plain).all(is_joint)
+}
+
+fn is_registry(text: &str) -> bool {
+    let host = match text.rsplit_once(':') {
+        Some((host, port)) if !port.starts_with('+') && port.parse::<NonZeroU16>().is_ok() => host,
+        _ => text,
+    };
+    match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => host.split('.').all(|label| is_path_part(&label.to_ascii_lowercase())),
+    }
+}
+
+fn is_tag(text: &str) -> bool {
+    (1..=128).contains(&text.len())
+        && !text.starts_with(['.', '-'])
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 impl FromStr for ImageRef {
@@ -50,19 +68,13 @@ impl FromStr for ImageRef {
             _ => (named, None),
         };
         let path = match repository.split_once('/') {
-            Some((registry, path))
-                if registry.contains(['.', ':']) && is_word(registry, u8::is_ascii_alphabetic, b".-:[]") =>
-            {
-                path
-            }
+            Some((registry, path)) if registry.contains(['.', ':']) && is_registry(registry) => path,
             _ => repository,
         };
-        if repository.len() > 255
-            || !path.split('/').all(|part| is_word(part, u8::is_ascii_lowercase, b"._-"))
-        {
-            return bad("its name may hold lower-case letters, digits and . _ - /");
+        if repository.len() > 255 || !path.split('/').all(is_path_part) {
+            return bad("its name may hold lower-case letters, digits and, between those, . _ - /");
         }
-        if tag.is_some_and(|tag| tag.len() > 128 || !is_word(tag, u8::is_ascii_alphabetic, b"._-")) {
+        if tag.is_some_and(|tag| !is_tag(tag)) {
             return bad("its tag may hold up to 128 letters, digits and . _ -");
         }
         let is_hash = |hex: &str| hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());

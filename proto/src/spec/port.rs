@@ -40,12 +40,18 @@ impl FromStr for PortMapping {
                  to 65535, as in \"127.0.0.1:8080:80\""
             ))
         };
-        let port = |digits: &str| digits.parse().map(NonZeroU16::get).map_err(|_| bad());
-        let (ports, protocol) = text.trim().split_once('/').unwrap_or((text.trim(), ""));
+        let port = |digits: &str| {
+            digits.parse().ok().filter(|_| !digits.starts_with('+')).map(NonZeroU16::get).ok_or_else(bad)
+        };
+        let (ports, protocol) = text.trim().split_once('/').unwrap_or((text.trim(), "tcp"));
+        if protocol.is_empty() {
+            return Err(bad());
+        }
         let (outside, container) = ports.rsplit_once(':').ok_or_else(bad)?;
         let (address, host) = match outside.rsplit_once(':') {
             Some((address, host)) => {
-                (Some(address.trim_matches(['[', ']']).parse().map_err(|_| bad())?), host)
+                let bare = address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+                (Some(bare.unwrap_or(address).parse().map_err(|_| bad())?), host)
             }
             None => (None, outside),
         };

@@ -30,6 +30,10 @@ impl Volume {
     }
 }
 
+pub(super) fn climbs(path: &str) -> bool {
+    Path::new(path).components().any(|part| part == Component::ParentDir)
+}
+
 impl FromStr for Volume {
     type Err = BadValue;
 
@@ -46,14 +50,20 @@ impl FromStr for Volume {
         if host.starts_with('~') {
             return bad("~ means nothing on a node, so write the whole path, or one inside the data folder");
         }
-        if Path::new(host).components().any(|part| part == Component::ParentDir) {
-            return bad("write the host path without \"..\"");
+        if [host, container].into_iter().any(climbs) {
+            return bad("write its paths without \"..\"");
+        }
+        if [host, container].into_iter().any(|path| path.trim() != path) {
+            return bad("leave out the space beside the colon");
         }
         if !container.starts_with('/') {
             return bad("the container path must start with /");
         }
         if !options.iter().all(|option| OPTIONS.contains(option)) {
             return bad(&format!("its options are: {}", OPTIONS.join(", ")));
+        }
+        if options.contains(&"ro") && options.contains(&"rw") {
+            return bad("it is either ro or rw");
         }
         let options = options.into_iter().map(Into::into).collect();
         Ok(Self { host: host.into(), container: container.into(), options })
@@ -82,9 +92,16 @@ mod tests {
 
     #[test]
     fn a_volume_cannot_climb_out_of_its_folder() {
-        for bad in
-            ["../other:/data", "/srv/../etc:/data", "~/x:/data", "/data", ":/data", "a:data", "a:/b:rx"]
-        {
+        for bad in [
+            "../other:/data",
+            "/srv/../etc:/data",
+            "~/x:/data",
+            "/data",
+            ":/data",
+            "a:data",
+            "a:/b:rx",
+            "a:/b:ro,rw",
+        ] {
             assert!(bad.parse::<Volume>().is_err(), "{bad}");
         }
     }
