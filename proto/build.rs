@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("all.bin"), everything.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
-        .skip_debug([".mcp.v1.SetSecretRequest"])
+        .skip_debug([".mcp.v1.SetSecretRequest", ".mcp.store.v1.Secret"])
         .build_transport(false)
         .compile_fds(everything)?;
     Ok(())

@@ -43,15 +43,7 @@ impl Subject {
         );
         let mut service = Definition::parse(Path::new("app"), &text).unwrap().spec;
         let (spec, data_folder) = (service.components.remove(0), self.dir.path().to_owned());
-        Launch {
-            service: service.name,
-            name: "app-web".into(),
-            fingerprint: "f1".into(),
-            spec,
-            data_folder,
-            name_servers: Vec::new(),
-            root_certificate: None,
-        }
+        Launch { fingerprint: "f1".into(), data_folder, ..Launch::bare(service.name, "app-web".into(), spec) }
     }
 
     async fn start(&self, script: &str) -> InstanceId {

@@ -1,7 +1,10 @@
 //! What a node should run of one service, and what each operation makes of that. The master and an
 //! agent that is addressed directly decide by the same function.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use tonic::Status;
 
@@ -24,6 +27,29 @@ pub struct Assignment {
     /// `None`: removed from the node.
     pub spec: Option<Arc<ServiceSpec>>,
     pub stopped: BTreeSet<ComponentName>,
+    pub images: Pins,
+    /// Of a removal: its data has moved on, and what is left on the node is to be set aside.
+    pub sets_aside: bool,
+}
+
+/// By component, what its tag named when it was deployed.
+pub type Pins = BTreeMap<String, store::ImagePin>;
+
+/// Two nodes may have come by one image in different ways.
+pub fn same_images(ours: &Pins, theirs: &Pins) -> bool {
+    let same = |a: &store::ImagePin, b: &store::ImagePin| {
+        a.id == b.id || (a.pulled && a.digest == b.digest && !a.digest.is_empty())
+    };
+    ours.keys().eq(theirs.keys()) && ours.values().zip(theirs.values()).all(|(a, b)| same(a, b))
+}
+
+/// Those of `before`'s pins that `after` has the same image reference for.
+pub fn surviving_pins(pins: &Pins, before: &ServiceSpec, after: &ServiceSpec) -> Pins {
+    let kept = after
+        .components
+        .iter()
+        .filter(|it| before.component(&it.name).is_some_and(|old| old.image == it.image));
+    kept.filter_map(|it| Some((it.name.to_string(), pins.get(it.name.as_str())?.clone()))).collect()
 }
 
 /// An assignment that is kept only if the node gets it running.
@@ -33,6 +59,8 @@ pub struct Trial {
     /// The components that must come up.
     pub targets: BTreeSet<ComponentName>,
     pub mode: TrialMode,
+    /// For an adoption, by component.
+    pub containers: BTreeMap<String, String>,
 }
 
 crate::keywords! {
@@ -45,6 +73,17 @@ crate::keywords! {
         Deploy = "deploy",
         /// Its image is pulled, and it is replaced if that is another.
         Pull = "pull",
+        /// It is replaced unless it runs the pinned image.
+        Exact = "exact",
+        /// It is a container of someone else's, and is taken over as it runs.
+        Adopt = "adopt",
+    }
+}
+
+impl TrialMode {
+    /// Whether it brings a definition, and with it the secrets' present values.
+    pub fn deploys(self) -> bool {
+        !matches!(self, Self::Start | Self::Restart)
     }
 }
 
@@ -58,6 +97,8 @@ pub enum Order {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Change {
     Deploy { spec: Arc<ServiceSpec>, pull: bool },
+    Rollback { spec: Arc<ServiceSpec>, images: Pins, revision: u64 },
+    Adopt { spec: Arc<ServiceSpec>, containers: BTreeMap<String, String> },
     Undeploy,
     Stop,
     Start,
@@ -65,9 +106,28 @@ pub enum Change {
 }
 
 impl Change {
+    pub fn adoption(spec: Arc<ServiceSpec>, containers: BTreeMap<String, String>) -> Result<Self, Status> {
+        match spec.components.iter().find(|it| !containers.contains_key(it.name.as_str())) {
+            Some(unnamed) => {
+                Err(Status::invalid_argument(format!("no container is named for {}", unnamed.name)))
+            }
+            None => Ok(Self::Adopt { spec, containers }),
+        }
+    }
+
+    /// The definition that it brings.
+    pub fn spec(&self) -> Option<&Arc<ServiceSpec>> {
+        match self {
+            Self::Deploy { spec, .. } | Self::Rollback { spec, .. } | Self::Adopt { spec, .. } => Some(spec),
+            Self::Undeploy | Self::Stop | Self::Start | Self::Restart => None,
+        }
+    }
+
     pub fn kind(&self) -> OperationKind {
         match self {
             Self::Deploy { .. } => OperationKind::Deploy,
+            Self::Rollback { .. } => OperationKind::Rollback,
+            Self::Adopt { .. } => OperationKind::Adopt,
             Self::Undeploy => OperationKind::Undeploy,
             Self::Stop => OperationKind::Stop,
             Self::Start => OperationKind::Start,
@@ -105,7 +165,28 @@ pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentN
 
 impl Assignment {
     pub fn nothing(service: ServiceName) -> Self {
-        Self { service, generation: 0, revision: 0, spec: None, stopped: BTreeSet::new() }
+        Self {
+            service,
+            generation: 0,
+            revision: 0,
+            spec: None,
+            stopped: BTreeSet::new(),
+            images: Pins::new(),
+            sets_aside: false,
+        }
+    }
+
+    /// Under the same generation.
+    pub fn removal(&self) -> Self {
+        Self { generation: self.generation, revision: self.revision, ..Self::nothing(self.service.clone()) }
+    }
+
+    /// A trial that brings up whatever of it is not stopped.
+    pub fn tried(self, mode: TrialMode) -> Trial {
+        let names =
+            self.spec.iter().flat_map(|spec| &spec.components).map(|component| component.name.clone());
+        let targets = names.filter(|name| !self.stopped.contains(name)).collect();
+        Trial { assignment: self, targets, mode, containers: BTreeMap::new() }
     }
 
     pub fn wants_running(&self, component: &ComponentName) -> bool {
@@ -119,7 +200,7 @@ impl Assignment {
 
     /// The order that makes this change. Its generation and revision are left for the caller to raise.
     pub fn after(&self, change: &Change, target: &Target) -> Result<Order, Status> {
-        let mut next = self.clone();
+        let mut next = Self { sets_aside: false, ..self.clone() };
         let deployed = || {
             let spec = self.spec.as_ref().ok_or_else(|| {
                 Status::not_found(format!("{0} is not deployed; run `mcp deploy {0}`", self.service))
@@ -133,7 +214,26 @@ impl Assignment {
                 return Err(Status::invalid_argument(message));
             }
             Change::Undeploy => {
-                return Ok(Order::Settled(Self { spec: None, stopped: BTreeSet::new(), ..next }));
+                return Ok(Order::Settled(Self { sets_aside: self.sets_aside, ..self.removal() }));
+            }
+            Change::Rollback { .. } | Change::Adopt { .. } if target.component.is_some() => {
+                return Err(Status::invalid_argument(format!("{} takes a whole service", change.kind())));
+            }
+            Change::Rollback { spec, images, .. } => {
+                (next.spec, next.images) = (Some(spec.clone()), images.clone());
+                (select(spec, target)?, TrialMode::Exact)
+            }
+            Change::Adopt { .. } if self.spec.is_some() => {
+                return Err(Status::already_exists(format!(
+                    "{target} is deployed already, so there is nothing to adopt"
+                )));
+            }
+            Change::Adopt { spec, containers } => {
+                next.spec = Some(spec.clone());
+                return Ok(Order::Trial(Trial {
+                    containers: containers.clone(),
+                    ..next.tried(TrialMode::Adopt)
+                }));
             }
             Change::Stop => {
                 next.stopped.extend(deployed()?);
@@ -143,13 +243,19 @@ impl Assignment {
             Change::Restart => (deployed()?, TrialMode::Restart),
             Change::Deploy { spec, pull } => {
                 let chosen = select(spec, target)?;
-                next.spec = Some(self.merged(spec, target)?);
+                let merged = self.merged(spec, target)?;
+                next.images = self
+                    .spec
+                    .as_ref()
+                    .map(|old| surviving_pins(&self.images, old, &merged))
+                    .unwrap_or_default();
+                next.spec = Some(merged);
                 (chosen, if *pull { TrialMode::Pull } else { TrialMode::Deploy })
             }
         };
         let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
         next.stopped = self.stopped.difference(&targets).filter(|name| kept(name)).cloned().collect();
-        Ok(Order::Trial(Trial { assignment: next, targets, mode }))
+        Ok(Order::Trial(Trial { assignment: next, targets, mode, containers: BTreeMap::new() }))
     }
 
     /// What runs now, with only the target taken from `offered`.
@@ -173,11 +279,11 @@ impl Assignment {
     }
 }
 
-fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
+pub fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
     texts.iter().map(|text| text.parse()).collect()
 }
 
-fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
+pub fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
     names.iter().map(ToString::to_string).collect()
 }
 
@@ -191,6 +297,8 @@ impl TryFrom<store::Assignment> for Assignment {
             revision: wire.revision,
             spec: wire.spec.map(ServiceSpec::try_from).transpose()?.map(Arc::new),
             stopped: names(&wire.stopped)?,
+            images: wire.images,
+            sets_aside: wire.sets_aside,
         })
     }
 }
@@ -203,6 +311,8 @@ impl From<&Assignment> for store::Assignment {
             revision: assignment.revision,
             spec: assignment.spec.as_deref().map(Into::into),
             stopped: texts(&assignment.stopped),
+            images: assignment.images.clone(),
+            sets_aside: assignment.sets_aside,
         }
     }
 }
@@ -215,6 +325,7 @@ impl TryFrom<store::Trial> for Trial {
             assignment: wire.assignment.unwrap_or_default().try_into()?,
             targets: names(&wire.targets)?,
             mode: wire.mode.parse()?,
+            containers: wire.containers,
         })
     }
 }
@@ -225,6 +336,7 @@ impl From<&Trial> for store::Trial {
             assignment: Some((&trial.assignment).into()),
             targets: texts(&trial.targets),
             mode: trial.mode.to_string(),
+            containers: trial.containers.clone(),
         }
     }
 }

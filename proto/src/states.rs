@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::{
     names::{ComponentName, or_empty},
+    store::Secret,
     v1::{
         ComponentState, Hop, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome,
         SetSecretRequest, Step,
@@ -90,6 +91,12 @@ impl Step {
 impl fmt::Debug for SetSecretRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SetSecretRequest").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").field("version", &self.version).finish_non_exhaustive()
     }
 }
 

@@ -12,18 +12,13 @@ use tracing::{info, warn};
 
 use crate::{
     config::{BootHealth, BootStage},
+    health::is_listening,
     host::BACKEND_IP,
     node::Node,
     service::Snapshot,
 };
 
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
-
-/// An engine's own forwarder takes any connection, and closes it at once if nothing is behind it.
-async fn is_listening(address: &str) -> bool {
-    let Ok(mut stream) = TcpStream::connect(address).await else { return false };
-    !matches!(timeout(2 * LOOK_AGAIN, stream.read(&mut [0])).await, Ok(Ok(0) | Err(_)))
-}
 
 async fn is_up(snapshot: Snapshot, health: BootHealth) -> bool {
     let specs = snapshot.holding.assignment.spec.iter().flat_map(|spec| &spec.components);
@@ -82,13 +77,4 @@ pub async fn keep(node: &Node) -> Infallible {
             () = node.engine_returned.notified() => drop(host.boot_stage.send_replace(0)),
         }
     }
-}
-
-#[cfg(test)]
-#[tokio::test]
-async fn a_port_that_hangs_up_at_once_is_not_listening() {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    assert!(!tokio::join!(is_listening(&address), async { drop(listener.accept().await) }).0);
-    assert!(is_listening(&address).await);
 }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use mcp_chassis::database::lock;
 use mcp_proto::{names::ServiceName, spec::RuntimeKind};
-use tokio::sync::{Notify, OnceCell, broadcast, watch};
+use tokio::sync::{Notify, OnceCell, Semaphore, broadcast, watch};
 
 use crate::{
     config::AgentConfig,
@@ -41,6 +41,8 @@ pub struct Host {
     pub reassigned: Notify,
     /// Services of later stages than this wait to be started.
     pub boot_stage: watch::Sender<usize>,
+    /// One for each deploy that may run at once.
+    pub deploy_turns: Semaphore,
     ip: OnceCell<Option<IpAddr>>,
     ports: Mutex<BTreeMap<ServiceName, BTreeSet<u32>>>,
 }
@@ -65,6 +67,7 @@ impl Host {
             runtimes.insert(RuntimeKind::Process, Arc::new(processes));
         }
         Ok(Self {
+            deploy_turns: Semaphore::new(config.agent.max_parallel_deploys.get().min(Semaphore::MAX_PERMITS)),
             config,
             registry,
             owner,

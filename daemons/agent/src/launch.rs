@@ -5,16 +5,18 @@ use std::{collections::BTreeMap, path::Path};
 
 use anyhow::Context;
 use mcp_proto::{
-    names::ServiceName,
+    names::{SecretName, ServiceName},
     spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, Volume},
-    v1,
+    store::ComponentRecord,
 };
 use prost::Message;
 
 use crate::{
     host::{self, BACKEND_IP, Host},
     machine,
-    mounts::{MadeFolders, MountRules},
+    mounts::MountRules,
+    provisions,
+    registry::Holding,
     runtime::Launch,
 };
 
@@ -42,25 +44,19 @@ pub fn assign_ports(
 }
 
 /// Differs exactly when an instance must be replaced to match the spec.
-pub fn fingerprint(spec: &ComponentSpec, ports: &Ports) -> String {
-    let mut shape = v1::ComponentSpec::from(spec);
-    shape.routes.clear();
-    shape.restart.clear();
-    shape.stop_timeout.clear();
+pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
+    let mut shape = spec.shape();
+    shape.env.extend(record.secrets.iter().map(|(name, secret)| format!("{name} {}", secret.version)));
     for (key, backend) in spec.backends() {
-        let port = ports.get(&key).copied().unwrap_or_default();
+        let port = record.ports.get(&key).copied().unwrap_or_default();
         shape.ports.push(format!("{key}={port}={}", backend.variables.join(",")));
     }
     spec::digest(&shape.encode_to_vec())
 }
 
 /// Refuses what this node can't honour. It has no effect.
-pub fn plan(
-    host: &Host,
-    service: &ServiceName,
-    spec: &ComponentSpec,
-    ports: &Ports,
-) -> anyhow::Result<Launch> {
+pub fn plan(host: &Host, holding: &Holding, spec: &ComponentSpec) -> anyhow::Result<Launch> {
+    let (service, record) = (&holding.assignment.service, holding.record(&spec.name));
     host.runtime(spec.runtime)?;
     let rules = MountRules::of(&host.config);
     let mount =
@@ -68,7 +64,8 @@ pub fn plan(
     let mut launch = Launch {
         service: service.clone(),
         name: host.owner.instance_name(service, &spec.name),
-        fingerprint: fingerprint(spec, ports),
+        fingerprint: fingerprint(spec, record),
+        image_id: holding.pin(&spec.name).map(|pin| pin.id.clone()),
         data_folder: rules.data_folder(service),
         root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
         // The machine's own come after the proxy, so that other names still resolve while it is down.
@@ -84,13 +81,24 @@ pub fn plan(
             ..spec.clone()
         },
     };
+    spec.devices.iter().try_for_each(|device| rules.check_device(&device.host))?;
+    if spec.runtime == RuntimeKind::Container {
+        launch.spec.network.get_or_insert_with(|| host.owner.network_name(service));
+        launch.spec.volumes.extend(provisions::mounts(host, &launch));
+    }
+    for (variable, name) in &spec.secrets {
+        launch.spec.env.insert(variable.clone(), secret_as_text(record, name)?);
+    }
     let mut inject = |name: String, value: String| {
         launch.spec.env.entry(name).or_insert(value);
     };
     let mut published = Vec::new();
     for (key, backend) in spec.backends() {
-        let port =
-            ports.get(&key).and_then(|port| u16::try_from(*port).ok()).context("a route has no port")?;
+        let port = record
+            .ports
+            .get(&key)
+            .and_then(|port| u16::try_from(*port).ok())
+            .context("a route has no port")?;
         backend.variables.into_iter().for_each(|name| inject(name, port.to_string()));
         if !spec.on_host_network() {
             let container = backend.container_port.unwrap_or(port);
@@ -107,7 +115,11 @@ pub fn plan(
     Ok(launch)
 }
 
-pub fn make_folders(launch: &Launch, made: &mut MadeFolders) -> anyhow::Result<()> {
-    made.ensure(&launch.data_folder)?;
-    launch.spec.volumes.iter().try_for_each(|volume| made.ensure(&volume.host))
+/// Less the line end that `echo` or an editor leaves.
+fn secret_as_text(record: &ComponentRecord, name: &SecretName) -> anyhow::Result<String> {
+    let text = str::from_utf8(provisions::secret(record, name)?).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| {
+        format!("the secret {name} is not text, so it can't be a variable; use `secret_files`")
+    })?;
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
 };
 
@@ -34,7 +35,10 @@ impl MountRules {
         let state = config.database.path.parent().map(real).filter(|state| !data_root.starts_with(state));
         let protected = [config.database.path.clone(), config.server.tls_key.clone()]
             .into_iter()
-            .chain(["processes", "certs"].map(|folder| config.database.beside(folder)))
+            .chain(
+                ["processes", "certs", crate::provisions::FOLDER]
+                    .map(|folder| config.database.beside(folder)),
+            )
             .chain(config.master.token_path.clone())
             .chain(config.master.key_path.clone())
             .chain(config.edge.cert_dir.clone())
@@ -67,6 +71,21 @@ impl MountRules {
         );
         Ok(path)
     }
+
+    /// A disk would open every file on it, the daemons' own among them.
+    pub fn check_device(&self, device: &Path) -> anyhow::Result<()> {
+        let shown = device.display();
+        let metadata = device.metadata().with_context(|| format!("this node has no device {shown}"))?;
+        let is_disk = |it: &fs::Metadata| it.file_type().is_block_device();
+        let mut inside =
+            fs::read_dir(device).into_iter().flatten().flatten().flat_map(|it| it.path().metadata());
+        ensure!(
+            !(is_disk(&metadata) || inside.any(|it| is_disk(&it)))
+                || self.allowed.iter().any(|root| real(device).starts_with(root)),
+            "{shown} is a disk; add it to the node's [agent] allowed_mounts"
+        );
+        Ok(())
+    }
 }
 
 /// The folders that one attempt made, so that a failure can take them away again.
@@ -82,6 +101,10 @@ impl MadeFolders {
             self.0.push(path.to_owned());
         }
         Ok(())
+    }
+
+    pub fn note(&mut self, folder: &Path) {
+        self.0.push(folder.to_owned());
     }
 
     /// A folder that has gained contents stays.

@@ -45,7 +45,7 @@ const TOKEN_KEY: &str = "token";
 
 pub struct Node {
     pub host: Arc<Host>,
-    pub router: Router,
+    pub router: Arc<Router>,
     pub machine: Machine,
     /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
     pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
@@ -71,7 +71,7 @@ impl Node {
         // Containers that are made again at once need it to find their names. The router tries again.
         let _ = host.ip().await;
         let node = Arc::new(Self {
-            router: Router::open(host.clone()).await?,
+            router: Arc::new(Router::open(host.clone()).await?),
             machine: Machine::new(host.config.agent.data_root.clone())?,
             runtime_problems: watch::Sender::new(
                 refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
@@ -95,7 +95,7 @@ impl Node {
     }
 
     fn start_keeping(&self, holding: Holding) -> Arc<Service> {
-        let service = Arc::new(Service::new(self.host.clone(), holding));
+        let service = Arc::new(Service::new(self.host.clone(), self.router.clone(), holding));
         let kept = service.clone();
         tokio::spawn(async move { kept.keep().await });
         service

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
+    sync::LazyLock,
 };
 
 use anyhow::Context;
@@ -10,7 +11,7 @@ use mcp_chassis::database::Database;
 use mcp_proto::{
     assignment::Assignment,
     names::{ComponentName, ServiceName},
-    spec::RuntimeKind,
+    spec::{ComponentSpec, RuntimeKind},
     store,
 };
 use prost::Message;
@@ -113,12 +114,39 @@ pub struct Holding {
     /// Where it may have instances. Widened before any is made, and narrowed once they are gone.
     pub runtimes: BTreeSet<RuntimeKind>,
     pub components: BTreeMap<ComponentName, store::ComponentRecord>,
+    /// Why the assignment's deploy failed, if it was held in place.
+    pub failure: String,
+    /// Oldest first.
+    pub used_images: Vec<store::ImagePins>,
+    /// By container id. One stays for as long as its container does.
+    pub adopted: BTreeMap<String, store::Adoption>,
 }
 
 impl Holding {
     pub fn nothing(service: ServiceName) -> Self {
         let assignment = Assignment::nothing(service);
-        Self { assignment, drift: String::new(), runtimes: BTreeSet::new(), components: BTreeMap::new() }
+        Self {
+            assignment,
+            drift: String::new(),
+            runtimes: BTreeSet::new(),
+            components: BTreeMap::new(),
+            failure: String::new(),
+            used_images: Vec::new(),
+            adopted: BTreeMap::new(),
+        }
+    }
+
+    pub fn record(&self, component: &ComponentName) -> &store::ComponentRecord {
+        static NONE: LazyLock<store::ComponentRecord> = LazyLock::new(Default::default);
+        self.components.get(component).unwrap_or(&NONE)
+    }
+
+    pub fn spec_of(&self, component: &ComponentName) -> Option<&ComponentSpec> {
+        self.assignment.spec.as_ref()?.component(component)
+    }
+
+    pub fn pin(&self, component: &ComponentName) -> Option<&store::ImagePin> {
+        self.assignment.images.get(component.as_str())
     }
 
     pub fn ports(&self) -> impl Iterator<Item = u32> {
@@ -134,6 +162,9 @@ impl TryFrom<store::Holding> for Holding {
         Ok(Self {
             assignment: stored.assignment.unwrap_or_default().try_into()?,
             drift: stored.drift,
+            failure: stored.failure,
+            used_images: stored.used_images,
+            adopted: stored.adopted,
             runtimes: stored.runtimes.iter().map(|runtime| runtime.parse()).collect::<Result<_, _>>()?,
             components: components.collect::<anyhow::Result<_>>()?,
         })
@@ -145,6 +176,9 @@ impl From<&Holding> for store::Holding {
         Self {
             assignment: Some((&holding.assignment).into()),
             drift: holding.drift.clone(),
+            failure: holding.failure.clone(),
+            used_images: holding.used_images.clone(),
+            adopted: holding.adopted.clone(),
             runtimes: holding.runtimes.iter().map(ToString::to_string).collect(),
             components: holding
                 .components

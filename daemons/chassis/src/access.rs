@@ -27,7 +27,9 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         OPERATORS,
         &["GetDefinition", "PlanOperation", "CancelOperation", "SetSecret", "RemoveSecret"],
     ),
-    ("mcp.v1.McpAgentService", OPERATORS, &["GetDefinition"]),
+    ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining"]),
+    ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
+    ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
     ("mcp.v1.McpFileService", &[Operator, Admin, Master], &["PushFile", "PullFile"]),
     (
         "mcp.v1.McpImageService",
@@ -64,7 +66,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         OPERATORS,
         &["Deploy", "UndeployService", "StopService", "StartService", "RestartService"],
     ),
-    ("mcp.internal.v1.Node", &[Master], &["Apply", "Watch", "Publish", "Probe"]),
+    ("mcp.internal.v1.Node", &[Master], &["Apply", "Cancel", "Watch", "Publish", "Probe"]),
 ];
 
 /// `path` is `/package.Service/Method`.

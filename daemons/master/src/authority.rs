@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use mcp_chassis::token;
 use mcp_proto::files;
 use rcgen::{
@@ -20,7 +21,8 @@ const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
 /// A certificate is good from a little before it was made, for nodes whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::from_secs(300);
 
-pub const FILES: [&str; 4] = ["root.key", "intermediate.key", "ca.pem", "token.key"];
+pub const FILES: [&str; 5] = ["root.key", "intermediate.key", "ca.pem", "token.key", SECRETS_KEY];
+pub const SECRETS_KEY: &str = "secrets.key";
 
 pub struct Authority {
     pub tokens: token::Issuer,
@@ -90,6 +92,12 @@ impl Authority {
         })?;
         let root_path = folder.join("ca.pem");
         read_or_make(&root_path, || Ok(root_pem.clone()))?;
+
+        read_or_make(&folder.join(SECRETS_KEY), || {
+            let mut key = [0; 32];
+            aws_lc_rs::rand::fill(&mut key)?;
+            Ok(BASE64_STANDARD.encode(key))
+        })?;
 
         let path = folder.join("token.key");
         let key = read_or_make(&path, || Ok(KeyPair::generate_for(&PKCS_ED25519)?.serialize_pem()))?;

@@ -1,18 +1,23 @@
 //! What the master stores, and the writes that change it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use mcp_chassis::token::Role;
 use mcp_proto::{
-    assignment::{Assignment, Trial},
+    assignment::{Assignment, Pins},
     dial::Address,
-    names::{NodeName, ServiceName},
+    names::{NodeName, SecretName, ServiceName},
     node::NodeRole,
     publication::Publication,
     spec::ServiceSpec,
-    v1::{Event, Operation},
+    v1::{Event, Operation, Outcome},
 };
+
+use crate::rollout::Rollout;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeRecord {
@@ -24,6 +29,8 @@ pub struct NodeRecord {
     pub version: String,
     /// By the master's clock. Written when a node registers or is lost, not with each heartbeat.
     pub last_heartbeat: Option<Timestamp>,
+    /// Nothing new is placed on it.
+    pub is_draining: bool,
 }
 
 /// A user or a node's agent that has joined, or has been revoked.
@@ -56,7 +63,11 @@ pub struct ServiceRecord {
     /// The last that was deployed.
     pub revision: u64,
     pub spec: Arc<ServiceSpec>,
-    pub data_node: Option<NodeName>,
+    pub images: Pins,
+    pub is_rolled_back: bool,
+    pub data_nodes: BTreeSet<NodeName>,
+    /// All that it has been on, where something of it may have been left or set aside.
+    pub visited: BTreeSet<NodeName>,
     /// One with no spec is a removal that its node has yet to confirm.
     pub placements: BTreeMap<NodeName, Assignment>,
 }
@@ -68,19 +79,56 @@ impl ServiceRecord {
 }
 
 #[derive(Debug, Clone, PartialEq)]
+pub struct Revision {
+    pub number: u64,
+    pub spec: Arc<ServiceSpec>,
+    pub images: Pins,
+    pub author: String,
+    pub created_at: Timestamp,
+    /// The one that it went back to, if it is a rollback.
+    pub restores: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct SecretRecord {
+    pub name: SecretName,
+    pub version: u64,
+    pub sealed: Vec<u8>,
+    pub updated_at: Timestamp,
+    pub updated_by: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub struct OperationRecord {
     pub service: ServiceName,
-    pub node: NodeName,
     pub operation: Operation,
-    /// What is being tried. It becomes a placement only once the node has it running.
-    pub trial: Option<Trial>,
+    /// What is being tried. None of it becomes a placement until the nodes have answered.
+    pub rollout: Rollout,
+}
+
+impl OperationRecord {
+    /// Whether its outcome on its nodes is known and stored.
+    pub fn is_concluded(&self) -> bool {
+        self.operation
+            .step(&self.operation.kind().to_string())
+            .is_some_and(|step| step.outcome() != Outcome::Running)
+    }
+
+    pub fn involves(&self, node: &NodeName) -> bool {
+        let source = self.rollout.movement.as_ref().map(|movement| &movement.source);
+        self.operation.node.split(", ").any(|name| name == node.as_str()) || source == Some(node)
+    }
 }
 
 #[derive(Debug, Clone)]
 pub enum Write {
     Node(NodeRecord),
     Service(ServiceRecord),
-    Revision { spec: Arc<ServiceSpec>, number: u64, author: String, created_at: Timestamp },
+    Revision(Revision),
+    /// With its revisions.
+    ServiceRemoved(ServiceName),
+    Secret(SecretRecord),
+    SecretRemoved(SecretName),
     Operation(Box<OperationRecord>),
     NodeRemoved(NodeName),
     Identity(Identity),

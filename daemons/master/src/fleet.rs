@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -11,7 +12,7 @@ use mcp_proto::{
     assignment::Assignment,
     dial::Address,
     internal::{NodeUpdate, RoutingReport, ServiceReport},
-    names::{NodeName, ServiceName},
+    names::{NodeName, SecretName, ServiceName},
     node::NodeStatus,
     publication::Publication,
     spec::RuntimeKind,
@@ -20,7 +21,7 @@ use mcp_proto::{
 };
 
 use crate::{
-    desired::{Identity, NodeRecord, OperationRecord, ServiceRecord, Write},
+    desired::{Identity, NodeRecord, OperationRecord, SecretRecord, ServiceRecord, Write},
     events,
     routing::rules::Policy,
 };
@@ -44,6 +45,9 @@ pub struct NodeState {
     /// Although it can't be watched, it sends heartbeats or answers probes.
     pub is_vouched_for: bool,
     was_lost: bool,
+    /// Since when this master has been unable to watch it.
+    pub down_since: Option<Instant>,
+    pub data_root: PathBuf,
     pub heartbeat_interval: Duration,
     /// When three heartbeats will have been missed.
     pub heartbeats_lapse: Option<Instant>,
@@ -130,6 +134,7 @@ pub struct Fleet {
     /// The highest generation among them.
     pub last_publication: u64,
     pub policy: Policy,
+    pub secrets: BTreeMap<SecretName, SecretRecord>,
     pub identities: BTreeMap<String, Identity>,
     pub alerts: Vec<Alert>,
     /// When each service's newest snapshot was taken.
@@ -161,7 +166,18 @@ impl Fleet {
                 self.touched.services.insert(record.name.clone());
                 self.services.insert(record.name.clone(), record);
             }
-            Write::Revision { .. } => {}
+            Write::Revision(_) => {}
+            Write::ServiceRemoved(name) => {
+                self.services.remove(&name);
+                self.operations.remove(&name);
+                self.touched.services.insert(name);
+            }
+            Write::Secret(secret) => {
+                let users = self.services.values().filter(|it| it.spec.secret_names().contains(&secret.name));
+                self.touched.services.extend(users.map(|it| it.name.clone()));
+                self.secrets.insert(secret.name.clone(), secret);
+            }
+            Write::SecretRemoved(name) => drop(self.secrets.remove(&name)),
             Write::NodeRemoved(name) => self.touched.everything = self.nodes.remove(&name).is_some(),
             Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
             Write::Event(..) => self.events_written += 1,
@@ -191,6 +207,8 @@ impl Fleet {
             address_in_use: None,
             is_vouched_for: false,
             was_lost: false,
+            down_since: None,
+            data_root: PathBuf::new(),
             heartbeat_interval: UNDECLARED_INTERVAL,
             heartbeats_lapse: None,
             ip: None,
@@ -237,9 +255,11 @@ impl Fleet {
         self.services.get(service)?.placements.get(node)
     }
 
-    /// Where it is deployed or, if the master has no record of that, where it is seen to be.
+    /// Where it is deployed, a node that answers first, or, if the master has no record of that, where it is seen to be.
     pub fn node_of(&self, service: &ServiceName) -> Option<&NodeName> {
-        let placed = self.services.get(service).and_then(|record| record.deployed().next());
+        let placed = self.services.get(service).into_iter().flat_map(|record| record.deployed());
+        let placed =
+            placed.min_by_key(|(name, _)| self.nodes.get(*name).is_none_or(|node| node.link != Link::Up));
         placed.map(|(node, _)| node).or_else(|| {
             let mut unrecorded = self.nodes.iter().filter(|(_, node)| !node.placed.contains(service));
             unrecorded.find(|(_, node)| node.runs(service)).map(|(name, _)| name)
@@ -264,6 +284,7 @@ impl Fleet {
         if std::mem::replace(&mut node.was_lost, is_lost) != is_lost {
             self.touched.events.push(events::of_link(name, &link));
         }
+        node.down_since = (link != Link::Up).then(|| node.down_since.unwrap_or_else(Instant::now));
         node.link = link;
         self.touched.routes.insert(name.clone());
         self.touched.nodes.insert(name.clone());
@@ -286,6 +307,7 @@ impl Fleet {
             node.reports.values_mut().for_each(|report| report.sequence = 0);
             self.touched.nodes.insert(name.clone());
             node.routing.sequence = 0;
+            (node.resources, node.data_root) = (update.resources.or(node.resources), update.data_root.into());
         }
         let runtimes =
             update.runtimes.into_iter().filter_map(|(kind, problem)| Some((kind.parse().ok()?, problem)));

@@ -6,18 +6,24 @@ mod backup;
 mod config;
 mod desired;
 mod events;
+mod facts;
+mod failover;
 mod fleet;
+mod legs;
 mod link;
 mod master;
 mod membership;
+mod migration;
 mod operations;
 mod orders;
-mod placement;
 mod plan;
 mod provision;
 mod relay;
+mod revisions;
+mod rollout;
 mod routing;
 mod rpc;
+mod secrets;
 mod setup;
 mod snapshots;
 mod store;
@@ -86,10 +92,11 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     link::start_all(&master);
     operations::resume_all(&master);
     tokio::select! {
-            outcome = rpc::serve(port, master.clone()) => outcome,
-            never = events::keep(&master, observed) => match never {},
-            never = setup::keep_own(&master.config, &master.authority) => match never {},
-            never = alerts::keep(&master) => match never {},
-    never = snapshots::keep(&master) => match never {},
-        }
+                outcome = rpc::serve(port, master.clone()) => outcome,
+                never = events::keep(&master, observed) => match never {},
+                never = setup::keep_own(&master.config, &master.authority) => match never {},
+                never = alerts::keep(&master) => match never {},
+    never = failover::keep(&master) => match never {},
+        never = snapshots::keep(&master) => match never {},
+            }
 }

@@ -86,7 +86,7 @@ pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status
     let connection = lock(&master.links).get(node).and_then(|handle| handle.connection.clone());
     connection.ok_or_else(|| {
         let why =
-            master.read(|fleet| Some(crate::placement::reachable(fleet.nodes.get(node)?).err()?.to_string()));
+            master.read(|fleet| Some(crate::plan::reachable(fleet.nodes.get(node)?).err()?.to_string()));
         Status::unavailable(format!("{node} {}", why.as_deref().unwrap_or("is unreachable")))
     })
 }

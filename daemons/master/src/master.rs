@@ -33,6 +33,7 @@ use crate::{
     fleet::Fleet,
     link,
     routing::rules::Policy,
+    secrets::Vault,
     store::Store,
 };
 
@@ -43,6 +44,7 @@ pub struct Master {
     pub config: MasterConfig,
     pub authority: Authority,
     pub store: Store,
+    pub vault: Vault,
     /// What agents' certificates may come from.
     pub roots: Arc<RootCertStore>,
     pub trust: Arc<Trust>,
@@ -88,6 +90,7 @@ pub fn configured(entry: &NodeEntry, registered: Option<&NodeRecord>) -> NodeRec
         arch: registered.map(|record| record.arch.clone()).unwrap_or_default(),
         version: registered.map(|record| record.version.clone()).unwrap_or_default(),
         last_heartbeat: registered.and_then(|record| record.last_heartbeat),
+        is_draining: registered.is_some_and(|record| record.is_draining),
     }
 }
 
@@ -99,6 +102,7 @@ impl Master {
         let (events, observed) = mpsc::channel(BACKLOG);
         let store = Store::open(&config.database.path, config.events.retain)?;
         let authority = Authority::open(&config.keys_folder())?;
+        let vault = Vault::open(&config.keys_folder())?;
         let loaded = store.load().await?;
         let policy = Policy {
             zone: config.zone(),
@@ -138,6 +142,7 @@ impl Master {
             config,
             authority,
             store,
+            vault,
             links: Mutex::default(),
             fleet,
             deciding: tokio::sync::Mutex::default(),

@@ -46,7 +46,7 @@ pub fn user(name: &str, role: Role) -> Result<Caller, Status> {
     Ok(Caller::new(name, role))
 }
 
-fn recorded(by: &str, done: String) -> Write {
+pub fn recorded(by: &str, done: String) -> Write {
     Write::Event(
         Timestamp::now(),
         Event { caller: by.into(), ..events::event("operation", Severity::Info, format!("{by} {done}")) },
@@ -245,7 +245,7 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
                 "{name} is in the master's [[nodes]]; take it out there and restart the master first"
             )));
         }
-        if fleet.operations.values().any(|record| record.node == *name && record.operation.is_running()) {
+        if fleet.operations.values().any(|record| record.involves(name) && record.operation.is_running()) {
             return Err(Status::aborted(format!(
                 "an operation on {name} is under way; try again when it ends"
             )));
@@ -275,4 +275,22 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
     master.commit(decide).await?;
     link::stop(master, name);
     Ok(())
+}
+
+pub async fn set_draining(
+    master: &Master,
+    by: &str,
+    name: &NodeName,
+    is_draining: bool,
+) -> Result<(), Status> {
+    let decide = |fleet: &Fleet| {
+        let record = &fleet.nodes.get(name).ok_or_else(|| fleet.unknown_node(name))?.record;
+        let done = format!("{} {name}", if is_draining { "began to drain" } else { "resumed" });
+        let writes = vec![
+            Write::Node(crate::desired::NodeRecord { is_draining, ..record.clone() }),
+            recorded(by, done),
+        ];
+        Ok(((), if record.is_draining == is_draining { Vec::new() } else { writes }))
+    };
+    master.commit(decide).await
 }

@@ -6,147 +6,183 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use mcp_chassis::stream::{Feed, detached, internal};
 use mcp_proto::{
-    assignment::Order,
-    dial,
-    duration::Period,
-    v1::{Operation, OperationKind, Outcome, Step, SubmitOperationRequest},
+    PLAN_CHANGED,
+    names::{ServiceName, Target},
+    v1::{Operation, OperationKind, Outcome, Plan, Step, SubmitOperationRequest},
 };
-use tokio::time::{sleep, timeout};
-use tonic::Status;
+use tokio::time::sleep;
+use tonic::{Status, metadata::MetadataValue};
 use tracing::{error, info};
 
 use crate::{
     desired::{OperationRecord, Write},
-    events,
+    events, facts,
     fleet::Fleet,
-    link,
+    legs, link,
     master::Master,
-    orders,
-    plan::Ending,
+    migration, orders,
+    plan::{Facts, Request},
+    revisions,
+    rollout::Stage,
     routing::publish,
 };
 
-/// Long enough for an agent to be restarted in the middle of an order.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(15);
-/// What a node may take beyond its pulls and its components' stop timeouts.
-const NODE_SLACK: Duration = Duration::from_secs(30);
+async fn interpret(master: &Master, wire: SubmitOperationRequest) -> Result<(Request, Target), Status> {
+    link::until_all_tried(master).await;
+    let revision = match wire.kind() {
+        OperationKind::Rollback => {
+            Some(revisions::to_go_back_to(master, &wire.service.parse()?, wire.revision).await?)
+        }
+        _ => None,
+    };
+    master.read(|fleet| fleet.interpret(wire, revision))
+}
+
+pub async fn plan(master: &Master, wire: SubmitOperationRequest) -> Result<Plan, Status> {
+    let (request, target) = interpret(master, wire).await?;
+    let intent = master.read(|fleet| fleet.intend(&request, &target, Timestamp::now()))?;
+    let facts = facts::gather(master, &intent).await;
+    Ok(master.read(|fleet| fleet.preview(&intent, &facts)))
+}
 
 pub async fn submit(
     master: &Arc<Master>,
-    request: SubmitOperationRequest,
+    wire: SubmitOperationRequest,
     caller: String,
 ) -> Result<Operation, Status> {
-    link::until_all_tried(master).await;
+    let token = wire.plan_token.clone();
+    let (request, target) = interpret(master, wire.clone()).await?;
+    let mut shown = None;
+    if !token.is_empty() {
+        let intent = master.read(|fleet| fleet.intend(&request, &target, Timestamp::now()))?;
+        shown = Some((token, facts::gather(master, &intent).await));
+    }
+    // The stored definition is read again under the lock, so that it is not one that has been replaced since.
+    let is_from_store = wire.kind() == OperationKind::Deploy && wire.spec.is_none();
+    let request =
+        move |fleet: &Fleet| if is_from_store { fleet.interpret(wire, None) } else { Ok((request, target)) };
+    launch(master, caller, request, shown).await
+}
+
+/// `shown` is the token of the plan that the caller agreed to, and what is needed to make that plan again.
+pub async fn launch(
+    master: &Arc<Master>,
+    caller: String,
+    request: impl FnOnce(&Fleet) -> Result<(Request, Target), Status> + Send + 'static,
+    shown: Option<(String, Facts)>,
+) -> Result<Operation, Status> {
     let master = master.clone();
     detached(async move {
         let decide = |fleet: &Fleet| {
-            let (change, target) = fleet.interpret(request)?;
-            fleet.begin(&change, &target, &caller, Timestamp::now())
+            let ((request, target), now) = (request(fleet)?, Timestamp::now());
+            let intent = fleet.intend(&request, &target, now)?;
+            if shown.is_some_and(|(token, facts)| fleet.preview(&intent, &facts).token != token) {
+                let mut refusal = Status::failed_precondition(
+                    "the fleet has changed since the plan was made; look at it again",
+                );
+                refusal.metadata_mut().insert(PLAN_CHANGED, MetadataValue::from_static("true"));
+                return Err(refusal);
+            }
+            Ok(fleet.begin(intent, &caller, now))
         };
         let begun = master.commit(decide).await?;
-        let operation = begun.operation.clone();
-        tokio::spawn(drive(master, begun));
-        Ok(operation)
+        tokio::spawn(drive(master, begun.service));
+        Ok(begun.operation)
     })
     .await
+}
+
+pub async fn cancel(master: &Master, service: &ServiceName, by: &str) -> Result<Operation, Status> {
+    let decide = |fleet: &Fleet| {
+        let mut record =
+            fleet.running_operation(service).cloned().ok_or_else(|| match fleet.service_view(service) {
+                Some(_) => Status::failed_precondition(format!("{service} has no operation under way")),
+                None => fleet.unknown_service(service),
+            })?;
+        let kind = record.operation.kind();
+        let is_committed = record.rollout.movement.as_ref().is_some_and(|it| it.stage == Stage::Committed);
+        if matches!(kind, OperationKind::Stop | OperationKind::Undeploy)
+            || is_committed
+            || record.is_concluded()
+        {
+            return Err(Status::failed_precondition(format!(
+                "the {kind} of {service} is past the point where it could be put back"
+            )));
+        }
+        record.rollout.is_cancelled = true;
+        record.operation.record(Step::new("cancel", None, Outcome::Ok, format!("asked for by {by}")));
+        Ok((record.operation.clone(), vec![Write::Operation(Box::new(record))]))
+    };
+    master.commit(decide).await
+}
+
+pub async fn until_cancelled(master: &Master, service: &ServiceName) {
+    master.wait_for(|fleet| fleet.operations.get(service)?.rollout.is_cancelled.then_some(())).await;
 }
 
 pub fn resume_all(master: &Arc<Master>) {
     for record in master.read(|fleet| Vec::from_iter(fleet.operations.values().cloned())) {
         info!(id = record.operation.id, service = %record.service, "resuming an operation");
-        tokio::spawn(drive(master.clone(), record));
+        tokio::spawn(drive(master.clone(), record.service));
     }
 }
 
-async fn drive(master: Arc<Master>, begun: OperationRecord) {
+/// The service's operation as it stands.
+pub fn current(master: &Master, service: &ServiceName) -> Option<OperationRecord> {
+    master.read(|fleet| fleet.operations.get(service).cloned())
+}
+
+async fn drive(master: Arc<Master>, service: ServiceName) {
     link::until_all_tried(&master).await;
+    let Some(begun) = current(&master, &service) else { return };
     let kind = begun.operation.kind();
     if matches!(kind, OperationKind::Snapshot | OperationKind::Restore) {
         let step = Step::new(kind, None, Outcome::Failed, "the master was restarted before it ended");
-        master.observe(|fleet| fleet.record_step(&begun.service, step));
-        return finish(&master, &begun).await;
+        master.observe(|fleet| fleet.record_step(&service, step));
+        return finish(&master, &service).await;
     }
-    if begun.operation.step(&kind.to_string()).is_none() {
-        let ending = give_order(&master, &begun).await;
-        persist(&master, |fleet| fleet.conclude(&begun, &ending, Timestamp::now())).await;
+    if !begun.is_concluded() {
+        migration::carry_data(&master, &service).await;
+        legs::run_all(&master, &service).await;
+        persist(&master, &service, |fleet, record| fleet.conclude(record, Timestamp::now())).await;
     }
-    let has_failed = |fleet: &Fleet| {
-        let step =
-            fleet.operations.get(&begun.service).and_then(|record| record.operation.step(&kind.to_string()));
-        step.is_none_or(|step| step.outcome() == Outcome::Failed)
-    };
+
+    let Some(OperationRecord { rollout, .. }) = current(&master, &service) else { return };
     // An undeploy is stored whatever its node says, so its names go too.
-    if kind == OperationKind::Undeploy || (kind == OperationKind::Deploy && !master.read(has_failed)) {
-        publish::run_steps(&master, &begun.service).await;
+    if kind == OperationKind::Undeploy || rollout.prevailing().is_some() {
+        publish::run_steps(&master, &service).await;
     }
-    let _ = orders::forget_removed(&master, &begun.node).await;
-    finish(&master, &begun).await;
+    orders::wind_up(&master, &service, &rollout).await;
+    finish(&master, &service).await;
 }
 
-pub async fn finish(master: &Master, begun: &OperationRecord) {
-    let kind = begun.operation.kind();
-    let finish = |fleet: &Fleet| {
-        let finished = fleet.finish(begun, Timestamp::now());
+pub async fn finish(master: &Master, service: &ServiceName) {
+    let finish = |fleet: &Fleet, record: &OperationRecord| {
+        let finished = fleet.finish(record, Timestamp::now());
+        let operation @ Operation { id, caller, node, error, .. } = &finished.operation;
+        info!(id, kind = %operation.kind(), target = operation.target(), caller, node, error, "operation finished");
         vec![
-            Write::Event(Timestamp::now(), events::of_operation(&finished.operation)),
+            Write::Event(Timestamp::now(), events::of_operation(operation)),
             Write::Operation(Box::new(finished)),
         ]
     };
-    persist(master, finish).await;
+    persist(master, service, finish).await;
     link::resync_all(master);
-
-    let Operation { id, caller, node, .. } = &begun.operation;
-    let error =
-        master.read(|fleet| fleet.operations.get(&begun.service).map(|it| it.operation.error.clone()));
-    info!(id, %kind, target = begun.operation.target(), caller, node, error, "operation finished");
 }
 
 /// An operation that has had effects can't be dropped, so it waits out a full disk.
-async fn persist(master: &Master, decide: impl Fn(&Fleet) -> Vec<Write>) {
-    while let Err(status) = master.commit(|fleet| Ok(((), decide(fleet)))).await {
+pub async fn persist(
+    master: &Master,
+    service: &ServiceName,
+    decide: impl Fn(&Fleet, &OperationRecord) -> Vec<Write>,
+) {
+    let decide = |fleet: &Fleet| {
+        Ok(((), fleet.operations.get(service).map(|record| decide(fleet, record)).unwrap_or_default()))
+    };
+    while let Err(status) = master.commit(decide).await {
         error!(error = status.message(), "cannot store an operation; trying again");
         sleep(Duration::from_secs(2)).await;
     }
-}
-
-async fn give_order(master: &Master, begun: &OperationRecord) -> Ending {
-    let OperationRecord { service, node, trial, .. } = begun;
-    let settled = || master.read(|fleet| fleet.placement(service, node).cloned().map(Order::Settled));
-    // With neither, it is a removal that was confirmed while the master was down.
-    let Some(order) = trial.clone().map(Order::Trial).or_else(settled) else { return Ending::Done };
-
-    let exchange = async {
-        let on_step = |step| master.observe(|fleet| fleet.record_step(service, step));
-        loop {
-            let status = match orders::send(master, node, &order, on_step).await {
-                Ok(result) if result.error.is_empty() => return Ending::Done,
-                Ok(result) if trial.is_none() => return Ending::Unconfirmed { why: result.error },
-                Ok(result) => return Ending::Failed { error: result.error, last_lines: result.last_lines },
-                Err(status) => status,
-            };
-            let why = link::relayed(node, status.clone()).message().to_owned();
-            if !dial::is_link_failure(&status) {
-                return Ending::Failed { error: why, last_lines: Vec::new() };
-            }
-            // The pause lets the link notice that it is down. A settled order is delivered later in any case.
-            sleep(Duration::from_millis(250)).await;
-            if trial.is_none() || timeout(RECONNECT_PATIENCE, link::until_up(master, node)).await.is_err() {
-                return Ending::Unconfirmed { why };
-            }
-        }
-    };
-
-    let timeouts = &master.config.timeouts;
-    let base =
-        if begun.operation.kind() == OperationKind::Undeploy { timeouts.undeploy } else { timeouts.deploy };
-    let stops = master.read(|fleet| {
-        let components = fleet.services.get(service).into_iter().flat_map(|record| &record.spec.components);
-        components.map(|component| component.stop_timeout.0).sum::<Duration>()
-    });
-    let limit = base.0 + stops + NODE_SLACK;
-    timeout(limit, exchange)
-        .await
-        .unwrap_or_else(|_| Ending::Unconfirmed { why: format!("{node} took over {}", Period(limit)) })
 }
 
 fn running(fleet: &Fleet, id: u64) -> Option<&Operation> {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_chassis::database::Database;
 use mcp_proto::{
+    assignment::Pins,
     names::{ServiceName, or_empty},
     spec::ServiceSpec,
     store, v1,
@@ -14,7 +15,7 @@ use prost::Message;
 use rusqlite::{OptionalExtension, Params, Row, Transaction};
 
 use crate::{
-    desired::{Identity, NodeRecord, OperationRecord, ServiceRecord, Write},
+    desired::{Identity, NodeRecord, OperationRecord, Revision, SecretRecord, ServiceRecord, Write},
     view,
 };
 
@@ -26,7 +27,8 @@ const MIGRATIONS: &[&str] = &["
         addresses TEXT NOT NULL, -- separated by spaces
         arch TEXT NOT NULL,
         version TEXT NOT NULL,
-        last_heartbeat INTEGER
+        last_heartbeat INTEGER,
+        draining INTEGER NOT NULL
     ) STRICT;
     CREATE TABLE revisions (
         service TEXT NOT NULL,
@@ -34,12 +36,16 @@ const MIGRATIONS: &[&str] = &["
         spec BLOB NOT NULL, -- mcp.v1.ServiceSpec
         author TEXT NOT NULL,
         created_at INTEGER NOT NULL,
+        images BLOB NOT NULL, -- mcp.store.v1.ImagePins
+        restores INTEGER,
         PRIMARY KEY (service, number)
     ) STRICT;
     CREATE TABLE services (
         name TEXT PRIMARY KEY,
         revision INTEGER NOT NULL,
-        data_node TEXT,
+        rolled_back INTEGER NOT NULL,
+        data_nodes TEXT NOT NULL, -- separated by spaces
+        visited TEXT NOT NULL, -- nodes, separated by spaces
         FOREIGN KEY (name, revision) REFERENCES revisions DEFERRABLE INITIALLY DEFERRED
     ) STRICT;
     CREATE TABLE placements (
@@ -53,7 +59,7 @@ const MIGRATIONS: &[&str] = &["
         service TEXT NOT NULL,
         running INTEGER NOT NULL,
         operation BLOB NOT NULL, -- mcp.v1.Operation
-        trial BLOB -- mcp.store.v1.Trial
+        rollout BLOB NOT NULL -- mcp.store.v1.Rollout
     ) STRICT;
     CREATE INDEX running_operations ON operations (id) WHERE running;
     CREATE TABLE identities (
@@ -70,6 +76,13 @@ const MIGRATIONS: &[&str] = &["
         time INTEGER NOT NULL,
         service TEXT NOT NULL,
         event BLOB NOT NULL -- mcp.v1.Event, less its id and time
+    ) STRICT;
+    CREATE TABLE secrets (
+        name TEXT PRIMARY KEY,
+        version INTEGER NOT NULL,
+        sealed BLOB NOT NULL, -- a format byte, a nonce and the ciphertext
+        updated_at INTEGER NOT NULL,
+        updated_by TEXT NOT NULL
     ) STRICT;
     CREATE TABLE publications (
         service TEXT PRIMARY KEY,
@@ -105,6 +118,25 @@ fn decoded<M: Message + Default>(row: &Row, column: usize) -> Result<Option<M>> 
     Ok(row.get_ref(column)?.as_blob_or_null()?.map(M::decode).transpose()?)
 }
 
+fn words<T: std::str::FromStr<Err = mcp_proto::BadValue>, C: FromIterator<T>>(
+    row: &Row,
+    column: usize,
+) -> Result<C> {
+    Ok(row.get_ref(column)?.as_str()?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
+}
+
+fn spaced(words: impl IntoIterator<Item = impl ToString>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| word.to_string())).join(" ")
+}
+
+fn spec(row: &Row, column: usize) -> Result<Arc<ServiceSpec>> {
+    Ok(Arc::new(decoded::<v1::ServiceSpec>(row, column)?.unwrap_or_default().try_into()?))
+}
+
+fn pins(row: &Row, column: usize) -> Result<Pins> {
+    Ok(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component)
+}
+
 impl Store {
     pub fn open(path: &Path, events_kept: u32) -> Result<Self> {
         Ok(Self { database: Database::open(path, MIGRATIONS)?, events_kept })
@@ -120,6 +152,7 @@ impl Store {
                 load_running(db)?,
                 load_publications(db)?,
                 load_identities(db)?,
+                load_secrets(db)?,
             ]
             .concat();
             Ok(Loaded { state, last_operation: last.try_into()? })
@@ -164,6 +197,30 @@ impl Store {
         self.database.transact(move |db| rows(db, query, (after, or_empty(service), most), read)).await
     }
 
+    /// What `keep` makes of each of the last `most` up to `newest`, newest first.
+    pub async fn revisions<T: Send + 'static>(
+        &self,
+        service: &ServiceName,
+        newest: u64,
+        most: u32,
+        keep: impl Fn(Revision) -> T + Send + 'static,
+    ) -> Result<Vec<T>> {
+        let query = "SELECT number, spec, images, author, created_at, restores FROM revisions
+                     WHERE service = ? AND number <= ? ORDER BY number DESC LIMIT ?";
+        let read = move |row: &Row| {
+            Ok(keep(Revision {
+                number: row.get::<_, i64>(0)?.try_into()?,
+                spec: spec(row, 1)?,
+                images: pins(row, 2)?,
+                author: row.get(3)?,
+                created_at: Timestamp::from_millisecond(row.get(4)?)?,
+                restores: row.get::<_, Option<i64>>(5)?.map(i64::unsigned_abs),
+            }))
+        };
+        let parameters = (service.to_string(), i64::try_from(newest)?, most);
+        self.database.transact(move |db| rows(db, query, parameters, read)).await
+    }
+
     pub async fn operation(&self, id: u64) -> Result<Option<v1::Operation>> {
         let find = move |db: &Transaction| {
             let query = "SELECT operation FROM operations WHERE id = ?";
@@ -176,24 +233,25 @@ impl Store {
 }
 
 fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
-    rows(db, "SELECT name, role, addresses, arch, version, last_heartbeat FROM nodes", [], |row| {
+    rows(db, "SELECT name, role, addresses, arch, version, last_heartbeat, draining FROM nodes", [], |row| {
         Ok(Write::Node(NodeRecord {
             name: parsed(row, 0)?,
             role: parsed(row, 1)?,
-            addresses: row.get_ref(2)?.as_str()?.split(' ').map(str::parse).collect::<Result<_, _>>()?,
+            addresses: words(row, 2)?,
             arch: row.get(3)?,
             version: row.get(4)?,
+            is_draining: row.get(6)?,
             last_heartbeat: row.get::<_, Option<i64>>(5)?.map(Timestamp::from_millisecond).transpose()?,
         }))
     })
 }
 
 fn load_services(db: &Transaction) -> Result<Vec<Write>> {
-    let query = "SELECT name, revision, spec, data_node FROM services
+    let query = "SELECT name, revision, spec, images, rolled_back, data_nodes, visited FROM services
                  JOIN revisions ON service = name AND number = revision";
     rows(db, query, [], |row| {
         let name: ServiceName = parsed(row, 0)?;
-        let spec = Arc::new(ServiceSpec::try_from(decoded::<v1::ServiceSpec>(row, 2)?.unwrap_or_default())?);
+        let spec = spec(row, 2)?;
         let placements =
             rows(db, "SELECT node, assignment FROM placements WHERE service = ?", [name.as_str()], |row| {
                 let stored = decoded::<store::Assignment>(row, 1)?.unwrap_or_default();
@@ -205,7 +263,10 @@ fn load_services(db: &Transaction) -> Result<Vec<Write>> {
             })?;
         Ok(Write::Service(ServiceRecord {
             revision: row.get::<_, i64>(1)?.try_into()?,
-            data_node: row.get_ref(3)?.as_str_or_null()?.map(str::parse).transpose()?,
+            images: pins(row, 3)?,
+            is_rolled_back: row.get(4)?,
+            data_nodes: words(row, 5)?,
+            visited: words(row, 6)?,
             placements: placements.into_iter().collect(),
             spec,
             name,
@@ -214,12 +275,11 @@ fn load_services(db: &Transaction) -> Result<Vec<Write>> {
 }
 
 fn load_running(db: &Transaction) -> Result<Vec<Write>> {
-    rows(db, "SELECT operation, trial FROM operations WHERE running", [], |row| {
+    rows(db, "SELECT operation, rollout FROM operations WHERE running", [], |row| {
         let operation = decoded::<v1::Operation>(row, 0)?.unwrap_or_default();
         Ok(Write::Operation(Box::new(OperationRecord {
             service: operation.service.parse()?,
-            node: operation.node.parse()?,
-            trial: decoded::<store::Trial>(row, 1)?.map(TryInto::try_into).transpose()?,
+            rollout: decoded::<store::Rollout>(row, 1)?.unwrap_or_default().try_into()?,
             operation,
         })))
     })
@@ -250,6 +310,18 @@ fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
     )
 }
 
+fn load_secrets(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT name, version, sealed, updated_at, updated_by FROM secrets", [], |row| {
+        Ok(Write::Secret(SecretRecord {
+            name: parsed(row, 0)?,
+            version: row.get::<_, i64>(1)?.try_into()?,
+            sealed: row.get(2)?,
+            updated_at: Timestamp::from_millisecond(row.get(3)?)?,
+            updated_by: row.get(4)?,
+        }))
+    })
+}
+
 pub fn check_image(image: &[u8]) -> Result<()> {
     mcp_chassis::database::check_image(image, MIGRATIONS)
 }
@@ -261,31 +333,55 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row = (
                 node.name.as_str(),
                 node.role.as_str(),
-                node.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+                spaced(&node.addresses),
                 &node.arch,
                 &node.version,
                 seen,
+                node.is_draining,
             );
-            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?)", row)?;
+            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
         }
         Write::Service(service) => {
             let name = service.name.as_str();
             db.execute("DELETE FROM placements WHERE service = ?", [name])?;
-            let data_node = service.data_node.as_ref().map(|node| node.as_str());
+            let (data_nodes, visited) = (spaced(&service.data_nodes), spaced(&service.visited));
             db.execute(
-                "REPLACE INTO services VALUES (?, ?, ?)",
-                (name, i64::try_from(service.revision)?, data_node),
+                "REPLACE INTO services VALUES (?, ?, ?, ?, ?)",
+                (name, i64::try_from(service.revision)?, service.is_rolled_back, data_nodes, visited),
             )?;
             for (node, assignment) in &service.placements {
                 let blob = store::Assignment::from(assignment).encode_to_vec();
                 db.execute("INSERT INTO placements VALUES (?, ?, ?)", (name, node.as_str(), blob))?;
             }
         }
-        Write::Revision { spec, number, author, created_at } => {
-            let blob = v1::ServiceSpec::from(&**spec).encode_to_vec();
+        Write::Revision(Revision { number, spec, images, author, created_at, restores }) => {
+            let row = (
+                spec.name.as_str(),
+                i64::try_from(*number)?,
+                v1::ServiceSpec::from(&**spec).encode_to_vec(),
+                author,
+                created_at.as_millisecond(),
+                store::ImagePins { by_component: images.clone() }.encode_to_vec(),
+                restores.map(i64::try_from).transpose()?,
+            );
+            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::ServiceRemoved(name) => {
+            for statement in [
+                "DELETE FROM placements WHERE service = ?",
+                "DELETE FROM services WHERE name = ?",
+                "DELETE FROM revisions WHERE service = ?",
+            ] {
+                db.execute(statement, [name.as_str()])?;
+            }
+        }
+        Write::Secret(SecretRecord { name, version, sealed, updated_at, updated_by }) => {
             let row =
-                (spec.name.as_str(), i64::try_from(*number)?, blob, author, created_at.as_millisecond());
-            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?)", row)?;
+                (name.as_str(), i64::try_from(*version)?, sealed, updated_at.as_millisecond(), updated_by);
+            db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Write::SecretRemoved(name) => {
+            _ = db.execute("DELETE FROM secrets WHERE name = ?", [name.as_str()])?
         }
         Write::NodeRemoved(name) => drop(db.execute("DELETE FROM nodes WHERE name = ?", [name.as_str()])?),
         Write::Identity(Identity {
@@ -318,10 +414,10 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
             db.execute("INSERT INTO events (time, service, event) VALUES (?, ?, ?)", row)?;
         }
         Write::Operation(record) => {
-            let OperationRecord { service, operation, trial, .. } = &**record;
-            let trial = trial.as_ref().map(|trial| store::Trial::from(trial).encode_to_vec());
+            let OperationRecord { service, operation, rollout } = &**record;
+            let rollout = store::Rollout::from(rollout).encode_to_vec();
             let id = i64::try_from(operation.id)?;
-            let row = (id, service.as_str(), operation.is_running(), operation.encode_to_vec(), trial);
+            let row = (id, service.as_str(), operation.is_running(), operation.encode_to_vec(), rollout);
             db.execute("REPLACE INTO operations VALUES (?, ?, ?, ?, ?)", row)?;
         }
     }
@@ -341,7 +437,9 @@ mod tests {
         let oak =
             NodeRecord { last_heartbeat: Some("2026-03-01T12:30:45.123Z".parse().unwrap()), ..node("oak") };
         let (spec, author) = (service.spec.clone(), "ada".into());
-        let revision = Write::Revision { spec, number: 1, author, created_at: Timestamp::UNIX_EPOCH };
+        let (images, created_at) = (service.images.clone(), Timestamp::UNIX_EPOCH);
+        let revision =
+            Write::Revision(Revision { number: 1, spec, images, author, created_at, restores: None });
 
         let dir = tempfile::tempdir().unwrap();
         let open = || Store::open(&dir.path().join("master.db"), 10).unwrap();

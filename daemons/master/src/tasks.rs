@@ -15,7 +15,8 @@ use crate::{
     fleet::Fleet,
     link,
     master::Master,
-    operations, view,
+    operations,
+    rollout::Rollout,
 };
 
 pub struct Task {
@@ -49,30 +50,30 @@ where
         let decide = |fleet: &Fleet| {
             fleet.check_idle(&service)?;
             let node = check(fleet)?;
-            let operation = Operation {
-                id: fleet.last_operation + 1,
-                kind: kind.into(),
-                service: service.to_string(),
-                node: node.to_string(),
-                caller,
-                started_at: view::time(Timestamp::now()),
-                outcome: Outcome::Running.into(),
-                ..Operation::default()
-            };
-            let begun =
-                OperationRecord { service: service.clone(), node: node.clone(), operation, trial: None };
+            let operation = fleet.new_operation(
+                kind,
+                &service.clone().into(),
+                node.to_string(),
+                &caller,
+                Timestamp::now(),
+            );
+            let begun = OperationRecord { service: service.clone(), operation, rollout: Rollout::default() };
             Ok(((begun.clone(), node), vec![Write::Operation(Box::new(begun))]))
         };
         let (begun, node) = master.commit(decide).await?;
         let operation = begun.operation.clone();
         let working = work(Task { master: master.clone(), service: service.clone(), node });
         tokio::spawn(async move {
-            let (outcome, detail) = match working.await {
+            let ended = tokio::select! {
+            ended = working => ended,
+            () = operations::until_cancelled(&master, &service) => Err(anyhow::anyhow!("it was cancelled")),
+            };
+            let (outcome, detail) = match ended {
                 Ok(achieved) => (Outcome::Ok, achieved),
                 Err(error) => (Outcome::Failed, format!("{error:#}")),
             };
             master.observe(|fleet| fleet.record_step(&service, Step::new(kind, None, outcome, detail)));
-            operations::finish(&master, &begun).await;
+            operations::finish(&master, &service).await;
         });
         Ok(operation)
     })

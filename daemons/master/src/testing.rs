@@ -12,7 +12,8 @@ use mcp_proto::{
 use crate::{
     desired::{NodeRecord, OperationRecord, Write},
     fleet::{Fleet, Link},
-    plan::Ending,
+    plan::{Intent, Request},
+    rollout::{Ending, LegState},
 };
 
 pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
@@ -26,6 +27,7 @@ pub fn node(name: &str) -> NodeRecord {
         arch: "amd64".into(),
         version: "1".into(),
         last_heartbeat: None,
+        is_draining: false,
     }
 }
 
@@ -64,15 +66,32 @@ impl Fleet {
         self.report(&node.parse().unwrap(), ServiceReport { info, generation, ..Default::default() });
     }
 
-    pub fn start(&mut self, change: Change, target: &str) -> OperationRecord {
-        let (begun, writes) = self.begin(&change, &target.parse().unwrap(), "ada", NOW).unwrap();
+    pub fn intent(&self, change: Change, target: &str) -> Result<Intent, tonic::Status> {
+        self.intend(&Request::Change(change, None), &target.parse().unwrap(), NOW)
+    }
+
+    pub fn launch(&mut self, intent: Intent) -> OperationRecord {
+        let (begun, writes) = self.begin(intent, "ada", NOW);
         writes.into_iter().for_each(|write| self.apply(write));
         begun
     }
 
-    pub fn end(&mut self, begun: &OperationRecord, ending: Ending) -> Operation {
-        self.conclude(begun, &ending, NOW).into_iter().for_each(|write| self.apply(write));
-        let finished = self.finish(begun, NOW);
+    pub fn start(&mut self, change: Change, target: &str) -> OperationRecord {
+        self.launch(self.intent(change, target).unwrap())
+    }
+
+    /// Its legs end so, and any further ones are done.
+    pub fn end(&mut self, begun: &OperationRecord, endings: &[LegState]) -> Operation {
+        let (mut record, mut endings) = (begun.clone(), endings.iter());
+        while let Some(leg) = record.rollout.pending() {
+            let images = leg.trial.as_ref().map(|trial| trial.assignment.images.clone()).unwrap_or_default();
+            let ending = endings
+                .next()
+                .map_or(Ending::new(LegState::Done, ""), |state| Ending::new(*state, "no luck"));
+            record = self.after_leg(&record, &Ending { images, ..ending });
+        }
+        self.conclude(&record, NOW).into_iter().for_each(|write| self.apply(write));
+        let finished = self.finish(&self.operations[&begun.service], NOW);
         self.apply(Write::Operation(Box::new(finished.clone())));
         finished.operation
     }
@@ -85,11 +104,11 @@ impl Fleet {
     /// Returns the node.
     pub fn deploy(&mut self, spec: ServiceSpec) -> String {
         let begun = self.begin_deploy(spec);
-        self.end(&begun, Ending::Done).node
+        self.end(&begun, &[]).node
     }
 
     pub fn change(&mut self, target: &str, change: Change) {
         let begun = self.start(change, target);
-        self.end(&begun, Ending::Done);
+        self.end(&begun, &[]);
     }
 }

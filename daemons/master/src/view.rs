@@ -55,6 +55,7 @@ impl Fleet {
             services: count(node.placed.iter().filter(is_deployed).count()),
             version: record.version.clone(),
             resources: node.resources,
+            draining: record.is_draining,
             problem: match &node.link {
                 Link::Down { why, .. } => why.clone(),
                 Link::Up | Link::Untried => or_empty(node.ailment()),
@@ -106,7 +107,8 @@ impl Fleet {
             spec_digest: or_empty(record.map(|record| record.spec.digest())),
             replicas: record.map_or(0, |record| record.spec.replicas),
             snapshot_at: or_empty(self.snapshots.get(name).copied().map(time)),
-            ..ServiceView::default()
+            outdated_secrets: record.map(|record| self.outdated_secrets(record)).unwrap_or_default(),
+            rolled_back: record.is_some_and(|record| record.is_rolled_back),
         })
     }
 

@@ -1,7 +1,7 @@
 //! In which order a service's components start, and which of them can run beside their replacements.
 
 use super::{ComponentSpec, ServiceSpec};
-use crate::names::ComponentName;
+use crate::{names::ComponentName, v1};
 
 crate::keywords! {
     pub enum Strategy as "strategy" {
@@ -17,6 +17,18 @@ crate::keywords! {
 }
 
 impl ComponentSpec {
+    /// Less all that can change under a running instance. Routes count only by their [`Self::backends`].
+    pub fn shape(&self) -> v1::ComponentSpec {
+        let mut shape = v1::ComponentSpec::from(self);
+        shape.routes.clear();
+        shape.restart.clear();
+        shape.stop_timeout.clear();
+        shape.depends_on.clear();
+        shape.health = None;
+        shape.files.values_mut().for_each(|mounted| mounted.source.clear());
+        shape
+    }
+
     /// On the host's network, only a port that the agent picks is known not to be fixed.
     pub fn has_fixed_ports(&self) -> bool {
         let backends = self.backends();

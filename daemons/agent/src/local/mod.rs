@@ -76,15 +76,7 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
     let service = Definition::parse(Path::new("probe"), &definition)?.spec;
     let spec = service.components.first().context("no component")?.clone();
     let name = owner.instance_name(&service.name, &spec.name);
-    let launch = Launch {
-        service: service.name,
-        name,
-        fingerprint: String::new(),
-        spec,
-        data_folder: PathBuf::new(),
-        name_servers: Vec::new(),
-        root_certificate: None,
-    };
+    let launch = Launch::bare(service.name, name, spec);
 
     let id = engine.create(&launch, &launch.name).await?;
     let outcome = async {
@@ -105,6 +97,9 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
 async fn halt(host: &Host) -> Result<()> {
     let holdings = stored_holdings(host).await?;
     let halt_one = async |holding: &crate::registry::Holding| {
+        host.engine()
+            .iter()
+            .for_each(|engine| engine.set_adopted(&holding.assignment.service, &holding.adopted));
         for kind in &holding.runtimes {
             let runtime = host.runtime(*kind)?;
             for instance in runtime.list(&holding.assignment.service).await? {

@@ -29,7 +29,7 @@ use mcp_chassis::database::lock;
 use mcp_proto::{
     files,
     internal::{ProxyStatus, RoutingReport},
-    names::{Hostname, ServiceName},
+    names::{ComponentName, Hostname, ServiceName},
     publication::{self, Publication},
     spec::ServiceSpec,
     store,
@@ -42,7 +42,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{host::Host, registry::Holding};
+use crate::{
+    host::{BACKEND_IP, Host},
+    registry::Holding,
+};
 
 /// For what nothing announces: a new file in the certificate folder, a backend's new address.
 const RESYNC: Duration = Duration::from_secs(30);
@@ -309,10 +312,38 @@ impl Router {
         publication::list_records(&stored.zone(), stored.publications.values())
     }
 
+    /// Sends the table, and waits for what is in flight to those of `ports` that it no longer leads to.
+    /// Returns how much was still unfinished after `patience`.
+    pub async fn drain(&self, ports: impl IntoIterator<Item = u32>, patience: Duration) -> u32 {
+        let mut backends = Vec::from_iter(ports.into_iter().map(|port| format!("{BACKEND_IP}:{port}")));
+        self.apply().await;
+        let is_routed =
+            |backend: &String| lock(&self.shown).entries.iter().any(|it| it.backends.contains(backend));
+        backends.retain(|backend| !is_routed(backend));
+        if backends.is_empty() {
+            return 0;
+        }
+        // A proxy that does not answer has nothing in flight.
+        self.proxy.drain(backends, patience).await.unwrap_or_default()
+    }
+
     pub async fn proxy_status(&self) -> Result<ProxyStatus> {
         self.proxy.status().await
     }
 }
 
 /// What the router needs to know of the services on this node.
-pub type Holdings = BTreeMap<ServiceName, Arc<Holding>>;
+pub type Holdings = BTreeMap<ServiceName, Arc<Routed>>;
+
+pub struct Routed {
+    pub holding: Holding,
+    /// The components that are told to run, and are to get no traffic just now.
+    pub gates: BTreeMap<ComponentName, Gate>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Gate {
+    /// Requests wait for it.
+    Held,
+    Closed,
+}

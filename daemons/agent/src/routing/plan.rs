@@ -15,11 +15,11 @@ use mcp_proto::{
 };
 
 use super::{
-    Holdings,
+    Gate, Holdings, Routed,
     certificates::Wanted,
     manual::{ManualEdgeRoute, ManualRoute},
 };
-use crate::{config::AgentConfig, host::BACKEND_IP, registry::Holding};
+use crate::{config::AgentConfig, host::BACKEND_IP};
 
 pub struct Stored {
     pub settings: Option<FleetSettings>,
@@ -97,6 +97,8 @@ pub struct Entry {
     pub origin: Origin,
     pub credential: Credential,
     pub backends: Vec<String>,
+    /// Requests wait for it to have a backend.
+    pub is_held: bool,
     pub onward: Onward,
     /// Why it is left out of the table.
     pub problem: String,
@@ -160,6 +162,7 @@ impl Site<'_> {
             origin,
             credential,
             backends: Vec::new(),
+            is_held: false,
             onward: Onward::Plain,
             problem: String::new(),
         }
@@ -216,17 +219,26 @@ impl Site<'_> {
     }
 }
 
-/// What is told to run gets traffic. Its observed state is left out, so that an agent that has only just
-/// started, or can't reach the engine, takes nothing out of service.
-fn backends(holding: Option<&Holding>, served: &ServedName) -> Vec<String> {
+/// What is told to run gets traffic unless its gate says otherwise. An agent that has only just started, or
+/// can't reach the engine, has no gates, and so takes nothing out of service.
+fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Entry {
     let name = &served.component.name;
-    let running = holding.filter(|holding| holding.assignment.wants_running(name));
+    let Some(Routed { holding, gates }) = routed.filter(|it| it.holding.assignment.wants_running(name))
+    else {
+        return entry;
+    };
     let port =
-        running.and_then(|holding| holding.components.get(name)?.ports.get(&served.route.backend_key()));
-    port.map(|port| format!("{BACKEND_IP}:{port}")).into_iter().collect()
+        holding.record(name).ports.get(&served.route.backend_key()).filter(|_| !gates.contains_key(name));
+    // With other copies, the edge does better to ask one of those.
+    let is_alone = holding.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1);
+    Entry {
+        backends: port.map(|port| format!("{BACKEND_IP}:{port}")).into_iter().collect(),
+        is_held: is_alone && gates.get(name) == Some(&Gate::Held),
+        ..entry
+    }
 }
 
-pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, holding: Option<&Holding>) -> Vec<Entry> {
+pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Option<&Routed>) -> Vec<Entry> {
     let entry = |served: ServedName| {
         let ServedName { hostname, route, .. } = &served;
         let own_files = site.certificate_files.get(hostname).filter(|_| site.config.master.address.is_none());
@@ -237,7 +249,7 @@ pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, holding: Opt
         };
         let listener = ListenAddress { ip: site.ip, port: route.port };
         let mut entry = site.entry(listener, hostname, Origin::Service(spec.name.clone()), credential);
-        entry.backends = backends(holding, &served);
+        entry = leading_to(entry, routed, &served);
         entry.onward = if route.backend_tls { Onward::Tls } else { Onward::Plain };
         if site.is_public_port(stored, route.port) {
             // The public listener's own entry serves a public route, and nothing else may be on it.
@@ -262,20 +274,20 @@ fn of_public_route(
     let backend_hostname = zone.of_service(service).to_string();
     let origin = Origin::Edge { service: Some(service.clone()), backend_hostname, backend_port: route.port };
     let entry = site.public_entry(hostname, origin);
-    if !publication.content.nodes.contains(&site.config.agent.node_name) {
+    let nodes = &publication.content.nodes;
+    // With other copies, this node's is reached as they are, through its own listener if it has one.
+    let is_among_others = nodes.len() > 1 && !site.is_public_port(inputs.stored, route.port);
+    if is_among_others || !nodes.contains(&site.config.agent.node_name) {
         return site.across_overlay(entry, &publication.content.addresses, route.port);
     }
-    let holding = inputs.holdings.get(service).map(|holding| &**holding);
-    let served =
-        holding.and_then(|holding| holding.assignment.spec.as_ref()).map(|spec| spec.served_names(&zone));
+    let routed = inputs.holdings.get(service).map(|routed| &**routed);
+    let served = routed
+        .and_then(|routed| routed.holding.assignment.spec.as_ref())
+        .map(|spec| spec.served_names(&zone));
     match served.into_iter().flatten().find(|served| served.hostname == *hostname && served.route.public) {
         Some(served) => {
-            let speaks_tls = served.route.backend_tls || served.route.mode == RouteMode::L4;
-            Entry {
-                backends: backends(holding, &served),
-                onward: if speaks_tls { Onward::Tls } else { Onward::Plain },
-                ..entry
-            }
+            let onward = if served.route.backend_speaks_tls() { Onward::Tls } else { Onward::Plain };
+            leading_to(Entry { onward, ..entry }, routed, &served)
         }
         None => entry,
     }
@@ -304,9 +316,14 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
         entries.extend(here.map(|(hostname, route)| of_public_route(inputs, publication, hostname, route)));
     }
     entries.extend(stored.edge_routes.values().map(|route| of_edge_route(site, stored, route)));
-    for holding in holdings.values() {
+    for routed in holdings.values() {
         entries.extend(
-            holding.assignment.spec.iter().flat_map(|spec| of_service(site, stored, spec, Some(holding))),
+            routed
+                .holding
+                .assignment
+                .spec
+                .iter()
+                .flat_map(|spec| of_service(site, stored, spec, Some(routed))),
         );
     }
     entries.extend(stored.routes.values().map(|route| Entry {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
 use mcp_proto::{
     dial,
-    internal::{GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
+    internal::{DrainRequest, GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
     store::ProxyTable,
 };
 use tonic::{
@@ -27,14 +27,14 @@ impl Proxy {
     }
 
     /// A connection for each call: they are rare, and one that is kept would fail once after a restart.
-    fn client(&self) -> ProxyClient<Channel> {
+    fn client(&self, patience: Duration) -> ProxyClient<Channel> {
         let socket = self.socket.clone();
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
             async move { mcp_chassis::sockets::connect_unix(&socket).await.map(TokioIo::new) }
         });
         let endpoint = Endpoint::from_static("http://proxy")
-            .timeout(PATIENCE)
+            .timeout(patience)
             .http2_keep_alive_interval(dial::PING_INTERVAL)
             .keep_alive_timeout(dial::PING_TIMEOUT);
         ProxyClient::new(endpoint.connect_with_connector_lazy(connector))
@@ -49,12 +49,19 @@ impl Proxy {
     }
 
     pub async fn set_table(&self, table: ProxyTable) -> Result<ProxyStatus> {
-        Ok(self.client().set_table(table).await.map_err(|status| self.explain(status))?.into_inner())
+        Ok(self.client(PATIENCE).set_table(table).await.map_err(|status| self.explain(status))?.into_inner())
+    }
+
+    pub async fn drain(&self, backends: Vec<String>, patience: Duration) -> Result<u32> {
+        let request =
+            DrainRequest { backends, patience_millis: patience.as_millis().try_into().unwrap_or(u32::MAX) };
+        let drained = self.client(patience + PATIENCE).drain(request).await;
+        Ok(drained.map_err(|status| self.explain(status))?.into_inner().unfinished)
     }
 
     pub async fn status(&self) -> Result<ProxyStatus> {
         Ok(self
-            .client()
+            .client(PATIENCE)
             .get_status(GetStatusRequest {})
             .await
             .map_err(|status| self.explain(status))?
@@ -62,7 +69,7 @@ impl Proxy {
     }
 
     pub async fn watch(&self, on_status: impl Fn(ProxyStatus)) -> Result<Infallible> {
-        let opened = self.client().watch_status(GetStatusRequest {}).await;
+        let opened = self.client(PATIENCE).watch_status(GetStatusRequest {}).await;
         let mut statuses = opened.map_err(|status| self.explain(status))?.into_inner();
         loop {
             on_status(

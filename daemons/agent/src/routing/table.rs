@@ -20,6 +20,9 @@ use super::{
     plan::{Credential, Entry, Onward, Origin, Site, Stored},
 };
 
+/// Spans a drain and a stop at their default of 10 s each, and a start.
+const HOLD_SECONDS: u32 = 30;
+
 /// The authorities that a backend's certificate may come from.
 pub fn backend_roots(site: &Site, stored: &Stored) -> String {
     let own = site.config.edge.backend_ca.as_deref().map(files::read_text).transpose();
@@ -41,7 +44,7 @@ fn route(entry: &Entry, certificates: &Certificates, roots_pem: &str) -> Option<
     };
     let tls = |client_certificate| Some(BackendTls { roots_pem: roots_pem.to_owned(), client_certificate });
     Some(ProxyRoute {
-        hold_seconds: 0,
+        hold_seconds: if entry.is_held { HOLD_SECONDS } else { 0 },
         hostname: entry.hostname.to_string(),
         mode: entry.mode().to_string(),
         backends: entry.backends.clone(),

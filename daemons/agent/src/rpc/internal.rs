@@ -4,11 +4,12 @@ use std::{collections::BTreeSet, time::Duration};
 
 use mcp_chassis::stream::{Feed, Reply, Stream, detached, internal, stream};
 use mcp_proto::{
-    assignment::{Order, Trial, TrialMode},
+    assignment::{Order, Trial},
     internal::{
-        ApplyEvent, ApplyRequest, ApplyResult, NodeUpdate, ProbeRequest, ProbeResult, PublishRequest,
-        RoutingReport, WatchRequest, apply_event::Event, node_server,
+        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
+        ProbeResult, PublishRequest, RoutingReport, WatchRequest, apply_event::Event, node_server,
     },
+    names::or_empty,
     publication::Publication,
     spec::RuntimeKind,
 };
@@ -16,7 +17,7 @@ use tokio::sync::{broadcast::error::RecvError, mpsc};
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use crate::node::Node;
+use crate::{node::Node, service::Terms};
 
 /// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
 const STEP_QUEUE: usize = 1024;
@@ -37,23 +38,35 @@ impl node_server::Node for Api {
             )));
         }
         let service = self.node.service(&order.assignment().service);
-        let patience = Duration::from_secs(request.timeout_seconds.into());
+        let terms = Terms {
+            patience: Duration::from_secs(request.timeout_seconds.into()),
+            secrets: request.secrets,
+            operation: Some(request.operation).filter(|id| *id != 0),
+            drift: String::new(),
+        };
         let (sender, mut steps) = mpsc::channel(STEP_QUEUE);
         let node = self.node.clone();
         let work = tokio::spawn(async move {
             let progress = move |step| drop(sender.try_send(step));
             let deploying = match &order {
-                Order::Trial(Trial { assignment, mode: TrialMode::Deploy | TrialMode::Pull, .. }) => {
-                    assignment.spec.clone()
-                }
+                Order::Trial(Trial { assignment, mode, .. }) if mode.deploys() => assignment.spec.clone(),
                 Order::Trial(_) | Order::Settled(_) => None,
             };
             let outcome = node
-                .with_routes(deploying.as_deref(), &progress, service.obey(order, patience, &progress))
+                .with_routes(deploying.as_deref(), &progress, service.obey(order, terms, &progress))
                 .await;
-            let (error, last_lines) =
-                outcome.err().map(|failed| (failed.message, failed.last_lines)).unwrap_or_default();
-            ApplyResult { error, last_lines, report: Some(service.snapshot().report()) }
+            let (error, last_lines, held) = outcome
+                .err()
+                .map(|failed| (failed.message, failed.last_lines, failed.held))
+                .unwrap_or_default();
+            let now = service.snapshot();
+            ApplyResult {
+                error,
+                last_lines,
+                held,
+                report: Some(now.report()),
+                images: now.holding.assignment.images.clone(),
+            }
         });
         Ok(Response::new(stream(async move |feed| {
             while let Some(step) = steps.recv().await {
@@ -62,6 +75,11 @@ impl node_server::Node for Api {
             let result = work.await.map_err(|error| Status::internal(error.to_string()))?;
             feed.send(ApplyEvent { event: Some(Event::Result(result)) }).await
         })))
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
+        self.node.service(&request.get_ref().service.parse()?).cancel(request.get_ref().operation);
+        Ok(Response::new(CancelResponse {}))
     }
 
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
@@ -112,6 +130,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             services: services.iter().map(|service| service.snapshot().report()).collect(),
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
             degraded: node.is_degraded(),
+            data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
+            resources: changed.is_none().then(|| node.machine.resources()),
             routing: (std::mem::take(&mut has_rerouted) || changed.is_none())
                 .then(|| routing.borrow_and_update().clone()),
         };

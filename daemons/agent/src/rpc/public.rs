@@ -30,14 +30,14 @@ impl Api {
         change: Change,
         target: Target,
     ) -> Result<Vec<v1::ComponentResult>, Status> {
-        let service = match change {
-            Change::Deploy { .. } => self.node.service(&target.service),
-            _ => self.node.deployed(&target.service)?,
+        let service = match change.spec() {
+            Some(_) => self.node.service(&target.service),
+            None => self.node.deployed(&target.service)?,
         };
         let caller = access::caller(request)?.name;
         info!(caller, change = %change.kind(), %target, "direct change");
         let (spec, node) = (service.snapshot().holding.assignment.spec.clone(), self.node.clone());
-        let offered = if let Change::Deploy { spec, .. } = &change { Some(spec.clone()) } else { None };
+        let offered = change.spec().cloned();
         let components = offered
             .as_ref()
             .or(spec.as_ref())
@@ -92,9 +92,13 @@ impl McpAgentService for Api {
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> Reply<v1::DeployResponse> {
         let spec = ServiceSpec::try_from(request.get_ref().service.clone().unwrap_or_default())?;
         let target = Target::from_wire(spec.name.as_str(), &request.get_ref().component)?;
-        let results = self
-            .change(&request, Change::Deploy { spec: Arc::new(spec), pull: request.get_ref().pull }, target)
-            .await?;
+        let (spec, v1::DeployRequest { pull, containers, .. }) = (Arc::new(spec), request.get_ref().clone());
+        let change = if containers.is_empty() {
+            Change::Deploy { spec, pull }
+        } else {
+            Change::adoption(spec, containers)?
+        };
+        let results = self.change(&request, change, target).await?;
         Ok(Response::new(v1::DeployResponse { results }))
     }
 
@@ -157,6 +161,10 @@ impl McpAgentService for Api {
             spec: held.spec.as_deref().map(Into::into),
             revision: held.revision,
         }))
+    }
+
+    async fn purge(&self, _: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
+        Err(Status::unimplemented("not built yet"))
     }
 
     async fn node_status(&self, _: Request<v1::NodeStatusRequest>) -> Reply<v1::NodeStatusResponse> {

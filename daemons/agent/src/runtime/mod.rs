@@ -17,8 +17,8 @@ use mcp_proto::{
 };
 use tokio::io::AsyncWrite;
 
-/// Each instance's log is kept within this size.
-const LOG_BYTES: u64 = 50 << 20;
+/// A process's log is kept within this size.
+const LOG_BYTES: u64 = mcp_proto::spec::DEFAULT_LOG_SIZE.0;
 
 /// Whose instances these are. Ownership is never read from a name.
 #[derive(Debug, Clone)]
@@ -28,6 +28,14 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// The service's own.
+    pub fn network_name(&self, service: &ServiceName) -> String {
+        match &self.fleet {
+            Some(fleet) => format!("{fleet}-{}-{service}", self.node),
+            None => format!("mcp-{service}"),
+        }
+    }
+
     pub fn instance_name(&self, service: &ServiceName, component: &ComponentName) -> String {
         match &self.fleet {
             Some(fleet) => format!("{fleet}-{}-{service}-{component}", self.node),
@@ -36,22 +44,38 @@ impl Owner {
     }
 }
 
-/// Everything needed to create an instance.
-#[derive(Debug, Clone)]
+/// Everything needed to create an instance. It holds secrets, so it has no printable form.
+#[derive(Clone)]
 pub struct Launch {
     pub service: ServiceName,
     pub name: String,
     pub fingerprint: String,
-    /// With its volumes' real paths, and the ports and variables that its routes add.
+    /// With its network, its mounts' real paths, its secrets, and the ports and variables that its routes add.
     pub spec: ComponentSpec,
     pub data_folder: PathBuf,
     /// For a container. None: the engine's choice.
     pub name_servers: Vec<IpAddr>,
     /// For a container: the fleet's, on the host.
     pub root_certificate: Option<PathBuf>,
+    /// For a container: the image to run, whatever its tag names now.
+    pub image_id: Option<String>,
 }
 
 impl Launch {
+    /// Of the spec as it stands, with nothing of a node's added.
+    pub fn bare(service: ServiceName, name: String, spec: ComponentSpec) -> Self {
+        Self {
+            service,
+            name,
+            spec,
+            fingerprint: String::new(),
+            data_folder: PathBuf::new(),
+            name_servers: Vec::new(),
+            root_certificate: None,
+            image_id: None,
+        }
+    }
+
     /// For as long as another instance has the real one.
     pub fn passing_name(&self) -> String {
         format!("{}.{:06x}", self.name, fastrand::u32(..1 << 24))
@@ -75,7 +99,7 @@ pub struct Instance {
     pub name: String,
     pub component: ComponentName,
     pub fingerprint: String,
-    /// As [`Runtime::fetch`] returned it.
+    /// Empty for a process.
     pub image_id: String,
     pub phase: Phase,
 }
@@ -134,11 +158,8 @@ pub type LogStream = BoxStream<'static, Result<Vec<LogLine>>>;
 
 #[tonic::async_trait]
 pub trait Runtime: Send + Sync {
-    /// Makes sure that what `launch` runs is on this node, and returns an id that changes when it does.
-    async fn fetch(&self, launch: &Launch, pull: bool, progress: &(dyn Fn(String) + Sync)) -> Result<String>;
-
-    /// Fails if something other than this component has the name.
-    async fn check_name(&self, launch: &Launch) -> Result<()>;
+    /// Fails if it is plain already that it could not be started, as when something else has its name.
+    async fn check(&self, launch: &Launch) -> Result<()>;
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId>;
 

@@ -3,21 +3,24 @@
 //! Every effect on a service's instances happens under one lock, so a reconciliation and an order never
 //! cross. An event only means "look again", and any step may run twice.
 
+mod images;
+mod orders;
+mod preparation;
 mod reconcile;
 mod report;
 mod supervision;
+mod traffic;
 mod trial;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
-use mcp_chassis::database::lock;
+use anyhow::Result;
 use mcp_proto::{
-    assignment::{Assignment, Change, Order},
-    names::{ComponentName, ServiceName, Target},
+    names::{ComponentName, ServiceName},
     store,
     v1::{Outcome, Step},
 };
+pub use orders::Terms;
 pub use report::{Seen, Snapshot};
 use supervision::Supervision;
 pub use supervision::describe_exit;
@@ -28,9 +31,11 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
+    health::Monitor,
     host::Host,
-    launch::{self, Ports},
+    launch,
     registry::Holding,
+    routing::{Gate, Router},
     runtime::Instance,
 };
 
@@ -45,22 +50,27 @@ pub type Progress<'a> = &'a (dyn Fn(Step) + Send + Sync);
 pub struct Failure {
     pub message: String,
     pub last_lines: Vec<String>,
+    /// The new assignment was kept all the same.
+    pub held: bool,
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
-        Self { message: format!("{error:#}"), last_lines: Vec::new() }
+        Self { message: format!("{error:#}"), last_lines: Vec::new(), held: false }
     }
 }
 
 pub struct Service {
     pub name: ServiceName,
     host: Arc<Host>,
+    router: Arc<Router>,
     /// Held for a whole order. `state` is not held while an image is pulled, so that a long pull
     /// does not suspend restarts.
     one_order: Mutex<()>,
     state: Mutex<State>,
-    look_again: Notify,
+    look_again: Arc<Notify>,
+    /// The operation whose trial is to fail.
+    cancelled: watch::Sender<Option<u64>>,
     order_waiting: Notify,
     snapshot: watch::Sender<Snapshot>,
 }
@@ -68,24 +78,32 @@ pub struct Service {
 struct State {
     holding: Holding,
     supervision: BTreeMap<ComponentName, Supervision>,
+    /// Of those that run.
+    monitors: BTreeMap<ComponentName, Monitor>,
+    gates: BTreeMap<ComponentName, Gate>,
     /// What the runtimes said last, or why they didn't.
     instances: Result<Vec<Instance>, String>,
 }
 
 impl State {
-    fn ports(&self, component: &ComponentName) -> Ports {
-        self.holding.components.get(component).map(|record| record.ports.clone()).unwrap_or_default()
-    }
-
     /// The instance that is what the spec asks for.
     fn instance(&self, component: &ComponentName) -> Option<&Instance> {
-        let spec = self.holding.assignment.spec.as_ref()?.component(component)?;
-        let fingerprint = launch::fingerprint(spec, &self.ports(component));
-        let instances = self.instances.iter().flatten();
-        instances
-            .filter(|instance| instance.component == *component && instance.fingerprint == fingerprint)
-            .max_by_key(|instance| (instance.phase.is_alive(), &instance.id))
+        serving(&self.holding, component, self.instances.as_deref().unwrap_or_default())
     }
+}
+
+/// The one among `instances` that is what `holding` asks for.
+fn serving<'a>(
+    holding: &Holding,
+    component: &ComponentName,
+    instances: &'a [Instance],
+) -> Option<&'a Instance> {
+    let fingerprint = launch::fingerprint(holding.spec_of(component)?, holding.record(component));
+    instances
+        .iter()
+        .filter(|instance| instance.component == *component && instance.fingerprint == fingerprint)
+        .filter(|instance| holding.pin(component).is_none_or(|pin| pin.id == instance.image_id))
+        .max_by_key(|instance| (instance.phase.is_alive(), &instance.id))
 }
 
 /// Reports a step as running, and then as what came of it.
@@ -102,19 +120,26 @@ async fn step<T>(
 }
 
 impl Service {
-    pub fn new(host: Arc<Host>, holding: Holding) -> Self {
+    pub fn new(host: Arc<Host>, router: Arc<Router>, holding: Holding) -> Self {
         let name = holding.assignment.service.clone();
         host.keep_ports(&name, holding.ports());
-        lock(&host.holdings).insert(name.clone(), Arc::new(holding.clone()));
-        let state =
-            State { holding, supervision: BTreeMap::new(), instances: Err("not looked at yet".into()) };
+        let state = State {
+            holding,
+            supervision: BTreeMap::new(),
+            monitors: BTreeMap::new(),
+            gates: BTreeMap::new(),
+            instances: Err("not looked at yet".into()),
+        };
+        traffic::share(&host, &state);
         Self {
             name,
             host,
+            router,
             one_order: Mutex::default(),
             snapshot: watch::Sender::new(Snapshot::of(&state)),
             state: Mutex::new(state),
-            look_again: Notify::new(),
+            look_again: Arc::default(),
+            cancelled: watch::Sender::new(None),
             order_waiting: Notify::new(),
         }
     }
@@ -161,123 +186,16 @@ impl Service {
         }
     }
 
-    /// Carries out the master's order. `patience` bounds the pulling of images.
-    pub async fn obey(
-        &self,
-        order: Order,
-        patience: Duration,
-        progress: Progress<'_>,
-    ) -> Result<(), Failure> {
-        let _one_order = self.one_order.lock().await;
-        let accepted = self.lock_for_order().await.holding.assignment.clone();
-        let offered = order.assignment().generation;
-        let check = || {
-            ensure!(
-                offered >= accepted.generation,
-                "the node has a newer order for {}; try again",
-                self.name
-            );
-            Ok(())
-        };
-        check()?;
-        if offered == accepted.generation {
-            return Ok(self.reconcile(&mut *self.lock_for_order().await, progress).await?);
-        }
-        self.carry_out(order, String::new(), patience, progress).await
-    }
-
-    /// Makes a change without the master.
-    pub async fn change_directly(
-        &self,
-        change: &Change,
-        target: &Target,
-        caller: &str,
-        patience: Duration,
-    ) -> Result<(), Failure> {
-        let _one_order = self.one_order.lock().await;
-        let order = self.lock_for_order().await.holding.assignment.after(change, target);
-        self.carry_out(
-            order.map_err(|refusal| anyhow!("{}", refusal.message()))?,
-            format!("{} of {target} by {caller}", change.kind()),
-            patience,
-            &|_| {},
-        )
-        .await
-    }
-
-    /// Stops the service, does `work`, and starts again what was running. If the agent dies meanwhile, the
-    /// next one starts it.
-    pub async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let _one_order = self.one_order.lock().await;
-        let mut state = self.lock_for_order().await;
-        let outcome = async {
-            for instance in self.observe(&mut state, &[]).await?.iter().filter(|it| it.phase.is_alive()) {
-                state.supervision.insert(instance.component.clone(), Supervision::due());
-                self.stop_instance(&state, instance).await?;
-                self.publish_interrupted(&instance.component);
-            }
-            work.await
-        };
-        let outcome = outcome.await;
-        self.reconcile(&mut state, &|_| {}).await.and(outcome)
-    }
-
-    async fn carry_out(
-        &self,
-        order: Order,
-        drift: String,
-        patience: Duration,
-        progress: Progress<'_>,
-    ) -> Result<(), Failure> {
-        let outcome = match order {
-            Order::Settled(assignment) => {
-                self.settle(assignment, drift, progress).await.map_err(Failure::from)
-            }
-            Order::Trial(trial) => self.attempt(trial, drift, patience, progress).await,
-        };
-        self.host.keep_ports(&self.name, self.snapshot.borrow().holding.ports());
-        self.look_again();
-        outcome
-    }
-
-    async fn settle(&self, assignment: Assignment, drift: String, progress: Progress<'_>) -> Result<()> {
-        let mut state = self.lock_for_order().await;
-        let next = self.successor(&state, assignment, drift, |_| true)?;
-        self.store(&mut state, next).await?;
-        self.reconcile(&mut state, progress).await
-    }
-
-    /// What to hold once `assignment` is accepted. A component that `may_hold_ports` keeps them unchecked.
-    fn successor(
-        &self,
-        state: &State,
-        assignment: Assignment,
-        drift: String,
-        may_hold_ports: impl Fn(&ComponentName) -> bool,
-    ) -> Result<Holding> {
-        let mut next = Holding { drift, components: BTreeMap::new(), ..state.holding.clone() };
-        for spec in assignment.spec.iter().flat_map(|spec| &spec.components) {
-            let had = state.holding.components.get(&spec.name).cloned().unwrap_or_default();
-            let ports =
-                launch::assign_ports(&self.host, &self.name, spec, &had.ports, may_hold_ports(&spec.name))?;
-            let before =
-                state.holding.assignment.spec.as_ref().and_then(|before| before.component(&spec.name));
-            let kept = if before == Some(spec) { had } else { store::ComponentRecord::default() };
-            next.components.insert(spec.name.clone(), store::ComponentRecord { ports, ..kept });
-            next.runtimes.insert(spec.runtime);
-        }
-        Ok(Holding { assignment, ..next })
-    }
-
     async fn store(&self, state: &mut State, holding: Holding) -> Result<()> {
         if holding != state.holding {
             self.host.registry.put(self.name.as_str(), &store::Holding::from(&holding)).await?;
             state.supervision.retain(|name, _| holding.components.contains_key(name));
-            lock(&self.host.holdings).insert(self.name.clone(), Arc::new(holding.clone()));
-            if holding.assignment != state.holding.assignment {
+            let is_reassigned = holding.assignment != state.holding.assignment;
+            state.holding = holding;
+            traffic::share(&self.host, state);
+            if is_reassigned {
                 self.host.reassigned.notify_one();
             }
-            state.holding = holding;
         }
         Ok(())
     }

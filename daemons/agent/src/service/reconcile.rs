@@ -4,14 +4,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mcp_proto::{
+    assignment::TrialMode,
     names::ComponentName,
-    spec::{ComponentSpec, RuntimeKind},
+    spec::{ComponentSpec, RestartPolicy, RuntimeKind},
 };
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
-use super::{Progress, Service, State, step, supervision::Verdict};
-use crate::{launch, mounts::MadeFolders, runtime::Instance};
+use super::{Progress, Service, State, step, supervision::Verdict, traffic::sort_for_stopping};
+use crate::{
+    health::{Check, Monitor, Vitals},
+    launch,
+    mounts::MadeFolders,
+    provisions,
+    runtime::{Instance, InstanceId, Phase},
+};
 
 /// For an instance whose spec is gone.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
@@ -45,13 +52,37 @@ impl Service {
 
     pub(super) async fn reconcile(&self, state: &mut State, progress: Progress<'_>) -> Result<()> {
         let outcome = self.converge(state, progress).await;
+        self.set_gates(state);
         self.publish(state);
         outcome
     }
 
+    /// Reconciles until whatever that starts is healthy, or has failed to be.
+    pub(super) async fn recover(&self, state: &mut State) -> Result<()> {
+        let starting = |state: &State| {
+            state
+                .monitors
+                .iter()
+                .find(|(_, it)| it.vitals() == Vitals::Starting)
+                .map(|(name, _)| name.clone())
+        };
+        loop {
+            let awaited = starting(state);
+            if let Some(monitor) = awaited.as_ref().and_then(|name| state.monitors.get(name)) {
+                let _ = timeout(Duration::from_millis(250), monitor.verdict()).await;
+            }
+            self.reconcile(state, &|_| {}).await?;
+            if awaited.is_none() && starting(state).is_none() {
+                return Ok(());
+            }
+        }
+    }
+
     async fn converge(&self, state: &mut State, progress: Progress<'_>) -> Result<()> {
         let mut acted = false;
-        for instance in self.observe(state, &[]).await? {
+        let mut instances = self.observe(state, &[]).await?;
+        sort_for_stopping(&self.snapshot.borrow().holding, &mut instances);
+        for instance in instances {
             if state.instance(&instance.component) != Some(&instance) {
                 let remove = async {
                     self.stop_instance(state, &instance).await?;
@@ -64,13 +95,25 @@ impl Service {
         }
 
         let spec = state.holding.assignment.spec.clone();
-        for component in spec.iter().flat_map(|spec| &spec.components) {
+        let order = spec.iter().flat_map(|spec| spec.start_order());
+        let (wanted, unwanted): (Vec<_>, Vec<_>) =
+            order.partition(|it| state.holding.assignment.wants_running(&it.name));
+        for component in unwanted.into_iter().rev().chain(wanted) {
             acted |= self.converge_component(state, component, progress).await?;
         }
 
         let mut holding = state.holding.clone();
         holding.runtimes = spec.map(|spec| spec.runtimes()).unwrap_or_default();
+        holding.adopted.retain(|id, _| state.instances.iter().flatten().any(|it| it.id.to_string() == *id));
         self.store(state, holding).await?;
+        let holding = &state.holding;
+        state.monitors.retain(|name, _| holding.components.contains_key(name));
+        let fingerprint = |(name, record)| Some(launch::fingerprint(holding.spec_of(name)?, record));
+        provisions::discard_others(
+            &self.host,
+            &self.name,
+            &holding.components.iter().filter_map(fingerprint).collect(),
+        );
         if acted {
             self.observe(state, &[]).await?;
             // Something that was just started may have ended already, and needs a verdict.
@@ -90,23 +133,40 @@ impl Service {
         let instance = state.instance(name).cloned();
         let phase = instance.as_ref().map(|instance| instance.phase);
         let wanted = state.holding.assignment.wants_running(name);
+        self.watch_health(state, spec, instance.as_ref())?;
         let finished = state.holding.components.get(name).is_some_and(|record| record.finished.is_some());
         if finished && !phase.is_some_and(|phase| phase.is_alive()) {
             return Ok(false);
         }
 
         let serving_name = self.host.owner.instance_name(&self.name, name);
-        if let Some(replacement) = instance.as_ref().filter(|instance| instance.name != serving_name)
-            && let Err(error) = self.host.runtime(spec.runtime)?.rename(&replacement.id, &serving_name).await
+        if let Some(replacement) = instance.as_ref().filter(|instance| {
+            instance.name != serving_name && !state.holding.adopted.contains_key(&instance.id.to_string())
+        }) && let Err(error) =
+            self.host.runtime(spec.runtime)?.rename(&replacement.id, &serving_name).await
         {
             warn!(name = serving_name, error = format!("{error:#}"), "cannot give an instance its name");
         }
 
-        let is_held_back = self.host.config.boot.stage_of(&self.name) > *self.host.boot_stage.borrow();
+        let vitals = state.monitors.get(name).map(Monitor::vitals);
+        let obstacle = self.obstacle(state, spec).filter(|_| wanted && !phase.is_some_and(Phase::is_alive));
         let supervision = state.supervision.entry(name.clone()).or_default();
-        if is_held_back && wanted && !phase.is_some_and(|phase| phase.is_alive()) {
-            supervision.hold();
+        if let Some(obstacle) = obstacle {
+            supervision.wait_for(obstacle);
             return Ok(false);
+        }
+        supervision.examine(vitals.as_ref(), Instant::now());
+        if let (Some(Vitals::Failing(why)), Some(instance)) = (&vitals, &instance)
+            && wanted
+            && spec.restart != RestartPolicy::No
+        {
+            warn!(service = %self.name, component = %name, why, "unhealthy");
+            self.set_gates(state);
+            self.publish(state);
+            self.stop_instance(state, instance).await?;
+            state.monitors.remove(name);
+            state.supervision.entry(name.clone()).or_default().failed(why.clone(), Instant::now());
+            return Ok(true);
         }
         let verdict = supervision.judge(wanted, spec.restart, phase, Instant::now());
         let is_retry = supervision.is_recovering();
@@ -114,14 +174,16 @@ impl Service {
             (Verdict::Leave, _) | (Verdict::Stop, None) => return Ok(false),
             (Verdict::Finish(code), _) => self.note(state, name, |record| record.finished = Some(code)).await,
             (Verdict::Stop, Some(instance)) => {
+                state.monitors.remove(name);
                 step(progress, "stop", name, self.stop_instance(state, &instance)).await?;
             }
             (Verdict::Start, instance) => {
                 let started = step(progress, "start", name, self.bring_up(state, spec, instance)).await;
                 let supervision = state.supervision.entry(name.clone()).or_default();
                 match started {
-                    Ok(()) => {
+                    Ok(id) => {
                         supervision.started(Instant::now());
+                        self.monitor(state, spec, id, Vitals::Starting)?;
                         info!(service = %self.name, component = %name, is_retry, "started");
                         self.note(state, name, |record| record.restarts += u32::from(is_retry)).await;
                     }
@@ -133,6 +195,48 @@ impl Service {
             }
         }
         Ok(true)
+    }
+
+    /// What must come up before the component may start.
+    fn obstacle(&self, state: &State, spec: &ComponentSpec) -> Option<String> {
+        if self.host.config.boot.stage_of(&self.name) > *self.host.boot_stage.borrow() {
+            return Some("an earlier stage of the boot".into());
+        }
+        let (holding, service) = (&state.holding, state.holding.assignment.spec.as_ref()?);
+        let is_ready = |name: &ComponentName| {
+            let is_job = service.component(name).is_some_and(|it| service.is_job(it));
+            !holding.assignment.wants_running(name)
+                || holding.record(name).finished == Some(0)
+                || (!is_job && state.monitors.get(name).is_some_and(|it| it.vitals() == Vitals::Ready))
+        };
+        spec.depends_on.iter().find(|name| !is_ready(name)).map(ToString::to_string)
+    }
+
+    /// Sees to it that the component has a monitor exactly while it runs.
+    fn watch_health(
+        &self,
+        state: &mut State,
+        spec: &ComponentSpec,
+        instance: Option<&Instance>,
+    ) -> Result<()> {
+        let Some(instance) = instance.filter(|it| matches!(it.phase, Phase::Running { .. })) else {
+            state.monitors.remove(&spec.name);
+            return Ok(());
+        };
+        let check = Check::of(spec, state.holding.record(&spec.name));
+        match state.monitors.get(&spec.name) {
+            Some(monitor) if monitor.instance == instance.id && monitor.check == check => Ok(()),
+            _ => self.monitor(state, spec, instance.id.clone(), Vitals::Presumed),
+        }
+    }
+
+    fn monitor(&self, state: &mut State, spec: &ComponentSpec, id: InstanceId, first: Vitals) -> Result<()> {
+        let (runtime, check) =
+            (self.host.runtime(spec.runtime)?.clone(), Check::of(spec, state.holding.record(&spec.name)));
+        state
+            .monitors
+            .insert(spec.name.clone(), Monitor::start(runtime, id, check, first, self.look_again.clone()));
+        Ok(())
     }
 
     /// Keeps a fact that is not worth failing for: a full disk must not stop restarts.
@@ -150,22 +254,32 @@ impl Service {
         }
     }
 
-    async fn bring_up(&self, state: &State, spec: &ComponentSpec, instance: Option<Instance>) -> Result<()> {
+    async fn bring_up(
+        &self,
+        state: &mut State,
+        spec: &ComponentSpec,
+        instance: Option<Instance>,
+    ) -> Result<InstanceId> {
         let runtime = self.host.runtime(spec.runtime)?;
-        let launch = launch::plan(&self.host, &self.name, spec, &state.ports(&spec.name))?;
-        launch::make_folders(&launch, &mut MadeFolders::default())?;
+        if instance.is_none() {
+            self.publish(state);
+            let fetch = self.fetch(spec, state.holding.pin(&spec.name), TrialMode::Exact, &|_| {});
+            let pin = tokio::select! {
+                biased;
+                fetched = timeout(PULL_LIMIT, fetch) => fetched.context("the pull takes too long")??,
+                () = self.order_waiting.notified() => bail!("interrupted by an operation"),
+            };
+            // One digest is another image on another architecture.
+            let mut holding = state.holding.clone();
+            holding.assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
+            self.store(state, holding).await?;
+        }
+        let launch = launch::plan(&self.host, &state.holding, spec)?;
+        provisions::provide(&self.host, &state.holding, spec, &launch, &mut MadeFolders::default()).await?;
         let id = match instance {
             Some(instance) => instance.id,
             None => {
-                self.publish(state);
-                tokio::select! {
-                    biased;
-                    fetched = timeout(PULL_LIMIT, runtime.fetch(&launch, false, &|_| {})) => {
-                        fetched.context("the pull takes too long")??;
-                    }
-                    () = self.order_waiting.notified() => bail!("interrupted by an operation"),
-                }
-                runtime.check_name(&launch).await?;
+                runtime.check(&launch).await?;
                 match runtime.create(&launch, &launch.name).await {
                     // An engine that has lost its database may still hold the name in its storage.
                     Err(error) if error.to_string().contains("already in use") => {
@@ -175,6 +289,6 @@ impl Service {
                 }
             }
         };
-        runtime.start(&id).await
+        runtime.start(&id).await.map(|()| id)
     }
 }

@@ -14,6 +14,7 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{Service, State};
 use crate::{
+    health::{Monitor, Vitals},
     registry::Holding,
     runtime::{Instance, Phase, Usage},
 };
@@ -35,8 +36,9 @@ pub struct Seen {
 }
 
 impl Seen {
+    /// Healthy or not.
     pub fn is_running(&self) -> bool {
-        self.info.state() == ComponentState::Running
+        !self.info.started_at.is_empty()
     }
 }
 
@@ -47,10 +49,15 @@ impl Snapshot {
         let components = specs.map(|spec| {
             let instance = state.instance(&spec.name).cloned();
             let phase = instance.as_ref().map(|instance| instance.phase);
-            let record = state.holding.components.get(&spec.name).cloned().unwrap_or_default();
+            let record = state.holding.record(&spec.name);
             let supervision = state.supervision.get(&spec.name).cloned().unwrap_or_default();
             let active = assignment.wants_running(&spec.name);
+            let declared =
+                state.monitors.get(&spec.name).filter(|it| it.check.is_declared()).map(Monitor::vitals);
             let (observed, detail) = match &state.instances {
+                Ok(_) if declared == Some(Vitals::Starting) && supervision.unhealthy().is_none() => {
+                    (ComponentState::Starting, "waiting for its health check".into())
+                }
                 Ok(_) => supervision.describe(active, record.finished, phase),
                 Err(why) => (ComponentState::Unknown, why.clone()),
             };
@@ -70,7 +77,9 @@ impl Snapshot {
                 unstable: supervision.is_unstable(),
                 cpu_millicores: None,
                 memory_bytes: None,
-                ..ComponentInfo::default()
+                unhealthy: or_empty(supervision.unhealthy()),
+                healthy: declared == Some(Vitals::Ready),
+                secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
             };
             (spec.name.clone(), Seen { info, instance, sample: None })
         });

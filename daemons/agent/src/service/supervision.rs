@@ -5,7 +5,7 @@ use std::time::Duration;
 use mcp_proto::{spec::RestartPolicy, v1::ComponentState};
 use tokio::time::Instant;
 
-use crate::runtime::Phase;
+use crate::{health::Vitals, runtime::Phase};
 
 /// Long enough for a `podman rm -f` to finish, and for an operator to see that something died.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -46,6 +46,10 @@ pub struct Supervision {
     /// In a row.
     failures: u32,
     cause: String,
+    /// What must come up before it starts.
+    obstacle: Option<String>,
+    /// Why it failed its health check, until it passes one.
+    unhealthy: Option<String>,
 }
 
 pub fn describe_exit(code: Option<i32>) -> String {
@@ -78,6 +82,7 @@ impl Supervision {
         now: Instant,
     ) -> Verdict {
         let alive = phase.is_some_and(Phase::is_alive);
+        self.obstacle = None;
         if !wanted {
             *self = Self::due();
             return if alive { Verdict::Stop } else { Verdict::Leave };
@@ -108,8 +113,27 @@ impl Supervision {
     }
 
     /// It waits for its turn, and then starts without a further pause.
-    pub fn hold(&mut self) {
+    pub fn wait_for(&mut self, obstacle: String) {
+        self.obstacle = Some(obstacle);
         self.stage = if self.stage == Stage::Due { Stage::Due } else { Stage::Unseen };
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.obstacle.is_some()
+    }
+
+    /// Takes in what its health check says. Time that it is not healthy in does not count as staying up.
+    pub fn examine(&mut self, vitals: Option<&Vitals>, now: Instant) {
+        match vitals {
+            Some(Vitals::Ready) => self.unhealthy = None,
+            Some(Vitals::Failing(why)) => self.unhealthy = Some(why.clone()),
+            Some(Vitals::Starting) if matches!(self.stage, Stage::Up { .. }) => self.started(now),
+            Some(Vitals::Starting | Vitals::Presumed) | None => {}
+        }
+    }
+
+    pub fn unhealthy(&self) -> Option<&String> {
+        self.unhealthy.as_ref()
     }
 
     pub fn started(&mut self, now: Instant) {
@@ -152,6 +176,12 @@ impl Supervision {
     ) -> (ComponentState, String) {
         let cause = &self.cause;
         match (phase, finished) {
+            (_, None) if wanted && let Some(why) = &self.unhealthy => {
+                let is_pausing = matches!(self.stage, Stage::Pausing { .. });
+                let pause =
+                    if is_pausing { format!("; pausing {}s", self.pause().as_secs()) } else { String::new() };
+                (ComponentState::Unhealthy, format!("{why}{pause}"))
+            }
             (Some(Phase::Running { .. }), _) if !wanted => (ComponentState::Running, "stopping".into()),
             (Some(Phase::Running { .. }), _) if self.is_recovering() => {
                 (ComponentState::Running, format!("restarted: {cause}"))
@@ -161,6 +191,9 @@ impl Supervision {
             _ if !wanted => (ComponentState::Stopped, String::new()),
             (_, Some(0)) => (ComponentState::Exited, describe_exit(finished)),
             (_, Some(_)) => (ComponentState::Failed, describe_exit(finished)),
+            _ if let Some(obstacle) = &self.obstacle => {
+                (ComponentState::Starting, format!("waiting for {obstacle}"))
+            }
             _ if !self.is_recovering() => (ComponentState::Starting, String::new()),
             _ => (
                 if self.is_unstable() { ComponentState::CrashLoop } else { ComponentState::Restarting },

@@ -1,237 +1,112 @@
 //! Deploying, starting and restarting: all of it happens, or the service is put back as it was.
 //!
-//! The new assignment is stored only once it runs, and what it replaces is only stopped until then. So
-//! if the agent dies half way, the next reconciliation undoes the attempt.
+//! The new assignment is stored only once it is healthy, and what it replaces is at most stopped until then.
+//! So if the agent dies half way, the next reconciliation undoes the attempt. A service that holds on failure
+//! is the exception: it is stored before the new code first runs.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
 use mcp_proto::{
     assignment::{Trial, TrialMode},
-    duration::Period,
     names::ComponentName,
+    spec::{ComponentSpec, OnFailure},
     v1::{Outcome, Step},
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{
-    Failure, Progress, Service, State, step,
+    Failure, Progress, Service, State, Terms,
+    preparation::{overlaps, targets},
+    serving,
     supervision::{Supervision, describe_exit, restarts_after},
 };
 use crate::{
+    health::{self, Check, Monitor, Vitals},
     launch, logs,
     mounts::MadeFolders,
+    provisions,
     registry::Holding,
-    runtime::{Instance, InstanceId, Launch, Phase, Runtime},
+    runtime::{Instance, InstanceId, Phase, Runtime},
 };
 
-/// A component that ends sooner than this did not start. It spans a shell's "not found" or a failed
-/// bind, and the 200 ms that podman takes to notice them.
-const SETTLE: Duration = Duration::from_millis(400);
 const LAST_LINES: u32 = 10;
+/// How soon the end of a component that is awaited is noticed.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
-/// A target, checked and with its image on the node.
-struct Prepared {
-    launch: Launch,
+/// An instance that must prove itself.
+struct Candidate<'a> {
+    spec: &'a ComponentSpec,
     runtime: Arc<dyn Runtime>,
-    /// `None`: the image of an instance that exists is not in question.
-    image_id: Option<String>,
+    monitor: Monitor,
+    is_job: bool,
+    was_started: bool,
 }
 
-impl Prepared {
-    fn is_served_by(&self, instance: &Instance) -> bool {
-        instance.component == self.launch.spec.name
-            && instance.fingerprint == self.launch.fingerprint
-            && self.image_id.as_ref().is_none_or(|id| *id == instance.image_id)
-    }
-}
-
-/// What has been done so far, so that it can be undone.
-#[derive(Default)]
-struct Effects<'a> {
+/// One trial, and what it has done so far, so that that can be undone.
+struct Attempt<'a> {
+    service: &'a Service,
+    trial: &'a Trial,
+    terms: &'a Terms,
+    progress: Progress<'a>,
+    before: Holding,
+    next: Holding,
+    instances: Vec<Instance>,
     folders: MadeFolders,
-    stopped: Vec<Instance>,
-    created: Vec<(&'a Prepared, InstanceId)>,
-    started: Vec<(&'a Prepared, InstanceId)>,
+    stopped: Vec<ComponentName>,
+    created: Vec<(Arc<dyn Runtime>, InstanceId)>,
+    candidates: Vec<Candidate<'a>>,
+    is_held: bool,
 }
 
 impl Service {
     pub(super) async fn attempt(
         &self,
         trial: Trial,
-        drift: String,
-        patience: Duration,
+        terms: &Terms,
         progress: Progress<'_>,
     ) -> Result<(), Failure> {
-        let runtimes = Vec::from_iter(trial.assignment.spec.iter().flat_map(|spec| spec.runtimes()));
-        let (next, instances) = {
-            let mut state = self.lock_for_order().await;
-            let instances = self.observe(&mut state, &runtimes).await?;
-            let may_hold_ports = |name: &ComponentName| {
-                !trial.targets.contains(name)
-                    || state.instance(name).is_some_and(|found| found.phase.is_alive())
-            };
-            (self.successor(&state, trial.assignment.clone(), drift, may_hold_ports)?, instances)
+        let prepare = async {
+            let turn = if trial.mode.deploys() { Some(self.take_turn(progress).await?) } else { None };
+            Ok((turn, self.prepare(&trial, terms, progress).await?))
         };
-        let prepared = timeout(patience, self.prepare(&trial, &next, &instances, progress)).await;
-        let prepared = prepared.with_context(|| {
-            format!("the images were not pulled within {}; raise [timeouts] deploy", Period(patience))
-        })??;
+        let (_turn, next) = self.unless_cancelled(terms, prepare).await?;
 
         let mut state = self.lock_for_order().await;
+        if trial.mode == TrialMode::Adopt {
+            self.store(&mut state, next).await?;
+            return Ok(self.reconcile(&mut state, progress).await?);
+        }
         let widened = Holding { runtimes: next.runtimes.clone(), ..state.holding.clone() };
         self.store(&mut state, widened).await?;
-        let instances = self.observe(&mut state, &[]).await?;
-
-        let mut effects = Effects::default();
-        let outcome = async {
-            self.switch(&state, &trial, &prepared, &instances, &mut effects, progress).await?;
-            verify(&effects, progress).await?;
-            Ok(self.accept(&mut state, next, &effects).await?)
+        let mut attempt = Attempt {
+            service: self,
+            trial: &trial,
+            terms,
+            progress,
+            instances: self.observe(&mut state, &[]).await?,
+            before: state.holding.clone(),
+            next,
+            folders: MadeFolders::default(),
+            stopped: Vec::new(),
+            created: Vec::new(),
+            candidates: Vec::new(),
+            is_held: false,
         };
-        let outcome: Result<(), Failure> = outcome.await;
-        let mut interrupted = Vec::new();
-        if outcome.is_err() {
-            interrupted.extend(effects.stopped.iter().map(|old| old.component.clone()));
-            self.undo(&mut state, effects).await;
-        } else {
-            // Reconciling would find most of them, but not one that differs in its image alone.
-            for old in instances.iter().filter(|old| is_superseded(old, &trial, &prepared)) {
-                self.tidy(async { self.host.runtime(old.runtime)?.remove(&old.id).await }).await;
+        let mut outcome = attempt.run(&mut state).await;
+        if outcome.is_ok() {
+            outcome = attempt.accept(&mut state).await.map_err(Failure::from);
+        }
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(failure) if attempt.is_held => Err(attempt.hold(&mut state, failure).await),
+            Err(failure) => {
+                attempt.undo(&mut state).await;
+                Err(failure)
             }
         }
-        self.tidy(self.reconcile(&mut state, &|_| {})).await;
-        for name in &interrupted {
-            let (result, detail) = match state.instance(name).filter(|old| old.phase.is_alive()) {
-                Some(_) => (Outcome::Ok, "what ran before is running again"),
-                None => (Outcome::Failed, "what ran before will be tried again"),
-            };
-            progress(Step::new("restore", Some(name), result, detail));
-        }
-        outcome
-    }
-
-    /// Checks every target, and then gets their images. It changes nothing else.
-    async fn prepare(
-        &self,
-        trial: &Trial,
-        next: &Holding,
-        instances: &[Instance],
-        progress: Progress<'_>,
-    ) -> Result<Vec<Prepared>> {
-        let mut prepared = Vec::new();
-        let components = trial.assignment.spec.iter().flat_map(|spec| &spec.components);
-        for spec in components.filter(|spec| trial.targets.contains(&spec.name)) {
-            let ports =
-                next.components.get(&spec.name).map(|record| record.ports.clone()).unwrap_or_default();
-            let launch = launch::plan(&self.host, &self.name, spec, &ports).context(spec.name.clone())?;
-            let runtime = self.host.runtime(spec.runtime)?.clone();
-            runtime.check_name(&launch).await?;
-            prepared.push(Prepared { launch, runtime, image_id: None });
-        }
-
-        for target in &mut prepared {
-            let spec = &target.launch.spec;
-            let image_counts = match trial.mode {
-                TrialMode::Pull => true,
-                // A database must not be upgraded just because its tag has moved.
-                TrialMode::Deploy => spec.volumes.is_empty(),
-                TrialMode::Start | TrialMode::Restart => false,
-            };
-            if !image_counts && instances.iter().any(|instance| target.is_served_by(instance)) {
-                continue;
-            }
-            let report = |outcome, detail| progress(Step::new("pull", Some(&spec.name), outcome, detail));
-            let pulled = std::sync::OnceLock::new();
-            let pulling = |detail| {
-                let _ = pulled.set(());
-                report(Outcome::Running, detail);
-            };
-            let fetched = target.runtime.fetch(&target.launch, trial.mode == TrialMode::Pull, &pulling).await;
-            if pulled.get().is_some() {
-                report(if fetched.is_ok() { Outcome::Ok } else { Outcome::Failed }, String::new());
-            }
-            target.image_id = Some(fetched.context(spec.name.clone())?);
-        }
-        Ok(prepared)
-    }
-
-    async fn switch<'a>(
-        &self,
-        state: &State,
-        trial: &Trial,
-        prepared: &'a [Prepared],
-        instances: &[Instance],
-        effects: &mut Effects<'a>,
-        progress: Progress<'_>,
-    ) -> Result<()> {
-        let restarts = |old: &Instance| {
-            (trial.mode == TrialMode::Restart || old.phase == Phase::Paused)
-                && trial.targets.contains(&old.component)
-        };
-        for old in instances.iter().rev().filter(|old| old.phase.is_alive()) {
-            if restarts(old) || is_superseded(old, trial, prepared) {
-                effects.stopped.push(old.clone());
-                step(progress, "stop", &old.component, self.stop_instance(state, old)).await?;
-                self.publish_interrupted(&old.component);
-            }
-        }
-
-        for target in prepared {
-            let Prepared { launch, runtime, .. } = target;
-            let name = &launch.spec.name;
-            let serving = instances.iter().filter(|old| target.is_served_by(old));
-            let existing = serving.max_by_key(|old| old.phase.is_alive());
-            if existing.is_some_and(|old| old.phase.is_alive() && !restarts(old)) {
-                progress(Step::new("keep", Some(name), Outcome::Ok, "unchanged, and running"));
-                continue;
-            }
-            progress(Step::new("start", Some(name), Outcome::Running, ""));
-            let start = async {
-                launch::make_folders(launch, &mut effects.folders)?;
-                let id = match existing {
-                    Some(old) => old.id.clone(),
-                    None => {
-                        let taken = instances.iter().any(|old| old.component == *name);
-                        let passing = launch.passing_name();
-                        let id = runtime.create(launch, if taken { &passing } else { &launch.name }).await?;
-                        effects.created.push((target, id.clone()));
-                        id
-                    }
-                };
-                effects.started.push((target, id.clone()));
-                runtime.start(&id).await
-            };
-            let started = start.await.with_context(|| format!("cannot start {name}"));
-            started.inspect_err(|_| progress(Step::new("start", Some(name), Outcome::Failed, "")))?;
-        }
-        Ok(())
-    }
-
-    async fn accept(&self, state: &mut State, mut next: Holding, effects: &Effects<'_>) -> Result<()> {
-        let started = || effects.started.iter().map(|(target, _)| &target.launch.spec.name);
-        for name in started() {
-            next.components.entry(name.clone()).or_default().finished = None;
-        }
-        self.store(state, next).await?;
-        for name in started() {
-            let mut fresh = Supervision::default();
-            fresh.started(Instant::now());
-            state.supervision.insert(name.clone(), fresh);
-        }
-        Ok(())
-    }
-
-    /// The reconciliation that follows starts again whatever was stopped.
-    async fn undo(&self, state: &mut State, effects: Effects<'_>) {
-        for (target, id) in effects.created.iter().rev() {
-            self.tidy(target.runtime.remove(id)).await;
-        }
-        effects.folders.undo();
-        let due: BTreeMap<_, _> =
-            effects.stopped.into_iter().map(|old| (old.component, Supervision::due())).collect();
-        state.supervision.extend(due);
     }
 
     /// For work that the next reconciliation would do again, so that its failure changes no outcome.
@@ -242,39 +117,268 @@ impl Service {
     }
 }
 
-fn is_superseded(old: &Instance, trial: &Trial, prepared: &[Prepared]) -> bool {
-    match prepared.iter().find(|target| target.launch.spec.name == old.component) {
-        Some(target) => !target.is_served_by(old),
-        None => trial.assignment.spec.as_ref().is_none_or(|spec| spec.component(&old.component).is_none()),
+impl<'a> Attempt<'a> {
+    fn restarts(&self, old: &Instance) -> bool {
+        (self.trial.mode == TrialMode::Restart || old.phase == Phase::Paused)
+            && self.trial.targets.contains(&old.component)
+    }
+
+    fn is_superseded(&self, old: &Instance) -> bool {
+        serving(&self.next, &old.component, &self.instances) != Some(old)
+    }
+
+    fn report(&self, name: &str, component: &ComponentName, outcome: Outcome, detail: &str) {
+        (self.progress)(Step::new(name, Some(component), outcome, detail));
+    }
+
+    async fn run(&mut self, state: &mut State) -> Result<(), Failure> {
+        let mut checks = BTreeMap::new();
+        for spec in targets(self.trial) {
+            checks.insert(&spec.name, self.check_for(spec).await);
+        }
+
+        let is_in_the_way = |old: &&Instance| match self.is_superseded(old) {
+            true => !overlaps(&self.before, &self.next, &old.component),
+            false => self.restarts(old),
+        };
+        let in_the_way = Vec::from_iter(
+            self.instances.iter().filter(|old| old.phase.is_alive()).filter(is_in_the_way).cloned(),
+        );
+        self.stopped = in_the_way.iter().map(|old| old.component.clone()).collect();
+        self.service.interrupt(state, in_the_way, self.progress).await?;
+
+        let holds = self.next.assignment.spec.as_ref().is_some_and(|spec| spec.on_failure == OnFailure::Hold);
+        if holds && self.trial.mode.deploys() && self.instances.iter().any(|old| self.is_superseded(old)) {
+            self.service.unless_cancelled(self.terms, async { Ok(()) }).await?;
+            let failure = "the agent was restarted before it was seen to be healthy".into();
+            self.service.store(state, Holding { failure, ..self.next.clone() }).await?;
+            self.is_held = true;
+        }
+
+        for spec in targets(self.trial) {
+            self.prove(Some(spec)).await?;
+            let Some(check) = checks.remove(&spec.name) else { continue };
+            self.bring_up(state, spec, check).await?;
+        }
+        self.prove(None).await?;
+        // One may have ended while another was awaited.
+        for candidate in &self.candidates {
+            self.has_finished(candidate).await?;
+        }
+        Ok(())
+    }
+
+    async fn check_for(&self, spec: &ComponentSpec) -> Check {
+        let record = self.next.record(&spec.name);
+        let check = Check::of(spec, record);
+        let old = self
+            .before
+            .spec_of(&spec.name)
+            .and_then(|old| health::routed_address(old, self.before.record(&spec.name)));
+        match old.filter(|_| !check.asks_anything()) {
+            Some(address) if health::is_listening(&address).await => check.or_listening(spec, record),
+            _ => check,
+        }
+    }
+
+    async fn bring_up(&mut self, state: &State, spec: &'a ComponentSpec, check: Check) -> Result<()> {
+        let (name, host) = (&spec.name, &self.service.host);
+        let runtime = host.runtime(spec.runtime)?.clone();
+        let existing = serving(&self.next, name, &self.instances).cloned();
+        let running = existing.as_ref().filter(|old| old.phase.is_alive() && !self.restarts(old));
+        let id = match running {
+            Some(old) => {
+                self.report("keep", name, Outcome::Ok, "unchanged, and running");
+                let is_proven = |it: &Monitor| {
+                    it.check == Check::of(spec, self.next.record(name)) && it.vitals() == Vitals::Ready
+                };
+                if state.monitors.get(name).is_some_and(is_proven) {
+                    return Ok(());
+                }
+                old.id.clone()
+            }
+            None => {
+                self.report("start", name, Outcome::Running, "");
+                let started = self.start(spec, &runtime, existing.as_ref()).await;
+                let started = started.with_context(|| format!("cannot start {name}"));
+                started.inspect_err(|_| self.report("start", name, Outcome::Failed, ""))?
+            }
+        };
+        let monitor =
+            Monitor::start(runtime.clone(), id, check, Vitals::Starting, self.service.look_again.clone());
+        let is_job = self.next.assignment.spec.as_ref().is_some_and(|service| service.is_job(spec));
+        let candidate = Candidate { spec, runtime, monitor, is_job, was_started: running.is_none() };
+        if candidate.step() != "start" {
+            if candidate.was_started {
+                self.report("start", name, Outcome::Ok, "");
+            }
+            self.report(candidate.step(), name, Outcome::Running, "");
+        }
+        self.candidates.push(candidate);
+        Ok(())
+    }
+
+    async fn start(
+        &mut self,
+        spec: &ComponentSpec,
+        runtime: &Arc<dyn Runtime>,
+        existing: Option<&Instance>,
+    ) -> Result<InstanceId> {
+        let host = &self.service.host;
+        let launch = launch::plan(host, &self.next, spec)?;
+        provisions::provide(host, &self.next, spec, &launch, &mut self.folders).await?;
+        let id = match existing {
+            Some(old) => old.id.clone(),
+            None => {
+                let is_taken = self.instances.iter().any(|old| old.component == spec.name);
+                let id = runtime
+                    .create(&launch, &if is_taken { launch.passing_name() } else { launch.name.clone() })
+                    .await?;
+                self.created.push((runtime.clone(), id.clone()));
+                id
+            }
+        };
+        runtime.start(&id).await.map(|()| id)
+    }
+
+    /// Waits for the candidates that `dependent` depends on, or for all.
+async fn prove(&self, dependent: Option<&ComponentSpec>) -> Result<(), Failure> {
+let is_awaited = |it: &&Candidate| dependent.is_none_or(|spec| spec.depends_on.contains(&it.spec.name));
+let candidates = Vec::from_iter(self.candidates.iter().filter(is_awaited));
+        let proofs = try_join_all(Vec::from_iter(candidates.into_iter().map(|candidate| self.await_proof(candidate))));
+        self.service.unless_cancelled(self.terms, proofs).await.map(drop)
+    }
+
+    async fn await_proof(&self, candidate: &Candidate<'_>) -> Result<(), Failure> {
+        let began = Instant::now();
+        loop {
+            let verdict = tokio::select! {
+                verdict = candidate.monitor.verdict(), if !candidate.is_job => Some(verdict),
+                () = sleep(LOOK_EVERY) => None,
+            };
+            if verdict == Some(Vitals::Ready) || self.has_finished(candidate).await? {
+self.report(candidate.step(), &candidate.spec.name, Outcome::Ok, "");
+return Ok(());
+            }
+            if let Some(Vitals::Failing(why)) = verdict {
+                return Err(self.failure(candidate, &format!("is not healthy: {why}")).await);
+            }
+            if candidate.is_job && began.elapsed() > self.terms.patience {
+                return Err(self
+                    .failure(candidate, "is a job that did not end in time; raise [timeouts] deploy")
+                    .await);
+            }
+        }
+    }
+
+    /// Fails if it has ended, unless it is a job that is done.
+    async fn has_finished(&self, candidate: &Candidate<'_>) -> Result<bool, Failure> {
+        let ending = match candidate.runtime.inspect(&candidate.monitor.instance).await?.map(|it| it.phase) {
+            Some(Phase::Running { .. } | Phase::Paused) => return Ok(false),
+            Some(Phase::Exited { code: Some(0) })
+                if !restarts_after(candidate.spec.restart, Some(0)) && candidate.spec.routes.is_empty() =>
+            {
+                return Ok(true);
+            }
+            Some(Phase::Exited { code: Some(0) }) if candidate.step() == "start" => {
+                "ended as soon as it started; for a job that runs once, set restart = \"on-failure\"".into()
+            }
+            Some(Phase::Exited { code }) if candidate.is_job => describe_exit(code),
+            Some(Phase::Exited { code }) if candidate.step() == "start" => {
+                format!("{} as soon as it started", describe_exit(code))
+            }
+            Some(Phase::Exited { code }) => format!("{} while starting", describe_exit(code)),
+            Some(Phase::Created) | None => "was removed as soon as it started".into(),
+        };
+        Err(self.failure(candidate, &ending).await)
+    }
+
+    async fn failure(&self, candidate: &Candidate<'_>, what: &str) -> Failure {
+        let name = &candidate.spec.name;
+        self.report(candidate.step(), name, Outcome::Failed, "");
+        let mut last_lines =
+            logs::last_lines(candidate.runtime.clone(), candidate.monitor.instance.clone(), LAST_LINES).await;
+        // These are stored with the operation, where any viewer reads them.
+        for secret in self.next.components.values().flat_map(|record| record.secrets.values()) {
+            for part in
+                String::from_utf8_lossy(&secret.value).lines().map(str::trim).filter(|part| part.len() > 2)
+            {
+                last_lines.iter_mut().for_each(|line| *line = line.replace(part, "[secret]"));
+            }
+        }
+        Failure { message: format!("{name} {what}"), last_lines, held: false }
+    }
+
+    fn supervise(&mut self, state: &mut State) {
+        for Candidate { spec, runtime, monitor, was_started, .. } in self.candidates.drain(..) {
+            if was_started {
+                let mut fresh = Supervision::default();
+                fresh.started(Instant::now());
+                state.supervision.insert(spec.name.clone(), fresh);
+            }
+            let (check, changed) =
+                (Check::of(spec, self.next.record(&spec.name)), self.service.look_again.clone());
+            state.monitors.insert(
+                spec.name.clone(),
+                Monitor::start(runtime, monitor.instance.clone(), check, monitor.vitals(), changed),
+            );
+        }
+    }
+
+    /// Switches the traffic over, and retires what was replaced.
+    async fn accept(&mut self, state: &mut State) -> Result<()> {
+        for candidate in self.candidates.iter().filter(|it| it.was_started) {
+            self.next.components.entry(candidate.spec.name.clone()).or_default().finished = None;
+        }
+        let service = self.service;
+        let aged = service.age_images(&mut self.next);
+        service.store(state, self.next.clone()).await?;
+        self.supervise(state);
+        service.set_gates(state);
+        service.drain(&self.before, self.progress).await;
+        service.tidy(service.reconcile(state, &|_| {})).await;
+        service.prune(aged).await;
+        Ok(())
+    }
+
+    /// Leaves the new version in place, to be restarted as any other that fails.
+    async fn hold(mut self, state: &mut State, failure: Failure) -> Failure {
+        let service = self.service;
+        let message = format!("{}; it is held as it is, by on_failure", failure.message);
+        service.tidy(service.store(state, Holding { failure: message.clone(), ..self.next.clone() })).await;
+        self.supervise(state);
+        state.gates.clear();
+        service.tidy(service.reconcile(state, &|_| {})).await;
+        Failure { message, held: true, ..failure }
+    }
+
+    async fn undo(mut self, state: &mut State) {
+        let service = self.service;
+        self.candidates.clear();
+        for (runtime, id) in self.created.iter().rev() {
+            service.tidy(runtime.remove(id)).await;
+        }
+        std::mem::take(&mut self.folders).undo();
+        state.supervision.extend(self.stopped.iter().map(|name| (name.clone(), Supervision::due())));
+        service.tidy(service.recover(state)).await;
+        for name in &self.stopped {
+            match state.monitors.get(name).map(Monitor::vitals) {
+                Some(Vitals::Ready) => {
+                    self.report("restore", name, Outcome::Ok, "what ran before is running again")
+                }
+                _ => self.report("restore", name, Outcome::Failed, "what ran before will be tried again"),
+            }
+        }
     }
 }
 
-/// Fails if anything that was started has ended already, unless it is a job that is done.
-async fn verify(effects: &Effects<'_>, progress: Progress<'_>) -> Result<(), Failure> {
-    if !effects.started.is_empty() {
-        sleep(SETTLE).await;
-    }
-    for (Prepared { launch, runtime, .. }, id) in &effects.started {
-        let name = &launch.spec.name;
-        let ending = match runtime.inspect(id).await?.map(|instance| instance.phase) {
-            Some(Phase::Running { .. } | Phase::Paused) => None,
-            Some(Phase::Exited { code: Some(0) }) if !restarts_after(launch.spec.restart, Some(0)) => None,
-            Some(Phase::Exited { code: Some(0) }) => Some(
-                "ended as soon as it started; for a job that runs once, set restart = \"on-failure\"".into(),
-            ),
-            Some(Phase::Exited { code }) => Some(format!("{} as soon as it started", describe_exit(code))),
-            Some(Phase::Created) | None => Some("was removed as soon as it started".into()),
-        };
-        progress(Step::new(
-            "start",
-            Some(name),
-            ending.as_ref().map_or(Outcome::Ok, |_| Outcome::Failed),
-            "",
-        ));
-        if let Some(ending) = ending {
-            let last_lines = logs::last_lines(runtime.clone(), id.clone(), LAST_LINES).await;
-            return Err(Failure { message: format!("{name} {ending}"), last_lines });
+impl Candidate<'_> {
+    /// The step that its proof ends.
+    fn step(&self) -> &'static str {
+        match (self.is_job, self.monitor.check.asks_anything() || !self.was_started) {
+            (true, _) => "job",
+            (false, true) => "health",
+            (false, false) => "start",
         }
     }
-    Ok(())
 }

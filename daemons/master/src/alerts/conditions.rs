@@ -49,7 +49,16 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
     for (service, info) in
         node.reports.iter().filter_map(|(service, report)| Some((service, report.info.as_ref()?)))
     {
-        for component in info.components.iter().filter(|component| component.unstable) {
+        for component in info.components.iter().filter(|component| !component.unhealthy.is_empty()) {
+            let subject = format!("{service}/{}", component.name);
+            raise(
+                "unhealthy",
+                &subject,
+                service.as_str(),
+                format!("{subject} on {name} is unhealthy: {}", component.unhealthy),
+            );
+        }
+        for component in info.components.iter().filter(|it| it.unstable && it.unhealthy.is_empty()) {
             let subject = format!("{service}/{}", component.name);
             let cause = component
                 .detail

@@ -120,7 +120,11 @@ impl Fleet {
             names_it || (spec.routes().next().is_some() && zone.of_service(&spec.name) == *hostname)
         };
         let placed = self.services.values().flat_map(|record| record.placements.values());
-        let arriving = self.operations.values().filter_map(|record| Some(&record.trial.as_ref()?.assignment));
+        let arriving = self
+            .operations
+            .values()
+            .flat_map(|record| record.rollout.trials())
+            .map(|(_, trial)| &trial.assignment);
         let by_spec =
             placed.chain(arriving).filter(|it| it.spec.as_deref().is_some_and(has_it)).map(|it| &it.service);
         let published =
@@ -290,7 +294,7 @@ mod tests {
                 .unwrap()
                 .contains("belongs to the service first")
         );
-        fleet.end(&begun, crate::plan::Ending::Done);
+        fleet.end(&begun, &[]);
         assert_eq!(refusal(&fleet, public("first", "shop.example.net")), None);
         assert!(
             refusal(&fleet, spec("second", "routes = [{ port = 1, hostname = 'first.svc.mcp.internal' }]"))

@@ -29,8 +29,9 @@ use crate::{
     fleet::Fleet,
     link,
     master::Master,
-    membership, operations, relay,
+    membership, operations, relay, revisions,
     routing::{diagnose, manual, public_dns},
+    secrets,
 };
 
 struct Api {
@@ -223,67 +224,76 @@ impl McpMasterService for Api {
     }
 
     async fn plan_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<v1::Plan> {
-        let name = self.master.read(|fleet| {
-            let (change, target) = fleet.interpret(request.into_inner())?;
-            fleet.destination(&change, &target)
-        })?;
-        let node = v1::PlannedNode {
-            name: name.to_string(),
-            action: v1::NodeAction::Run.into(),
-            reason: String::new(),
-        };
-        Ok(Response::new(v1::Plan { nodes: vec![node], ..v1::Plan::default() }))
+        operations::plan(&self.master, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn cancel_operation(&self, request: Request<v1::CancelOperationRequest>) -> Reply<Operation> {
+        let (master, by, service) =
+            (self.master.clone(), access::caller(&request)?.name, request.get_ref().service.parse()?);
+        detached(async move { operations::cancel(&master, &service, &by).await }).await.map(Response::new)
     }
 
     async fn list_definitions(
         &self,
         _: Request<v1::ListDefinitionsRequest>,
     ) -> Reply<v1::ListDefinitionsResponse> {
-        let definitions = self.master.read(|fleet| {
-            fleet
-                .services
-                .values()
-                .map(|record| v1::StoredDefinition {
-                    service: record.name.to_string(),
-                    revision: record.revision,
-                    spec_digest: record.spec.digest(),
-                    deployed: record.deployed().next().is_some(),
-                    ..Default::default()
-                })
-                .collect()
-        });
-        Ok(Response::new(v1::ListDefinitionsResponse { definitions }))
+        link::until_all_tried(&self.master).await;
+        Ok(Response::new(v1::ListDefinitionsResponse {
+            definitions: self.master.read(Fleet::stored_definitions),
+        }))
     }
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
-        let name: mcp_proto::names::ServiceName = request.get_ref().service.parse()?;
-        self.master.read(|fleet| {
-            let record = fleet.services.get(&name).ok_or_else(|| fleet.unknown_service(&name))?;
-            Ok(Response::new(v1::Definition {
-                spec: Some((&*record.spec).into()),
-                revision: record.revision,
-            }))
-        })
+        let found =
+            revisions::get(&self.master, &request.get_ref().service.parse()?, request.get_ref().revision)
+                .await?;
+        Ok(Response::new(v1::Definition { spec: Some((&*found.spec).into()), revision: found.number }))
     }
 
-    async fn cancel_operation(&self, _: Request<v1::CancelOperationRequest>) -> Reply<v1::Operation> {
+    async fn get_history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::History> {
+        revisions::history(&self.master, &request.get_ref().service.parse()?).await.map(Response::new)
+    }
+
+    async fn purge(&self, _: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
         Err(Status::unimplemented("not built yet"))
     }
 
-    async fn get_history(&self, _: Request<v1::HistoryRequest>) -> Reply<v1::History> {
-        Err(Status::unimplemented("not built yet"))
-    }
-
-    async fn set_secret(&self, _: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {
-        Err(Status::unimplemented("not built yet"))
+    async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {
+        let (master, by, name) =
+            (self.master.clone(), access::caller(&request)?.name, request.get_ref().name.parse()?);
+        detached(async move { secrets::set(&master, &by, name, request.into_inner().value).await })
+            .await
+            .map(Response::new)
     }
 
     async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Reply<v1::ListSecretsResponse> {
-        Err(Status::unimplemented("not built yet"))
+        let secrets =
+            self.master.read(|fleet| fleet.secrets.values().map(|it| fleet.secret_info(it)).collect());
+        Ok(Response::new(v1::ListSecretsResponse { secrets }))
     }
 
-    async fn remove_secret(&self, _: Request<v1::RemoveSecretRequest>) -> Reply<v1::RemoveSecretResponse> {
-        Err(Status::unimplemented("not built yet"))
+    async fn remove_secret(
+        &self,
+        request: Request<v1::RemoveSecretRequest>,
+    ) -> Reply<v1::RemoveSecretResponse> {
+        let (master, by, name) =
+            (self.master.clone(), access::caller(&request)?.name, request.get_ref().name.parse()?);
+        detached(async move { secrets::remove(&master, &by, name).await }).await?;
+        Ok(Response::new(v1::RemoveSecretResponse {}))
+    }
+
+    async fn set_draining(&self, request: Request<v1::SetDrainingRequest>) -> Reply<v1::NodeInfo> {
+        let (master, by, name) =
+            (self.master.clone(), access::caller(&request)?.name, request.get_ref().node.parse()?);
+        detached(async move {
+            membership::set_draining(&master, &by, &name, request.get_ref().draining).await?;
+            Ok(Response::new(
+                master.read(|fleet| {
+                    fleet.nodes.get(&name).map(|node| fleet.node_info(node)).unwrap_or_default()
+                }),
+            ))
+        })
+        .await
     }
 
     async fn follow_operation(

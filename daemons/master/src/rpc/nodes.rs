@@ -62,6 +62,7 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
     let label = |text: &str| printable(text).chars().take(32).collect::<String>();
     let claimed = [&claim.address].into_iter().chain(claim.addresses.iter().take(MOST_FALLBACKS));
     let record = NodeRecord {
+        is_draining: false,
         name: name.clone(),
         role: claim.role.parse()?,
         addresses: in_order(

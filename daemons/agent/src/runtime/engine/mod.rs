@@ -1,21 +1,31 @@
 //! Containers, through the Docker-compatible API that podman and Docker both serve.
 
+mod adoption;
 mod api;
 mod exec;
 mod frames;
 mod images;
 mod model;
+mod networks;
+mod seeding;
 pub mod strangers;
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub(crate) use api::usual_sockets;
 use api::{Api, Call, found};
 use futures_util::{StreamExt, TryStreamExt};
 use http::Method;
+pub(crate) use images::Image;
+use mcp_chassis::database::lock;
 use mcp_proto::names::ServiceName;
-use model::{COMPONENT, Container, Event, FLEET, Identified, NETWORK, SERVICE};
+use model::{COMPONENT, Container, Event, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
 use tokio_util::codec::FramedRead;
 
@@ -33,6 +43,7 @@ pub struct Engine {
     auth_file: Option<PathBuf>,
     owner: Owner,
     networking: tokio::sync::RwLock<()>,
+    adopted: Mutex<adoption::Adopted>,
 }
 
 impl Engine {
@@ -43,6 +54,7 @@ impl Engine {
             auth_file: None,
             owner,
             networking: tokio::sync::RwLock::default(),
+            adopted: Mutex::default(),
         }
     }
 
@@ -58,34 +70,9 @@ impl Engine {
         found(self.api.call(Method::GET, &format!("/containers/{id_or_name}/json"), &[]).json().await)
     }
 
-    async fn ensure_network(&self, name: &str) -> Result<()> {
-        let exists =
-            async || found(self.api.call(Method::GET, &format!("/networks/{name}"), &[]).done().await);
-        if ["host", "bridge", "none"].contains(&name) || exists().await?.is_some() {
-            return Ok(());
-        }
-        let request = json!({ "Name": name, "Driver": "bridge", "Labels": self.owner.labels() });
-        let created = self.api.call(Method::POST, "/networks/create", &[]).with_json(&request).done().await;
-        // Another service may have made it in the meantime.
-        if created.is_err() && exists().await?.is_some() {
-            return Ok(());
-        }
-        created.with_context(|| format!("cannot create the network {name}"))
-    }
-
-    /// Only one that this fleet made, and only once no container of anyone's, even a stopped one, is on it.
-    async fn drop_network(&self, name: &str) -> Result<()> {
-        let _not_while_creating = self.networking.write().await;
-        let path = format!("/networks/{name}");
-        let network: Value = self.api.call(Method::GET, &path, &[]).json().await?;
-        let query = [("all", "1"), ("filters", &json!({ "network": [name] }).to_string())];
-        let members: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
-        if members.is_empty()
-            && network["Labels"][FLEET].as_str() == self.owner.labels().get(FLEET).map(String::as_str)
-        {
-            self.api.call(Method::DELETE, &path, &[]).done().await?;
-        }
-        Ok(())
+    /// The engine refuses if a container uses it, or if it has several tags.
+    pub(crate) async fn remove_image(&self, id: &str) -> Result<()> {
+        found(self.api.call(Method::DELETE, &format!("/images/{id}"), &[]).done().await).map(drop)
     }
 
     async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {
@@ -118,17 +105,9 @@ fn explain_start(error: anyhow::Error) -> anyhow::Error {
 
 #[tonic::async_trait]
 impl Runtime for Engine {
-    async fn fetch(&self, launch: &Launch, pull: bool, progress: &(dyn Fn(String) + Sync)) -> Result<String> {
-        let image = launch.spec.image.as_ref().context("a container needs an image")?;
-        match self.image(&image.to_string()).await?.filter(|_| !pull) {
-            Some(present) => Ok(present.id),
-            None => Ok(self.pull(image, progress).await?.id),
-        }
-    }
-
-    async fn check_name(&self, launch: &Launch) -> Result<()> {
+    async fn check(&self, launch: &Launch) -> Result<()> {
         let Some(holder) = self.container(&launch.name).await? else { return Ok(()) };
-        let labels = holder.labels();
+        let labels = self.labels_of(holder.id(), holder.labels());
         let label = |key| labels.get(key).map_or("", String::as_str);
         let name = &launch.name;
         ensure!(
@@ -146,11 +125,20 @@ impl Runtime for Engine {
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
         let _networks_stay = self.networking.read().await;
-        if let Some(network) = &launch.spec.network {
-            self.ensure_network(network).await?;
+        let network = launch.spec.network.as_deref().unwrap_or("bridge");
+        self.ensure_network(network).await?;
+        let mut launch = Launch {
+            name_servers: self.name_servers(network, &launch.name_servers).await?,
+            ..launch.clone()
+        };
+        // By its tag if that is right, so that the engine's own listing shows it.
+        if let (Some(image), Some(id)) = (&launch.spec.image, &launch.image_id)
+            && self.image(&image.to_string()).await?.is_some_and(|tagged| tagged.id == *id)
+        {
+            launch.image_id = None;
         }
         let call = self.api.call(Method::POST, "/containers/create", &[("name", name)]);
-        let created: Identified = call.with_json(&model::create_request(launch, &self.owner)).json().await?;
+        let created: Identified = call.with_json(&model::create_request(&launch, &self.owner)).json().await?;
         Ok(InstanceId(created.id))
     }
 
@@ -189,7 +177,7 @@ impl Runtime for Engine {
     }
 
     async fn inspect(&self, id: &InstanceId) -> Result<Option<Instance>> {
-        Ok(self.container(&id.0).await?.and_then(|container| container.into_instance(&self.owner)))
+        Ok(self.container(&id.0).await?.and_then(|container| self.instance(container)))
     }
 
     async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>> {
@@ -198,9 +186,12 @@ impl Runtime for Engine {
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let query = [("all", "1"), ("filters", &json!({ "label": labels }).to_string())];
         let listed: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
+        let adopted = Vec::from_iter(
+            lock(&self.adopted).iter().filter(|(_, (owner, _))| owner == service).map(|(id, _)| id.clone()),
+        );
         let mut instances = Vec::new();
-        for container in listed {
-            instances.extend(self.inspect(&InstanceId(container.id)).await?);
+        for id in listed.into_iter().map(|container| container.id).chain(adopted) {
+            instances.extend(self.inspect(&InstanceId(id)).await?);
         }
         Ok(instances)
     }
@@ -244,9 +235,10 @@ impl Runtime for Engine {
         let mut events = self.api.call(Method::GET, "/events", &query).json_lines::<Event>().await?;
         notify(Notice::Watching);
         while let Some(Event { action, actor }) = events.try_next().await? {
+            let labels = self.labels_of(&actor.id, actor.attributes);
             if TELLING_EVENTS.contains(&action.as_str())
-                && self.owner.owns(&actor.attributes)
-                && let Some(Ok(service)) = actor.attributes.get(SERVICE).map(|service| service.parse())
+                && self.owner.owns(&labels)
+                && let Some(Ok(service)) = labels.get(SERVICE).map(|service| service.parse())
             {
                 notify(Notice::Changed(service));
             }

@@ -1,20 +1,24 @@
 //! The parts of the Engine API's documents that we read and write.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use jiff::Timestamp;
-use mcp_proto::{names::or_empty, spec::RuntimeKind};
+use mcp_proto::{
+    names::or_empty,
+    spec::{Device, RuntimeKind},
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::runtime::{Instance, InstanceId, LOG_BYTES, Launch, Owner, Phase};
+use super::networks::is_user_defined;
+use crate::runtime::{Instance, InstanceId, Launch, Owner, Phase};
 
 pub const NETWORK: &str = "mcp.network";
 pub const FLEET: &str = "mcp.fleet";
 const NODE: &str = "mcp.node";
 pub const SERVICE: &str = "mcp.service";
 pub const COMPONENT: &str = "mcp.component";
-const FINGERPRINT: &str = "mcp.fingerprint";
+pub const FINGERPRINT: &str = "mcp.fingerprint";
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -69,24 +73,34 @@ impl Container {
         self.config.labels.clone().unwrap_or_default()
     }
 
-    /// `None` if it is not one of the owner's.
-    pub fn into_instance(self, owner: &Owner) -> Option<Instance> {
-        let mut labels = self.config.labels.filter(|labels| owner.owns(labels))?;
-        let phase = match self.state.status.as_str() {
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn image_id(&self) -> String {
+        bare_id(&self.image)
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.state.status.as_str() {
             "running" | "stopping" => {
                 Phase::Running { since: self.state.started_at.parse().unwrap_or(Timestamp::UNIX_EPOCH) }
             }
             "paused" => Phase::Paused,
             "created" | "configured" | "initialized" => Phase::Created,
             _ => Phase::Exited { code: Some(self.state.exit_code).filter(|code| *code >= 0) },
-        };
+        }
+    }
+
+    pub fn into_instance(self, mut labels: Labels) -> Option<Instance> {
+        let (phase, image_id) = (self.phase(), self.image_id());
         Some(Instance {
             id: InstanceId(self.id),
             runtime: RuntimeKind::Container,
             name: self.name.trim_start_matches('/').to_owned(),
             component: labels.get(COMPONENT)?.parse().ok()?,
             fingerprint: labels.remove(FINGERPRINT).unwrap_or_default(),
-            image_id: bare_id(&self.image),
+            image_id,
             phase,
         })
     }
@@ -102,16 +116,32 @@ pub struct Event {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub struct Actor {
+    #[serde(rename = "ID")]
+    pub id: String,
     pub attributes: Labels,
+}
+
+pub fn labels(launch: &Launch, owner: &Owner, fingerprint: &str) -> Labels {
+    let mut labels = owner.labels();
+    labels.insert(SERVICE.into(), launch.service.to_string());
+    labels.insert(COMPONENT.into(), launch.spec.name.to_string());
+    labels.insert(FINGERPRINT.into(), fingerprint.into());
+    labels
+}
+
+/// A replacement answers to its real name from the start. On a network that services share, a component's
+/// own name could be another service's too.
+fn endpoints(launch: &Launch, owner: &Owner) -> Value {
+    let Some(network) = launch.spec.network.as_ref().filter(|it| is_user_defined(it)) else {
+        return json!({});
+    };
+    let short = (*network == owner.network_name(&launch.service)).then(|| launch.spec.name.to_string());
+    json!({ network: { "Aliases": Vec::from_iter(short.into_iter().chain([launch.name.clone()])) } })
 }
 
 pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
     let spec = &launch.spec;
-    let mut labels = owner.labels();
-    labels.insert(SERVICE.into(), launch.service.to_string());
-    labels.insert(COMPONENT.into(), spec.name.to_string());
-    labels.insert(FINGERPRINT.into(), launch.fingerprint.clone());
-
+    let mut labels = labels(launch, owner, &launch.fingerprint);
     labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
 
     let mut bindings = BTreeMap::<String, Vec<Value>>::new();
@@ -120,28 +150,41 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
         bindings.entry(format!("{}/{}", port.container, port.protocol)).or_default().push(binding);
     }
     let exposed: BTreeMap<_, _> = bindings.keys().map(|port| (port, json!({}))).collect();
-    let is_covered = spec.volumes.iter().any(|volume| volume.container.starts_with("/run/mcp"));
+    let is_covered = spec
+        .volumes
+        .iter()
+        .any(|volume| ["/run/mcp", "/run/mcp/ca.pem"].iter().any(|it| volume.container == Path::new(it)));
     let root = launch
         .root_certificate
         .iter()
         .filter(|_| !is_covered)
         .map(|file| format!("{}:/run/mcp/ca.pem:ro,z", file.display()));
+    let device = |it: &Device| json!({ "PathOnHost": it.host, "PathInContainer": it.container, "CgroupPermissions": it.permissions });
     json!({
-        "Image": or_empty(spec.image.as_ref()),
+        "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(spec.image.as_ref())),
+        "Entrypoint": (!spec.entrypoint.is_empty()).then_some(&spec.entrypoint),
         "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
         "Env": spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
         "User": or_empty(spec.user.as_ref()),
         "Labels": labels,
         "ExposedPorts": exposed,
         "StopTimeout": spec.stop_timeout.0.as_secs(),
+        "StopSignal": or_empty(spec.stop_signal.as_ref()),
+        "NetworkingConfig": { "EndpointsConfig": endpoints(launch, owner) },
         "HostConfig": {
+            "Memory": spec.memory.map_or(0, |size| size.0),
+            "CpuPeriod": spec.millicores.map_or(0, |_| 100_000),
+            "CpuQuota": spec.millicores.map_or(0, |millicores| u64::from(millicores) * 100),
+            "CapAdd": spec.cap_add,
+            "Sysctls": spec.sysctls,
+            "Devices": spec.devices.iter().map(device).collect::<Vec<_>>(),
             "Binds": spec.volumes.iter().map(ToString::to_string).chain(root).collect::<Vec<_>>(),
             "PortBindings": bindings,
             "Dns": launch.name_servers,
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
             // The engine's own restarts have no back-off.
             "RestartPolicy": { "Name": "no" },
-            "LogConfig": { "Type": "json-file", "Config": { "max-size": LOG_BYTES.to_string() } },
+            "LogConfig": { "Type": "json-file", "Config": { "max-size": spec.log_max_size.0.to_string() } },
         },
     })
 }

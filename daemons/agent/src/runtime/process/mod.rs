@@ -111,12 +111,7 @@ impl Processes {
 
 #[tonic::async_trait]
 impl Runtime for Processes {
-    async fn fetch(
-        &self,
-        launch: &Launch,
-        _pull: bool,
-        _progress: &(dyn Fn(String) + Sync),
-    ) -> Result<String> {
+    async fn check(&self, launch: &Launch) -> Result<()> {
         let program = launch.spec.cmd.first().context("a process needs a `cmd`")?;
         let candidates: BTreeSet<PathBuf> = if program.contains('/') {
             [launch.data_folder.join(program)].into()
@@ -128,11 +123,6 @@ impl Runtime for Processes {
             candidates.iter().any(|path| path.metadata().is_ok_and(runs)),
             "the command {program:?} is not an executable file on the node; check `cmd`"
         );
-        Ok(String::new())
-    }
-
-    /// A process's name is only a label, so it can't be taken.
-    async fn check_name(&self, _launch: &Launch) -> Result<()> {
         Ok(())
     }
 

@@ -1,0 +1,137 @@
+//! Which image a component runs, getting it onto the node, and letting go of old ones.
+
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result, bail};
+use mcp_chassis::database::lock;
+use mcp_proto::{
+    assignment::TrialMode,
+    spec::{ComponentSpec, ImageRef},
+    store::{ImagePin, ImagePins},
+    v1::{Outcome, Step},
+};
+use tracing::info;
+
+use super::{Progress, Service};
+use crate::{
+    registry::Holding,
+    runtime::engine::{Engine, Image},
+};
+
+fn pin_of(image: Image, reference: &ImageRef, pulled: bool) -> ImagePin {
+    // The engine may have put a registry's name in front of what was written.
+    let is_its =
+        |digest: &String| digest.split('@').next().is_some_and(|name| name.ends_with(reference.repository()));
+    let digest = image.repo_digests.into_iter().find(is_its).filter(|it| !it.starts_with("localhost/"));
+    ImagePin { id: image.id, digest: digest.unwrap_or_default(), pulled }
+}
+
+struct Fetch<'a> {
+    engine: &'a Engine,
+    spec: &'a ComponentSpec,
+    reference: &'a ImageRef,
+    progress: Progress<'a>,
+    has_pulled: AtomicBool,
+}
+
+impl Fetch<'_> {
+    fn report(&self, outcome: Outcome, detail: String) {
+        (self.progress)(Step::new("pull", Some(&self.spec.name), outcome, detail));
+    }
+
+    async fn pull(&self, reference: &ImageRef) -> Result<ImagePin> {
+        self.has_pulled.store(true, Ordering::Relaxed);
+        let pulled = self.engine.pull(reference, &|detail| self.report(Outcome::Running, detail)).await?;
+        Ok(pin_of(pulled, reference, true))
+    }
+
+    async fn exactly(&self, pin: &ImagePin) -> Result<ImagePin> {
+        if self.engine.image(&pin.id).await?.is_some() {
+            return Ok(pin.clone());
+        }
+        let gone = format!("the image that {} named then is not on this node", self.reference);
+        let Ok(digest) = pin.digest.parse() else {
+            bail!("{gone}, and came from no registry; deploy with --pull to run what the tag names now");
+        };
+        Ok(ImagePin { digest: pin.digest.clone(), ..self.pull(&digest).await.context(gone)? })
+    }
+
+    /// The node's copy, unless that came from a registry which may have a newer one by now.
+    async fn by_tag(&self, before: Option<&ImagePin>, insists: bool) -> Result<ImagePin> {
+        let Some(present) = self.engine.image(&self.reference.to_string()).await? else {
+            return self.pull(self.reference).await;
+        };
+        let known = before.filter(|pin| pin.id == present.id);
+        let was_pulled = known.is_some_and(|pin| pin.pulled);
+        let present = known.cloned().unwrap_or_else(|| pin_of(present, self.reference, false));
+        let can_move = !self.reference.to_string().contains('@')
+            && !self.reference.repository().starts_with("localhost/");
+        if !can_move || !(was_pulled || insists) {
+            return Ok(present);
+        }
+        match self.pull(self.reference).await {
+            Err(error) if !(insists && was_pulled) => {
+                self.has_pulled.store(false, Ordering::Relaxed);
+                self.report(Outcome::Warning, format!("the node's copy is used: {error:#}"));
+                Ok(present)
+            }
+            pulled => pulled,
+        }
+    }
+}
+
+impl Service {
+    /// Gets the image that the component is to run. `None` for a process.
+    pub(super) async fn fetch(
+        &self,
+        spec: &ComponentSpec,
+        before: Option<&ImagePin>,
+        mode: TrialMode,
+        progress: Progress<'_>,
+    ) -> Result<Option<ImagePin>> {
+        let Some(reference) = &spec.image else { return Ok(None) };
+        let fetch =
+            Fetch { engine: self.host.engine()?, spec, reference, progress, has_pulled: false.into() };
+        let fetched = match (mode, before) {
+            (TrialMode::Pull, _) | (_, None) => fetch.by_tag(before, mode == TrialMode::Pull).await,
+            // A database must not be upgraded just because its tag has moved.
+            (TrialMode::Deploy, _) if spec.volumes.is_empty() => fetch.by_tag(before, false).await,
+            (_, Some(pin)) => fetch.exactly(pin).await,
+        };
+        if fetch.has_pulled.load(Ordering::Relaxed) {
+            fetch.report(if fetched.is_ok() { Outcome::Ok } else { Outcome::Failed }, String::new());
+        }
+        fetched.map(Some)
+    }
+
+    /// Adds what `holding` runs to its history, and returns the ids that fall out of that.
+    pub(super) fn age_images(&self, holding: &mut Holding) -> BTreeSet<String> {
+        let current = ImagePins { by_component: holding.assignment.images.clone() };
+        holding.used_images.retain(|earlier| *earlier != current);
+        holding.used_images.push(current);
+        let kept = self.host.config.kept_revisions();
+        let aged = holding.used_images.drain(..holding.used_images.len().saturating_sub(kept.unwrap_or(1)));
+        aged.filter(|_| kept.is_some())
+            .flat_map(|pins| pins.by_component.into_values())
+            .map(|pin| pin.id)
+            .collect()
+    }
+
+    /// Removes those that no service on this node has used of late.
+    pub(super) async fn prune(&self, mut ids: BTreeSet<String>) {
+        for routed in lock(&self.host.holdings).values() {
+            let recent = routed.holding.used_images.iter().map(|pins| &pins.by_component);
+            for pin in recent.chain([&routed.holding.assignment.images]).flat_map(|pins| pins.values()) {
+                ids.remove(&pin.id);
+            }
+        }
+        let Ok(engine) = self.host.engine() else { return };
+        for id in ids {
+            let refusal = engine.remove_image(&id).await.err().map(|error| format!("{error:#}"));
+            info!(service = %self.name, id, refusal, "pruning an image");
+        }
+    }
+}

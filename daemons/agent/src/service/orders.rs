@@ -1,0 +1,173 @@
+//! Taking orders, from the master or from an operator, one at a time.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, anyhow};
+use mcp_proto::{
+    assignment::{Assignment, Change, Order},
+    names::{ComponentName, Target},
+    store::{ComponentRecord, Secret},
+};
+
+use super::{Failure, Progress, Service, State, supervision::Supervision};
+use crate::{launch, registry::Holding};
+
+/// What comes with an order.
+#[derive(Default)]
+pub struct Terms {
+    /// Bounds the pulling of images, and the wait for a job.
+    pub patience: Duration,
+    pub secrets: BTreeMap<String, Secret>,
+    /// The master's, by which it can be cancelled.
+    pub operation: Option<u64>,
+    /// What is done behind the master's back, and by whom.
+    pub drift: String,
+}
+
+impl Service {
+    /// Carries out the master's order.
+    pub async fn obey(&self, order: Order, terms: Terms, progress: Progress<'_>) -> Result<(), Failure> {
+        let _one_order = self.one_order.lock().await;
+        let mut state = self.lock_for_order().await;
+        let (offered, accepted) = (order.assignment().generation, state.holding.assignment.generation);
+        if offered < accepted {
+            return Err(anyhow!("the node has a newer order for {}; try again", self.name).into());
+        }
+        if offered > accepted {
+            drop(state);
+            return self.carry_out(order, terms, progress).await;
+        }
+        self.reconcile(&mut state, progress).await?;
+        match state.holding.failure.clone() {
+            message if message.is_empty() => Ok(()),
+            message => Err(Failure { message, last_lines: Vec::new(), held: true }),
+        }
+    }
+
+    /// Makes a change without the master.
+    pub async fn change_directly(
+        &self,
+        change: &Change,
+        target: &Target,
+        caller: &str,
+        patience: Duration,
+    ) -> Result<(), Failure> {
+        let _one_order = self.one_order.lock().await;
+        let order = self.lock_for_order().await.holding.assignment.after(change, target);
+        let terms = Terms {
+            patience,
+            drift: format!("{} of {target} by {caller}", change.kind()),
+            ..Terms::default()
+        };
+        self.carry_out(order.map_err(|refusal| anyhow!("{}", refusal.message()))?, terms, &|_| {}).await
+    }
+
+    pub fn cancel(&self, operation: u64) {
+        self.cancelled.send_replace(Some(operation));
+    }
+
+    /// Does `work`, unless the order is cancelled first.
+    pub(super) async fn unless_cancelled<T>(
+        &self,
+        terms: &Terms,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let mut cancelled = self.cancelled.subscribe();
+        tokio::select! {
+            biased;
+            _ = cancelled.wait_for(|it| it.is_some() && *it == terms.operation) => Err(anyhow!("it was cancelled").into()),
+            outcome = work => outcome,
+        }
+    }
+
+    /// Stops the service, does `work`, and starts again what was running. Requests are held meanwhile. If the
+    /// agent dies, the next one starts it.
+    pub async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let _one_order = self.one_order.lock().await;
+        let mut state = self.lock_for_order().await;
+        // Whether this future is finished or dropped, what it stopped is looked after.
+        self.look_again();
+        let outcome = async {
+            let mut running = self.observe(&mut state, &[]).await?;
+            running.retain(|instance| instance.phase.is_alive());
+            state.supervision.extend(running.iter().map(|it| (it.component.clone(), Supervision::due())));
+            self.interrupt(&mut state, running, &|_| {}).await?;
+            work.await
+        };
+        let outcome = outcome.await;
+        self.recover(&mut state).await.and(outcome)
+    }
+
+    async fn carry_out(&self, order: Order, terms: Terms, progress: Progress<'_>) -> Result<(), Failure> {
+        let outcome = match order {
+            Order::Settled(assignment) => {
+                self.settle(assignment, &terms, progress).await.map_err(Failure::from)
+            }
+            Order::Trial(trial) => self.attempt(trial, &terms, progress).await,
+        };
+        self.cancelled.send_if_modified(|it| it.take_if(|it| Some(*it) == terms.operation).is_some());
+        self.host.keep_ports(&self.name, self.snapshot.borrow().holding.ports());
+        self.look_again();
+        outcome
+    }
+
+    async fn settle(&self, assignment: Assignment, terms: &Terms, progress: Progress<'_>) -> Result<()> {
+        let mut state = self.lock_for_order().await;
+        let before = state.holding.clone();
+        let mut next = self.successor(&state, assignment, terms, |_| true)?;
+        // A copy that missed a deploy catches up with its secrets too.
+        for spec in next.assignment.spec.clone().iter().flat_map(|spec| &spec.components) {
+            if before.spec_of(&spec.name) != Some(spec) {
+                renew_secrets(&mut next, &spec.name, terms);
+            }
+        }
+        self.store(&mut state, next).await?;
+        self.drain(&before, progress).await;
+        self.reconcile(&mut state, progress).await
+    }
+
+    /// What to hold once `assignment` is accepted. A component that `may_hold_ports` keeps them unchecked.
+    pub(super) fn successor(
+        &self,
+        state: &State,
+        assignment: Assignment,
+        terms: &Terms,
+        may_hold_ports: impl Fn(&ComponentName) -> bool,
+    ) -> Result<Holding> {
+        let before = &state.holding;
+        let mut next = Holding {
+            drift: terms.drift.clone(),
+            failure: String::new(),
+            components: BTreeMap::new(),
+            ..before.clone()
+        };
+        for spec in assignment.spec.iter().flat_map(|spec| &spec.components) {
+            let had = before.record(&spec.name);
+            let ports =
+                launch::assign_ports(&self.host, &self.name, spec, &had.ports, may_hold_ports(&spec.name))?;
+            let secrets = spec.secret_names().filter_map(|name| {
+                let others = before.components.values().map(|record| &record.secrets);
+                let mut sources = [&had.secrets, &terms.secrets].into_iter().chain(others);
+                Some((name.to_string(), sources.find_map(|secrets| secrets.get(name.as_str()))?.clone()))
+            });
+            let kept = if before.spec_of(&spec.name) == Some(spec) {
+                had.clone()
+            } else {
+                ComponentRecord::default()
+            };
+            next.components
+                .insert(spec.name.clone(), ComponentRecord { ports, secrets: secrets.collect(), ..kept });
+            next.runtimes.insert(spec.runtime);
+        }
+        Ok(Holding { assignment, ..next })
+    }
+}
+
+/// Gives the component the values that came with the order.
+pub fn renew_secrets(holding: &mut Holding, component: &ComponentName, terms: &Terms) {
+    for (name, secret) in
+        holding.components.get_mut(component).into_iter().flat_map(|record| &mut record.secrets)
+    {
+        terms.secrets.get(name).into_iter().for_each(|offered| secret.clone_from(offered));
+    }
+}

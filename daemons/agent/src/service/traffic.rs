@@ -1,0 +1,93 @@
+//! Keeping requests away from an instance that is about to stop, or is not fit for them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use mcp_chassis::database::lock;
+use mcp_proto::v1::{Outcome, Step};
+
+use super::{Progress, Service, State, step};
+use crate::{
+    health::Vitals,
+    host::Host,
+    registry::Holding,
+    routing::{Gate, Routed},
+    runtime::Instance,
+};
+
+/// Lets the router, and the engine, know what the service now holds.
+pub fn share(host: &Host, state: &State) {
+    let (service, holding) = (&state.holding.assignment.service, state.holding.clone());
+    host.engine().iter().for_each(|engine| engine.set_adopted(service, &holding.adopted));
+    lock(&host.holdings).insert(service.clone(), Arc::new(Routed { holding, gates: state.gates.clone() }));
+}
+
+/// What others depend on comes last.
+pub fn sort_for_stopping(holding: &Holding, instances: &mut [Instance]) {
+    let order = holding.assignment.spec.as_ref().map(|spec| spec.start_order()).unwrap_or_default();
+    instances.sort_by_key(|instance| order.iter().rev().position(|spec| spec.name == instance.component));
+}
+
+impl Service {
+    /// Brings the proxy up to date, and lets requests finish on those of `before`'s ports that it has left.
+    pub(super) async fn drain(&self, before: &Holding, progress: Progress<'_>) {
+        let routed = before
+            .assignment
+            .spec
+            .iter()
+            .flat_map(|spec| &spec.components)
+            .filter(|it| !it.routes.is_empty());
+        let Some(slowest) = routed.max_by_key(|spec| spec.stop_timeout) else { return };
+        let unfinished = self.router.drain(before.ports(), slowest.stop_timeout.0).await;
+        if unfinished > 0 {
+            let detail =
+                format!("{unfinished} still open after its stop_timeout of {}", slowest.stop_timeout);
+            progress(Step::new("drain", Some(&slowest.name), Outcome::Warning, detail));
+        }
+    }
+
+    /// Stops instances that are about to be started again, or replaced. Their requests wait meanwhile.
+    pub(super) async fn interrupt(
+        &self,
+        state: &mut State,
+        mut instances: Vec<Instance>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        if instances.is_empty() {
+            return Ok(());
+        }
+        state.gates.extend(instances.iter().map(|instance| (instance.component.clone(), Gate::Held)));
+        share(&self.host, state);
+        self.drain(&state.holding, progress).await;
+        sort_for_stopping(&state.holding, &mut instances);
+        for instance in &instances {
+            state.monitors.remove(&instance.component);
+            step(progress, "stop", &instance.component, self.stop_instance(state, instance)).await?;
+            self.publish_interrupted(&instance.component);
+        }
+        Ok(())
+    }
+
+    /// Opens and closes each component's gate by its health. A hold lasts while it is on its way up.
+    pub(super) fn set_gates(&self, state: &mut State) {
+        let gate = |name| {
+            let is_held = state.gates.get(name) == Some(&Gate::Held);
+            let Some(monitor) = state.monitors.get(name) else {
+                return (is_held && state.supervision.get(name)?.is_waiting()).then_some(Gate::Held);
+            };
+            match monitor.vitals() {
+                Vitals::Starting if is_held => Some(Gate::Held),
+                Vitals::Starting => monitor.check.is_declared().then_some(Gate::Closed),
+                Vitals::Failing(_) => Some(Gate::Closed),
+                Vitals::Presumed | Vitals::Ready => None,
+            }
+        };
+        let gates =
+            state.holding.components.keys().filter_map(|name| Some((name.clone(), gate(name)?))).collect();
+        if state.gates != gates {
+            state.gates = gates;
+            share(&self.host, state);
+            self.host.reassigned.notify_one();
+        }
+    }
+}

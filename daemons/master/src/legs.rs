@@ -1,0 +1,125 @@
+//! Taking an operation to its nodes, one at a time.
+
+use std::{convert::Infallible, time::Duration};
+
+use mcp_proto::{
+    assignment::Order,
+    dial,
+    internal::{CancelRequest, node_client::NodeClient},
+    names::{NodeName, ServiceName},
+    v1::{Outcome, Step},
+};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    desired::{OperationRecord, Write},
+    facts, link,
+    master::Master,
+    operations::{self, persist},
+    orders,
+    rollout::{Ending, Leg, LegState},
+};
+
+/// Long enough for an agent to be restarted in the middle of an order.
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(15);
+/// Lets a link notice that it is down.
+const PAUSE: Duration = Duration::from_millis(250);
+
+pub async fn run_all(master: &Master, service: &ServiceName) {
+    while let Some(record) = operations::current(master, service)
+        && let Some(leg) = record.rollout.pending()
+    {
+        let ending = run(master, &record, leg).await;
+        if record.rollout.legs.len() > 1 {
+            let outcome = if ending.state == LegState::Done { Outcome::Ok } else { Outcome::Failed };
+            let name = if leg.undoes { "put back".into() } else { record.operation.kind().to_string() };
+            let step = Step { node: leg.node.to_string(), ..Step::new(name, None, outcome, "") };
+            master.observe(|fleet| fleet.record_step(service, step));
+        }
+        persist(master, service, |fleet, record| {
+            vec![Write::Operation(Box::new(fleet.after_leg(record, &ending)))]
+        })
+        .await;
+    }
+}
+
+async fn run(master: &Master, record: &OperationRecord, leg: &Leg) -> Ending {
+    let (service, node) = (&record.service, &leg.node);
+    let Some(order) = master.read(|fleet| fleet.order_of(service, leg)) else {
+        return Ending::new(LegState::Done, "");
+    };
+    let on_step = |step: Step| {
+        let step = if record.rollout.legs.len() > 1 { Step { node: node.to_string(), ..step } } else { step };
+        master.observe(|fleet| fleet.record_step(service, step));
+    };
+    if let Order::Trial(trial) = &order {
+        facts::supply_images(master, node, trial, &on_step).await;
+    }
+    // Going back is not cancelled. Whether a forward leg has begun only its node knows, so it is always sent.
+    let id = if leg.undoes { 0 } else { record.operation.id };
+    if record.rollout.is_cancelled {
+        cancel(master, service, node, id).await;
+    }
+    let relay_cancellation = async {
+        operations::until_cancelled(master, service).await;
+        loop {
+            cancel(master, service, node, id).await;
+            // The agent may restart, and forget.
+            sleep(PAUSE * 4).await;
+        }
+    };
+    tokio::select! {
+        ending = give(master, node, &order, id, on_step) => ending,
+        never = relay_cancellation => { let never: Infallible = never; match never {} }
+    }
+}
+
+async fn cancel(master: &Master, service: &ServiceName, node: &NodeName, operation: u64) {
+    if let Ok(connection) = link::connection(master, node) {
+        let _ = NodeClient::new(connection)
+            .cancel(CancelRequest { service: service.to_string(), operation })
+            .await;
+    }
+}
+
+/// Gives the order, and a trial again if the node comes back soon enough.
+pub async fn give(
+    master: &Master,
+    node: &NodeName,
+    order: &Order,
+    operation: u64,
+    on_step: impl Fn(Step),
+) -> Ending {
+    // A settled order is delivered later in any case.
+    let is_settled = matches!(order, Order::Settled(_));
+    loop {
+        let status = match orders::send(master, node, order, operation, &on_step).await {
+            Ok(result) => {
+                let state = match (result.error.is_empty(), is_settled, result.held) {
+                    (true, ..) => LegState::Done,
+                    (false, true, _) => LegState::Unconfirmed,
+                    (false, false, true) => LegState::Held,
+                    (false, false, false) => LegState::Failed,
+                };
+                return Ending {
+                    state,
+                    error: result.error,
+                    last_lines: result.last_lines,
+                    images: result.images,
+                };
+            }
+            Err(status) => status,
+        };
+        let why = link::relayed(node, status.clone()).message().to_owned();
+        if status.code() == tonic::Code::DeadlineExceeded {
+            return Ending::new(LegState::Unconfirmed, why);
+        }
+        if !dial::is_link_failure(&status) {
+            return Ending::new(LegState::Failed, why);
+        }
+        sleep(PAUSE).await;
+        if is_settled || timeout(RECONNECT_PATIENCE, link::until_up(master, node)).await.is_err() {
+            return Ending::new(LegState::Unconfirmed, why);
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Two specs, field by field.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mcp_proto::{
+    spec::ServiceSpec,
+    v1::{FieldChange, FileContents},
+};
+use serde_json::Value;
+use similar::{ChangeTag, TextDiff};
+
+/// Of each side of a file's difference.
+const MOST_LINES: usize = 40;
+
+/// A component, or nothing for the service, and a field of it.
+type Place = (String, String);
+
+fn text(value: &Value) -> Option<String> {
+    let joined = match value {
+        Value::Null | Value::Bool(false) => return None,
+        Value::String(text) => return Some(text.clone()),
+        Value::Array(items) if items.iter().all(Value::is_string) && !items.is_empty() => {
+            value.to_string().replace("\",\"", "\", \"")
+        }
+        Value::Array(items) => Vec::from_iter(items.iter().filter_map(text)).join("; "),
+        Value::Object(fields) => {
+            Vec::from_iter(fields.iter().filter_map(|(key, it)| Some(format!("{key}={}", text(it)?))))
+                .join(" ")
+        }
+        Value::Bool(true) | Value::Number(_) => value.to_string(),
+    };
+    Some(joined).filter(|joined| !joined.is_empty())
+}
+
+fn flatten(component: &str, table: &Value, into: &mut BTreeMap<Place, String>) {
+    let fields = table.as_object().into_iter().flatten();
+    for (key, value) in fields.filter(|(key, _)| !["name", "components", "files"].contains(&key.as_str())) {
+        let inner = match value.as_object() {
+            Some(inner) => inner.iter().map(|(name, value)| (format!("{key}.{name}"), value)).collect(),
+            None => vec![(key.clone(), value)],
+        };
+        into.extend(
+            inner
+                .into_iter()
+                .filter_map(|(field, value)| Some(((component.to_owned(), field), text(value)?))),
+        );
+    }
+}
+
+fn fields(spec: Option<&ServiceSpec>) -> BTreeMap<Place, String> {
+    let (whole, mut fields) = (serde_json::to_value(spec).unwrap_or_default(), BTreeMap::new());
+    flatten("", &whole, &mut fields);
+    for component in whole["components"].as_array().into_iter().flatten() {
+        flatten(component["name"].as_str().unwrap_or_default(), component, &mut fields);
+    }
+    fields
+}
+
+fn files(spec: Option<&ServiceSpec>) -> BTreeMap<Place, &FileContents> {
+    let mut files = BTreeMap::new();
+    for component in spec.into_iter().flat_map(|spec| &spec.components) {
+        for (path, mounted) in &component.files {
+            for (name, file) in &mounted.entries {
+                let slash = if name.is_empty() || path.ends_with('/') { "" } else { "/" };
+                files.insert((component.name.to_string(), format!("files.{path}{slash}{name}")), file);
+            }
+        }
+    }
+    files
+}
+
+fn summary(file: &FileContents) -> String {
+    let (bytes, digest) = (file.data.len(), mcp_proto::spec::digest(&file.data));
+    format!("{bytes} bytes ({}){}", &digest[..8], if file.executable { ", executable" } else { "" })
+}
+
+/// The lines that go, and those that come, each with its number.
+fn lines(before: &FileContents, after: &FileContents) -> Option<[String; 2]> {
+    let (old, new) = (str::from_utf8(&before.data).ok()?, str::from_utf8(&after.data).ok()?);
+    let diff = TextDiff::configure().timeout(std::time::Duration::from_millis(200)).diff_lines(old, new);
+    let side = |tag| {
+        let mut changed = diff.iter_all_changes().filter(|change| change.tag() == tag).map(|change| {
+            let number = change.old_index().or(change.new_index()).unwrap_or_default() + 1;
+            format!(
+                "{number}: {}",
+                change.value().trim_end_matches('\n').chars().take(200).collect::<String>()
+            )
+        });
+        let shown = Vec::from_iter(changed.by_ref().take(MOST_LINES)).join("\n");
+        match changed.count() {
+            0 => shown,
+            more => format!("{shown}\nand {more} more lines"),
+        }
+    };
+    (old != new).then(|| [side(ChangeTag::Delete), side(ChangeTag::Insert)])
+}
+
+/// A component that comes or goes is shown less what every component has by default.
+pub fn between(before: Option<&ServiceSpec>, after: &ServiceSpec) -> Vec<FieldChange> {
+    const DEFAULTS: [(&str, &str); 9] = [
+        ("runtime", "container"),
+        ("restart", "unless-stopped"),
+        ("stop_timeout", "10s"),
+        ("log_max_size", "50MiB"),
+        ("tier", "worker"),
+        ("replicas", "1"),
+        ("on_failure", "rollback"),
+        ("snapshot.method", "full"),
+        ("comment", ""),
+    ];
+    let mut changes = BTreeMap::new();
+    let (old, new) = (fields(before), fields(Some(after)));
+    for place in BTreeSet::from_iter(old.keys().chain(new.keys())) {
+        match (old.get(place), new.get(place)) {
+            (Some(only), None) | (None, Some(only)) if DEFAULTS.contains(&(&place.1, only)) => {}
+            (was, is) if was != is => drop(changes.insert(place.clone(), (was.cloned(), is.cloned()))),
+            _ => {}
+        }
+    }
+    let (old, new) = (files(before), files(Some(after)));
+    for place in BTreeSet::from_iter(old.keys().chain(new.keys()))
+        .into_iter()
+        .filter(|it| old.get(*it) != new.get(*it))
+    {
+        let (was, is) = (old.get(place).copied(), new.get(place).copied());
+        let sides =
+            was.zip(is).and_then(|(was, is)| lines(was, is)).map(|[gone, come]| (Some(gone), Some(come)));
+        changes.insert(place.clone(), sides.unwrap_or((was.map(summary), is.map(summary))));
+    }
+    changes
+        .into_iter()
+        .map(|((component, field), (before, after))| FieldChange { component, field, before, after })
+        .collect()
+}

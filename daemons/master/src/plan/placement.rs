@@ -1,0 +1,374 @@
+//! Choosing a service's nodes: its pin, else the master node for `core`, else where it or its data is,
+//! else the fit node with the fewest services, ties by name.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use mcp_proto::{
+    names::{NodeName, ServiceName},
+    node::NodeRole,
+    size::Size,
+    spec::{PortMapping, RuntimeKind, ServiceSpec, Tier},
+    text::suggest,
+    v1::NodeAction,
+};
+use tonic::Status;
+
+use crate::fleet::{Fleet, Link, NodeState};
+
+/// Why a node can't take a service.
+#[derive(Debug, PartialEq)]
+pub enum Unfit {
+    Edge,
+    Draining,
+    ShortOfMemory { needed: Size, free: Size },
+    ShortOfCpu { needed: u64, free: u64 },
+    Unreachable(String),
+    Runtime(RuntimeKind, String),
+    PortTaken { port: PortMapping, by: ServiceName },
+}
+
+impl fmt::Display for Unfit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Edge => f.write_str("is an edge"),
+            Self::Draining => f.write_str("is draining (see `mcp node resume`)"),
+            Self::ShortOfMemory { needed, free } => {
+                write!(f, "has {}MiB of memory unreserved, and it needs {needed}", free.0 >> 20)
+            }
+            Self::ShortOfCpu { needed, free } => write!(
+                f,
+                "has {} cpus unreserved, and it needs {}",
+                *free as f64 / 1000.0,
+                *needed as f64 / 1000.0
+            ),
+            Self::Unreachable(why) => write!(f, "is unreachable ({why})"),
+            Self::Runtime(_, why) if why.starts_with("does not") => f.write_str(why),
+            Self::Runtime(kind, why) => write!(f, "can't run a {kind} ({why})"),
+            Self::PortTaken { port, by } => {
+                write!(f, "has port {} in use by {by} (change `ports`)", port.host)
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Choice {
+    pub node: NodeName,
+    pub action: NodeAction,
+    /// It follows the node's name.
+    pub reason: String,
+}
+
+impl Choice {
+    fn new(node: &NodeName, action: NodeAction, reason: impl ToString) -> Self {
+        Self { node: node.clone(), action, reason: reason.to_string() }
+    }
+
+    pub fn run(node: &NodeName, reason: impl ToString) -> Self {
+        Self::new(node, NodeAction::Run, reason)
+    }
+
+    pub fn remove(node: &NodeName, reason: &str) -> Self {
+        Self::new(node, NodeAction::Remove, reason)
+    }
+}
+
+/// The bytes of memory and the millicores that it reserves.
+pub fn reservation(spec: &ServiceSpec) -> [u64; 2] {
+    spec.components.iter().fold([0, 0], |[bytes, millicores], it| {
+        [
+            bytes.saturating_add(it.memory.map_or(0, |size| size.0)),
+            millicores + u64::from(it.millicores.unwrap_or(0)),
+        ]
+    })
+}
+
+pub fn reachable(node: &NodeState) -> Result<(), Unfit> {
+    match &node.link {
+        Link::Up => Ok(()),
+        Link::Down { why, .. } => Err(Unfit::Unreachable(why.clone())),
+        Link::Untried => Err(Unfit::Unreachable("it has not answered yet".into())),
+    }
+}
+
+impl Fleet {
+    /// What is on the node and what is on its way there, by the master's records and not the node's word.
+    pub fn specs_on<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a ServiceSpec> {
+        let name = &node.record.name;
+        let placed = node.placed.iter().filter_map(move |service| self.placement(service, name));
+        let trials = self.operations.values().flat_map(|record| record.rollout.trials());
+        let arriving = trials.filter(move |(to, _)| *to == name).map(|(_, trial)| &trial.assignment);
+        placed.chain(arriving).filter_map(|assignment| assignment.spec.as_deref())
+    }
+
+    pub fn fits(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+        reachable(node)?;
+        let is_here = node.runs(&spec.name)
+            || self.placement(&spec.name, &node.record.name).is_some_and(|it| it.spec.is_some());
+        if node.record.is_draining && !is_here {
+            return Err(Unfit::Draining);
+        }
+        self.has_room(node, spec)?;
+        for kind in spec.runtimes() {
+            match node.runtimes.get(&kind).map(String::as_str) {
+                Some("") => {}
+                why => return Err(Unfit::Runtime(kind, why.unwrap_or("it has not said that it can").into())),
+            }
+        }
+        let ports = |spec: &ServiceSpec| {
+            spec.components.iter().flat_map(|part| part.ports.clone()).collect::<Vec<_>>()
+        };
+        let wanted = ports(spec);
+        for other in self.specs_on(node).filter(|other| !wanted.is_empty() && other.name != spec.name) {
+            if let Some(port) =
+                ports(other).into_iter().find(|port| wanted.iter().any(|it| it.clashes_with(port)))
+            {
+                return Err(Unfit::PortTaken { port, by: other.name.clone() });
+            }
+        }
+        Ok(())
+    }
+
+    fn has_room(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+        let needed = reservation(spec);
+        if needed == [0, 0] {
+            return Ok(());
+        }
+        // A service that is being changed may end up as either version.
+        let mut reserved = BTreeMap::<_, [u64; 2]>::new();
+        for other in self.specs_on(node).filter(|other| other.name != spec.name) {
+            let (most, this) = (reserved.entry(&other.name).or_default(), reservation(other));
+            *most = [most[0].max(this[0]), most[1].max(this[1])];
+        }
+        let resources = node.resources.unwrap_or_default();
+        let total = [resources.memory_total_bytes, resources.cpu_total_millicores].map(i64::unsigned_abs);
+        let free =
+            [0, 1].map(|kind| reserved.values().fold(total[kind], |free, it| free.saturating_sub(it[kind])));
+        if needed[0] > free[0] {
+            return Err(Unfit::ShortOfMemory { needed: Size(needed[0]), free: Size(free[0]) });
+        }
+        if needed[1] > free[1] {
+            return Err(Unfit::ShortOfCpu { needed: needed[1], free: free[1] });
+        }
+        Ok(())
+    }
+
+    /// The nodes that the service is tied to, with how a refusal and a plan put that.
+    fn ties(&self, spec: &ServiceSpec) -> Result<(Vec<&NodeName>, [&'static str; 2]), Status> {
+        let service = &spec.name;
+        if let Some(pinned) = &spec.node {
+            let (name, _) = self.nodes.get_key_value(pinned).ok_or_else(|| {
+                let hint =
+                    suggest(pinned.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+                Status::not_found(format!(
+                    "cannot deploy {service}: it is pinned to {pinned}, which is not a node; {hint}"
+                ))
+            })?;
+            return Ok((vec![name], ["it is pinned to", "is the node that it is pinned to"]));
+        }
+        if spec.tier == Tier::Core {
+            let master =
+                self.nodes.values().find(|node| node.record.role == NodeRole::Master).ok_or_else(|| {
+                    Status::failed_precondition(
+                        "tier \"core\" needs a node with the role master, and none has registered",
+                    )
+                })?;
+            return Ok((
+                vec![&master.record.name],
+                ["core services run on", "is the master node, where core services run"],
+            ));
+        }
+        let has_it = |(name, node): &(&NodeName, &NodeState)| {
+            self.placement(service, name).map_or_else(|| node.runs(service), |it| it.spec.is_some())
+        };
+        let running = Vec::from_iter(self.nodes.iter().filter(has_it).map(|(name, _)| name));
+        Ok(match self.services.get(service).filter(|_| running.is_empty() && !spec.failover) {
+            Some(record) => (record.data_nodes.iter().collect(), ["its data is on", "has its data"]),
+            None => (running, ["it runs on", "runs it already"]),
+        })
+    }
+
+    /// The best `count` of the nodes that `may_take` it, and why each of the others was passed over.
+    pub(super) fn pick(
+        &self,
+        spec: &ServiceSpec,
+        count: usize,
+        may_take: impl Fn(&NodeName) -> bool,
+    ) -> Result<(Vec<Choice>, Vec<Choice>), Status> {
+        let (mut fit, mut refused) = (Vec::new(), Vec::new());
+        for (name, node) in self.nodes.iter().filter(|(name, _)| may_take(name)) {
+            match if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { self.fits(node, spec) } {
+                Ok(()) => fit.push((BTreeSet::from_iter(self.specs_on(node).map(|it| &it.name)).len(), name)),
+                Err(unfit) => refused.push(Choice::new(name, NodeAction::None, unfit)),
+            }
+        }
+        if fit.len() < count {
+            let why = match Vec::from_iter(refused.iter().map(|it| format!("{} {}", it.node, it.reason))) {
+                _ if self.nodes.is_empty() => "no agent has registered".into(),
+                reasons if reasons.is_empty() => "there is no other node".into(),
+                reasons => reasons.join("; "),
+            };
+            return Err(Status::failed_precondition(match spec.replicas {
+                1 => format!("no node can take {}: {why}", spec.name),
+                replicas => format!("too few nodes can take the {replicas} replicas of {}: {why}", spec.name),
+            }));
+        }
+        fit.sort();
+        let passed_over = fit.split_off(count).into_iter().map(|(services, name)| {
+            let reason = if count == 0 {
+                "is not needed".into()
+            } else {
+                format!("has no fewer services ({services})")
+            };
+            Choice::new(name, NodeAction::None, reason)
+        });
+        let chosen = fit.into_iter().map(|(services, name)| {
+            Choice::run(name, format!("has room, and the fewest services ({services})"))
+        });
+        Ok((chosen.collect(), passed_over.chain(refused).collect()))
+    }
+
+    /// A verdict on every node. New copies come first, so that their failure disturbs none that serves.
+    pub fn place(&self, spec: &ServiceSpec) -> Result<Vec<Choice>, Status> {
+        let (service, replicas) = (&spec.name, spec.replicas as usize);
+        let (mut tied, [tie, reason]) = self.ties(spec)?;
+        let is_lost = |name: &NodeName| self.nodes.get(name).is_none_or(|node| reachable(node).is_err());
+        tied.sort_by_key(|name| {
+            (is_lost(name), self.nodes.get(*name).is_some_and(|it| it.record.is_draining))
+        });
+        tied.truncate(replicas);
+        let answering = Vec::from_iter(tied.iter().copied().filter(|name| !is_lost(name)));
+        if spec.failover && self.pick(spec, replicas - answering.len(), |name| !tied.contains(&name)).is_ok()
+        {
+            tied = answering;
+        }
+
+        let refuse =
+            |name, why: &dyn fmt::Display| format!("cannot deploy {service}: {tie} {name}, which {why}");
+        for name in &tied {
+            let node = self.nodes.get(*name).ok_or_else(|| {
+                Status::not_found(refuse(
+                    name,
+                    &"is no longer a node; set `node` to start it empty elsewhere",
+                ))
+            })?;
+            match self.fits(node, spec) {
+                Err(Unfit::Unreachable(_)) if replicas > 1 => {}
+                fit => fit.map_err(|unfit| Status::failed_precondition(refuse(name, &unfit)))?,
+            }
+        }
+        let (mut choices, others) = self.pick(spec, replicas - tied.len(), |name| !tied.contains(&name))?;
+        choices.extend(tied.iter().map(|name| Choice::run(name, reason)));
+        let (losing, others): (Vec<_>, Vec<_>) = others
+            .into_iter()
+            .partition(|it| self.placement(service, &it.node).is_some_and(|it| it.spec.is_some()));
+        choices.extend(losing.iter().map(|it| {
+            Choice::remove(&it.node, if is_lost(&it.node) { "is lost" } else { "is no longer needed" })
+        }));
+        choices.extend(others);
+        Ok(choices)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mcp_proto::{assignment::Change, v1::ComponentState};
+
+    use crate::testing::{fleet, spec};
+
+    #[test]
+    fn the_emptiest_worker_is_chosen_and_never_an_edge() {
+        let mut fleet = fleet(&["edge", "elm", "master"]);
+        let chosen: Vec<_> = ["a", "b", "c"].map(|name| fleet.deploy(spec(name, ""))).into();
+        assert_eq!(chosen, ["elm", "master", "elm"]);
+    }
+
+    #[test]
+    fn a_pin_overrides_the_tier() {
+        let mut fleet = fleet(&["elm", "master"]);
+        let mut core = spec("a", "");
+        core.tier = mcp_proto::spec::Tier::Core;
+        assert_eq!(fleet.place(&core).unwrap()[0].node.as_str(), "master");
+        core.node = Some("elm".parse().unwrap());
+        assert_eq!(fleet.deploy(core), "elm");
+    }
+
+    #[test]
+    fn a_redeploy_stays_on_its_node_though_another_is_emptier() {
+        let mut fleet = fleet(&["elm"]);
+        fleet.deploy(spec("a", ""));
+        fleet.deploy(spec("b", ""));
+        fleet.join("ash");
+        assert_eq!(fleet.deploy(spec("a", "env = ['NEW=1']")), "elm");
+        fleet.lose("elm");
+        assert!(
+            fleet
+                .place(&spec("a", ""))
+                .unwrap_err()
+                .message()
+                .contains("it runs on elm, which is unreachable")
+        );
+    }
+
+    #[test]
+    fn an_unhealthy_node_is_passed_over_however_empty() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        fleet.lose("ash");
+        assert_eq!([fleet.deploy(spec("a", "")), fleet.deploy(spec("b", ""))], ["elm", "elm"]);
+        fleet.lose("elm");
+        let refusal = fleet.place(&spec("c", "")).unwrap_err();
+        assert!(refusal.message().contains("ash is unreachable (cut off); elm is unreachable"), "{refusal}");
+    }
+
+    #[test]
+    fn a_node_that_has_just_come_back_and_said_nothing_yet_does_not_look_empty() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        assert_eq!(fleet.deploy(spec("a", "")), "ash");
+        fleet.lose("ash");
+        fleet.join("ash");
+        assert!(fleet.nodes["ash"].reports.is_empty());
+        assert_eq!(fleet.deploy(spec("b", "")), "elm");
+    }
+
+    #[test]
+    fn deploys_under_way_count_towards_their_nodes() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        let chosen = ["a", "b", "c", "d"].map(|name| fleet.begin_deploy(spec(name, "")).operation.node);
+        assert_eq!(chosen, ["ash", "elm", "ash", "elm"]);
+    }
+
+    #[test]
+    fn after_an_undeploy_a_service_returns_to_its_data() {
+        let mut fleet = fleet(&["elm"]);
+        fleet.deploy(spec("db", "volumes = ['data:/data']"));
+        fleet.deploy(spec("other", ""));
+        fleet.change("db", Change::Undeploy);
+        fleet.join("ash");
+        assert_eq!(fleet.deploy(spec("db", "volumes = ['data:/data']")), "elm");
+    }
+
+    #[test]
+    fn a_service_that_the_master_has_forgotten_is_deployed_where_it_runs() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        fleet.hear("elm", "wiki", 7, ComponentState::Running);
+        let begun = fleet.begin_deploy(spec("wiki", ""));
+        assert_eq!(
+            (&*begun.operation.node, begun.rollout.trials().next().unwrap().1.assignment.generation),
+            ("elm", 8)
+        );
+    }
+
+    #[test]
+    fn a_node_whose_port_is_taken_is_passed_over() {
+        let mut fleet = fleet(&["ash", "elm"]);
+        let web = |name| spec(name, "ports = ['80:80']");
+        assert_eq!(
+            [fleet.deploy(web("a")), fleet.deploy(spec("b", "")), fleet.deploy(web("c"))],
+            ["ash", "elm", "elm"]
+        );
+        assert!(fleet.place(&web("d")).unwrap_err().message().contains("ash has port 80 in use by a"));
+    }
+}

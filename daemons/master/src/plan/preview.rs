@@ -1,0 +1,273 @@
+//! An intent, as the operator is shown it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
+
+use mcp_proto::{
+    assignment::{Assignment, Trial, TrialMode},
+    names::{ComponentName, NodeName},
+    spec::{self, ComponentSpec, ServiceSpec},
+    v1::{ComponentInfo, ComponentState, FieldChange, Plan, PlannedComponent, PlannedNode},
+};
+
+use super::{Intent, diff};
+use crate::{fleet::Fleet, rollout::LegState};
+
+/// What only the first node can say. Whatever it did not answer is absent.
+#[derive(Debug, Clone, Default)]
+pub struct Facts {
+    /// By component, what its tag names there now.
+    pub images: BTreeMap<ComponentName, ImageFacts>,
+    /// What runs there, if that is not what the master gave it.
+    pub drifted: Option<Arc<ServiceSpec>>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ImageFacts {
+    pub id: String,
+    /// The paths that it declares with `VOLUME`.
+    pub volumes: Vec<String>,
+}
+
+fn short(id: &str) -> String {
+    format!("sha256:{}", id.get(..12).unwrap_or(id))
+}
+
+fn change(
+    component: &str,
+    field: impl Into<String>,
+    before: Option<String>,
+    after: Option<String>,
+) -> FieldChange {
+    FieldChange { component: component.into(), field: field.into(), before, after }
+}
+
+struct Preview<'a> {
+    fleet: &'a Fleet,
+    intent: &'a Intent,
+    facts: &'a Facts,
+    trial: &'a Trial,
+    spec: &'a ServiceSpec,
+    /// A copy that runs now, with its node.
+    present: Option<(&'a NodeName, &'a Assignment)>,
+    running: Option<&'a ServiceSpec>,
+    plan: Plan,
+}
+
+impl Fleet {
+    pub fn preview(&self, intent: &Intent, facts: &Facts) -> Plan {
+        let nodes = intent.choices.iter().map(|it| PlannedNode {
+            name: it.node.to_string(),
+            action: it.action.into(),
+            reason: it.reason.clone(),
+        });
+        let plan = Plan {
+            nodes: nodes.collect(),
+            warnings: intent.warnings.clone(),
+            revision: intent.rollout.restores.unwrap_or_default(),
+            ..Plan::default()
+        };
+        let Some(((_, trial), spec)) = intent.rollout.trials().next().zip(intent.spec()) else { return plan };
+        // Of several copies, one that a failed rollout left behind has the most to change.
+        let copies = self.services.get(&spec.name).into_iter().flat_map(|record| record.deployed());
+        let present = copies.min_by_key(|(_, it)| it.spec.as_ref() == Some(spec));
+        let running = facts.drifted.as_deref().or(present.and_then(|(_, it)| it.spec.as_deref()));
+        let mut preview = Preview { fleet: self, intent, facts, trial, spec, present, running, plan };
+        preview.plan.changes = diff::between(running, spec);
+        preview.plan.strategy = spec.effective_strategy().to_string();
+        preview.components();
+        preview.routes();
+        preview.downtime();
+        preview.warn();
+        preview.seal()
+    }
+}
+
+impl Preview<'_> {
+    fn observed(&self, component: &ComponentName) -> impl Iterator<Item = &ComponentInfo> {
+        let nodes = self.intent.rollout.legs.iter().filter_map(|leg| self.fleet.nodes.get(&leg.node));
+        let infos = nodes.filter_map(|node| node.reports.get(&self.spec.name)?.info.as_ref());
+        infos.flat_map(|info| &info.components).filter(move |it| it.name == component.as_str())
+    }
+
+    /// What makes it another although its definition may be the same.
+    fn hidden_changes(&mut self, new: &ComponentSpec, old: &ComponentSpec) -> Vec<FieldChange> {
+        let name = new.name.as_str();
+        let is_outdated = |secret: &&_| self.observed(&new.name).any(|it| self.fleet.is_outdated(secret, it));
+        let mut changes = Vec::from_iter(
+            BTreeSet::from_iter(new.secret_names()).into_iter().filter(is_outdated).map(|secret| {
+                change(
+                    name,
+                    format!("secret {secret}"),
+                    Some("an earlier value".into()),
+                    Some("its present value".into()),
+                )
+            }),
+        );
+        let Some(pin) =
+            self.present.and_then(|(_, it)| it.images.get(name)).filter(|_| new.image == old.image)
+        else {
+            return changes;
+        };
+        let tagged = self.facts.images.get(&new.name).map(|image| &image.id).filter(|id| **id != pin.id);
+        let wanted = match self.trial.mode {
+            TrialMode::Exact => {
+                self.trial.assignment.images.get(name).map(|it| &it.id).filter(|id| **id != pin.id)
+            }
+            TrialMode::Deploy if !new.volumes.is_empty() => {
+                let kept = format!(
+                    "the tag of {name} now names another image; as it has volumes, it takes that only with --pull"
+                );
+                self.plan.warnings.extend(tagged.map(|_| kept));
+                return changes;
+            }
+            _ => tagged,
+        };
+        changes.extend(wanted.map(|id| change(name, "image id", Some(short(&pin.id)), Some(short(id)))));
+        changes
+    }
+
+    fn components(&mut self) {
+        let (spec, is_moving) = (self.spec, self.intent.rollout.movement.is_some());
+        let planned = |name: &ComponentName, action: &str| PlannedComponent {
+            name: name.to_string(),
+            action: action.into(),
+        };
+        for new in spec.start_order() {
+            let action = match self.running.and_then(|running| running.component(&new.name)) {
+                _ if !self.trial.targets.contains(&new.name) => "keep",
+                None => "create",
+                Some(old) => {
+                    let hidden = self.hidden_changes(new, old);
+                    let differs =
+                        !hidden.is_empty() || old.shape() != new.shape() || old.backends() != new.backends();
+                    self.plan.changes.extend(hidden);
+                    let is_down = |it: &ComponentInfo| {
+                        !matches!(
+                            it.state(),
+                            ComponentState::Running | ComponentState::Exited | ComponentState::Unknown
+                        )
+                    };
+                    match self.observed(&new.name).any(is_down) {
+                        _ if differs || is_moving => "replace",
+                        true => "start",
+                        false => "keep",
+                    }
+                }
+            };
+            self.plan.components.push(planned(&new.name, action));
+        }
+        let gone = self
+            .running
+            .into_iter()
+            .flat_map(|it| &it.components)
+            .filter(|old| spec.component(&old.name).is_none());
+        self.plan.components.extend(gone.map(|old| planned(&old.name, "remove")));
+        self.plan.changes.sort_by(|a, b| a.component.cmp(&b.component));
+    }
+
+    fn routes(&mut self) {
+        let zone = &self.fleet.policy.zone;
+        let names = |spec: Option<&ServiceSpec>| {
+            let served = spec.into_iter().flat_map(|spec| spec.served_names(zone));
+            BTreeSet::from_iter(served.map(|it| {
+                match it.route.public && it.route.hostname.as_ref() == Some(&it.hostname) {
+                    true => ("public route", format!("https://{}/", it.hostname)),
+                    false => ("name", format!("{}:{}", it.hostname, it.route.port)),
+                }
+            }))
+        };
+        let (old, new) = (names(self.running), names(Some(self.spec)));
+        let gone = old.difference(&new).map(|(field, name)| change("", *field, Some(name.clone()), None));
+        let come = new.difference(&old).map(|(field, name)| change("", *field, None, Some(name.clone())));
+        self.plan.route_changes = gone.chain(come).collect();
+    }
+
+    fn downtime(&mut self) {
+        let Some(running) = self.running else { return };
+        if let Some(movement) = &self.intent.rollout.movement {
+            self.plan.downtime = format!("it is down while its data is copied from {}", movement.source);
+            return;
+        }
+        let replaced = self.plan.components.iter().filter(|it| it.action == "replace").filter_map(|it| {
+            let name = it.name.parse().ok()?;
+            running.component(&name).zip(self.spec.component(&name))
+        });
+        let stopped =
+            Vec::from_iter(replaced.filter(|(old, new)| !self.spec.overlaps(old, new)).map(|(old, _)| old));
+        let stays = self
+            .intent
+            .rollout
+            .legs
+            .iter()
+            .filter(|leg| leg.state == LegState::Pending && self.has_copy(&leg.node));
+        if stopped.is_empty() || stays.count() != 1 {
+            return;
+        }
+        let names = Vec::from_iter(stopped.iter().map(|it| it.name.as_str())).join(", ");
+        let why = self.spec.reason_to_recreate().unwrap_or("its ports may be fixed");
+        let held = if stopped.iter().any(|it| !it.routes.is_empty()) {
+            "; routed requests wait meanwhile, for up to 30s"
+        } else {
+            ""
+        };
+        self.plan.downtime = format!("{names} must stop before the new starts, as {why}{held}");
+    }
+
+    fn has_copy(&self, node: &NodeName) -> bool {
+        self.fleet.placement(&self.spec.name, node).is_some_and(|it| it.spec.is_some())
+    }
+
+    fn warn(&mut self) {
+        let warnings = &mut self.plan.warnings;
+        warnings.extend(
+            self.facts
+                .drifted
+                .iter()
+                .map(|_| "it was changed with --direct, and this overwrites that".into()),
+        );
+        let deferred = self.intent.rollout.legs.iter().filter(|leg| leg.state == LegState::Deferred);
+        warnings.extend(deferred.map(|leg| format!("{}, and is updated when it answers", leg.error)));
+        for ComponentSpec { name, volumes, files, ports, .. } in &self.spec.components {
+            let mounts = || volumes.iter().map(|it| &*it.container).chain(files.keys().map(Path::new));
+            let declared = self.facts.images.get(name).into_iter().flat_map(|image| &image.volumes);
+            for path in declared.filter(|path| !mounts().any(|mount| mount == Path::new(path))) {
+                warnings.push(format!(
+                    "the image of {name} has a VOLUME at {path} that nothing maps, so that data is lost when it is replaced, and is in no snapshot; add \"data:{path}\" to its `volumes`"
+                ));
+            }
+            for port in
+                ports.iter().filter(|port| port.address.is_none_or(|address| address.is_unspecified()))
+            {
+                warnings.push(format!("{name} publishes port {} on every interface; to keep it private, put an address before it", port.host));
+            }
+        }
+    }
+
+    /// The token leaves out the reasons and the nodes that are passed over, which change with other services.
+    fn seal(mut self) -> Plan {
+        let (rollout, plan) = (&self.intent.rollout, &self.plan);
+        let is_in_place =
+            rollout.dropped.is_empty() && rollout.legs.iter().all(|leg| self.has_copy(&leg.node));
+        let is_kept = plan.components.iter().all(|it| it.action == "keep");
+        let secrets = Vec::from_iter(
+            self.spec
+                .secret_names()
+                .into_iter()
+                .map(|name| self.fleet.secrets.get(name).map(|it| it.version)),
+        );
+        let legs =
+            Vec::from_iter(rollout.trials().map(|(node, it)| {
+                (node, it.assignment.generation, it.mode, &it.targets, &it.assignment.images)
+            }));
+        let substance = format!(
+            "{:?}",
+            (self.spec.digest(), legs, &rollout.dropped, secrets, &plan.changes, &plan.downtime)
+        );
+        self.plan.empty = is_in_place && is_kept && plan.changes.is_empty() && self.facts.drifted.is_none();
+        Plan { token: spec::digest(substance.as_bytes()), ..self.plan }
+    }
+}
