@@ -78,7 +78,7 @@ async fn until(holds: impl AsyncFn() -> bool) {
 
 async fn an_instance_is_created_started_stopped_and_removed(subject: &Subject) {
     let (runtime, launch) = (&subject.runtime, subject.launch(&["sh", "-c", IDLE]));
-    let image_id = runtime.fetch(&launch, false, &|_| {}).await.unwrap();
+    runtime.check(&launch).await.unwrap();
     let id = runtime.create(&launch, "passing").await.unwrap();
     assert_eq!(subject.phase(&id).await, Phase::Created);
 
@@ -91,9 +91,8 @@ async fn an_instance_is_created_started_stopped_and_removed(subject: &Subject) {
     assert!(runtime.usage(&id).await.unwrap().memory_bytes > 0);
 
     let listed = subject.reopened.list(&launch.service).await.unwrap();
-    let seen: Vec<_> =
-        listed.iter().map(|it| (&it.id, &*it.name, &*it.fingerprint, &it.image_id, it.phase)).collect();
-    assert_eq!(seen, [(&id, "app-web", "f1", &image_id, running)]);
+    let seen: Vec<_> = listed.iter().map(|it| (&it.id, &*it.name, &*it.fingerprint, it.phase)).collect();
+    assert_eq!(seen, [(&id, "app-web", "f1", running)]);
     assert_eq!(runtime.list(&"other".parse().unwrap()).await.unwrap(), []);
 
     for _twice in 0..2 {

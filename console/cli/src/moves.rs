@@ -1,14 +1,187 @@
-//! `migrate` and `purge`.
+//! `migrate`, `node drain` and `purge`.
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
+use mcp_client::{Client, moves::Migration};
+use mcp_proto::{
+    names::{NodeName, ServiceName},
+    v1::PurgedService,
+};
+use serde_json::{Value, json};
 
-use crate::Globals;
+use crate::{
+    Globals,
+    arguments::{Format, OnNode},
+    change::{self, Narrator},
+    members::Consent,
+    output::{self, or_dash, or_null},
+};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Move a service, with its data, to another node
+    #[command(after_help = "Examples:\n  mcp migrate wiki --to elm\n  mcp migrate --all --from oak --to elm")]
+    Migrate {
+        #[arg(required_unless_present = "all")]
+        service: Option<ServiceName>,
+        /// Move every service that is on --from
+        #[arg(long, requires = "from", conflicts_with_all = ["service", "from_snapshot"])]
+        all: bool,
+        /// The node to leave [default: where its only copy is]
+        #[arg(long, value_name = "NODE")]
+        from: Option<NodeName>,
+        /// The node to go to [default: the one that placement picks]
+        #[arg(long, value_name = "NODE")]
+        to: Option<NodeName>,
+        /// Set aside data that the target has already
+        #[arg(long)]
+        force: bool,
+        /// If its node is lost, start from its newest snapshot, and lose what was written since
+        #[arg(long)]
+        from_snapshot: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Forget undeployed services, with their history
+    #[command(after_help = "Examples:\n  mcp purge --dry-run\n  mcp purge wiki --data")]
+    Purge {
+        /// [default: every service that is deployed nowhere]
+        service: Option<ServiceName>,
+        /// Also delete their data folders, and what was set aside. Snapshots are kept
+        #[arg(long)]
+        data: bool,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        consent: Consent,
+        #[command(flatten)]
+        on: OnNode,
+        #[command(flatten)]
+        format: Format,
+    },
+}
 
-pub async fn run(_globals: &Globals, command: Command) -> Result<ExitCode> {
-    match command {}
+pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Migrate { service: None, from: Some(from), to, force, format, .. } => {
+            empty(&globals.client()?, &from, to, force, format).await?
+        }
+        Command::Migrate { service, from, to, force, from_snapshot, format, .. } => {
+            let service = service.ok_or_else(|| anyhow!("name a service, or give --all and --from"))?;
+            let (migration, mut narrator) =
+                (Migration { service, from, to, force, from_snapshot }, Narrator::new(format));
+            change::conclude_as(
+                &globals.client()?.migrate(&migration, |it| narrator.tell(it)).await?,
+                format,
+            )?
+        }
+        Command::Purge { service, data, dry_run, consent, on, format } => {
+            let client = globals.client_on(on.node)?;
+            let mut found = client.purge(service.as_ref(), data, true).await?;
+            if !dry_run && !found.is_empty() {
+                let names = Vec::from_iter(found.iter().map(|it| it.service.as_str())).join(", ");
+                consent.obtain(&format!(
+                    "forget {names}{}",
+                    if data { ", and delete their data" } else { "" }
+                ))?;
+                // Only what was agreed to, whatever has been undeployed since.
+                for agreed in std::mem::take(&mut found) {
+                    found.extend(client.purge(Some(&agreed.service.parse()?), data, false).await?);
+                }
+            }
+            show_purged(&found, data, dry_run, format)?
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn drain(client: &Client, node: &NodeName, format: Format) -> Result<()> {
+    client.set_draining(node, true).await?;
+    output::note(format_args!("{node} takes nothing new until `mcp node resume {node}`"));
+    empty(client, node, None, false, format).await
+}
+
+/// One at a time, so that at most one service is down, and one that can't move holds up no other.
+async fn empty(
+    client: &Client,
+    from: &NodeName,
+    to: Option<NodeName>,
+    force: bool,
+    format: Format,
+) -> Result<()> {
+    let (services, mut results) = (client.services_on(from).await?, Vec::new());
+    for (index, service) in services.iter().enumerate() {
+        output::note(format_args!("{service} ({} of {})", index + 1, services.len()));
+        let moving = async {
+            let mut narrator = Narrator::new(Format { json: true });
+            client.until_idle(service, |it| narrator.tell(it)).await?;
+            if !client.services_on(from).await?.contains(service) {
+                return Ok(None);
+            }
+            let migration = Migration {
+                from: Some(from.clone()),
+                to: to.clone(),
+                force,
+                ..Migration::of(service.clone())
+            };
+            let mut narrator = Narrator::new(Format { json: true });
+            let operation = client.migrate(&migration, |it| narrator.tell(it)).await?;
+            change::conclude(&operation).map(|()| Some(operation.node))
+        };
+        let (node, error) =
+            moving.await.map_or_else(|error| (None, Some(format!("{error:#}"))), |node| (node, None));
+        results.push((service, node, error));
+    }
+    if format.json {
+        let object =
+            |(service, node, error): &(_, _, _)| json!({ "service": service, "node": node, "error": error });
+        output::json(&results.iter().map(object).collect::<Value>())?;
+    } else if !results.is_empty() {
+        let rows = results.iter().map(|(service, node, error)| {
+            [
+                service.to_string(),
+                error.as_ref().map_or("ok", |_| "failed").into(),
+                or_dash(node.as_ref()),
+                error.clone().unwrap_or_default(),
+            ]
+        });
+        output::table(["SERVICE", "RESULT", "NODE", "CAUSE"], rows)?;
+    }
+    let stuck = results.iter().filter(|(.., error)| error.is_some()).count();
+    ensure!(
+        stuck == 0,
+        "{stuck} of {} could not be moved off {from}; mend the cause and run this again",
+        results.len()
+    );
+    output::note(format_args!("{from} has no services"));
+    Ok(())
+}
+
+fn show_purged(purged: &[PurgedService], data: bool, dry_run: bool, format: Format) -> Result<()> {
+    if format.json {
+        let object = |it: &PurgedService| json!({ "service": it.service, "data_nodes": it.data_nodes, "error": or_null(&it.error) });
+        output::json(&purged.iter().map(object).collect::<Value>())?;
+    } else if purged.is_empty() {
+        output::note("there is nothing to purge");
+    }
+    for it in purged.iter().filter(|it| !format.json && it.error.is_empty()) {
+        let fate = match (it.data_nodes.join(", "), data, dry_run) {
+            (nodes, ..) if nodes.is_empty() => "it has no data".into(),
+            (nodes, false, _) => format!("its data stays on {nodes}"),
+            (nodes, true, true) => format!("its data on {nodes} would be deleted"),
+            (nodes, true, false) => format!("its data on {nodes} is deleted"),
+        };
+        output::line(format_args!(
+            "{}: {}; {fate}",
+            it.service,
+            if dry_run { "would be forgotten" } else { "forgotten" }
+        ))?;
+    }
+    let failures = Vec::from_iter(
+        purged.iter().filter(|it| !it.error.is_empty()).map(|it| format!("{}: {}", it.service, it.error)),
+    );
+    ensure!(failures.is_empty(), "cannot purge {}", failures.join("; "));
+    Ok(())
 }

@@ -255,7 +255,7 @@ impl Client {
         progress: &mut impl FnMut(&Operation),
     ) -> Result<Operation> {
         let kind = request.kind();
-        let SubmitOperationRequest { service: name, component, spec, pull, node, .. } = request;
+        let SubmitOperationRequest { service: name, component, spec, pull, node, containers, .. } = request;
         if kind == OperationKind::Deploy && spec.is_none() {
             return Err(Error::Refused {
                 code: Code::NotFound,
@@ -279,7 +279,7 @@ impl Client {
         progress(&operation);
         let results = match kind {
             OperationKind::Deploy => agent
-                .deploy(v1::DeployRequest { service: spec, component, pull })
+                .deploy(v1::DeployRequest { service: spec, component, pull, containers })
                 .await
                 .map(|it| it.into_inner().results),
             OperationKind::Undeploy => agent

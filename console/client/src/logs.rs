@@ -91,7 +91,7 @@ pub struct LogReader {
 impl Client {
     pub async fn logs(&self, query: &LogQuery) -> Result<LogReader> {
         let request = LogsRequest {
-node: String::new(),
+            node: String::new(),
             service: query.target.service.to_string(),
             component: or_empty(query.target.component.as_ref()),
             follow: query.follow,

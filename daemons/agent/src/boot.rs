@@ -3,11 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use mcp_proto::v1::ComponentState;
-use tokio::{
-    io::AsyncReadExt,
-    net::TcpStream,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::{

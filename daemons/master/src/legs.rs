@@ -3,7 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use mcp_proto::{
-    assignment::Order,
+    assignment::{Order, Trial, TrialMode},
     dial,
     internal::{CancelRequest, node_client::NodeClient},
     names::{NodeName, ServiceName},
@@ -13,11 +13,12 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     desired::{OperationRecord, Write},
-    facts, link,
+    link,
     master::Master,
     operations::{self, persist},
     orders,
     rollout::{Ending, Leg, LegState},
+    supply,
 };
 
 /// Long enough for an agent to be restarted in the middle of an order.
@@ -52,8 +53,12 @@ async fn run(master: &Master, record: &OperationRecord, leg: &Leg) -> Ending {
         let step = if record.rollout.legs.len() > 1 { Step { node: node.to_string(), ..step } } else { step };
         master.observe(|fleet| fleet.record_step(service, step));
     };
-    if let Order::Trial(trial) = &order {
-        facts::supply_images(master, node, trial, &on_step).await;
+    if let Order::Trial(trial @ Trial { mode: TrialMode::Exact, .. }) = &order {
+        // The node tries too, and says what is wrong.
+        tokio::select! {
+        _ = supply::images(master, node, trial, &on_step) => {}
+        () = operations::until_cancelled(master, service), if !leg.undoes => {}
+        }
     }
     // Going back is not cancelled. Whether a forward leg has begun only its node knows, so it is always sent.
     let id = if leg.undoes { 0 } else { record.operation.id };

@@ -18,6 +18,7 @@ mod operations;
 mod orders;
 mod plan;
 mod provision;
+mod purge;
 mod relay;
 mod revisions;
 mod rollout;
@@ -27,6 +28,7 @@ mod secrets;
 mod setup;
 mod snapshots;
 mod store;
+mod supply;
 mod tasks;
 #[cfg(test)]
 mod testing;

@@ -286,3 +286,17 @@ impl Data for Api {
         self.dispose(request, Work::Erase).await
     }
 }
+
+/// Whether the node has anything of the service's, in its data folder or set aside.
+pub async fn has_any(node: &Arc<Node>, service: &ServiceName) -> Result<bool, Status> {
+    let request = Request::new(DataRequest { service: service.to_string() });
+    let found = Api { node: node.clone() }.survey(request).await?.into_inner();
+    Ok(found.has_data || !found.aside.is_empty())
+}
+
+pub async fn erase(node: &Arc<Node>, service: &ServiceName) -> Result<(), Status> {
+    Api { node: node.clone() }
+        .erase(Request::new(DataRequest { service: service.to_string() }))
+        .await
+        .map(drop)
+}

@@ -358,7 +358,7 @@ mod tests {
         let config = "server = { grpc_addr = ':1', tls_cert = 'c', tls_key = 'k' }\ndatabase.path = 'd'\nagent.node_name = 'oak'";
         let definition = "name = 'app'\n[[components]]\nname = 'web'\nimage = 'x'\n\
             routes = [{ port = 443, hostname = 'app.example.net', public = true }, { port = 443, hostname = 'admin.lan' }]";
-        let mut holding = Holding::nothing("app".parse().unwrap());
+        let mut holding = crate::registry::Holding::nothing("app".parse().unwrap());
         holding.assignment.spec = Some(Definition::parse("x".as_ref(), definition).unwrap().spec.into());
         let route = PublicRoute { edge: "oak".parse().unwrap(), port: 443 };
         let content = Content {
@@ -376,8 +376,11 @@ mod tests {
             ip: ip.parse().ok(),
             certificate_files: BTreeMap::new(),
         };
-        let entries =
-            entries(&Inputs { site: &site, stored: &stored, holdings: &[(service, holding.into())].into() });
+        let entries = entries(&Inputs {
+            site: &site,
+            stored: &stored,
+            holdings: &[(service, Routed { holding, gates: BTreeMap::new() }.into())].into(),
+        });
         entries
             .into_iter()
             .map(|it| (it.listener.to_string(), it.hostname.to_string(), it.problem.is_empty()))

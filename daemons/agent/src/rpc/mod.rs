@@ -6,6 +6,7 @@ mod images;
 mod internal;
 mod overview;
 mod public;
+mod purge;
 
 use std::sync::Arc;
 

@@ -163,8 +163,9 @@ impl McpAgentService for Api {
         }))
     }
 
-    async fn purge(&self, _: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
-        Err(Status::unimplemented("not built yet"))
+    async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
+        info!(caller = access::caller(&request)?.name, request = ?request.get_ref(), "purge");
+        detached(super::purge::run(self.node.clone(), request.into_inner())).await.map(Response::new)
     }
 
     async fn node_status(&self, _: Request<v1::NodeStatusRequest>) -> Reply<v1::NodeStatusResponse> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use mcp_proto::{
     assignment::{Assignment, Change, Order},
     names::{ComponentName, Target},
@@ -60,6 +60,18 @@ impl Service {
             ..Terms::default()
         };
         self.carry_out(order.map_err(|refusal| anyhow!("{}", refusal.message()))?, terms, &|_| {}).await
+    }
+
+    /// Its generation stays, so that no order from before its removal is ever taken for news.
+    pub async fn forget(&self) -> Result<()> {
+        let _one_order = self.one_order.lock().await;
+        let mut state = self.lock_for_order().await;
+        ensure!(self.snapshot().is_dead(), "it has been deployed again");
+        let mut nothing = Holding::nothing(self.name.clone());
+        nothing.assignment.generation = state.holding.assignment.generation;
+        self.store(&mut state, nothing).await?;
+        self.publish(&state);
+        Ok(())
     }
 
     pub fn cancel(&self, operation: u64) {

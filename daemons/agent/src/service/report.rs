@@ -90,6 +90,11 @@ impl Snapshot {
         self.holding.assignment.spec.is_some()
     }
 
+    /// It has run here, is gone, and has not been purged.
+    pub fn is_dead(&self) -> bool {
+        self.report().removed && (self.holding.assignment.revision > 0 || !self.holding.drift.is_empty())
+    }
+
     pub fn info(&self) -> ServiceInfo {
         let assignment = &self.holding.assignment;
         let specs = assignment.spec.iter().flat_map(|spec| &spec.components);

@@ -242,10 +242,12 @@ impl<'a> Attempt<'a> {
     }
 
     /// Waits for the candidates that `dependent` depends on, or for all.
-async fn prove(&self, dependent: Option<&ComponentSpec>) -> Result<(), Failure> {
-let is_awaited = |it: &&Candidate| dependent.is_none_or(|spec| spec.depends_on.contains(&it.spec.name));
-let candidates = Vec::from_iter(self.candidates.iter().filter(is_awaited));
-        let proofs = try_join_all(Vec::from_iter(candidates.into_iter().map(|candidate| self.await_proof(candidate))));
+    async fn prove(&self, dependent: Option<&ComponentSpec>) -> Result<(), Failure> {
+        let is_awaited =
+            |it: &&Candidate| dependent.is_none_or(|spec| spec.depends_on.contains(&it.spec.name));
+        let candidates = Vec::from_iter(self.candidates.iter().filter(is_awaited));
+        let proofs =
+            try_join_all(Vec::from_iter(candidates.into_iter().map(|candidate| self.await_proof(candidate))));
         self.service.unless_cancelled(self.terms, proofs).await.map(drop)
     }
 
@@ -257,8 +259,8 @@ let candidates = Vec::from_iter(self.candidates.iter().filter(is_awaited));
                 () = sleep(LOOK_EVERY) => None,
             };
             if verdict == Some(Vitals::Ready) || self.has_finished(candidate).await? {
-self.report(candidate.step(), &candidate.spec.name, Outcome::Ok, "");
-return Ok(());
+                self.report(candidate.step(), &candidate.spec.name, Outcome::Ok, "");
+                return Ok(());
             }
             if let Some(Vitals::Failing(why)) = verdict {
                 return Err(self.failure(candidate, &format!("is not healthy: {why}")).await);

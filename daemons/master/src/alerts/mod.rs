@@ -13,7 +13,7 @@ use mcp_proto::v1::{Event, Severity};
 use tokio::{sync::mpsc, time::sleep};
 use tracing::warn;
 
-use crate::{events, master::Master};
+use crate::{events, master::Master, snapshots};
 
 /// Some conditions turn on the clock, so they are looked at on a timer and not on each change.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -49,8 +49,10 @@ async fn watch(master: &Master, pagers: [mpsc::Sender<News>; 2]) -> Infallible {
     loop {
         sleep(LOOK_EVERY).await;
         let now = Timestamp::now();
-        let changes =
-            board.update(master.read(|fleet| conditions::current(fleet, config.disk_percent, now)), now);
+        let mut found = master.read(|fleet| conditions::current(fleet, config.disk_percent, now));
+        let overdue = master.read(|fleet| snapshots::overdue(fleet, &master.config, now));
+        found.extend(overdue.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)));
+        let changes = board.update(found, now);
         let raised = board.raised();
         if master.read(|fleet| fleet.alerts != raised) {
             master.observe(|fleet| {

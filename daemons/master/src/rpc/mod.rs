@@ -2,7 +2,7 @@
 
 mod containers;
 mod files;
-mod images;
+pub mod images;
 mod nodes;
 mod watch;
 
@@ -29,7 +29,7 @@ use crate::{
     fleet::Fleet,
     link,
     master::Master,
-    membership, operations, relay, revisions,
+    membership, operations, purge, relay, revisions,
     routing::{diagnose, manual, public_dns},
     secrets,
 };
@@ -254,8 +254,9 @@ impl McpMasterService for Api {
         revisions::history(&self.master, &request.get_ref().service.parse()?).await.map(Response::new)
     }
 
-    async fn purge(&self, _: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
-        Err(Status::unimplemented("not built yet"))
+    async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
+        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
+        detached(async move { purge::run(&master, &by, request.into_inner()).await }).await.map(Response::new)
     }
 
     async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {

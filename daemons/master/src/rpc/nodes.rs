@@ -96,7 +96,8 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
             events::of_node(&record.name, Severity::Info, &format!("joined, with the role {}", record.role));
         let mut writes = Vec::from_iter(known.is_none().then(|| Write::Event(Timestamp::now(), joined)));
         writes.extend(membership::relearn_key(fleet, &bearing, &node_key));
-        writes.push(Write::Node(record));
+        let is_draining = fleet.nodes.get(&record.name).is_some_and(|node| node.record.is_draining);
+        writes.push(Write::Node(NodeRecord { is_draining, ..record }));
         Ok(((), writes))
     };
     detached(async move {

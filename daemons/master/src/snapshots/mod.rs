@@ -28,7 +28,7 @@ use tonic::{Request, Response, Status, service::Routes};
 use crate::{
     fleet::Fleet,
     master::Master,
-    placement,
+    plan,
     tasks::{self, Task},
 };
 
@@ -45,14 +45,14 @@ fn homes(fleet: &Fleet, service: &ServiceName) -> Result<Vec<NodeName>, Status> 
     let record = fleet.services.get(service).ok_or_else(|| fleet.unknown_service(service))?;
     let mut nodes = Vec::from_iter(record.deployed().map(|(node, _)| node.clone()));
     if nodes.is_empty() {
-        nodes.extend(record.data_node.iter().filter(|node| fleet.nodes.contains_key(*node)).cloned());
+        nodes.extend(record.data_nodes.iter().filter(|node| fleet.nodes.contains_key(*node)).cloned());
     }
     if nodes.is_empty() { Err(fleet.unknown_service(service)) } else { Ok(nodes) }
 }
 
 fn check_reachable(fleet: &Fleet, name: &NodeName) -> Result<(), Status> {
     let node = fleet.nodes.get(name).ok_or_else(|| fleet.unknown_node(name))?;
-    placement::reachable(node).map_err(|unfit| Status::failed_precondition(format!("{name} {unfit}")))
+    plan::reachable(node).map_err(|unfit| Status::failed_precondition(format!("{name} {unfit}")))
 }
 
 /// The first of its homes that can be reached.

@@ -238,7 +238,9 @@ impl Scene<'_> {
             return (Hop::broken(HOP, &entry.problem, advice), false);
         }
         let is_here = |service| {
-            lock(&self.router.host.holdings).get(service).is_some_and(|it| it.assignment.spec.is_some())
+            lock(&self.router.host.holdings)
+                .get(service)
+                .is_some_and(|it| it.holding.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1))
         };
         if matches!(&entry.origin, Origin::Edge { service: Some(service), .. } if is_here(service)) {
             return (Hop::ok(HOP, "not crossed: the edge runs the service itself"), false);

@@ -1,0 +1,95 @@
+//! `secret set`, `list` and `remove`.
+
+use std::io::{self, IsTerminal, Read};
+
+use anyhow::{Context, Result};
+use mcp_client::{Client, format};
+use mcp_proto::{names::SecretName, v1::SecretInfo};
+use serde_json::{Value, json};
+
+use crate::{
+    arguments::Format,
+    members::Consent,
+    output::{self, or_dash},
+};
+
+/// Past the master's limit, so that it is the one to refuse.
+const MOST_READ: u64 = 1 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Store a secret, from standard input or a prompt
+    #[command(after_help = "Examples:\n  mcp secret set db-password\n  mcp secret set tls-key < key.pem")]
+    Set {
+        name: SecretName,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the secrets' names, and the services that use them
+    #[command(after_help = "Example:\n  mcp secret list")]
+    List(Format),
+    /// Delete a secret that no deployed service uses
+    #[command(after_help = "Example:\n  mcp secret remove db-password")]
+    Remove {
+        name: SecretName,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+fn read_value(name: &SecretName) -> io::Result<Vec<u8>> {
+    if io::stdin().is_terminal() {
+        return rpassword::prompt_password(format!("The value of {name}: ")).map(String::into_bytes);
+    }
+    let mut value = Vec::new();
+    io::stdin().take(MOST_READ).read_to_end(&mut value).map(|_| value)
+}
+
+fn object(secret: &SecretInfo) -> Value {
+    json!({
+        "name": secret.name,
+        "updated_at": secret.updated_at,
+        "updated_by": secret.updated_by,
+        "services": secret.services,
+        "outdated_services": secret.outdated_services,
+    })
+}
+
+pub async fn run(client: &Client, command: Command) -> Result<()> {
+    match command {
+        Command::Set { name, format } => {
+            let stored =
+                client.set_secret(&name, read_value(&name).context("cannot read the value")?).await?;
+            if format.json {
+                return Ok(output::json(&object(&stored))?);
+            }
+            output::line(format_args!("{name} is set"))?;
+            for service in &stored.outdated_services {
+                output::line(format_args!("{service} has the earlier value until `mcp deploy {service}`"))?;
+            }
+        }
+        Command::List(format) if format.json => {
+            output::json(&client.secrets().await?.iter().map(object).collect::<Value>())?
+        }
+        Command::List(_) => {
+            let row = |it: SecretInfo| {
+                let age = or_dash(
+                    it.updated_at.parse().ok().map(|then| format::span(then, jiff::Timestamp::now())),
+                );
+                let [users, outdated] =
+                    [it.services, it.outdated_services].map(|names| or_dash(Some(names.join(", "))));
+                [it.name, age, it.updated_by, users, outdated]
+            };
+            output::table(
+                ["NAME", "AGE", "SET BY", "USED BY", "NEEDS A DEPLOY"],
+                client.secrets().await?.into_iter().map(row),
+            )?;
+        }
+        Command::Remove { name, consent } => {
+            consent.obtain(&format!("delete the secret {name} for good"))?;
+            client.remove_secret(&name).await?;
+            output::line(format_args!("{name} is removed"))?;
+        }
+    }
+    Ok(())
+}
