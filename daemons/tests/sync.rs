@@ -60,6 +60,7 @@ fn sync_changes_what_differs_and_touches_nothing_else() {
     fleet.until_state("c", "web", "stopped");
     assert_eq!((fleet.row("a", "web"), events(), fleet.row("off", "web")), (a, operations, Value::Null));
 
+    assert!(sync(&fleet, &["--dry-run"]).contains("crash deploy planned"));
     fs::remove_file(fleet.dir().join("services/crash.toml")).unwrap();
     fleet.define("c", &v1);
     assert_eq!(sync(&fleet, &[]), "a unchanged, b unchanged, c start ok, off unchanged");

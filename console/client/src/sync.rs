@@ -95,7 +95,7 @@ fn wanted(standing: Standing, prune: bool) -> Option<Ruling> {
             skip("it runs though inactive, and the master has no record of it")
         }
         false => change(OperationKind::Stop, "its file says active = false"),
-        true if !standing.is_deployed() => change(OperationKind::Deploy, "it is not deployed"),
+        true if !standing.is_deployed() => change(OperationKind::Deploy, "it was not deployed"),
         true if standing.is_unrecorded() => change(OperationKind::Deploy, "the master has no record of it"),
         true if standing.file_differs() => change(OperationKind::Deploy, "its file has changed"),
         true => match (standing.outdated_secrets(), stopped) {
