@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, Ran, until_eq};
+use mcp_testkit::{Fleet, IMAGE, Podman, Ran, until, until_eq};
 use serde_json::Value;
 
 use crate::IDLE;
@@ -157,4 +157,55 @@ fn with_the_master_down_sync_goes_to_the_agents_and_makes_no_second_copy() {
     fleet.kill("worker/agent");
     assert!(sync(&fleet, &["--direct", "-n", "hub"]).contains(&format!("{there} skipped")));
     assert!(!fleet.dir().join(format!("hub/data/{there}")).exists());
+}
+
+#[test]
+fn sync_queues_past_a_nodes_bound_keeps_a_rollback_and_hands_out_a_changed_secret() {
+    let fleet = Fleet::of_processes();
+    let set_secret = |value: &str| {
+        let file = fleet.home().join("secret");
+        fs::write(&file, value).unwrap();
+        let mut command = fleet.command("mcp");
+        command.args(["secret", "set", "word"]).stdin(fs::File::open(file).unwrap());
+        assert!(command.output().unwrap().status.success());
+    };
+    set_secret("one");
+    let gate = fleet.home().join("gate");
+    let gated = |word, keys| {
+        let health = format!("health = {{ exec = ['test', '-e', {gate:?}], interval = '100ms' }}");
+        format!("node = 'hub'{}{health}\n{keys}", saying(&fleet, word))
+    };
+    ["a", "b", "c", "d"].iter().for_each(|name| drop(fleet.define(name, &gated("v1", ""))));
+    fleet.define("e", &gated("$WORD", "secrets = { WORD = 'word' }"));
+    let syncing = fleet.mcp_in_background(&["sync"]);
+    until(|| syncing.stderr(), |said| said.contains(": queued\n"));
+    fs::write(&gate, "").unwrap();
+    assert_eq!(syncing.finish().ok().matches("  ok  ").count(), 5);
+
+    fleet.deploy("a", &gated("v2", ""));
+    fleet.mcp(&["rollback", "a"]).ok();
+    set_secret("two");
+    let drift = fleet.mcp(&["status"]).ok();
+    assert!(
+        drift.contains("a: rolled back\n") && drift.contains("e: secrets have changed: word\n"),
+        "{drift}"
+    );
+    assert_eq!(sync(&fleet, &[]), "a skipped, b unchanged, c unchanged, d unchanged, e deploy ok");
+    until_says(&fleet, "a", "v1");
+    until_says(&fleet, "e", "two");
+    assert_eq!(sync(&fleet, &["--force"]), "a deploy ok, b unchanged, c unchanged, d unchanged, e unchanged");
+    until_says(&fleet, "a", "v2");
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn a_tag_that_has_moved_on_the_node_is_a_change() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    fleet.deploy("wiki", &fleet.component("web", &format!("cat /www/index.html; echo; {IDLE}")));
+    assert_eq!(sync(&fleet, &[]), "wiki unchanged");
+    podman.import(IMAGE, "moved");
+    assert_eq!(sync(&fleet, &[]), "wiki deploy ok");
+    until_says(&fleet, "wiki", "moved");
+    assert_eq!(sync(&fleet, &[]), "wiki unchanged");
 }
