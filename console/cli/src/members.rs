@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use crate::{
     Globals,
     arguments::Format,
-    listings,
+    listings, moves,
     output::{self, or_dash},
 };
 
@@ -60,6 +60,12 @@ enum NodeVerb {
         #[command(flatten)]
         valid: Validity,
     },
+    /// Move a node's services elsewhere, and give it no new ones
+    #[command(after_help = "Example:\n  mcp node drain oak")]
+    Drain { name: NodeName },
+    /// Let a drained node take services again
+    #[command(after_help = "Example:\n  mcp node resume oak")]
+    Resume { name: NodeName },
     /// Forget a node, and refuse its credentials. Its containers and data are left as they are
     ///
     /// Its entry in your own configuration is dropped too. With --direct, only that is done.
@@ -192,6 +198,11 @@ pub async fn node(globals: &Globals, NodeCommand { format, verb }: NodeCommand) 
         NodeVerb::Add { name, address } => add_node(globals, &name, &address, format),
         NodeVerb::Invite { name, role, valid } => {
             invite(&globals.client()?, Invitee::Node(&name, role), valid, format).await
+        }
+        NodeVerb::Drain { name } => moves::drain(&globals.client()?, &name, format).await,
+        NodeVerb::Resume { name } => {
+            globals.client()?.set_draining(&name, false).await?;
+            format.print(json!({ "name": name }), format_args!("{name} takes services again"))
         }
         NodeVerb::Remove { name, force, consent } => {
             remove_node(&globals.client()?, &name, force, consent, format).await
