@@ -25,8 +25,8 @@ pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) ->
     let name = image.repository().rsplit('/').next().unwrap_or_default();
     if *builds.entry(name.into()).or_insert_with(|| table.clone()) != table {
         build.leave(format!("another image called {name} is built in another way; rename one"));
-    } else if !image.repository().contains('/') {
-        build.note(format!("nodes pull what `mcp build` pushes, so put your registry in `image`, as in \"registry.example.net/{name}:v1\""));
+    } else if image.repository().split_once('/').is_some_and(|(first, _)| first.contains(['.', ':'])) {
+        build.note(format!("unlike compose, `mcp build` also pushes {image} to its registry"));
     }
     Ok(image)
 }
