@@ -117,3 +117,38 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest() {
     fleet.mcp(&["adopt", "shoping", "-n", "hub"]).fails_with("did you mean \"shopping\"?");
     assert_eq!(fleet.mcp(&["ps", "--json"]).json(), json!([]));
 }
+
+#[test]
+#[ignore = "needs root and podman"]
+fn adopted_containers_go_on_running_and_their_definition_recreates_them() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let data = fleet.dir().join("worker/data/wiki");
+    fs::create_dir_all(&data).unwrap();
+    fs::write(data.join("page"), "kept").unwrap();
+    let web =
+        run_by_hand(&podman, &format!("--name=wiki-web -e WORD=hi -v {}:/data -w /bin", data.display()));
+    let solo = run_by_hand(&podman, "--name=solo --network=none");
+    let started =
+        |id: &str| podman.run(&["inspect", "--format={{.State.Running}} {{.State.StartedAt}}", id]).ok();
+    let before = [&web, &solo].map(|id| started(id));
+
+    let adopted = fleet.mcp(&["adopt", "wiki", "-n", "worker"]);
+    assert!(adopted.code == Some(0) && adopted.stderr.contains("cannot express --workdir"), "{adopted:#?}");
+    fleet.mcp(&["--direct", "adopt", "solo", "-n", "hub"]).ok();
+    assert_eq!(fleet.until_state("wiki", "web", "running")["node"], "worker");
+    assert_eq!(fleet.until_state("solo", "solo", "running")["node"], "hub");
+    assert!(!orphans(&fleet).orphans.iter().any(|it| it.id == web && it.node == "worker"));
+    fleet.mcp(&["adopt", "wiki", "-n", "worker"]).fails_with("already");
+
+    let exported = fleet.mcp(&["service", "export", "wiki"]).ok();
+    fs::write(fleet.dir().join("services/wiki.toml"), exported).unwrap();
+    fleet.mcp(&["deploy", "wiki"]).ok();
+    assert_eq!([&web, &solo].map(|id| started(id)), before);
+
+    podman.run(&["rm", "--force", "--time=0", &web]).ok();
+    until(
+        || fleet.mcp(&["exec", "wiki", "--", "sh", "-c", "echo $WORD; cat /data/page"]),
+        |ran| ran.stdout == "hi\nkept",
+    );
+}

@@ -182,3 +182,16 @@ fn no_path_or_link_leads_out_of_the_data_folder_even_one_swapped_in_meanwhile() 
     assert!(pulled.iter().all(|text| ["", "ours"].contains(&text.as_str())), "{pulled:?}");
     assert_eq!((names(&outside), text(outside.join("note"))), (vec!["note".to_owned()], "theirs".to_owned()));
 }
+
+#[test]
+fn a_push_reaches_every_replica_and_a_pull_names_one() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("wiki", &format!("replicas = 2\n{}", fleet.component("web", IDLE)));
+    fs::write(fleet.home().join("note"), "for all").unwrap();
+    mcp(&fleet, &["push", "note", "wiki"]).ok();
+    fs::write(fleet.home().join("note"), "for one").unwrap();
+    mcp(&fleet, &["push", "note", "wiki", "-n", "hub"]).ok();
+    assert_eq!(text(fleet.dir().join("worker/data/wiki/note")), "for all");
+    mcp(&fleet, &["pull", "wiki", "note", "-"]).fails_with("(hub, worker); name one with -n");
+    assert_eq!(mcp(&fleet, &["pull", "wiki", "note", "-", "-n", "hub"]).ok(), "for one");
+}

@@ -7,7 +7,7 @@ use mcp_proto::v1::{
     self, load_image_request::Part as Loaded, mcp_image_service_client::McpImageServiceClient,
     save_image_response::Part as Saved,
 };
-use mcp_testkit::{Background, Fleet, IMAGE, Podman, Ran, run, until};
+use mcp_testkit::{Background, Fleet, IMAGE, Podman, Ran, run, until, until_eq};
 
 use crate::IDLE;
 
@@ -121,6 +121,14 @@ fn an_image_that_is_in_no_registry_is_sent_and_sent_again_only_when_it_has_chang
         "second"
     );
 
+    shop.operator.import("localhost/twin:v1", "twin");
+    for twin in ["castor", "pollux"] {
+        shop.define(twin, "localhost/twin:v1", "");
+    }
+    shop.mcp(&["sync"]).ok();
+    assert_eq!(["castor", "pollux"].map(|twin| shop.page(twin)), ["twin", "twin"]);
+    until_eq(|| shop.mcp(&["events"]).ok().matches("sent the image localhost/twin:v1").count(), 1);
+
     shop.fleet.kill("master");
     shop.operator.import("localhost/wiki:v1", "third");
     shop.mcp(&["--direct", "deploy", "wiki"]).ok();
@@ -209,7 +217,9 @@ fn a_private_registry_serves_a_node_that_has_logged_in_and_each_failure_names_it
         shop.make_foreign(&image(tag));
         shop.operator.run(&["push", "--authfile", logins.to_str().unwrap(), &image(tag)]).ok();
         shop.define("shop", &image(tag), "");
-        shop.mcp(&["deploy", "shop", "--pull"]).fails_with(&format!("architecture {OTHER_ARCHITECTURE}"));
+        let refused = shop.mcp(&["deploy", "shop", "--pull"]);
+        assert!(refused.stderr.contains(&format!("architecture {OTHER_ARCHITECTURE}")), "{refused:#?}");
+        assert!(tag == "v2" || refused.code == Some(1), "{refused:#?}");
     }
     let kept = shop.node.run(&["run", "--rm", "--network=none", &image("v2"), "cat", "/www/index.html"]);
     assert_eq!(

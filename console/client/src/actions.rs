@@ -73,9 +73,8 @@ fn chosen_nodes(plan: &Plan) -> BTreeSet<NodeName> {
 
 /// Whether they differ in nothing that new images on the nodes could explain.
 fn agree(one: &Plan, other: &Plan) -> bool {
-    let changes = |plan: &Plan| {
-        Vec::from_iter(plan.changes.iter().filter(|it| !it.field.starts_with("image")).cloned())
-    };
+    let changes =
+        |plan: &Plan| Vec::from_iter(plan.changes.iter().filter(|it| it.field != "image id").cloned());
     chosen_nodes(one) == chosen_nodes(other)
         && one.route_changes == other.route_changes
         && changes(one) == changes(other)

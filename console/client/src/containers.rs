@@ -68,6 +68,7 @@ impl Client {
             service: service.to_string(),
             node: node.to_string(),
             spec: described.spec,
+            containers: described.containers,
             ..SubmitOperationRequest::default()
         };
         let operation = self.submit(request, &mut |state| journal.tell(state)).await?;

@@ -278,7 +278,7 @@ impl Client {
         };
         progress(&operation);
         let results = match kind {
-            OperationKind::Deploy => agent
+            OperationKind::Deploy | OperationKind::Adopt => agent
                 .deploy(v1::DeployRequest { service: spec, component, pull, containers })
                 .await
                 .map(|it| it.into_inner().results),

@@ -105,9 +105,10 @@ impl Download {
             self.write_to(&device, path, progress).await?;
         } else {
             let real = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(failed)?;
+            let folder = real.parent().unwrap_or(&real);
+            folder.metadata().with_context(|| format!("cannot use the folder {}", folder.display()))?;
             let draft =
-                tempfile::Builder::new().prefix(".mcp-pull-").tempfile_in(real.parent().unwrap_or(&real));
-            let draft = draft.map_err(|error| anyhow!(error.kind())).with_context(failed)?;
+                tempfile::Builder::new().prefix(".mcp-pull-").tempfile_in(folder).with_context(failed)?;
             self.write_to(draft.as_file(), path, progress).await?;
             draft
                 .as_file()

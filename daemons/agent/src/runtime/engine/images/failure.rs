@@ -73,6 +73,10 @@ pub fn of_pull(image: &ImageRef, login: Option<&Path>, error: &anyhow::Error) ->
             Code::NotFound,
             "the repository was not found, or is private; check its name, or log in on the node".into(),
         ),
+        (Some("localhost"), _) if mentions(&["pinging container registry", "dial tcp"]) => (
+            Code::NotFound,
+            "it is not on the node, and names no registry; check its name and tag, or build it where you run mcp".into(),
+        ),
         _ if mentions(&["manifest unknown", "name unknown", "not found"]) => (
             Code::NotFound,
             format!("{} was not found in the registry; check the name and tag, or push it", image.selector()),
