@@ -102,7 +102,7 @@ fn files_secrets_limits_and_options_reach_the_container() {
     fleet.mcp(&["deploy", "big"]).fails_with("of memory unreserved");
     fleet.mcp(&["undeploy", "app"]).ok();
     assert_eq!(
-        fs::read_dir(fleet.dir().join("worker/files")).unwrap().count(),
+        fs::read_dir(fleet.dir().join("worker/state/files")).unwrap().count(),
         0,
         "its secret is gone from the node"
     );

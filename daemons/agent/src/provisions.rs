@@ -57,7 +57,8 @@ pub async fn provide(
     made.ensure(&launch.data_folder)?;
     for (written, real) in spec.volumes.iter().zip(&launch.spec.volumes) {
         if written.is_named() && !real.host.exists() {
-            seed(host, launch, real)
+            host.engine()?
+                .seed(launch, real)
                 .await
                 .with_context(|| format!("cannot fill the volume {written} from the image"))?;
             made.note(&real.host);
@@ -65,14 +66,6 @@ pub async fn provide(
         made.ensure(&real.host)?;
     }
     write_files(host, holding.record(&spec.name), launch).context("cannot write its files")
-}
-
-/// Under another name first, so that half a copy is never taken for the volume.
-async fn seed(host: &Host, launch: &Launch, volume: &Volume) -> Result<()> {
-    let partial = volume.host.with_added_extension("mcp-seeding");
-    fs::create_dir_all(&partial)?;
-    host.engine()?.seed(launch, &volume.container, &partial).await?;
-    Ok(fs::rename(&partial, &volume.host)?)
 }
 
 /// Any user in the container may read them. On the node, the folders above keep everyone else out.

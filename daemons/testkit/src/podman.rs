@@ -16,6 +16,8 @@ use crate::{Background, Ran, run, until_eq};
 /// Busybox with all its applets, and `/www/index.html`, which holds "page of v1".
 pub const IMAGE: &str = "localhost/box:v1";
 
+const HELPERS: &str = "/usr/lib/podman";
+
 pub struct Podman {
     dir: TempDir,
     service: Option<Background>,
@@ -52,12 +54,18 @@ impl Podman {
             "[containers]\ndefault_ulimits = ['nofile={files}:{files}', 'nproc=4096:4096']\n\
              [engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n\
              lock_type = 'file'\nexit_command_delay = 1\ntmp_dir = '{root}/tmp'\n\
+             helper_binaries_dir = ['{root}/helpers', '{HELPERS}']\n\
              [network]\nnetwork_backend = 'netavark'\nnetwork_config_dir = '{root}/net'\n"
         );
         let storage = format!(
             "[storage]\ndriver = 'overlay'\ngraphroot = '{root}/root'\nrunroot = '{root}/run'\n\
              [storage.options.overlay]\nskip_mount_home = 'true'\n"
         );
+        // Podman gives netavark one folder for the whole machine, and so one name server, in the wrong namespace.
+        let netavark = format!(
+            "#!/bin/sh\ntest \"$1\" = --config && shift 2\nexec {HELPERS}/netavark --config {root}/tmp \"$@\"\n"
+        );
+        mcp_proto::files::write_atomically(&dir.path().join("helpers/netavark"), netavark, 0o755).unwrap();
         fs::write(dir.path().join("containers.conf"), settings).unwrap();
         fs::write(dir.path().join("storage.conf"), storage).unwrap();
         let registries = format!("[[registry]]\nlocation = '{}'\ninsecure = true\n", Self::REGISTRY);

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     assignment::{Assignment, Trial, same_images},
     names::NodeName,
-    v1::{OperationKind, Outcome, Step},
+    v1::{Operation, OperationKind, Outcome, Step},
 };
 
 use super::{Leg, LegState, Rollout, Stage};
@@ -36,10 +36,11 @@ impl Rollout {
         trial.filter(|_| self.has_succeeded() || self.holds())
     }
 
-    fn failures(&self, kind: OperationKind) -> Vec<String> {
+    fn failures(&self, operation: &Operation) -> Vec<String> {
+        let (kind, is_spread) = (operation.kind(), operation.node.contains(','));
         let failure = |leg: &Leg| {
             let Leg { node, error, .. } = leg;
-            let on = if self.legs.len() > 1 && !error.starts_with(node.as_str()) {
+            let on = if is_spread && !error.starts_with(node.as_str()) {
                 format!("{node}: ")
             } else {
                 String::new()
@@ -88,8 +89,7 @@ impl Fleet {
             (None, _) => {}
         }
 
-        let (kind, error) =
-            (record.operation.kind(), record.rollout.failures(record.operation.kind()).join("; "));
+        let (kind, error) = (record.operation.kind(), record.rollout.failures(&record.operation).join("; "));
         record.operation.record(Step::new(
             kind,
             None,

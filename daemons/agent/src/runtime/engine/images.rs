@@ -37,7 +37,10 @@ pub type Image = ImageInfo;
 
 impl Engine {
     pub(super) async fn image_document(&self, name: &str) -> Result<Option<Value>> {
-        found(self.api.call(Method::GET, &format!("/images/{name}/json"), &[]).json().await)
+        // Podman fails, and not with "not found", on a bare id that it does not have.
+        let is_id = name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let path = format!("/images/{}{name}/json", if is_id { "sha256:" } else { "" });
+        found(self.api.call(Method::GET, &path, &[]).json().await)
     }
 
     /// `name` is a reference or an id.

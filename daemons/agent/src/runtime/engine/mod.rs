@@ -72,7 +72,7 @@ impl Engine {
 
     /// The engine refuses if a container uses it, or if it has several tags.
     pub(crate) async fn remove_image(&self, id: &str) -> Result<()> {
-        found(self.api.call(Method::DELETE, &format!("/images/{id}"), &[]).done().await).map(drop)
+        found(self.api.call(Method::DELETE, &format!("/images/sha256:{id}"), &[]).done().await).map(drop)
     }
 
     async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {

@@ -1,12 +1,18 @@
 //! Filling a new volume with what the image has at its path. The engine does the copying, so that owners
 //! come out right in a user namespace too.
 
-use std::path::Path;
+use std::{
+    fs::{self, File},
+    io::{self, Seek},
+    path::Path,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use http::Method;
-use mcp_proto::names::or_empty;
+use mcp_proto::{names::or_empty, spec::Volume};
 use serde_json::json;
+use tar::EntryType;
+use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use super::{
@@ -16,46 +22,88 @@ use super::{
 };
 use crate::runtime::{InstanceId, Launch};
 
+/// Where the folder that is to hold the volume is mounted.
 const STAGE: &str = "/.mcp-seed";
 
 impl Engine {
-    /// `folder` exists and is empty. Where the image has nothing at `path`, it goes to the container's user.
-    pub(crate) async fn seed(&self, launch: &Launch, path: &Path, folder: &Path) -> Result<()> {
-        let leaf = path.file_name().context("a volume can't be mounted at /")?.to_string_lossy();
+    /// Makes the volume's folder, under another name first so that half a copy is never taken for it. Where the
+    /// image has nothing at its path, it is empty and goes to the container's user.
+    pub(crate) async fn seed(&self, launch: &Launch, volume: &Volume) -> Result<()> {
+        let partial = volume.host.with_added_extension("mcp-seeding");
+        let (parent, name) = partial.parent().zip(partial.file_name()).context("it has no name")?;
         // It is never started. Its labels see to it that it is removed if the agent dies meanwhile.
         let request = json!({
             "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref())),
             "Cmd": ["none"],
             "User": or_empty(launch.spec.user.as_ref()),
             "Labels": model::labels(launch, &self.owner, "seeding"),
-            "HostConfig": { "Binds": [format!("{}:{STAGE}/{leaf}:z", folder.display())], "NetworkMode": "none" },
+            "HostConfig": { "Binds": [format!("{}:{STAGE}", parent.display())],
+                "SecurityOpt": ["label=disable"], "NetworkMode": "none" },
         });
         let call = self.api.call(Method::POST, "/containers/create", &[("name", &launch.passing_name())]);
         let id = InstanceId(call.with_json(&request).json::<Identified>().await?.id);
 
         let copy = async {
-            let source = self.on(Method::GET, &id, "/archive", &[("path", &path.to_string_lossy())]);
-            let put =
-                |as_user| self.on(Method::PUT, &id, "/archive", &[("path", STAGE), ("copyUIDGID", as_user)]);
-            match found(source.reader().await)? {
-                Some(archive) => put("false").with_tar_stream(ReaderStream::new(archive)),
-                None => put("true").with_tar(empty_folder(&leaf)?),
+            let mut spool = tokio::fs::File::from_std(tempfile::tempfile_in(parent)?);
+            let source =
+                self.on(Method::GET, &id, "/archive", &[("path", &volume.container.to_string_lossy())]);
+            if let Some(mut archive) = found(source.reader().await)? {
+                tokio::io::copy(&mut archive, &mut spool).await?;
+                spool.flush().await?;
             }
-            .allowing(PULL_PATIENCE)
-            .done()
-            .await
+            let (spool, into, name) =
+                (spool.into_std().await, tempfile::tempfile_in(parent)?, name.to_owned());
+            let (archive, is_blank) =
+                tokio::task::spawn_blocking(move || renamed(spool, name.as_ref(), into)).await??;
+            let target = self.on(
+                Method::PUT,
+                &id,
+                "/archive",
+                &[("path", STAGE), ("copyUIDGID", &is_blank.to_string())],
+            );
+            target
+                .with_tar_stream(ReaderStream::new(tokio::fs::File::from_std(archive)))
+                .allowing(PULL_PATIENCE)
+                .done()
+                .await
         };
         let copied = copy.await;
-        copied.and(self.on(Method::DELETE, &id, "", &[("force", "1"), ("v", "1")]).done().await)
+        copied.and(self.on(Method::DELETE, &id, "", &[("force", "1"), ("v", "1")]).done().await)?;
+        Ok(fs::rename(&partial, &volume.host)?)
     }
 }
 
-fn empty_folder(name: &str) -> Result<Vec<u8>> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
-    header.set_entry_type(tar::EntryType::Directory);
-    header.set_mode(0o755);
-    header.set_size(0);
-    header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
-    archive.append_data(&mut header, name, std::io::empty())?;
-    Ok(archive.into_inner()?)
+/// The archive of one folder, with that folder called `name`. Also says whether it had to make up the folder.
+fn renamed(mut source: File, name: &Path, into: File) -> Result<(File, bool)> {
+    let under_name = |path: &Path| name.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>();
+    source.rewind()?;
+    let (mut archive, mut copy, mut is_blank) = (tar::Archive::new(source), tar::Builder::new(into), true);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let (mut header, path) = (entry.header().clone(), under_name(&entry.path()?));
+        let kind = header.entry_type();
+        if is_blank && kind == EntryType::Symlink {
+            break;
+        }
+        ensure!(!is_blank || kind.is_dir(), "the image has a file there; mount that with `files`");
+        is_blank = false;
+        match entry.link_name()?.map(|target| target.into_owned()) {
+            Some(target) if kind == EntryType::Link => {
+                copy.append_link(&mut header, path, under_name(&target))?
+            }
+            Some(target) => copy.append_link(&mut header, path, target)?,
+            None => copy.append_data(&mut header, path, &mut entry)?,
+        }
+    }
+    if is_blank {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(EntryType::Directory);
+        header.set_mode(0o755);
+        header.set_size(0);
+        header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
+        copy.append_data(&mut header, name, io::empty())?;
+    }
+    let mut file = copy.into_inner()?;
+    file.rewind()?;
+    Ok((file, is_blank))
 }
