@@ -115,6 +115,29 @@ fn a_service_that_holds_never_runs_its_old_code_again() {
 }
 
 #[test]
+fn a_component_that_is_not_restarted_by_policy_comes_back_if_the_agent_dies_while_replacing_it() {
+    let mut fleet = Fleet::of_processes();
+    let gate = fleet.home().join("gate");
+    let app = |fleet: &Fleet, version: &str| {
+        let keys = format!(
+            "restart = 'no'\nenv = ['V={version}']\nhealth.exec = ['sh', '-c', 'test $V = 1 -o -e {}']",
+            gate.display()
+        );
+        fleet.define("app", &format!("node = 'worker'{}{keys}", fleet.component("app", IDLE)));
+    };
+    app(&fleet, "1");
+    fleet.mcp(&["deploy", "app"]).ok();
+    app(&fleet, "2");
+    let deploying = fleet.mcp_in_background(&["deploy", "app"]);
+    until(|| deploying.stderr(), |told| told.contains("start app: ok"));
+    fleet.kill("worker/agent");
+    assert_eq!(deploying.finish().code, Some(1));
+    fleet.up();
+    fleet.until_state("app", "app", "running");
+    assert_eq!(fleet.mcp(&["exec", "app", "--", "sh", "-c", "echo $V"]).ok(), "1\n");
+}
+
+#[test]
 fn deploys_past_a_nodes_limit_wait_their_turn() {
     let mut fleet = Fleet::of_processes();
     reconfigure(&mut fleet, "worker/agent", |it| it.replace("[agent]", "[agent]\nmax_parallel_deploys = 1"));

@@ -30,6 +30,8 @@ pub struct Assignment {
     pub images: Pins,
     /// Of a removal: its data has moved on, and what is left on the node is to be set aside.
     pub sets_aside: bool,
+    /// The newest version among its secrets when it was deployed.
+    pub secrets_version: u64,
 }
 
 /// By component, what its tag named when it was deployed.
@@ -173,6 +175,7 @@ impl Assignment {
             stopped: BTreeSet::new(),
             images: Pins::new(),
             sets_aside: false,
+            secrets_version: 0,
         }
     }
 
@@ -299,6 +302,7 @@ impl TryFrom<store::Assignment> for Assignment {
             stopped: names(&wire.stopped)?,
             images: wire.images,
             sets_aside: wire.sets_aside,
+            secrets_version: wire.secrets_version,
         })
     }
 }
@@ -313,6 +317,7 @@ impl From<&Assignment> for store::Assignment {
             stopped: texts(&assignment.stopped),
             images: assignment.images.clone(),
             sets_aside: assignment.sets_aside,
+            secrets_version: assignment.secrets_version,
         }
     }
 }

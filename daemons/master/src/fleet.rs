@@ -202,6 +202,8 @@ impl Fleet {
         let placed = self.services.values().filter(|service| service.placements.contains_key(&record.name));
         let node = NodeState {
             placed: placed.map(|service| service.name.clone()).collect(),
+            // Until it is reached, and its name is looked up.
+            ip: record.addresses.first().and_then(|address| address.host().parse().ok()),
             record,
             link: Link::Untried,
             address_in_use: None,
@@ -211,7 +213,6 @@ impl Fleet {
             data_root: PathBuf::new(),
             heartbeat_interval: UNDECLARED_INTERVAL,
             heartbeats_lapse: None,
-            ip: None,
             routing: RoutingReport::default(),
             resources: None,
             runtimes: BTreeMap::new(),

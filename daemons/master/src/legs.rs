@@ -50,7 +50,13 @@ async fn run(master: &Master, record: &OperationRecord, leg: &Leg) -> Ending {
         return Ending::new(LegState::Done, "");
     };
     let on_step = |step: Step| {
-        let step = if record.rollout.legs.len() > 1 { Step { node: node.to_string(), ..step } } else { step };
+        // The failure of a step that is no component's share fails the operation, so it stays the operation's own.
+        let step =
+            match (record.rollout.legs.len() > 1, step.is_overall() && step.outcome() == Outcome::Failed) {
+                (false, _) => step,
+                (true, true) => Step { detail: format!("{node}: {}", step.detail), ..step },
+                (true, false) => Step { node: node.to_string(), ..step },
+            };
         master.observe(|fleet| fleet.record_step(service, step));
     };
     if let Order::Trial(trial @ Trial { mode: TrialMode::Exact, .. }) = &order {

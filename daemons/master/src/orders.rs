@@ -1,17 +1,17 @@
 //! Giving a node its orders: an operation's, and those that it has missed.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use mcp_chassis::stream::{detached, internal};
 use mcp_proto::{
-    assignment::{Assignment, Order},
+    assignment::{Assignment, Order, TrialMode},
     dial,
     duration::Period,
     internal::{ApplyRequest, ApplyResult, apply_event, node_client::NodeClient},
     names::{NodeName, ServiceName},
-    v1::{Event, Outcome, Severity, Step},
+    v1::{Event, Outcome, RouteView, Severity, Step},
 };
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -20,14 +20,38 @@ use tracing::{info, warn};
 use crate::{
     desired::Write,
     events,
-    fleet::Fleet,
+    fleet::{Fleet, Link, NodeState, running_components},
     legs,
     link::connection,
     master::Master,
     migration,
     rollout::{LegState, Rollout},
-    secrets,
+    secrets, supply,
 };
+
+impl Fleet {
+    /// A copy that has been replaced by one elsewhere goes on serving for as long as an edge leads to it.
+    fn is_owed(&self, node: &NodeState, placement: &Assignment) -> bool {
+        let service = &placement.service;
+        let leads_here = |route: &RouteView| {
+            let mut backends = route.backends.iter().filter_map(|backend| backend.parse::<SocketAddr>().ok());
+            route.service == service.as_str() && backends.any(|backend| Some(backend.ip()) == node.ip)
+        };
+        let is_replaced = placement.spec.is_none()
+            && !placement.sets_aside
+            && self.services.get(service).is_some_and(|it| it.deployed().next().is_some());
+        placement.generation > node.generation_of(service)
+            && !(is_replaced && self.nodes.values().flat_map(NodeState::public_routes).any(leads_here))
+    }
+
+    fn is_covered(&self, service: &ServiceName, node: &NodeName) -> bool {
+        let published = self.publications.get(service).into_iter().flat_map(|it| &it.content.nodes);
+        let mut others = published.filter(|other| *other != node).filter_map(|other| self.nodes.get(other));
+        others.any(|other| {
+            other.link == Link::Up && other.reports.get(service).is_some_and(|it| running_components(it) > 0)
+        })
+    }
+}
 
 /// Sends only what is newer than the node has, so a master with an older database reverts nothing.
 pub async fn catch_up(master: &Arc<Master>, name: &NodeName) {
@@ -35,10 +59,12 @@ pub async fn catch_up(master: &Arc<Master>, name: &NodeName) {
         let Some(node) = fleet.nodes.get(name) else { return Vec::new() };
         let idle = node.placed.iter().filter(|service| fleet.running_operation(service).is_none());
         let placements = idle.filter_map(|service| fleet.placement(service, name));
-        placements.filter(|it| it.generation > node.generation_of(&it.service)).cloned().collect()
+        placements.filter(|it| fleet.is_owed(node, it)).cloned().collect()
     });
     let deliveries = missed.into_iter().map(async |assignment| {
         let service = assignment.service.clone();
+        // The node says what is wrong if an image is still missing.
+        let _ = supply::images(master, name, &assignment.clone().tried(TrialMode::Exact), &|_| {}).await;
         let order = Order::Settled(assignment);
         let error = send(master, name, &order, 0, |_| {})
             .await
@@ -65,8 +91,7 @@ pub async fn wind_up(master: &Master, service: &ServiceName, rollout: &Rollout) 
             let (node, placement) = (fleet.nodes.get(*name)?, fleet.placement(service, name)?);
             let is_tried =
                 rollout.legs.iter().any(|leg| leg.node == **name && leg.state == LegState::Unconfirmed);
-            (placement.generation > node.generation_of(service) && !is_tried)
-                .then(|| ((*name).clone(), placement.clone()))
+            (fleet.is_owed(node, placement) && !is_tried).then(|| ((*name).clone(), placement.clone()))
         };
         Vec::from_iter(nodes.iter().filter_map(owed))
     });
@@ -158,6 +183,7 @@ pub async fn send(
         spec_digest: order.assignment().spec_digest(),
         secrets: secrets::for_order(master, order.assignment().spec.as_deref()).map_err(internal)?,
         operation,
+        covered: master.read(|fleet| fleet.is_covered(&order.assignment().service, node)),
     };
     let silence = longest_silence(master, order);
     let too_slow = |_| Status::deadline_exceeded(format!("{node} took over {}", Period(silence)));

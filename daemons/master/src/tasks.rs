@@ -72,7 +72,12 @@ where
                 Ok(achieved) => (Outcome::Ok, achieved),
                 Err(error) => (Outcome::Failed, format!("{error:#}")),
             };
-            master.observe(|fleet| fleet.record_step(&service, Step::new(kind, None, outcome, detail)));
+            operations::persist(&master, &service, |_, record| {
+                let mut record = record.clone();
+                record.operation.record(Step::new(kind, None, outcome, &detail));
+                vec![Write::Operation(Box::new(record))]
+            })
+            .await;
             operations::finish(&master, &service).await;
         });
         Ok(operation)

@@ -339,6 +339,8 @@ pub struct Routed {
     pub holding: Holding,
     /// The components that are told to run, and are to get no traffic just now.
     pub gates: BTreeMap<ComponentName, Gate>,
+    /// Another copy answers, and the edge does better to ask that than to wait for this one.
+    pub is_covered: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

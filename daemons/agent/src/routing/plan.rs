@@ -223,17 +223,16 @@ impl Site<'_> {
 /// can't reach the engine, has no gates, and so takes nothing out of service.
 fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Entry {
     let name = &served.component.name;
-    let Some(Routed { holding, gates }) = routed.filter(|it| it.holding.assignment.wants_running(name))
+    let Some(Routed { holding, gates, is_covered }) =
+        routed.filter(|it| it.holding.assignment.wants_running(name))
     else {
         return entry;
     };
     let port =
         holding.record(name).ports.get(&served.route.backend_key()).filter(|_| !gates.contains_key(name));
-    // With other copies, the edge does better to ask one of those.
-    let is_alone = holding.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1);
     Entry {
         backends: port.map(|port| format!("{BACKEND_IP}:{port}")).into_iter().collect(),
-        is_held: is_alone && gates.get(name) == Some(&Gate::Held),
+        is_held: !is_covered && gates.get(name) == Some(&Gate::Held),
         ..entry
     }
 }
@@ -379,7 +378,8 @@ mod tests {
         let entries = entries(&Inputs {
             site: &site,
             stored: &stored,
-            holdings: &[(service, Routed { holding, gates: BTreeMap::new() }.into())].into(),
+            holdings: &[(service, Routed { holding, gates: BTreeMap::new(), is_covered: false }.into())]
+                .into(),
         });
         entries
             .into_iter()

@@ -42,6 +42,7 @@ impl node_server::Node for Api {
             patience: Duration::from_secs(request.timeout_seconds.into()),
             secrets: request.secrets,
             operation: Some(request.operation).filter(|id| *id != 0),
+            is_covered: request.covered,
             drift: String::new(),
         };
         let (sender, mut steps) = mpsc::channel(STEP_QUEUE);

@@ -65,8 +65,10 @@ impl Fetch<'_> {
             return self.pull(self.reference).await;
         };
         let known = before.filter(|pin| pin.id == present.id);
-        let was_pulled = known.is_some_and(|pin| pin.pulled);
-        let present = known.cloned().unwrap_or_else(|| pin_of(present, self.reference, false));
+        let mut present = known.cloned().unwrap_or_else(|| pin_of(present, self.reference, false));
+        // A deploy that failed, or another service's, may have pulled the tag since.
+        let was_pulled = before.is_some_and(|pin| pin.pulled) && !present.digest.is_empty();
+        present.pulled = was_pulled;
         let can_move = !self.reference.to_string().contains('@')
             && !self.reference.repository().starts_with("localhost/");
         if !can_move || !(was_pulled || insists) {

@@ -81,6 +81,8 @@ struct State {
     /// Of those that run.
     monitors: BTreeMap<ComponentName, Monitor>,
     gates: BTreeMap<ComponentName, Gate>,
+    /// As the last order said.
+    is_covered: bool,
     /// What the runtimes said last, or why they didn't.
     instances: Result<Vec<Instance>, String>,
 }
@@ -128,6 +130,7 @@ impl Service {
             supervision: BTreeMap::new(),
             monitors: BTreeMap::new(),
             gates: BTreeMap::new(),
+            is_covered: false,
             instances: Err("not looked at yet".into()),
         };
         traffic::share(&host, &state);

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use mcp_proto::{
-    assignment::{Assignment, Change, Order},
+    assignment::{Assignment, Change, Order, TrialMode},
     names::{ComponentName, Target},
     store::{ComponentRecord, Secret},
 };
+
+use tokio::time::timeout;
 
 use super::{Failure, Progress, Service, State, supervision::Supervision};
 use crate::{launch, registry::Holding};
@@ -20,6 +22,8 @@ pub struct Terms {
     pub secrets: BTreeMap<String, Secret>,
     /// The master's, by which it can be cancelled.
     pub operation: Option<u64>,
+    /// Another copy answers meanwhile.
+    pub is_covered: bool,
     /// What is done behind the master's back, and by whom.
     pub drift: String,
 }
@@ -97,6 +101,7 @@ impl Service {
     pub async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let _one_order = self.one_order.lock().await;
         let mut state = self.lock_for_order().await;
+        state.is_covered = false;
         // Whether this future is finished or dropped, what it stopped is looked after.
         self.look_again();
         let outcome = async {
@@ -111,6 +116,7 @@ impl Service {
     }
 
     async fn carry_out(&self, order: Order, terms: Terms, progress: Progress<'_>) -> Result<(), Failure> {
+        self.lock_for_order().await.is_covered = terms.is_covered;
         let outcome = match order {
             Order::Settled(assignment) => {
                 self.settle(assignment, &terms, progress).await.map_err(Failure::from)
@@ -123,18 +129,39 @@ impl Service {
         outcome
     }
 
-    async fn settle(&self, assignment: Assignment, terms: &Terms, progress: Progress<'_>) -> Result<()> {
-        let mut state = self.lock_for_order().await;
-        let before = state.holding.clone();
-        let mut next = self.successor(&state, assignment, terms, |_| true)?;
-        // A copy that missed a deploy catches up with its secrets too.
-        for spec in next.assignment.spec.clone().iter().flat_map(|spec| &spec.components) {
-            if before.spec_of(&spec.name) != Some(spec) {
-                renew_secrets(&mut next, &spec.name, terms);
+    async fn settle(&self, mut assignment: Assignment, terms: &Terms, progress: Progress<'_>) -> Result<()> {
+        let before = self.lock_for_order().await.holding.clone();
+        // A copy that has missed a deploy keeps what it runs until it has what is to run.
+        for spec in assignment.spec.clone().iter().flat_map(|spec| &spec.components) {
+            let pin = assignment.images.get(spec.name.as_str());
+            if before
+                .spec_of(&spec.name)
+                .is_some_and(|old| old.image != spec.image || before.pin(&spec.name) != pin)
+            {
+                let fetched =
+                    timeout(terms.patience, self.fetch(spec, pin, TrialMode::Exact, progress)).await;
+                let pin = fetched.context("the pull takes too long").flatten().context(spec.name.clone())?;
+                assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
             }
+        }
+
+        let mut state = self.lock_for_order().await;
+        let mut next = self.successor(&state, assignment, terms, |_| true)?;
+        if next.assignment.secrets_version > before.assignment.secrets_version {
+            Vec::from_iter(next.components.keys().cloned())
+                .iter()
+                .for_each(|name| renew_secrets(&mut next, name, terms));
         }
         self.store(&mut state, next).await?;
         self.drain(&before, progress).await;
+        let mut replaced = self.observe(&mut state, &[]).await?;
+        replaced.retain(|old| {
+            old.phase.is_alive()
+                && state.holding.assignment.wants_running(&old.component)
+                && state.instance(&old.component) != Some(old)
+        });
+        state.supervision.extend(replaced.iter().map(|it| (it.component.clone(), Supervision::due())));
+        self.interrupt(&mut state, replaced, progress).await?;
         self.reconcile(&mut state, progress).await
     }
 

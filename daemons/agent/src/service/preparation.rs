@@ -88,7 +88,8 @@ impl Service {
 
         // A replacement that starts beside the old needs ports of its own.
         for spec in targets(trial).filter(|_| trial.mode != TrialMode::Adopt) {
-            let is_running = serving(&before, &spec.name, &instances).is_some_and(|old| old.phase.is_alive());
+            // One that is between two tries may be running again by then.
+            let is_running = before.assignment.wants_running(&spec.name);
             let is_replaced = serving(&next, &spec.name, &instances).is_none();
             if is_running && is_replaced && overlaps(&before, &next, &spec.name) {
                 let ports = launch::assign_ports(&self.host, &self.name, spec, &launch::Ports::new(), false)?;

@@ -148,6 +148,13 @@ impl Service {
             warn!(name = serving_name, error = format!("{error:#}"), "cannot give an instance its name");
         }
 
+        if state.holding.record(name).interrupted {
+            if phase.is_some_and(Phase::is_alive) {
+                self.note(state, name, |record| record.interrupted = false).await;
+            } else {
+                state.supervision.entry(name.clone()).or_default().resume();
+            }
+        }
         let vitals = state.monitors.get(name).map(Monitor::vitals);
         let obstacle = self.obstacle(state, spec).filter(|_| wanted && !phase.is_some_and(Phase::is_alive));
         let supervision = state.supervision.entry(name.clone()).or_default();
@@ -185,7 +192,11 @@ impl Service {
                         supervision.started(Instant::now());
                         self.monitor(state, spec, id, Vitals::Starting)?;
                         info!(service = %self.name, component = %name, is_retry, "started");
-                        self.note(state, name, |record| record.restarts += u32::from(is_retry)).await;
+                        self.note(state, name, |record| {
+                            (record.restarts, record.interrupted) =
+                                (record.restarts + u32::from(is_retry), false)
+                        })
+                        .await;
                     }
                     Err(error) => {
                         warn!(service = %self.name, component = %name, error = format!("{error:#}"), "cannot start");

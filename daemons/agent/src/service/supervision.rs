@@ -103,7 +103,10 @@ impl Supervision {
             }
             Stage::Pausing { until } if now < until => Verdict::Leave,
             Stage::Due | Stage::Pausing { .. } => Verdict::Start,
-            _ if has_ended && !restarts_after(policy, code) => Verdict::Finish(code.unwrap_or(LOST_STATUS)),
+            _ if has_ended && !restarts_after(policy, code) => {
+                *self = Self::default();
+                Verdict::Finish(code.unwrap_or(LOST_STATUS))
+            }
             Stage::Unseen => Verdict::Start,
             Stage::Up { .. } => {
                 self.failed(phase.map_or("removed from outside".into(), |_| describe_exit(code)), now);
@@ -116,6 +119,13 @@ impl Supervision {
     pub fn wait_for(&mut self, obstacle: String) {
         self.obstacle = Some(obstacle);
         self.stage = if self.stage == Stage::Due { Stage::Due } else { Stage::Unseen };
+    }
+
+    /// It was stopped only for a moment, by an agent that did not live to start it.
+    pub fn resume(&mut self) {
+        if self.stage == Stage::Unseen {
+            self.stage = Stage::Due;
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -239,6 +249,15 @@ mod tests {
         assert_eq!(supervision.judge(true, POLICY, RUNNING, now), Verdict::Leave);
         assert!(!supervision.is_unstable());
         assert_eq!(crash(&mut supervision, &mut now), 1);
+    }
+
+    #[test]
+    fn one_that_ends_well_after_a_failure_needs_no_further_look() {
+        let (mut supervision, mut now) = (Supervision::default(), Instant::now());
+        supervision.started(now);
+        crash(&mut supervision, &mut now);
+        assert_eq!(supervision.judge(true, RestartPolicy::OnFailure, exited(0), now), Verdict::Finish(0));
+        assert_eq!(supervision.next_look(), None);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::Result;
 use mcp_chassis::database::lock;
 use mcp_proto::v1::{Outcome, Step};
 
-use super::{Progress, Service, State, step};
+use super::{Progress, Service, State, step, supervision::restarts_after};
 use crate::{
     health::Vitals,
     host::Host,
@@ -19,7 +19,10 @@ use crate::{
 pub fn share(host: &Host, state: &State) {
     let (service, holding) = (&state.holding.assignment.service, state.holding.clone());
     host.engine().iter().for_each(|engine| engine.set_adopted(service, &holding.adopted));
-    lock(&host.holdings).insert(service.clone(), Arc::new(Routed { holding, gates: state.gates.clone() }));
+    lock(&host.holdings).insert(
+        service.clone(),
+        Arc::new(Routed { holding, gates: state.gates.clone(), is_covered: state.is_covered }),
+    );
 }
 
 /// What others depend on comes last.
@@ -56,6 +59,13 @@ impl Service {
         if instances.is_empty() {
             return Ok(());
         }
+        let mut holding = state.holding.clone();
+        for name in instances.iter().map(|instance| &instance.component) {
+            if state.holding.spec_of(name).is_some_and(|spec| !restarts_after(spec.restart, Some(0))) {
+                holding.components.entry(name.clone()).or_default().interrupted = true;
+            }
+        }
+        self.store(state, holding).await?;
         state.gates.extend(instances.iter().map(|instance| (instance.component.clone(), Gate::Held)));
         share(&self.host, state);
         self.drain(&state.holding, progress).await;

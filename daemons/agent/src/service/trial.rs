@@ -56,7 +56,7 @@ struct Attempt<'a> {
     instances: Vec<Instance>,
     folders: MadeFolders,
     stopped: Vec<ComponentName>,
-    created: Vec<(Arc<dyn Runtime>, InstanceId)>,
+    created: Vec<(&'a ComponentSpec, Arc<dyn Runtime>, InstanceId)>,
     candidates: Vec<Candidate<'a>>,
     is_held: bool,
 }
@@ -220,7 +220,7 @@ impl<'a> Attempt<'a> {
 
     async fn start(
         &mut self,
-        spec: &ComponentSpec,
+        spec: &'a ComponentSpec,
         runtime: &Arc<dyn Runtime>,
         existing: Option<&Instance>,
     ) -> Result<InstanceId> {
@@ -234,7 +234,7 @@ impl<'a> Attempt<'a> {
                 let id = runtime
                     .create(&launch, &if is_taken { launch.passing_name() } else { launch.name.clone() })
                     .await?;
-                self.created.push((runtime.clone(), id.clone()));
+                self.created.push((spec, runtime.clone(), id.clone()));
                 id
             }
         };
@@ -357,7 +357,11 @@ impl<'a> Attempt<'a> {
     async fn undo(mut self, state: &mut State) {
         let service = self.service;
         self.candidates.clear();
-        for (runtime, id) in self.created.iter().rev() {
+        for (spec, runtime, id) in self.created.iter().rev() {
+            // One that has data may have taken writes. Any other would only keep requests waiting.
+            if spec.image.is_none() || !spec.volumes.is_empty() {
+                service.tidy(runtime.stop(id, spec.stop_timeout.0)).await;
+            }
             service.tidy(runtime.remove(id)).await;
         }
         std::mem::take(&mut self.folders).undo();

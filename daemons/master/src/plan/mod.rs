@@ -213,12 +213,16 @@ impl Fleet {
             next.generation = present.generation.max(node.generation_of(service)) + 1;
             if let Some((_, spec)) = change.spec().zip(next.spec.as_ref()) {
                 next.revision = record.map_or(1, |record| record.revision + u64::from(record.spec != *spec));
+                let secrets = spec.secret_names().into_iter().filter_map(|name| self.secrets.get(name));
+                next.secrets_version = secrets.map(|secret| secret.version).max().unwrap_or_default();
                 if let (Change::Deploy { .. }, None, Some(record)) = (change, &present.spec, record) {
                     next.images = surviving_pins(&record.images, &record.spec, spec);
                 }
             }
 
-            let mut leg = Leg::new(name.clone(), None);
+            let takes_over =
+                named.is_some() || (node.runs(service) && self.placement(service, &name).is_none());
+            let mut leg = Leg { takes_over, ..Leg::new(name.clone(), None) };
             let refuse = |unfit| {
                 Status::failed_precondition(format!("cannot {} {target}: {name} {unfit}", change.kind()))
             };

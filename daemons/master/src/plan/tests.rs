@@ -59,6 +59,25 @@ fn a_new_pin_moves_a_service_and_its_data() {
 }
 
 #[test]
+fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() {
+    let mut fleet = fleet(&["ash", "elm"]);
+    fleet.deploy(ServiceSpec {
+        failover: true,
+        on_failure: mcp_proto::spec::OnFailure::Hold,
+        ..spec("wiki", "")
+    });
+    fleet.lose("ash");
+    let intent = fleet.intend(
+        &Request::Failover("ash".parse().unwrap()),
+        &"wiki".parse().unwrap(),
+        crate::testing::NOW,
+    );
+    let begun = fleet.launch(intent.unwrap());
+    fleet.end(&begun, &[LegState::Unconfirmed]);
+    assert_eq!(Vec::from_iter(fleet.services["wiki"].deployed().map(|(node, _)| node.as_str())), ["ash"]);
+}
+
+#[test]
 fn with_its_node_down_a_stop_is_refused_and_an_undeploy_is_kept() {
     let mut fleet = fleet(&["oak"]);
     fleet.deploy(spec("wiki", ""));

@@ -105,7 +105,7 @@ impl Fleet {
 
     fn place_legs(&self, record: &OperationRecord, placements: &mut Placements) {
         let (service, is_kept) = (&record.service, record.rollout.prevailing().is_some());
-        for Leg { node, trial, state, undoes, .. } in &record.rollout.legs {
+        for Leg { node, trial, state, undoes, takes_over, .. } in &record.rollout.legs {
             let Some(Trial { assignment: tried, mode, .. }) = trial else { continue };
             let before = self.placement(service, node);
             let outranking = |it: Assignment| Assignment { generation: tried.generation + 1, ..it };
@@ -118,21 +118,11 @@ impl Fleet {
                 LegState::Deferred => continue,
                 LegState::Unconfirmed if is_kept => outranking(tried.clone()),
                 // What the master has no record of, it has no right to remove.
-                _ if before.is_none() && self.was_running_unrecorded(record, node, *state) => continue,
+                _ if *takes_over => continue,
                 _ => outranking(before.cloned().unwrap_or_else(|| Assignment::nothing(service.clone()))),
             };
             placements.insert(node.clone(), placed);
         }
-    }
-
-    /// A node that had never had an order for the service has the first generation from this one.
-    fn was_running_unrecorded(&self, record: &OperationRecord, node: &NodeName, state: LegState) -> bool {
-        let is_first =
-            record.rollout.trials().any(|(name, trial)| name == node && trial.assignment.generation == 1);
-        let runs = self.nodes.get(node).is_some_and(|node| node.runs(&record.service));
-        let is_new_to_master = self.services.get(&record.service).is_none_or(|it| !it.visited.contains(node));
-        record.operation.kind() == OperationKind::Adopt
-            || (runs && is_new_to_master && (state == LegState::Unconfirmed || !is_first))
     }
 
     /// The nodes that lose their copies, and both ends of a move.
@@ -152,7 +142,10 @@ impl Fleet {
         }
         let Some(movement) = &rollout.movement else { return };
         if movement.stage >= Stage::Copying {
-            rollout.trials().for_each(|(target, trial)| remove(target, trial.assignment.generation, true));
+            let is_new = |target| self.placement(service, target).is_none_or(|it| it.spec.is_none());
+            for (target, trial) in rollout.trials().filter(|(target, _)| is_new(target)) {
+                remove(target, trial.assignment.generation, true);
+            }
         }
         if let Some(source) = placements.get_mut(&movement.source).filter(|it| it.stopped != movement.stopped)
         {

@@ -37,6 +37,8 @@ pub struct Leg {
     pub error: String,
     /// It puts back what an earlier leg changed.
     pub undoes: bool,
+    /// The node ran the service before, and the master had no record of that.
+    pub takes_over: bool,
 }
 
 mcp_proto::keywords! {
@@ -95,7 +97,7 @@ impl Ending {
 
 impl Leg {
     pub fn new(node: NodeName, trial: Option<Trial>) -> Self {
-        Self { node, trial, state: LegState::Pending, error: String::new(), undoes: false }
+        Self { node, trial, state: LegState::Pending, error: String::new(), undoes: false, takes_over: false }
     }
 }
 
@@ -108,14 +110,14 @@ impl Rollout {
         self.legs.iter().find(|leg| leg.state == LegState::Pending && self.error.is_none())
     }
 
-    /// Whether the new version stays where it has got to when a leg fails. A move leaves its source's data
-    /// as it was, so it can always go back.
+    /// Whether the new version stays where it has got to when a leg fails. A move leaves its source as it
+    /// was, so it can always go back.
     fn holds(&self) -> bool {
         let holds = |trial: &Trial| {
             trial.mode.deploys()
                 && trial.assignment.spec.as_ref().is_some_and(|it| it.on_failure == OnFailure::Hold)
         };
-        self.movement.is_none() && self.trials().next().is_some_and(|(_, trial)| holds(trial))
+        self.dropped.is_empty() && self.trials().next().is_some_and(|(_, trial)| holds(trial))
     }
 }
 
@@ -155,7 +157,11 @@ impl Fleet {
             let tried = leg.trial.as_ref().filter(|trial| trial.mode.deploys() && !holds)?;
             let before = self.placement(&record.service, &leg.node).filter(|it| it.spec.is_some())?;
             let again = Assignment { generation: tried.assignment.generation + 1, ..before.clone() };
-            Some(Leg { undoes: true, ..Leg::new(leg.node.clone(), Some(again.tried(TrialMode::Exact))) })
+            let mut trial = again.tried(TrialMode::Exact);
+            trial
+                .targets
+                .retain(|name| tried.targets.contains(name) || !tried.assignment.wants_running(name));
+            Some(Leg { undoes: true, ..Leg::new(leg.node.clone(), Some(trial)) })
         };
         let undoing: Vec<_> = legs[..index].iter().rev().filter_map(undo).collect();
         legs.extend(undoing);

@@ -15,6 +15,7 @@ impl TryFrom<store::Rollout> for Rollout {
                 state: leg.state.parse()?,
                 error: leg.error,
                 undoes: leg.undoes,
+                takes_over: leg.takes_over,
             })
         };
         let movement = |stored: store::Move| {
@@ -45,6 +46,7 @@ impl From<&Rollout> for store::Rollout {
             state: leg.state.to_string(),
             error: leg.error.clone(),
             undoes: leg.undoes,
+            takes_over: leg.takes_over,
         };
         let movement = |movement: &Move| store::Move {
             source: movement.source.to_string(),

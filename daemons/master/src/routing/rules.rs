@@ -223,8 +223,7 @@ impl Fleet {
             let Some(spec) = assignment.spec.as_ref().filter(|spec| spec.routes().next().is_some()) else {
                 continue;
             };
-            let unknown = || Status::failed_precondition(format!("the address of {name} is not known"));
-            content.addresses.insert(self.nodes.get(name).and_then(|node| node.ip).ok_or_else(unknown)?);
+            content.addresses.extend(self.nodes.get(name).and_then(|node| node.ip));
             content.nodes.insert(name.clone());
             content.names.extend(
                 spec.served_names(zone).into_iter().map(|it| it.hostname).filter(|it| it.is_within(zone)),
@@ -244,7 +243,11 @@ impl Fleet {
                 content.public_routes.insert(hostname.clone(), PublicRoute { edge, port });
             }
         }
-        Ok(content)
+        // One copy whose node has been away since the master started must not keep the others unpublished.
+        match content.nodes.first().filter(|_| content.addresses.is_empty()) {
+            Some(name) => Err(Status::failed_precondition(format!("the address of {name} is not known"))),
+            None => Ok(content),
+        }
     }
 
     pub fn publication(&self, service: &ServiceName, content: Content, now: Timestamp) -> Publication {

@@ -4,7 +4,10 @@ mod component;
 
 use component::{component, repeated};
 
-use super::{FieldPath, InvalidField, PortMapping, Route, ServiceSpec, Snapshot, Tier, field::Checked};
+use super::{
+    FieldPath, InvalidField, OnFailure, PortMapping, Route, ServiceSpec, Snapshot, Strategy, Tier,
+    field::Checked,
+};
 use crate::{names::ComponentName, text::suggest, v1};
 
 const MOST_COMPONENTS: usize = 64;
@@ -51,6 +54,9 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
         };
         check_clashes(&spec)?;
         check_copies(&spec)?;
+        if spec.on_failure == OnFailure::Hold && spec.strategy == Some(Strategy::Rolling) {
+            return Err(root.key("strategy").invalid("rolling runs the old code beside the new, which on_failure = \"hold\" is there to prevent; remove either"));
+        }
         check_references(&spec)?;
         check_file_bytes(&spec)?;
         Ok(spec)

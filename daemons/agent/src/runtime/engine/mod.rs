@@ -75,6 +75,14 @@ impl Engine {
         found(self.api.call(Method::DELETE, &format!("/images/sha256:{id}"), &[]).done().await).map(drop)
     }
 
+    /// `None` for another engine.
+    async fn podman_version(&self) -> Result<Option<Vec<u32>>> {
+        let version: Value = self.api.call(Method::GET, "/version", &[]).json().await?;
+        let numbers =
+            version["Version"].as_str().unwrap_or_default().split('.').map_while(|it| it.parse().ok());
+        Ok((version["Components"][0]["Name"] == "Podman Engine").then(|| numbers.collect()))
+    }
+
     async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {
         let query = [&[("stdout", "1"), ("stderr", "1"), ("timestamps", "1")], options].concat();
         let reader = self.on(Method::GET, id, "/logs", &query).allowing(PULL_PATIENCE).reader().await?;

@@ -54,10 +54,7 @@ impl Engine {
         let Some(first) = wanted.first().filter(|_| is_user_defined(network)) else {
             return Ok(wanted.to_vec());
         };
-        let version: Value = self.api.call(Method::GET, "/version", &[]).json().await?;
-        let numbers =
-            version["Version"].as_str().unwrap_or_default().split('.').map_while(|it| it.parse::<u32>().ok());
-        if version["Components"][0]["Name"] != "Podman Engine" || numbers.ge([4, 4]) {
+        if self.podman_version().await?.is_none_or(|version| version[..] >= [4, 4][..]) {
             return Ok(wanted.to_vec());
         }
         let network: Value = self.api.call(Method::GET, &format!("/networks/{network}"), &[]).json().await?;

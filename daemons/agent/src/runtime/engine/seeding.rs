@@ -26,22 +26,36 @@ use crate::runtime::{InstanceId, Launch};
 const STAGE: &str = "/.mcp-seed";
 
 impl Engine {
+    /// A container that is never started. Its labels see to it that it is removed if the agent dies meanwhile.
+    async fn create_stage(&self, launch: &Launch, folder: &Path) -> Result<InstanceId> {
+        let image = launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref()));
+        let (name, user) = (launch.passing_name(), or_empty(launch.spec.user.as_ref()));
+        let labels = model::labels(launch, &self.owner, "seeding");
+        // Podman hides what the image has at a VOLUME until the first start. Only its own API can turn that off.
+        let call = if self.podman_version().await?.is_some() {
+            self.api.call(Method::POST, "/v4.0.0/libpod/containers/create", &[]).with_json(&json!({
+                "name": name, "image": image, "command": ["none"], "user": user, "labels": labels,
+                "mounts": [{ "type": "bind", "source": folder, "destination": STAGE }],
+                "netns": { "nsmode": "none" }, "selinux_opts": ["disable"], "image_volume_mode": "ignore",
+            }))
+        } else {
+            self.api.call(Method::POST, "/containers/create", &[("name", &name)]).with_json(&json!({
+                "Image": image, "Cmd": ["none"], "User": user, "Labels": labels,
+                "HostConfig": {
+                    "Binds": [format!("{}:{STAGE}", folder.display())],
+                    "NetworkMode": "none", "SecurityOpt": ["label=disable"],
+                },
+            }))
+        };
+        Ok(InstanceId(call.json::<Identified>().await?.id))
+    }
+
     /// Makes the volume's folder, under another name first so that half a copy is never taken for it. Where the
     /// image has nothing at its path, it is empty and goes to the container's user.
     pub(crate) async fn seed(&self, launch: &Launch, volume: &Volume) -> Result<()> {
         let partial = volume.host.with_added_extension("mcp-seeding");
         let (parent, name) = partial.parent().zip(partial.file_name()).context("it has no name")?;
-        // It is never started. Its labels see to it that it is removed if the agent dies meanwhile.
-        let request = json!({
-            "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref())),
-            "Cmd": ["none"],
-            "User": or_empty(launch.spec.user.as_ref()),
-            "Labels": model::labels(launch, &self.owner, "seeding"),
-            "HostConfig": { "Binds": [format!("{}:{STAGE}", parent.display())],
-                "SecurityOpt": ["label=disable"], "NetworkMode": "none" },
-        });
-        let call = self.api.call(Method::POST, "/containers/create", &[("name", &launch.passing_name())]);
-        let id = InstanceId(call.with_json(&request).json::<Identified>().await?.id);
+        let id = self.create_stage(launch, parent).await?;
 
         let copy = async {
             let mut spool = tokio::fs::File::from_std(tempfile::tempfile_in(parent)?);
