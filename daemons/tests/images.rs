@@ -219,7 +219,7 @@ fn a_private_registry_serves_a_node_that_has_logged_in_and_each_failure_names_it
         shop.define("shop", &image(tag), "");
         let refused = shop.mcp(&["deploy", "shop", "--pull"]);
         assert!(refused.stderr.contains(&format!("architecture {OTHER_ARCHITECTURE}")), "{refused:#?}");
-        assert!(tag == "v2" || refused.code == Some(1), "{refused:#?}");
+        assert_eq!(refused.code, Some(1), "{refused:#?}");
     }
     let kept = shop.node.run(&["run", "--rm", "--network=none", &image("v2"), "cat", "/www/index.html"]);
     assert_eq!(

@@ -24,8 +24,7 @@ pub struct Loaded<C> {
 /// Reads the file, expanding `~` in its paths and making them absolute from the file's folder.
 pub fn load<C: Config>(path: &Path) -> anyhow::Result<Loaded<C>> {
     let text = files::read_text(path)?;
-    let located =
-        |error: toml::de::Error| anyhow!(Diagnostic::new(path, &text, error.span(), error.message()));
+    let located = |error: toml::de::Error| anyhow!(Diagnostic::syntax(path, &text, &error));
     let written: toml::Table = toml::from_str(&text).map_err(located)?;
     let mut config: C = toml::from_str(&text).map_err(located)?;
 

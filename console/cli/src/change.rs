@@ -130,11 +130,7 @@ pub fn conclude_as(operation: &Operation, format: Format) -> Result<()> {
     conclude(operation).and(printed.map_err(Into::into))
 }
 
-pub async fn run(client: &Client, action: Action) -> Result<()> {
-    run_as(client, action, Format { json: false }).await
-}
-
-pub async fn run_as(client: &Client, action: Action, format: Format) -> Result<()> {
+pub async fn run(client: &Client, action: Action, format: Format) -> Result<()> {
     let mut narrator = Narrator::new(format);
     conclude_as(&client.perform(&action, |operation| narrator.tell(operation)).await?, format)
 }

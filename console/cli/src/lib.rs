@@ -118,7 +118,7 @@ async fn meant(globals: &Globals, typed: &ServiceName) -> Option<String> {
 async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
     let client = || globals.client();
     let client_on = |on: OnNode| globals.client_on(on.node);
-    let change = async |action, on, format| change::run_as(&client_on(on)?, action, format).await;
+    let change = async |action, on, format| change::run(&client_on(on)?, action, format).await;
     let switch =
         async |kind, Switch { target, on, format }| change(Action::new(kind, target), on, format).await;
     match command {

@@ -10,6 +10,7 @@ use mcp_proto::{
     names::{NodeName, or_empty},
     node::{NodeEntry, NodeStatus},
     spec,
+    text::nearest,
     v1::{
         self, Operation, OperationKind, Outcome, Step, SubmitOperationRequest,
         mcp_agent_service_client::McpAgentServiceClient,
@@ -151,12 +152,15 @@ impl Client {
                 .chain(self.config().nodes.clone())
                 .map(|node| (node.name.clone(), node)),
         );
+        let near = only.and_then(|only| nearest(only.as_str(), nodes.keys().map(NodeName::as_str)));
+        let hint = near.map(|near| format!("did you mean {near:?}? If not, ")).unwrap_or_default();
         nodes.retain(|name, _| only.is_none_or(|only| only == name));
         let (what, file) =
             (only.map_or("no node is".into(), |node| format!("{node} is not")), self.config().file.display());
         let nodes = Some(Vec::from_iter(nodes.into_values())).filter(|nodes| !nodes.is_empty());
-        Ok(nodes
-            .with_context(|| format!("{what} known here; add [[nodes]] with name and address to {file}"))?)
+        Ok(nodes.with_context(|| {
+            format!("{what} known here; {hint}add [[nodes]] with name and address to {file}")
+        })?)
     }
 
     async fn dial_node(&self, entry: &NodeEntry) -> Result<(Connection, Address)> {

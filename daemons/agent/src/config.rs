@@ -57,7 +57,8 @@ pub struct AgentSection {
     #[serde(default)]
     pub addresses: Vec<Address>,
     /// With less than this free, a deploy is refused.
-    pub min_free: Option<Size>,
+    #[serde(default = "default_min_free")]
+    pub min_free: Size,
     #[serde(default = "default_data_root")]
     pub data_root: PathBuf,
     #[serde(default)]
@@ -76,6 +77,10 @@ pub struct AgentSection {
 
 fn default_parallel_deploys() -> NonZeroUsize {
     NonZeroUsize::MIN.saturating_add(3)
+}
+
+fn default_min_free() -> Size {
+    Size(256 << 20)
 }
 
 fn default_data_root() -> PathBuf {

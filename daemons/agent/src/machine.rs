@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Mutex};
 
 use mcp_chassis::database::lock;
-use mcp_proto::{size::Size, v1::NodeResources};
+use mcp_proto::v1::NodeResources;
 use sysinfo::{Networks, System};
 
 use crate::config::AgentConfig;
@@ -43,7 +43,7 @@ pub fn name_servers() -> Vec<IpAddr> {
 
 /// Fails if the data root's or the database's file system has less than `min_free` left.
 pub fn check_room(config: &AgentConfig) -> anyhow::Result<()> {
-    let least = config.agent.min_free.unwrap_or(Size(256 << 20));
+    let least = config.agent.min_free;
     for path in [&config.agent.data_root, &config.database.path] {
         let Some(disk) = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok()) else {
             continue;

@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -25,7 +26,7 @@ pub const FILES: [&str; 5] = ["root.key", "intermediate.key", "ca.pem", "token.k
 pub const SECRETS_KEY: &str = "secrets.key";
 
 pub struct Authority {
-    pub tokens: token::Issuer,
+    pub tokens: Arc<token::Issuer>,
     pub root_path: PathBuf,
     pub root_pem: String,
     intermediate: Issuer<'static, KeyPair>,
@@ -104,7 +105,7 @@ impl Authority {
         let issuer = || token::Issuer::from_pkcs8(KeyPair::from_pem(&key)?.serialized_der());
         let tokens =
             issuer().with_context(|| format!("{} is damaged; restore it from a backup", path.display()))?;
-        Ok(Self { tokens, root_path, root_pem, intermediate, intermediate_pem })
+        Ok(Self { tokens: tokens.into(), root_path, root_pem, intermediate, intermediate_pem })
     }
 
     /// Whether the chain in this file is one that [`Self::certify`] made.

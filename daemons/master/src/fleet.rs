@@ -139,6 +139,8 @@ pub struct Fleet {
     pub alerts: Vec<Alert>,
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
+    /// The services of which a scheduled snapshot has failed.
+    pub failed_snapshots: BTreeSet<ServiceName>,
     /// Rises when there is something new in the stored timeline.
     pub events_written: u64,
     pub touched: Touched,
@@ -170,6 +172,7 @@ impl Fleet {
             Write::ServiceRemoved(name) => {
                 self.services.remove(&name);
                 self.operations.remove(&name);
+                self.failed_snapshots.remove(&name);
                 self.touched.services.insert(name);
             }
             Write::Secret(secret) => {

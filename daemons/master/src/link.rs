@@ -91,6 +91,16 @@ pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status
     })
 }
 
+/// A connection of its own. Streams on one connection share a window, so a transfer that stalled on the link
+/// would hold up the node's orders and reports.
+pub async fn for_bulk(master: &Master, node: &NodeName) -> Result<Connection, Status> {
+    connection(master, node).map_err(|status| relayed(node, status))?;
+    let dialled = connect(master, node).await;
+    dialled
+        .map(|dialled| dialled.1)
+        .map_err(|error| Status::failed_precondition(format!("cannot reach {node}: {error:#}")))
+}
+
 /// For passing on a client's call.
 pub fn agent(master: &Master, node: &NodeName) -> Result<McpAgentServiceClient<Connection>, Status> {
     master.read(|fleet| fleet.nodes.get(node).map(drop).ok_or_else(|| fleet.unknown_node(node)))?;
@@ -201,16 +211,16 @@ async fn mark_down(
 /// The addresses that were tried, the connection, and the address that it is to.
 struct Dialled(Vec<Address>, Connection, Address);
 
-async fn connect(master: &Arc<Master>, node: &NodeName) -> Result<Dialled> {
+async fn connect(master: &Master, node: &NodeName) -> Result<Dialled> {
     let record = master
         .read(|fleet| fleet.nodes.get(node).map(|node| node.record.clone()))
         .context("it has been removed")?;
-    let (issuer, audience) = (master.clone(), Audience::Agent(node.clone()));
+    let (issuer, audience) = (master.authority.tokens.clone(), Audience::Agent(node.clone()));
     let bearer =
         match master.config.master.service_token_path.as_ref().filter(|_| record.last_heartbeat.is_none()) {
             Some(file) => Bearer::from_file(file)?,
             None => Bearer::minted_by(move || {
-                issuer.authority.tokens.issue(&Caller::new("master", Role::Master), &audience, TOKEN_LIFE)
+                issuer.issue(&Caller::new("master", Role::Master), &audience, TOKEN_LIFE)
             }),
         };
     let (connection, address) =

@@ -178,6 +178,11 @@ impl Migration<'_> {
             )
             .await;
         }
+        if !snapshots::survey(master, service, &movement.source).await?.exists {
+            let detail = format!("{} has no data folder of it", movement.source);
+            progress(Step::new("copy", None, Outcome::Warning, detail));
+            return if sets_aside { set_aside(master, target, service).await } else { Ok(()) };
+        }
         snapshots::copy(master, service, &movement.source, target, sets_aside, progress).await
     }
 }

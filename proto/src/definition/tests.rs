@@ -120,3 +120,16 @@ fn a_sixty_fifth_component_is_refused() {
     assert!(parse(&format!("name = 'a'\n{many}")).is_ok());
     assert!(parse(&component(&many)).unwrap_err().message.contains("at most 64"));
 }
+
+#[test]
+fn lists_that_are_too_long_to_check_and_cycles_are_refused() {
+    let refusal = |keys: &str| {
+        let text = format!("name = 'a'\n[[components]]\nname = 'web'\nimage = 'x'\n{keys}");
+        Definition::parse("a.toml".as_ref(), &text).unwrap_err().message
+    };
+    let volumes = Vec::from_iter((0..20_000).map(|number| format!("v:/{number}")));
+    assert!(refusal(&format!("volumes = {volumes:?}")).contains("at most 256 `volumes`"));
+    let others = "[[components]]\nname = 'db'\nimage = 'x'\ndepends_on = ['cache']\n[[components]]\nname = 'cache'\nimage = 'x'\ndepends_on = ['db']";
+    assert!(refusal(&format!("depends_on = ['db']\n{others}")).contains("each other: db -> cache -> db;"));
+    assert!(refusal("depends_on = ['wbe']").contains("did you mean \"web\""));
+}

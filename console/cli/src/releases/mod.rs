@@ -86,7 +86,7 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         }
         Command::History { service, format } => history(&client, &service, format).await?,
         Command::Rollback { service, to, format } => {
-            change::run_as(&client, rollback(service.clone().into(), to), format).await?;
+            change::run(&client, rollback(service.clone().into(), to), format).await?;
             output::note(format_args!(
                 "Its file is as it was. `mcp sync` skips {service} until it is deployed again."
             ));

@@ -91,7 +91,7 @@ impl Place {
             contents: rules.resolve(service, Path::new(""))?,
             aside: beside(".aside")?,
             bench: beside(BENCHES)?,
-            min_free: config.agent.min_free.unwrap_or(Size(256 << 20)),
+            min_free: config.agent.min_free,
             folder,
         })
     }

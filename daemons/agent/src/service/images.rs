@@ -65,6 +65,7 @@ impl Fetch<'_> {
             return self.pull(self.reference).await;
         };
         let known = before.filter(|pin| pin.id == present.id);
+        let is_unmoved = known.is_some() || before.is_none();
         let mut present = known.cloned().unwrap_or_else(|| pin_of(present, self.reference, false));
         // A deploy that failed, or another service's, may have pulled the tag since.
         let was_pulled = before.is_some_and(|pin| pin.pulled) && !present.digest.is_empty();
@@ -75,7 +76,8 @@ impl Fetch<'_> {
             return Ok(present);
         }
         match self.pull(self.reference).await {
-            Err(error) if !(insists && was_pulled) => {
+            // Asked to pull, it may fall back only on an image that someone has put there since.
+            Err(error) if !insists || !(was_pulled || is_unmoved) => {
                 self.has_pulled.store(false, Ordering::Relaxed);
                 self.report(Outcome::Warning, format!("the node's copy is used: {error:#}"));
                 Ok(present)

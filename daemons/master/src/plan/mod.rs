@@ -230,7 +230,8 @@ impl Fleet {
                 // A removal is stored whatever the node's state, so that it can't be forgotten.
                 _ if *change == Change::Undeploy => {}
                 // One lost copy must not keep the others from being changed.
-                (Err(unfit), _) if is_any_reachable => {
+                (Err(unfit), spec) if is_any_reachable => {
+                    spec.map_or(Ok(()), |spec| self.has_room(node, spec)).map_err(refuse)?;
                     (leg.state, leg.error) = (LegState::Deferred, format!("{name} {unfit}"))
                 }
                 (Err(unfit), _) => return Err(refuse(unfit)),

@@ -132,9 +132,14 @@ impl Fleet {
         Ok(())
     }
 
-    fn has_room(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+    /// Whether it reserves more than the node has left.
+    pub(super) fn has_room(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
         let needed = reservation(spec);
-        if needed == [0, 0] {
+        let had = self
+            .placement(&spec.name, &node.record.name)
+            .and_then(|it| it.spec.as_deref())
+            .map_or([0, 0], reservation);
+        if needed[0] <= had[0] && needed[1] <= had[1] {
             return Ok(());
         }
         // A service that is being changed may end up as either version.

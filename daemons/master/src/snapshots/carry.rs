@@ -36,6 +36,13 @@ pub fn data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> 
     link::connection(master, node).map(DataClient::new).map_err(|status| failure(node, status))
 }
 
+async fn bulk_data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
+    link::for_bulk(master, node)
+        .await
+        .map(DataClient::new)
+        .map_err(|status| anyhow!(status.message().to_owned()))
+}
+
 pub async fn survey(master: &Master, service: &ServiceName, node: &NodeName) -> Result<DataSurvey> {
     let surveyed = data(master, node)?.survey(DataRequest { service: service.to_string() }).await;
     surveyed.map(tonic::Response::into_inner).map_err(|status| failure(node, status))
@@ -90,8 +97,10 @@ impl<'a> Archive<'a> {
         step: &'static str,
         progress: Progress<'a>,
     ) -> Result<Self> {
-        let opened =
-            data(master, node)?.archive(ArchiveRequest { service: service.to_string(), snapshot }).await;
+        let opened = bulk_data(master, node)
+            .await?
+            .archive(ArchiveRequest { service: service.to_string(), snapshot })
+            .await;
         let pieces = opened.map_err(|status| failure(node, status))?.into_inner();
         Ok(Self { node, pieces, meter: Meter { name: step, progress, reported: None } })
     }
@@ -139,7 +148,7 @@ async fn unpack<T, F: Future<Output = Result<T>>>(
     let intake = Intake(sender);
     intake.send(Input::Start(start)).await;
     let unpacking = async {
-        let unpacked = data(master, node)?.unpack(ReceiverStream::new(inputs)).await;
+        let unpacked = bulk_data(master, node).await?.unpack(ReceiverStream::new(inputs)).await;
         Ok(unpacked.map_err(|status| failure(node, status))?.into_inner().path)
     };
     tokio::try_join!(feed(intake), unpacking)

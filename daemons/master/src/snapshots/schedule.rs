@@ -36,13 +36,21 @@ pub fn overdue(fleet: &Fleet, config: &MasterConfig, now: Timestamp) -> Vec<Aler
 
 fn older_than_twice(fleet: &Fleet, interval: Period, now: Timestamp) -> Vec<Alert> {
     let alert = |service: &ServiceName| {
-        let newest = *fleet.snapshots.get(service)?;
-        (Duration::try_from(now.duration_since(newest)).ok()? > interval.0 * 2).then(|| Alert {
+        let text = match fleet.snapshots.get(service) {
+            Some(newest) if Duration::try_from(now.duration_since(*newest)).ok()? > interval.0 * 2 => {
+                format!(
+                    "the newest snapshot of {service} is from {newest:.0}, and one is due every {interval}"
+                )
+            }
+            None if fleet.failed_snapshots.contains(service) => {
+                format!("{service} has no snapshot, and taking one has failed; see `mcp events {service}`")
+            }
+            _ => return None,
+        };
+        Some(Alert {
             kind: "snapshot-overdue".into(),
             subject: service.to_string(),
-            text: format!(
-                "the newest snapshot of {service} is from {newest:.0}, and one is due every {interval}"
-            ),
+            text,
             service: service.to_string(),
             node: or_empty(fleet.node_of(service)),
             since: String::new(),
@@ -118,7 +126,10 @@ async fn take_turn(master: &Arc<Master>, service: &ServiceName, node: &NodeName)
     let Ok(begun) = begin_taking(master, service.clone(), CALLER.into()).await else { return Turn::Refused };
     match operations::follow(master, begun.id, None).await {
         Ok(ended) if ended.outcome() == Outcome::Ok => Turn::Taken,
-        _ => Turn::Failed,
+        _ => {
+            master.observe(|fleet| fleet.failed_snapshots.insert(service.clone()));
+            Turn::Failed
+        }
     }
 }
 

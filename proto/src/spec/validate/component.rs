@@ -13,12 +13,27 @@ use crate::{
     v1,
 };
 
+/// Of the lists whose items are checked against each other.
+const LONGEST_LIST: usize = 256;
 const LONGEST_STOP: Period = Period::seconds(3600);
 /// Engines refuse less.
 const LEAST_MEMORY: Size = Size(6 << 20);
 const LEAST_LOG: Size = Size(64 << 10);
 
 pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSpec> {
+    let lists = [
+        ("volumes", wire.volumes.len()),
+        ("ports", wire.ports.len()),
+        ("routes", wire.routes.len()),
+        ("files", wire.files.len()),
+        ("secret_files", wire.secret_files.len()),
+        ("depends_on", wire.depends_on.len()),
+    ];
+    if let Some((key, _)) = lists.into_iter().find(|(_, length)| *length > LONGEST_LIST) {
+        return Err(at
+            .item(key, LONGEST_LIST)
+            .invalid(format!("a component has at most {LONGEST_LIST} `{key}`")));
+    }
     check_arguments(&wire.cmd, at, "cmd")?;
     check_arguments(&wire.entrypoint, at, "entrypoint")?;
     let routes = wire.routes.iter().enumerate();

@@ -11,6 +11,7 @@ use super::{
 use crate::{names::ComponentName, text::suggest, v1};
 
 const MOST_COMPONENTS: usize = 64;
+const MOST_LISTENERS: usize = 512;
 const MOST_REPLICAS: u32 = 100;
 const LONGEST_COMMENT: usize = 1024;
 /// Of all of a service's `files`, names included. With its definition, they must fit in one message.
@@ -163,6 +164,11 @@ fn check_clashes(spec: &ServiceSpec) -> Checked<()> {
                 return Err(component(position).item("ports", index).invalid(message));
             }
             ports.push(port);
+            if ports.len() > MOST_LISTENERS {
+                return Err(component(position)
+                    .item("ports", index)
+                    .invalid(format!("a service has at most {MOST_LISTENERS} `ports`")));
+            }
         }
         for (index, route) in part.routes.iter().enumerate() {
             let clashes = |earlier: &&Route| {
@@ -174,6 +180,11 @@ fn check_clashes(spec: &ServiceSpec) -> Checked<()> {
                 return Err(component(position).item("routes", index).invalid(message));
             }
             routes.push(route);
+            if routes.len() > MOST_LISTENERS {
+                return Err(component(position)
+                    .item("routes", index)
+                    .invalid(format!("a service has at most {MOST_LISTENERS} `routes`")));
+            }
         }
     }
     Ok(())

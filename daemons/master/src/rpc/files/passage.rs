@@ -1,23 +1,11 @@
 //! Passing a client's call on to a node. The master holds only the few pieces that are in transit.
 
-use std::time::Duration;
-
-use mcp_chassis::{
-    stream::{Reply, Stream, stream},
-    token::{Audience, Caller, Role},
-};
-use mcp_proto::{
-    dial::{Bearer, Connection, Peer},
-    names::NodeName,
-    v1::Event,
-};
+use mcp_chassis::stream::{Reply, Stream, stream};
+use mcp_proto::{dial::Connection, names::NodeName, v1::Event};
 use tokio_stream::StreamExt;
 use tonic::{Response, Status, Streaming};
 
 use crate::{events, link, master::Master};
-
-/// This only has to outlast the difference between two clocks.
-const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Passage<'a> {
     master: &'a Master,
@@ -37,27 +25,9 @@ impl<'a> Passage<'a> {
         Ok(Self { master, node, connection })
     }
 
-    /// Over a connection of its own. Streams on one connection share a window, so a transfer that stalled
-    /// on the link would hold up the node's orders and reports.
     pub async fn for_bulk(master: &'a Master, node: &str) -> Result<Self, Status> {
         let Self { node, .. } = Self::to(master, node).await?;
-        let state = master.read(|fleet| fleet.nodes.get(&node).map(|it| it.record.clone()));
-        let record = state.ok_or_else(|| Status::not_found(format!("{node} has been removed")))?;
-        let dial = async {
-            let bearer = match (&master.config.master.service_token_path, record.last_heartbeat) {
-                (Some(file), None) => Bearer::from_file(file)?,
-                _ => {
-                    let (caller, audience) =
-                        (Caller::new("master", Role::Master), Audience::Agent(node.clone()));
-                    let token = master.authority.tokens.issue(&caller, &audience, TOKEN_LIFE)?;
-                    Bearer::minted_by(move || Ok(token.clone()))
-                }
-            };
-            Peer::node(&node, record.addresses, master.roots.clone()).dial(bearer).await
-        };
-        let unreachable = |error| Status::failed_precondition(format!("cannot reach {node}: {error:#}"));
-        let (connection, _) = dial.await.map_err(unreachable)?;
-        Ok(Self { master, node, connection })
+        Ok(Self { master, connection: link::for_bulk(master, &node).await?, node })
     }
 
     pub fn answer<T>(&self, reply: Reply<T>) -> Result<T, Status> {
