@@ -19,8 +19,8 @@ fn shell(fleet: &Fleet, target: &str, script: &str) -> String {
 fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once() {
     let podman = Podman::start();
     let fleet = Fleet::on(&podman);
-    let prepare =
-        "mkdir -p /data/sub /cache; echo seed >/data/sub/file; chown -R 70:71 /data; chmod 750 /data";
+    let prepare = "mkdir -p /data/sub /cache; echo seed >/data/sub/file; chown -R 70:71 /data; chmod 750 /data; \
+        mkdir /var; ln -s ../far /var/link; mkdir /far; chown 8 /far; echo shared >/shared; ln /shared /data/sub/hard; chown 5:6 /shared";
     podman.run(&["run", "--name=base", "--network=none", IMAGE, "sh", "-c", prepare]).ok();
     podman
         .run(&[
@@ -35,7 +35,7 @@ fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once() {
         .ok();
     let db = |mark: &str| {
         let keys = format!(
-            "env = ['MARK={mark}']\nvolumes = ['db:/data', 'spool:/not/there', './plain:/www:ro']\nports = ['5353:53/udp']"
+            "env = ['MARK={mark}']\nvolumes = ['db:/data', 'spool:/not/there', 'far:/var/link', './plain:/www:ro']\nports = ['5353:53/udp']"
         );
         format!("node = 'worker'{}{keys}", fleet.component("db", IDLE).replace(IMAGE, "localhost/db:v1"))
     };
@@ -60,6 +60,10 @@ fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once() {
     let folder =
         fs::metadata(format!("{}/db/db", fleet.node("worker")["data_root"].as_str().unwrap())).unwrap();
     assert_eq!((folder.uid(), folder.gid(), folder.mode() & 0o777), (70, 71, 0o750));
+    assert_eq!(
+        shell(&fleet, "db", "cat /data/sub/hard; stat -c %u:%g /data/sub/hard /data/sub /far"),
+        "shared\n5:6\n70:71\n8:0\n"
+    );
     assert!(fleet.mcp(&["exec", "db", "--", "touch", "/www/x"]).stderr.contains("Read-only"));
     assert_eq!(podman.inspect("db", "db")["NetworkSettings"]["Ports"]["53/udp"][0]["HostPort"], "5353");
     fleet.deploy("db", &db("b"));

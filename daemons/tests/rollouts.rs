@@ -88,6 +88,33 @@ fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving() {
 }
 
 #[test]
+#[ignore = "needs root and podman"]
+fn a_front_that_has_looked_its_backend_up_once_fails_no_request_while_that_is_replaced() {
+    let podman = Podman::start();
+    let fleet = Fleet::on(&podman);
+    let front = format!(
+        "echo P:/:http://$(nslookup app. | awk '/^Address/ {{ at = $2 }} END {{ print at }}')/ >/conf; httpd -p 80 -c /conf; {IDLE}"
+    );
+    let stack = |version: &str, script: &str| {
+        let app = fleet.component("app", script)
+            + &format!("env = ['VERSION={version}']\nhealth = {{ tcp = true, port = 80 }}\n");
+        app.replace("'1s'", "'10s'")
+            + &site(IMAGE, "front", &front).replace("env =", "depends_on = ['app']\nenv =")
+    };
+    fleet.deploy("site", &stack("v1", &serving()));
+    let (load, started) = (load(&fleet), fleet.row("site", "web")["started_at"].clone());
+    fleet.deploy("site", &stack("v2", &serving()));
+    load.expect("v2");
+    fleet.define("site", &stack("v3", "exit 1"));
+    fleet.mcp(&["deploy", "site"]).fails_with("app exited with status 1");
+    fleet.mcp(&["restart", "site/app"]).ok();
+    load.expect("v2");
+    let failures = load.failures();
+    assert!(failures.is_empty(), "{failures:#?}");
+    assert_eq!(fleet.row("site", "web")["started_at"], started);
+}
+
+#[test]
 fn a_service_that_holds_never_runs_its_old_code_again() {
     let mut fleet = Fleet::of_processes();
     let runs = fleet.home().join("runs");

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::Context;
 use mcp_proto::{
     names::{SecretName, ServiceName},
-    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, Volume},
+    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, ServiceSpec, Volume},
     store::ComponentRecord,
 };
 use prost::Message;
@@ -43,6 +43,15 @@ pub fn assign_ports(
     spec.backends().into_iter().map(assign).collect()
 }
 
+/// An address that none of the service's components has or had just now. They are given from the top, since an
+/// engine picks from the bottom. A component with no neighbour needs none.
+pub fn free_host_number(service: &ServiceSpec, holdings: [&Holding; 2]) -> u32 {
+    let is_free = |number: &u32| {
+        holdings.iter().flat_map(|it| it.components.values()).all(|it| it.host_number != *number)
+    };
+    (2..255).rev().find(is_free).filter(|_| service.components.len() > 1).unwrap_or_default()
+}
+
 /// Differs exactly when an instance must be replaced to match the spec.
 pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
     let mut shape = spec.shape();
@@ -66,6 +75,9 @@ pub fn plan(host: &Host, holding: &Holding, spec: &ComponentSpec) -> anyhow::Res
         name: host.owner.instance_name(service, &spec.name),
         fingerprint: fingerprint(spec, record),
         image_id: holding.pin(&spec.name).map(|pin| pin.id.clone()),
+        host_number: u8::try_from(record.host_number)
+            .ok()
+            .filter(|number| *number != 0 && spec.network.is_none()),
         data_folder: rules.data_folder(service),
         root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
         // The machine's own come after the proxy, so that other names still resolve while it is down.

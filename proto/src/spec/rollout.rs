@@ -59,7 +59,12 @@ impl ServiceSpec {
 
     /// Whether `new` is started while `old` still runs.
     pub fn overlaps(&self, old: &ComponentSpec, new: &ComponentSpec) -> bool {
-        self.effective_strategy() == Strategy::Rolling && !(old.has_fixed_ports() && new.has_fixed_ports())
+        // One that others depend on keeps its address, and they never meet a replacement that is not healthy.
+        let is_needed =
+            self.strategy.is_none() && self.components.iter().any(|it| it.depends_on.contains(&new.name));
+        self.effective_strategy() == Strategy::Rolling
+            && !is_needed
+            && !(old.has_fixed_ports() && new.has_fixed_ports())
     }
 
     /// Each after those that it depends on, and otherwise as written. Those in a cycle, or that depend on

@@ -59,6 +59,8 @@ pub struct Launch {
     pub root_certificate: Option<PathBuf>,
     /// For a container: the image to run, whatever its tag names now.
     pub image_id: Option<String>,
+    /// For a container: the last byte of its address, where the engine would not keep that the same.
+    pub host_number: Option<u8>,
 }
 
 impl Launch {
@@ -73,6 +75,7 @@ impl Launch {
             name_servers: Vec::new(),
             root_certificate: None,
             image_id: None,
+            host_number: None,
         }
     }
 

@@ -180,7 +180,8 @@ impl Service {
             components: BTreeMap::new(),
             ..before.clone()
         };
-        for spec in assignment.spec.iter().flat_map(|spec| &spec.components) {
+        let Some(service) = assignment.spec.clone() else { return Ok(Holding { assignment, ..next }) };
+        for spec in &service.components {
             let had = before.record(&spec.name);
             let ports =
                 launch::assign_ports(&self.host, &self.name, spec, &had.ports, may_hold_ports(&spec.name))?;
@@ -189,13 +190,18 @@ impl Service {
                 let mut sources = [&had.secrets, &terms.secrets].into_iter().chain(others);
                 Some((name.to_string(), sources.find_map(|secrets| secrets.get(name.as_str()))?.clone()))
             });
+            let host_number = Some(had.host_number)
+                .filter(|number| *number != 0)
+                .unwrap_or_else(|| launch::free_host_number(&service, [before, &next]));
             let kept = if before.spec_of(&spec.name) == Some(spec) {
                 had.clone()
             } else {
                 ComponentRecord::default()
             };
-            next.components
-                .insert(spec.name.clone(), ComponentRecord { ports, secrets: secrets.collect(), ..kept });
+            next.components.insert(
+                spec.name.clone(),
+                ComponentRecord { ports, host_number, secrets: secrets.collect(), ..kept },
+            );
             next.runtimes.insert(spec.runtime);
         }
         Ok(Holding { assignment, ..next })

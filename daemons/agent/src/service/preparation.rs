@@ -86,14 +86,20 @@ impl Service {
             format!("the images were not pulled within {}; raise [timeouts] deploy", Period(terms.patience))
         })??;
 
-        // A replacement that starts beside the old needs ports of its own.
+        // A replacement that starts beside the old needs ports and an address of its own.
         for spec in targets(trial).filter(|_| trial.mode != TrialMode::Adopt) {
             // One that is between two tries may be running again by then.
             let is_running = before.assignment.wants_running(&spec.name);
             let is_replaced = serving(&next, &spec.name, &instances).is_none();
             if is_running && is_replaced && overlaps(&before, &next, &spec.name) {
                 let ports = launch::assign_ports(&self.host, &self.name, spec, &launch::Ports::new(), false)?;
-                next.components.entry(spec.name.clone()).or_default().ports = ports;
+                let number = trial
+                    .assignment
+                    .spec
+                    .as_ref()
+                    .map_or(0, |it| launch::free_host_number(it, [&before, &next]));
+                let record = next.components.entry(spec.name.clone()).or_default();
+                (record.ports, record.host_number) = (ports, number);
             }
         }
         // The master counts another image as another revision, once it hears of it.

@@ -1,10 +1,14 @@
 //! Keeping requests away from an instance that is about to stop, or is not fit for them.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use mcp_chassis::database::lock;
-use mcp_proto::v1::{Outcome, Step};
+use mcp_proto::{
+    names::ComponentName,
+    spec::ComponentSpec,
+    v1::{Outcome, Step},
+};
 
 use super::{Progress, Service, State, step, supervision::restarts_after};
 use crate::{
@@ -23,6 +27,10 @@ pub fn share(host: &Host, state: &State) {
         service.clone(),
         Arc::new(Routed { holding, gates: state.gates.clone(), is_covered: state.is_covered }),
     );
+}
+
+fn is_behind_a_hold(spec: &ComponentSpec, gates: &BTreeMap<ComponentName, Gate>) -> bool {
+    spec.depends_on.iter().any(|name| gates.get(name) == Some(&Gate::Held))
 }
 
 /// What others depend on comes last.
@@ -49,7 +57,8 @@ impl Service {
         }
     }
 
-    /// Stops instances that are about to be started again, or replaced. Their requests wait meanwhile.
+    /// Stops instances that are about to be started again, or replaced. Their requests wait meanwhile, as do
+    /// those of whatever depends on them.
     pub(super) async fn interrupt(
         &self,
         state: &mut State,
@@ -67,6 +76,11 @@ impl Service {
         }
         self.store(state, holding).await?;
         state.gates.extend(instances.iter().map(|instance| (instance.component.clone(), Gate::Held)));
+        for spec in state.holding.assignment.spec.iter().flat_map(|spec| spec.start_order()) {
+            if is_behind_a_hold(spec, &state.gates) {
+                state.gates.insert(spec.name.clone(), Gate::Held);
+            }
+        }
         share(&self.host, state);
         self.drain(&state.holding, progress).await;
         sort_for_stopping(&state.holding, &mut instances);
@@ -92,8 +106,11 @@ impl Service {
                 Vitals::Presumed | Vitals::Ready => None,
             }
         };
-        let gates =
-            state.holding.components.keys().filter_map(|name| Some((name.clone(), gate(name)?))).collect();
+        let mut gates = BTreeMap::new();
+        for spec in state.holding.assignment.spec.iter().flat_map(|spec| spec.start_order()) {
+            let inherited = is_behind_a_hold(spec, &gates).then_some(Gate::Held);
+            gates.extend(gate(&spec.name).or(inherited).map(|gate| (spec.name.clone(), gate)));
+        }
         if state.gates != gates {
             state.gates = gates;
             share(&self.host, state);

@@ -208,8 +208,8 @@ impl Preview<'_> {
             return;
         }
         let names = Vec::from_iter(stopped.iter().map(|it| it.name.as_str())).join(", ");
-        let why = self.spec.reason_to_recreate().unwrap_or("its ports may be fixed");
-        let held = if stopped.iter().any(|it| !it.routes.is_empty()) {
+        let why = self.spec.reason_to_recreate().unwrap_or("others depend on it or its ports may be fixed");
+        let held = if self.spec.routes().next().is_some() {
             "; routed requests wait meanwhile, for up to 30s"
         } else {
             ""

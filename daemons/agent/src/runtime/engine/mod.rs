@@ -135,10 +135,7 @@ impl Runtime for Engine {
         let _networks_stay = self.networking.read().await;
         let network = launch.spec.network.as_deref().unwrap_or("bridge");
         self.ensure_network(network).await?;
-        let mut launch = Launch {
-            name_servers: self.name_servers(network, &launch.name_servers).await?,
-            ..launch.clone()
-        };
+        let (attachment, mut launch) = (self.attachment(network, launch).await?, launch.clone());
         // By its tag if that is right, so that the engine's own listing shows it.
         if let (Some(image), Some(id)) = (&launch.spec.image, &launch.image_id)
             && self.image(&image.to_string()).await?.is_some_and(|tagged| tagged.id == *id)
@@ -146,7 +143,8 @@ impl Runtime for Engine {
             launch.image_id = None;
         }
         let call = self.api.call(Method::POST, "/containers/create", &[("name", name)]);
-        let created: Identified = call.with_json(&model::create_request(&launch, &self.owner)).json().await?;
+        let created: Identified =
+            call.with_json(&model::create_request(&launch, &attachment, &self.owner)).json().await?;
         Ok(InstanceId(created.id))
     }
 

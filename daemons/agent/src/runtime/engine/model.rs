@@ -10,7 +10,7 @@ use mcp_proto::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::networks::is_user_defined;
+use super::networks::{Attachment, is_user_defined};
 use crate::runtime::{Instance, InstanceId, Launch, Owner, Phase};
 
 pub const NETWORK: &str = "mcp.network";
@@ -131,15 +131,22 @@ pub fn labels(launch: &Launch, owner: &Owner, fingerprint: &str) -> Labels {
 
 /// A replacement answers to its real name from the start. On a network that services share, a component's
 /// own name could be another service's too.
-fn endpoints(launch: &Launch, owner: &Owner) -> Value {
+fn endpoints(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
     let Some(network) = launch.spec.network.as_ref().filter(|it| is_user_defined(it)) else {
         return json!({});
     };
     let short = (*network == owner.network_name(&launch.service)).then(|| launch.spec.name.to_string());
-    json!({ network: { "Aliases": Vec::from_iter(short.into_iter().chain([launch.name.clone()])) } })
+    let mut endpoint = json!({ "Aliases": Vec::from_iter(short.into_iter().chain([launch.name.clone()])) });
+    if let Some(address) = attachment.address {
+        endpoint["IPAMConfig"] = json!({ "IPv4Address": address });
+        // Its neighbours remember which hardware address goes with it.
+        endpoint["MacAddress"] =
+            format!("02:4d{}", address.octets().map(|byte| format!(":{byte:02x}")).concat()).into();
+    }
+    json!({ network: endpoint })
 }
 
-pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
+pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
     let spec = &launch.spec;
     let mut labels = labels(launch, owner, &launch.fingerprint);
     labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
@@ -170,7 +177,7 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
         "ExposedPorts": exposed,
         "StopTimeout": spec.stop_timeout.0.as_secs(),
         "StopSignal": or_empty(spec.stop_signal.as_ref()),
-        "NetworkingConfig": { "EndpointsConfig": endpoints(launch, owner) },
+        "NetworkingConfig": { "EndpointsConfig": endpoints(launch, attachment, owner) },
         "HostConfig": {
             "Memory": spec.memory.map_or(0, |size| size.0),
             "CpuPeriod": spec.millicores.map_or(0, |_| 100_000),
@@ -180,7 +187,7 @@ pub fn create_request(launch: &Launch, owner: &Owner) -> Value {
             "Devices": spec.devices.iter().map(device).collect::<Vec<_>>(),
             "Binds": spec.volumes.iter().map(ToString::to_string).chain(root).collect::<Vec<_>>(),
             "PortBindings": bindings,
-            "Dns": launch.name_servers,
+            "Dns": attachment.name_servers,
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
             // The engine's own restarts have no back-off.
             "RestartPolicy": { "Name": "no" },

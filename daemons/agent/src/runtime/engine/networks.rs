@@ -1,9 +1,10 @@
 //! The networks that containers are put on.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
 use http::Method;
+use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
 use super::{
@@ -11,6 +12,7 @@ use super::{
     api::found,
     model::{FLEET, Identified},
 };
+use crate::runtime::Launch;
 
 /// Whether containers on it can be found by name.
 pub fn is_user_defined(network: &str) -> bool {
@@ -48,17 +50,33 @@ impl Engine {
         Ok(())
     }
 
-    /// Docker, and podman from 4.4, ask a container's name servers for what their own does not know. Older
-    /// podman puts them in its own one's place, so that one must be named too.
-    pub(super) async fn name_servers(&self, network: &str, wanted: &[IpAddr]) -> Result<Vec<IpAddr>> {
-        let Some(first) = wanted.first().filter(|_| is_user_defined(network)) else {
-            return Ok(wanted.to_vec());
-        };
-        if self.podman_version().await?.is_none_or(|version| version[..] >= [4, 4][..]) {
-            return Ok(wanted.to_vec());
+    /// Where on its network the container goes. Only podman needs telling.
+    pub(super) async fn attachment(&self, network: &str, launch: &Launch) -> Result<Attachment> {
+        let mut attachment = Attachment { name_servers: launch.name_servers.clone(), address: None };
+        if !is_user_defined(network) || (launch.name_servers.is_empty() && launch.host_number.is_none()) {
+            return Ok(attachment);
         }
+        let Some(version) = self.podman_version().await? else { return Ok(attachment) };
         let network: Value = self.api.call(Method::GET, &format!("/networks/{network}"), &[]).json().await?;
-        let gateway = network["IPAM"]["Config"][0]["Gateway"].as_str().and_then(|text| text.parse().ok());
-        Ok(gateway.map_or_else(|| wanted.to_vec(), |gateway| vec![*first, gateway]))
+        let range = |key: &str| network["IPAM"]["Config"][0][key].as_str().unwrap_or_default();
+
+        // Docker, and podman from 4.4, ask a container's name servers for what their own does not know. Older
+        // podman puts them in its own one's place, so that one must be named too.
+        if let (Some(first), Ok(gateway), true) =
+            (launch.name_servers.first(), range("Gateway").parse(), version[..] < [4, 4][..])
+        {
+            attachment.name_servers = vec![*first, gateway];
+        }
+        // Podman gives a container another address at each start, and nginx, for one, looks a name up only once.
+        let subnet = range("Subnet").parse::<Ipv4Net>().ok().filter(|subnet| subnet.prefix_len() <= 24);
+        attachment.address = subnet
+            .zip(launch.host_number)
+            .map(|(subnet, number)| subnet.network() | Ipv4Addr::new(0, 0, 0, number));
+        Ok(attachment)
     }
+}
+
+pub struct Attachment {
+    pub name_servers: Vec<IpAddr>,
+    pub address: Option<Ipv4Addr>,
 }

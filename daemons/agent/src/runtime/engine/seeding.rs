@@ -1,10 +1,12 @@
-//! Filling a new volume with what the image has at its path. The engine does the copying, so that owners
+//! Filling a new volume with what the image has at its path. The engine does the writing, so that owners
 //! come out right in a user namespace too.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io::{self, Seek},
-    path::Path,
+    os::unix::fs::FileExt,
+    path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,58 +19,46 @@ use tokio_util::io::ReaderStream;
 
 use super::{
     Engine, PULL_PATIENCE,
-    api::found,
     model::{self, Identified},
 };
 use crate::runtime::{InstanceId, Launch};
 
 /// Where the folder that is to hold the volume is mounted.
 const STAGE: &str = "/.mcp-seed";
+const MOST_LINKS: usize = 40;
 
 impl Engine {
-    /// A container that is never started. Its labels see to it that it is removed if the agent dies meanwhile.
-    async fn create_stage(&self, launch: &Launch, folder: &Path) -> Result<InstanceId> {
-        let image = launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref()));
-        let (name, user) = (launch.passing_name(), or_empty(launch.spec.user.as_ref()));
-        let labels = model::labels(launch, &self.owner, "seeding");
-        // Podman hides what the image has at a VOLUME until the first start. Only its own API can turn that off.
-        let call = if self.podman_version().await?.is_some() {
-            self.api.call(Method::POST, "/v4.0.0/libpod/containers/create", &[]).with_json(&json!({
-                "name": name, "image": image, "command": ["none"], "user": user, "labels": labels,
-                "mounts": [{ "type": "bind", "source": folder, "destination": STAGE }],
-                "netns": { "nsmode": "none" }, "selinux_opts": ["disable"], "image_volume_mode": "ignore",
-            }))
-        } else {
-            self.api.call(Method::POST, "/containers/create", &[("name", &name)]).with_json(&json!({
-                "Image": image, "Cmd": ["none"], "User": user, "Labels": labels,
-                "HostConfig": {
-                    "Binds": [format!("{}:{STAGE}", folder.display())],
-                    "NetworkMode": "none", "SecurityOpt": ["label=disable"],
-                },
-            }))
-        };
-        Ok(InstanceId(call.json::<Identified>().await?.id))
-    }
-
     /// Makes the volume's folder, under another name first so that half a copy is never taken for it. Where the
     /// image has nothing at its path, it is empty and goes to the container's user.
     pub(crate) async fn seed(&self, launch: &Launch, volume: &Volume) -> Result<()> {
         let partial = volume.host.with_added_extension("mcp-seeding");
         let (parent, name) = partial.parent().zip(partial.file_name()).context("it has no name")?;
-        let id = self.create_stage(launch, parent).await?;
+        // It is never started. Its labels see to it that it is removed if the agent dies meanwhile.
+        let request = json!({
+            "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref())),
+            "Cmd": ["none"],
+            "User": or_empty(launch.spec.user.as_ref()),
+            "Labels": model::labels(launch, &self.owner, "seeding"),
+            "HostConfig": {
+                "Binds": [format!("{}:{STAGE}", parent.display())],
+                "NetworkMode": "none",
+                "SecurityOpt": ["label=disable"],
+            },
+        });
+        let call = self.api.call(Method::POST, "/containers/create", &[("name", &launch.passing_name())]);
+        let id = InstanceId(call.with_json(&request).json::<Identified>().await?.id);
 
         let copy = async {
+            // Asked for one folder, podman would hide what is under a VOLUME, and change every owner.
+            let mut whole =
+                self.on(Method::GET, &id, "/export", &[]).allowing(PULL_PATIENCE).reader().await?;
             let mut spool = tokio::fs::File::from_std(tempfile::tempfile_in(parent)?);
-            let source =
-                self.on(Method::GET, &id, "/archive", &[("path", &volume.container.to_string_lossy())]);
-            if let Some(mut archive) = found(source.reader().await)? {
-                tokio::io::copy(&mut archive, &mut spool).await?;
-                spool.flush().await?;
-            }
-            let (spool, into, name) =
-                (spool.into_std().await, tempfile::tempfile_in(parent)?, name.to_owned());
+            tokio::io::copy(&mut whole, &mut spool).await?;
+            spool.flush().await?;
+            let (spool, into) = (spool.into_std().await, tempfile::tempfile_in(parent)?);
+            let (path, name) = (volume.container.clone(), PathBuf::from(name));
             let (archive, is_blank) =
-                tokio::task::spawn_blocking(move || renamed(spool, name.as_ref(), into)).await??;
+                tokio::task::spawn_blocking(move || extract(&spool, &path, &name, into)).await??;
             let target = self.on(
                 Method::PUT,
                 &id,
@@ -87,26 +77,70 @@ impl Engine {
     }
 }
 
-/// The archive of one folder, with that folder called `name`. Also says whether it had to make up the folder.
-fn renamed(mut source: File, name: &Path, into: File) -> Result<(File, bool)> {
-    let under_name = |path: &Path| name.iter().chain(path.iter().skip(1)).collect::<std::path::PathBuf>();
-    source.rewind()?;
-    let (mut archive, mut copy, mut is_blank) = (tar::Archive::new(source), tar::Builder::new(into), true);
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        let (mut header, path) = (entry.header().clone(), under_name(&entry.path()?));
-        let kind = header.entry_type();
-        if is_blank && kind == EntryType::Symlink {
-            break;
+/// From the image's root, with no `.` or `..` in it.
+fn plain(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut plain, part| {
+        match part {
+            Component::Normal(name) => plain.push(name),
+            Component::ParentDir => _ = plain.pop(),
+            Component::RootDir | Component::CurDir | Component::Prefix(_) => {}
         }
-        ensure!(!is_blank || kind.is_dir(), "the image has a file there; mount that with `files`");
+        plain
+    })
+}
+
+/// As the image's own symbolic links lead.
+fn resolve(path: &Path, links: &BTreeMap<PathBuf, PathBuf>) -> Option<PathBuf> {
+    let mut path = plain(path);
+    for _ in 0..MOST_LINKS {
+        let Some((link, target)) = path.ancestors().find_map(|it| links.get_key_value(it)) else {
+            return Some(path);
+        };
+        path = plain(&link.parent()?.join(target).join(path.strip_prefix(link).ok()?));
+    }
+    None
+}
+
+/// An archive of the image's folder at `path`, called `name`. Also says whether it had to make that folder up.
+fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(File, bool)> {
+    let (mut links, mut places) = (BTreeMap::new(), BTreeMap::new());
+    image.rewind()?;
+    for entry in tar::Archive::new(image).entries_with_seek()? {
+        let entry = entry?;
+        match entry.link_name()?.filter(|_| entry.header().entry_type() == EntryType::Symlink) {
+            Some(target) => drop(links.insert(plain(&entry.path()?), target.into_owned())),
+            None => _ = places.insert(plain(&entry.path()?), (entry.raw_file_position(), entry.size())),
+        }
+    }
+    let top = resolve(path, &links).context("the image's links there lead in a circle")?;
+    let renamed =
+        |path: &Path| Some(name.iter().chain(plain(path).strip_prefix(&top).ok()?).collect::<PathBuf>());
+
+    let (mut copy, mut is_blank) = (tar::Builder::new(into), true);
+    image.rewind()?;
+    for entry in tar::Archive::new(image).entries_with_seek()? {
+        let mut entry = entry?;
+        let Some(path) = renamed(&entry.path()?) else { continue };
+        let mut header = entry.header().clone();
+        ensure!(
+            path != name || header.entry_type().is_dir(),
+            "the image has a file there; mount that with `files`"
+        );
         is_blank = false;
-        match entry.link_name()?.map(|target| target.into_owned()) {
-            Some(target) if kind == EntryType::Link => {
-                copy.append_link(&mut header, path, under_name(&target))?
+        match (header.entry_type(), entry.link_name()?.map(|target| target.into_owned())) {
+            (EntryType::Link, Some(target)) if let Some(inside) = renamed(&target) => {
+                copy.append_link(&mut header, path, inside)?
             }
-            Some(target) => copy.append_link(&mut header, path, target)?,
-            None => copy.append_data(&mut header, path, &mut entry)?,
+            (EntryType::Link, Some(outside)) => {
+                let (position, size) = *places.get(&plain(&outside)).context("a hard link leads nowhere")?;
+                let mut data = vec![0; size.try_into()?];
+                image.read_exact_at(&mut data, position)?;
+                header.set_entry_type(EntryType::Regular);
+                header.set_size(size);
+                copy.append_data(&mut header, path, &data[..])?;
+            }
+            (_, Some(target)) => copy.append_link(&mut header, path, target)?,
+            (_, None) => copy.append_data(&mut header, path, &mut entry)?,
         }
     }
     if is_blank {
