@@ -10,17 +10,22 @@ const WANTED: [(&str, &str); 7] = [
     (
         "voa",
         "Status ListNodes WatchFleet FollowOperation Events Diagnose CheckDNS ListDNSRecords ListServices GetServiceStatus NodeStatus ListEdgeRoutes \
-             McpMasterService/Logs McpMasterService/ListProxyRoutes",
+             McpMasterService/Logs McpMasterService/ListProxyRoutes ListDefinitions GetHistory ListSecrets ListSnapshots",
     ),
-    ("voam", "HealthCheck McpAgentService/Logs McpAgentService/ListProxyRoutes"),
+    ("voam", "HealthCheck ListOrphans McpAgentService/Logs McpAgentService/ListProxyRoutes"),
     (
         "oa",
-        "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService",
+        "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
+         PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining TakeSnapshot RestoreSnapshot",
     ),
-    ("oam", "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute"),
+    (
+        "oam",
+        "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute McpAgentService/GetDefinition \
+         PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers",
+    ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate"),
-    ("m", "Apply Watch Publish Probe"),
+    ("m", "Apply Cancel Watch Publish Probe Survey Archive Unpack SetAside Erase"),
 ];
 
 fn every_call() -> Vec<String> {
@@ -56,11 +61,13 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
             let wanted = WANTED
                 .iter()
                 .any(|(roles, names)| roles.contains(letter) && names.split_whitespace().any(is_named));
-            let mut grpc = Grpc::new(if path.contains("Master") || path.contains("Authority") {
-                master.clone()
-            } else {
-                agent.clone()
-            });
+            let mut grpc = Grpc::new(
+                if path.contains("Master") || path.contains("Snapshot") || path.contains("Authority") {
+                    master.clone()
+                } else {
+                    agent.clone()
+                },
+            );
             grpc.ready().await.unwrap();
             let reply = grpc
                 .server_streaming(

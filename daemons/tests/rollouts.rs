@@ -92,14 +92,12 @@ fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving() {
 fn a_front_that_has_looked_its_backend_up_once_fails_no_request_while_that_is_replaced() {
     let podman = Podman::start();
     let fleet = Fleet::on(&podman);
-    let front = format!(
-        "echo P:/:http://$(nslookup app. | awk '/^Address/ {{ at = $2 }} END {{ print at }}')/ >/conf; httpd -p 80 -c /conf; {IDLE}"
-    );
+    let front = "exec nc -ll -p 80 -e nc $(nslookup app. | awk '/^Address/ { at = $2 } END { print at }') 80";
     let stack = |version: &str, script: &str| {
         let app = fleet.component("app", script)
             + &format!("env = ['VERSION={version}']\nhealth = {{ tcp = true, port = 80 }}\n");
         app.replace("'1s'", "'10s'")
-            + &site(IMAGE, "front", &front).replace("env =", "depends_on = ['app']\nenv =")
+            + &site(IMAGE, "front", front).replace("env =", "depends_on = ['app']\nenv =")
     };
     fleet.deploy("site", &stack("v1", &serving()));
     let (load, started) = (load(&fleet), fleet.row("site", "web")["started_at"].clone());
