@@ -1,0 +1,73 @@
+//! The benchmarks.
+
+mod console;
+mod flood;
+mod latency;
+mod logs;
+mod orchestrator;
+mod proxy;
+mod scale;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::{
+    peers::{API_SERVER, BUSYBOX, CADDY, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK},
+    report::Report,
+    sampling::Size,
+};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Benchmark {
+    /// The console on 5,000 services, against k9s on 5,000 pods
+    Console,
+    /// What an idle console writes to its terminal
+    Idle,
+    /// The console under 50,000 log lines a second
+    Flood,
+    /// A deploy to its first HTTP 200, against Nomad and the bare engine
+    Deploy,
+    /// `mcp ps`, against `nomad job status`
+    Ps,
+    /// A killed container and a log line to the screen, against the engine's own delay
+    Latency,
+    /// The rate of `mcp logs -f`, against the engine's own
+    Logs,
+    /// The idle master and agent, against Nomad's
+    Memory,
+    /// The proxy's CPU for each request, against nginx and Caddy
+    Proxy,
+    /// 100 nodes and 5,000 services, against 10 and 500
+    Scale,
+}
+
+impl Benchmark {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    pub fn tools(self) -> &'static [Tool] {
+        match self {
+            Self::Console => &[K9S, API_SERVER, ETCD],
+            Self::Idle | Self::Flood | Self::Scale => &[],
+            Self::Deploy | Self::Ps | Self::Memory => &[NOMAD, PODMAN, RUNC, BUSYBOX],
+            Self::Latency | Self::Logs => &[PODMAN, RUNC, BUSYBOX],
+            Self::Proxy => &[NGINX, CADDY, WRK],
+        }
+    }
+
+    pub fn run(self, size: &Size, report: &mut Report) -> Result<()> {
+        match self {
+            Self::Console => console::against_k9s(size, report),
+            Self::Idle => console::idle(size, report),
+            Self::Flood => flood::run(size, report),
+            Self::Deploy => orchestrator::deploy(size, report),
+            Self::Ps => orchestrator::ps(size, report),
+            Self::Latency => latency::run(size, report),
+            Self::Logs => logs::run(size, report),
+            Self::Memory => orchestrator::memory(size, report),
+            Self::Proxy => proxy::run(size, report),
+            Self::Scale => scale::run(size, report),
+        }
+    }
+}
