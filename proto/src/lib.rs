@@ -2,6 +2,8 @@
 //! and the conventions for files that clients and daemons share.
 
 pub mod assignment;
+#[cfg(test)]
+mod compatibility;
 pub mod config;
 pub mod definition;
 pub mod dial;
