@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use ipnet::IpNet;
 use mcp_chassis::{
-    config::{DatabaseSection, LogSection, ServerSection},
+    config::{DatabaseSection, LogSection, MetricsSection, ServerSection},
     daemon,
     trust::OutsideSection,
     web::Url,
@@ -36,6 +36,8 @@ pub struct AgentConfig {
     pub master: MasterSection,
     #[serde(default)]
     pub log: LogSection,
+    #[serde(default)]
+    pub metrics: MetricsSection,
     #[serde(default)]
     proxy: ProxySection,
     #[serde(default)]
@@ -206,6 +208,7 @@ impl Config for AgentConfig {
             agent,
             master,
             log: _,
+            metrics: _,
             proxy,
             dns: _,
             edge,

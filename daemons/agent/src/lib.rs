@@ -13,6 +13,7 @@ mod launch;
 mod local;
 mod logs;
 mod machine;
+mod metrics;
 mod mounts;
 mod node;
 mod provisions;
@@ -100,6 +101,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = node.keep() => match never {},
         never = node.router.keep() => match never {},
         never = boot::keep(&node) => match never {},
+        never = metrics::keep(&node) => match never {},
         never = uplink.run() => match never {},
     }
 }

@@ -35,6 +35,13 @@ pub struct LogSection {
     pub level: LogLevel,
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MetricsSection {
+    /// `None`: there are none.
+    pub listen: Option<ListenAddress>,
+}
+
 mcp_proto::keywords! {
     pub enum LogLevel as "log level" { Info = "info", Debug = "debug", Warn = "warn", Error = "error" }
 }

@@ -5,6 +5,7 @@ pub mod config;
 pub mod daemon;
 pub mod database;
 mod guard;
+pub mod metrics;
 pub mod serve;
 pub mod sockets;
 pub mod stream;

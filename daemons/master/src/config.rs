@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use mcp_chassis::{
-    config::{DatabaseSection, LogSection, ServerSection},
+    config::{DatabaseSection, LogSection, MetricsSection, ServerSection},
     daemon,
     trust::OutsideSection,
     web::Url,
@@ -40,6 +40,8 @@ pub struct MasterConfig {
     pub timeouts: Timeouts,
     #[serde(default)]
     pub log: LogSection,
+    #[serde(default)]
+    pub metrics: MetricsSection,
     #[serde(default)]
     pub edge: EdgeSection,
     #[serde(default)]

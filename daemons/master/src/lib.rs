@@ -13,6 +13,7 @@ mod legs;
 mod link;
 mod master;
 mod membership;
+mod metrics;
 mod migration;
 mod operations;
 mod orders;
@@ -94,11 +95,12 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     link::start_all(&master);
     operations::resume_all(&master);
     tokio::select! {
-                outcome = rpc::serve(port, master.clone()) => outcome,
-                never = events::keep(&master, observed) => match never {},
-                never = setup::keep_own(&master.config, &master.authority) => match never {},
-                never = alerts::keep(&master) => match never {},
-    never = failover::keep(&master) => match never {},
+        outcome = rpc::serve(port, master.clone()) => outcome,
+        never = events::keep(&master, observed) => match never {},
+        never = setup::keep_own(&master.config, &master.authority) => match never {},
+        never = alerts::keep(&master) => match never {},
+        never = failover::keep(&master) => match never {},
         never = snapshots::keep(&master) => match never {},
-            }
+        never = metrics::keep(&master) => match never {},
+    }
 }

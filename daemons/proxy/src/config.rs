@@ -3,7 +3,7 @@
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
-use mcp_chassis::config::LogSection;
+use mcp_chassis::config::{LogSection, MetricsSection};
 use mcp_proto::{config::Config, duration::Period};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,8 @@ pub struct ProxyConfig {
     pub proxy: ProxySection,
     #[serde(default)]
     pub log: LogSection,
+    #[serde(default)]
+    pub metrics: MetricsSection,
     #[serde(default)]
     pub limits: Limits,
 }

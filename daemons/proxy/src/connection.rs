@@ -48,7 +48,9 @@ pub struct Shared {
     /// The places in which to wait for a backend.
     pub held: Semaphore,
     pub limits: Limits,
-    /// For failures that belong to no listener of the table's. They are logged and shown nowhere else.
+    /// Whether metrics are served.
+    pub is_measured: bool,
+    /// For failures that belong to no listener of the table's. The status leaves them out.
     pub tally: Arc<Tally>,
     pub dns_clients: Arc<Semaphore>,
     clients: Arc<Semaphore>,
@@ -56,7 +58,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, is_measured: bool) -> Self {
         Self {
             table: ArcSwap::default(),
             swapped: Notify::new(),
@@ -67,6 +69,7 @@ impl Shared {
             clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
             accepted: AtomicI64::new(0),
             limits,
+            is_measured,
         }
     }
 
@@ -78,6 +81,10 @@ impl Shared {
         self.roster.keep_only(listed);
         self.swapped.notify_waiters();
         previous
+    }
+
+    pub fn open(&self) -> usize {
+        self.limits.max_connections.get() as usize - self.clients.available_permits()
     }
 
     pub fn accepted(&self) -> i64 {

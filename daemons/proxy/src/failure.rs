@@ -5,7 +5,7 @@ use std::{
     fmt::Display,
     net::IpAddr,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicI64, AtomicU64},
     },
     time::{Duration, Instant},
@@ -14,6 +14,8 @@ use std::{
 use mcp_chassis::database::lock;
 use mcp_proto::text;
 use tracing::warn;
+
+use crate::metrics::Responses;
 
 /// One line for each cause on each route or listener in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -73,6 +75,8 @@ pub struct Tally {
     subject: String,
     pub served: AtomicU64,
     pub open: AtomicI64,
+    /// Made only if metrics are served.
+    pub responses: OnceLock<Box<Responses>>,
     failures: Mutex<Failures>,
 }
 

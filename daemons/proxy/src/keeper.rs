@@ -15,7 +15,6 @@ use tracing::{info, warn};
 
 use crate::{
     certificate::Reread,
-    config::Limits,
     connection::Shared,
     failure::Complaint,
     ports::{Ports, Purpose},
@@ -41,8 +40,8 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(state_path: PathBuf, limits: Limits) -> Self {
-        let shared = Arc::new(Shared::new(limits));
+    pub fn new(state_path: PathBuf, shared: Shared) -> Self {
+        let shared = Arc::new(shared);
         Self {
             ports: Ports::new(shared.clone()),
             shared,

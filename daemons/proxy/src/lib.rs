@@ -11,6 +11,7 @@ mod failure;
 mod hello;
 mod hold;
 mod keeper;
+mod metrics;
 mod pair;
 mod ports;
 mod route;

@@ -84,6 +84,11 @@ impl Route {
         Arc::new(Self { wire, tally: Arc::default(), handling })
     }
 
+    /// Empty if it was added by hand.
+    pub fn service(&self) -> &str {
+        &self.wire.service
+    }
+
     pub fn termination(&self) -> Option<&Termination> {
         match &self.handling {
             Handling::Terminate(termination) => Some(termination),

@@ -115,6 +115,11 @@ impl Table {
         routes.chain(plain).chain(dns.into_iter().flatten()).collect()
     }
 
+    /// Each with its address.
+    pub fn listeners(&self) -> impl Iterator<Item = (&str, &Listener)> {
+        self.listed.iter().filter_map(|(address, built)| Some((address.as_str(), built.as_deref().ok()?)))
+    }
+
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
         self.listeners.values().flat_map(|listener| &listener.listed)
     }
@@ -185,6 +190,10 @@ impl Listener {
         let name: Hostname = text.parse()?;
         ensure!(!self.routes.contains_key(&name), "{name} is listed twice on {}", self.address);
         Ok(name)
+    }
+
+    pub fn named_routes(&self) -> impl Iterator<Item = (&str, &Route)> {
+        self.routes.iter().map(|(name, route)| (name.as_str(), &**route))
     }
 
     /// `name` is in lower case, with no final dot.

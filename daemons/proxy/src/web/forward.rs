@@ -18,6 +18,7 @@ use crate::{
     connection::{Client, tunnel},
     failure::{Cause, Failure},
     hold::Hold,
+    metrics::Stopwatch,
     route::Route,
     trust::EdgeProof,
 };
@@ -87,7 +88,8 @@ enum Refusal {
 
 pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
     let method = request.method().clone();
-    match relay(session, request).await {
+    let mut stopwatch = None;
+    let response = match relay(session, request, &mut stopwatch).await {
         Ok(response) => response,
         Err(Refusal::Undelivered(cause)) if session.is_between_proxies => {
             let mut response = reply::failed(cause, &method);
@@ -95,12 +97,17 @@ pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Resp
             response
         }
         Err(Refusal::Undelivered(cause) | Refusal::Failed(cause)) => reply::failed(cause, &method),
+    };
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.stop(response.status());
     }
+    response
 }
 
 async fn relay(
     session: &Arc<Session>,
     mut request: Request<Incoming>,
+    stopwatch: &mut Option<Stopwatch>,
 ) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
     let (mut route, is_edge) = session.route().ok_or_else(|| session.misdirected())?;
@@ -110,6 +117,7 @@ async fn relay(
         return answer.await.map_err(Refusal::Undelivered);
     }
     route.tally.served.fetch_add(1, Relaxed);
+    *stopwatch = Stopwatch::start(&client.shared, &route);
     let authority =
         session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client)))?;
 
