@@ -1,6 +1,6 @@
 //! `mcp logs`, on both runtimes.
 
-use std::fs;
+use std::{fs, io::Write};
 
 use mcp_testkit::{Fleet, Podman, until, until_eq};
 
@@ -24,7 +24,9 @@ fn a_crashing_components_last_lines_all_arrive(fleet: &Fleet) {
 
     fs::write(fleet.dir().join("hub/data/app/go"), "").unwrap();
     until(|| follower.stderr(), |markers| markers.contains("web exited with status 3"));
-    assert!(follower.stdout() == numbers(0..=50_000), "got {} lines", follower.stdout().lines().count());
+    let read = follower.stdout();
+    let wrong = read.lines().zip(0..).filter(|(line, number)| *line != number.to_string());
+    assert_eq!((read.lines().count(), Vec::from_iter(wrong.take(5))), (50_001, Vec::new()));
     assert_eq!(fleet.mcp(&["logs", "app", "-n", "3"]).ok(), numbers(49_998..=50_000));
 }
 
@@ -94,12 +96,68 @@ fn following_goes_with_a_service_to_its_new_node() {
     let follower = fleet.mcp_in_background(&["logs", "-f", "app"]);
     until_eq(|| follower.stdout(), "on hub\nready\n");
 
-    fleet.define("app", &on("worker"));
-    fleet.mcp(&["deploy", "app"]).fails_with("would move to worker and leave its data on hub");
-    fleet.mcp(&["undeploy", "app"]).ok();
-    assert!(fleet.mcp(&["deploy", "app"]).stderr.contains("its earlier data stays on hub"));
+    fleet.deploy("app", &on("worker"));
     until_eq(|| follower.stdout(), "on hub\nready\non worker\nready\n");
     assert!(follower.stderr().contains("--- moved from hub to worker"));
+}
+
+#[test]
+fn copies_are_merged_by_time_and_followed_as_they_come_go_and_are_lost() {
+    let mut fleet = Fleet::of_processes();
+    let home = fleet.home().to_owned();
+    // Each copy prints what is put in its node's file.
+    let script = format!(
+        "node=${{PWD%/data/app}}; exec tail -n +1 -s 0.05 -F {}/${{node##*/}}.said 2>/dev/null",
+        home.display()
+    );
+    let app = fleet.component("web", &script);
+    let say = |node: &str, text: &str| {
+        let file = fs::OpenOptions::new().create(true).append(true).open(home.join(format!("{node}.said")));
+        writeln!(file.unwrap(), "{text}").unwrap();
+    };
+    fleet.deploy("app", &app);
+    let follower = fleet.mcp_in_background(&["logs", "-f", "app", "--json"]);
+    let mut expected = Vec::new();
+    let mut hears = |node: &str, text: &str, name: &str| {
+        if !node.is_empty() {
+            say(node, text);
+        }
+        expected.push(format!("{name} {text}"));
+        let heard = |line: &str| {
+            let line: serde_json::Value = serde_json::from_str(line).ok()?;
+            Some(format!("{} {}", line["component"].as_str()?, line["text"].as_str()?))
+        };
+        until_eq(|| Vec::from_iter(follower.stdout().lines().filter_map(heard)), expected.clone());
+    };
+    hears("hub", "one", "web");
+    fleet.deploy("app", &format!("replicas = 2{app}"));
+    hears("worker", "two", "web@worker");
+    fleet.kill("master");
+    fleet.up();
+    hears("hub", "three", "web@hub");
+    hears("worker", "four", "web@worker");
+
+    let logs = |fleet: &Fleet, options: &[&str]| fleet.mcp(&[&["logs", "app"], options].concat());
+    let last_two = "web@hub    | three\nweb@worker | four\n";
+    assert_eq!(logs(&fleet, &[]).ok(), format!("web@hub    | one\nweb@worker | two\n{last_two}"));
+    assert_eq!(logs(&fleet, &["-n", "2"]).ok(), last_two);
+
+    fleet.kill("worker/agent");
+    say("worker", "six");
+    hears("hub", "five", "web@hub");
+    let partial = logs(&fleet, &["-n", "1"]);
+    assert!(partial.stderr.contains("lines from worker are missing"), "{partial:#?}");
+    assert_eq!(partial.ok(), "web@hub    | five\n");
+    fleet.up();
+    hears("", "six", "web@worker");
+    fleet.deploy("app", &app);
+    hears("hub", "seven", "web");
+    fleet.kill("master");
+    fleet.up();
+    hears("hub", "eight", "web");
+    for marker in ["a copy was added on worker", "worker answers again", "the copy on worker was removed"] {
+        assert!(follower.stderr().contains(marker), "{marker}: {}", follower.stderr());
+    }
 }
 
 #[test]

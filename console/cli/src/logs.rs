@@ -36,7 +36,7 @@ pub struct LogsArguments {
     /// Put the time before each line
     #[arg(short, long)]
     timestamps: bool,
-    /// With --direct: the node to go to [default: the one that has the service]
+    /// Only the copy on this node [default: every copy]
     #[arg(long)]
     pub node: Option<NodeName>,
     /// Print each line as a JSON object
@@ -81,7 +81,8 @@ impl Printer {
         if self.timestamps {
             write!(out, "{:.3} ", line.time)?;
         }
-        if self.name_width > 0 {
+        // A copy may be added while it follows.
+        if self.name_width > 0 || line.component.contains('@') {
             write!(out, "{:1$} | ", line.component, self.name_width)?;
         }
         if self.is_terminal {
@@ -94,16 +95,23 @@ impl Printer {
 }
 
 pub async fn run(client: &Client, arguments: LogsArguments) -> Result<()> {
-    let LogsArguments { target, follow, tail, since, timestamps, node: _, json } = arguments;
+    let LogsArguments { target, follow, tail, since, timestamps, node, json } = arguments;
     let fleet = client.fleet().await?;
-    let components = fleet.services.get(&target.service).into_iter().flat_map(|service| service.components());
-    let widths: Vec<_> =
-        components.filter(|it| target.covers(&it.name)).map(|it| it.name.as_str().len()).collect();
+    let placements = fleet.services.get(&target.service).into_iter().flat_map(|service| &service.placements);
+    let copies = Vec::from_iter(
+        placements.filter(|it| !it.removing && node.as_ref().is_none_or(|only| *only == it.node)),
+    );
+    let mut widths = Vec::new();
+    for copy in &copies {
+        let suffix = if copies.len() > 1 { "@".len() + copy.node.as_str().len() } else { 0 };
+        let components = copy.components.iter().filter(|it| target.covers(&it.name));
+        widths.extend(components.map(|it| it.name.as_str().len() + suffix));
+    }
     let name_width = widths.iter().copied().max().filter(|_| widths.len() > 1).unwrap_or(0);
     let printer = Printer { json, timestamps, name_width, is_terminal: io::stdout().is_terminal() };
 
     let mut reader =
-        client.logs(&LogQuery { target, follow, tail, since, longest_line: LONGEST_LINE }).await?;
+        client.logs(&LogQuery { target, node, follow, tail, since, longest_line: LONGEST_LINE }).await?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     while let Some(item) = reader.next().await? {
         let LogItem::Lines(lines) = item else { continue };

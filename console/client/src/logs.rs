@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use mcp_proto::{
-    names::{Target, or_empty},
+    names::{NodeName, Target, or_empty},
     v1::{LogBatch, LogSource, LogsRequest},
 };
 use tonic::Streaming;
@@ -16,6 +16,8 @@ const RECONNECT: Duration = Duration::from_millis(500);
 #[derive(Debug, Clone)]
 pub struct LogQuery {
     pub target: Target,
+    /// `None`: every copy.
+    pub node: Option<NodeName>,
     pub follow: bool,
     /// `None`: all that there is.
     pub tail: Option<u32>,
@@ -27,7 +29,7 @@ pub struct LogQuery {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Line {
     pub time: Timestamp,
-    /// Empty for a marker about the whole service.
+    /// `component@node` if there are several copies. Empty for a marker about the whole service.
     pub component: String,
     pub source: LogSource,
     /// As written: pass it through [`crate::ansi`] on its way to a terminal.
@@ -91,7 +93,7 @@ pub struct LogReader {
 impl Client {
     pub async fn logs(&self, query: &LogQuery) -> Result<LogReader> {
         let request = LogsRequest {
-            node: String::new(),
+            node: or_empty(query.node.as_ref()),
             service: query.target.service.to_string(),
             component: or_empty(query.target.component.as_ref()),
             follow: query.follow,
@@ -111,7 +113,10 @@ impl LogReader {
     async fn open(&mut self) -> Result<Streaming<LogBatch>> {
         let request = self.request.clone();
         if self.client.config().direct {
-            let node = self.client.node_for(&request.service, "").await?;
+            let node = match request.node.parse() {
+                Ok(node) => node,
+                Err(_) => self.client.node_for(&request.service, "").await?,
+            };
             let opened = self.client.agent(&node).await?.logs(request).await;
             return opened.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
         }
@@ -150,6 +155,8 @@ impl LogReader {
                 Err(error) => return Err(error),
             };
             if !batch.cursor.is_empty() {
+                // Names gain or lose their nodes as copies come and go, and cursors under the old ones are stale.
+                self.request.cursors.retain(|name, _| name.contains('@') == batch.component.contains('@'));
                 self.request.cursors.insert(batch.component.clone(), batch.cursor.clone());
             }
             if batch == LogBatch::default() && !std::mem::replace(&mut self.is_live, true) {

@@ -48,7 +48,13 @@ pub fn keep_streams(model: &mut Model) -> Vec<Effect> {
             let since =
                 stream.last_time.and_then(|time| time.checked_add(SignedDuration::from_nanos(1)).ok());
             let tail = since.is_none().then_some(HISTORY_LINES);
-            let query = LogQuery { target, follow: true, tail, since, longest_line: LONGEST_LINE };
+            // Only the master merges copies.
+            let copy = model.fleet.services.get(&target.service).filter(|_| model.settings.config.direct);
+            let copy = copy
+                .filter(|it| it.placements.len() > 1)
+                .and_then(|it| it.placements.iter().find(|it| !it.stale));
+            let node = copy.map(|it| it.node.clone());
+            let query = LogQuery { target, node, follow: true, tail, since, longest_line: LONGEST_LINE };
             effects.push(Effect::OpenLog(model.logs.last_id, query));
         }
     }

@@ -1,0 +1,53 @@
+//! Passing streams between a client and a service's nodes.
+
+mod copy;
+mod history;
+mod logs;
+
+pub use logs::logs;
+use mcp_chassis::stream::{Stream, exec_start, stream};
+use mcp_proto::{
+    names::{NodeName, ServiceName, Target},
+    v1::{Event, ExecInput, ExecOutput, exec_input::Input},
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use crate::{events, link, master::Master};
+
+async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
+    link::until_all_tried(master).await;
+    master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service)))
+}
+
+/// Joins the client to the service's node, and records who ran what. Arguments may be secrets, so only the
+/// program is named.
+pub async fn exec(
+    master: &Master,
+    caller: &str,
+    mut inputs: Streaming<ExecInput>,
+) -> Result<Stream<ExecOutput>, Status> {
+    let start = exec_start(&mut inputs).await?;
+    let target = Target::from_wire(&start.service, &start.component)?;
+    let node = node_of(master, &target.service).await?;
+    let done = format!("ran {} in {target}", start.cmd.first().map_or("a shell", String::as_str));
+
+    let (typed, to_node) = mpsc::channel(4);
+    tokio::spawn(async move {
+        let mut next = Some(ExecInput { input: Some(Input::Start(start)) });
+        while let Some(input) = next {
+            next = if typed.send(input).await.is_ok() { inputs.message().await.ok().flatten() } else { None };
+        }
+    });
+    let started = link::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
+    let mut outputs = started.map_err(|status| link::relayed(&node, status))?.into_inner();
+    let event = Event { service: target.service.to_string(), ..events::of_action(caller, &done, &node) };
+    master.observe(|fleet| fleet.touched.events.push(event));
+    Ok(stream(async move |feed| {
+        while let Some(output) = outputs.message().await.map_err(|status| link::relayed(&node, status))? {
+            feed.send(output).await?;
+        }
+        Ok(())
+    }))
+}
