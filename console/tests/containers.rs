@@ -1,5 +1,7 @@
 //! The console against real podman, which has the last word on what happened.
 
+use std::fs;
+
 use mcp_testkit::{Fleet, Podman, until, until_eq};
 
 use crate::driver::{Operator, open};
@@ -13,7 +15,9 @@ fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
     let fleet = Fleet::on(&podman);
     let state = || podman.inspect("wiki", "web")["State"].clone();
     let mut console = open(&fleet);
-    fleet.define("wiki", &fleet.component("web", GREETER));
+    let motd = fleet.home().join("motd");
+    fs::write(&motd, "hello\n").unwrap();
+    fleet.define("wiki", &format!("{}files.'/etc/motd' = {motd:?}", fleet.component("web", GREETER)));
     console.until_line(&["wiki", "not deployed"]);
     assert!(podman.containers("wiki").is_empty());
 
@@ -38,7 +42,11 @@ fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
     console.until_line(&["wiki", "running", "1/1"]);
     assert_eq!(state()["Running"], true);
 
-    console.confirm("U", "Undeploy wiki?");
+    fs::write(motd, "goodbye\n").unwrap();
+    console.until_line(&["wiki", "changed since"]);
+    console.press("d");
+    console.until_line(&["+ 1: goodbye"]);
+    console.confirm("nU", "Undeploy wiki?");
     console.until_line(&["wiki", "not deployed"]);
     until_eq(|| podman.containers("wiki").len(), 0);
 }

@@ -36,6 +36,22 @@ fn a_definition_shows_as_it_is_saved() {
 }
 
 #[test]
+fn the_files_that_a_definition_mounts_are_watched_too_and_are_not_taken_for_services() {
+    let fleet = Fleet::of_processes();
+    let mounted = fleet.dir().join("services/settings.toml");
+    fleet.define(
+        "blog",
+        "[[components]]\nname = 'web'\nimage = 'blog:v1'\nfiles.'/etc/blog' = 'settings.toml'",
+    );
+    let console = open(&fleet);
+    console.until_line(&["blog", "invalid"]);
+    fs::write(&mounted, "theme = 'dark'").unwrap();
+    console.until(|screen| screen.contains("not deployed") && !screen.contains("invalid"));
+    fs::remove_file(mounted).unwrap();
+    console.until_line(&["blog", "invalid"]);
+}
+
+#[test]
 fn an_edit_is_checked_mended_and_deployed() {
     let fleet = fleet_running(IDLE);
     let mut console = open_with_editor(&fleet);
@@ -55,7 +71,8 @@ fn a_new_definition_starts_from_a_valid_template_and_is_kept_only_if_changed() {
     console.until_line(&["blog.toml", "discarded"]);
     assert!(!fleet.dir().join("services/blog.toml").exists());
     edit(&mut console, "nblog\r", "s/stable/1.27/");
-    console.until_line(&["Deploy blog?"]);
+    // This fleet runs no containers.
+    console.until_line(&["Cannot deploy blog"]);
     console.press("n");
     console.until_line(&["blog", "not deployed", "1.27"]);
 }

@@ -1,9 +1,12 @@
 //! `migrate`, `node drain` and `purge`.
 
-use std::process::ExitCode;
+use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
-use mcp_client::{Client, moves::Migration};
+use mcp_client::{
+    Client,
+    moves::{Emptying, Migration},
+};
 use mcp_proto::{
     names::{NodeName, ServiceName},
     v1::PurgedService,
@@ -103,7 +106,6 @@ pub async fn drain(client: &Client, node: &NodeName, format: Format) -> Result<(
     empty(client, node, None, false, format).await
 }
 
-/// One at a time, so that at most one service is down, and one that can't move holds up no other.
 async fn empty(
     client: &Client,
     from: &NodeName,
@@ -111,28 +113,21 @@ async fn empty(
     force: bool,
     format: Format,
 ) -> Result<()> {
-    let (services, mut results) = (client.services_on(from).await?, Vec::new());
-    for (index, service) in services.iter().enumerate() {
-        output::note(format_args!("{service} ({} of {})", index + 1, services.len()));
-        let moving = async {
-            let mut narrator = Narrator::new(Format { json: true });
-            client.until_idle(service, |it| narrator.tell(it)).await?;
-            if !client.services_on(from).await?.contains(service) {
-                return Ok(None);
-            }
-            let migration = Migration {
-                from: Some(from.clone()),
-                to: to.clone(),
-                force,
-                ..Migration::of(service.clone())
-            };
-            let mut narrator = Narrator::new(Format { json: true });
-            let operation = client.migrate(&migration, |it| narrator.tell(it)).await?;
-            change::conclude(&operation).map(|()| Some(operation.node))
-        };
-        let (node, error) =
-            moving.await.map_or_else(|error| (None, Some(format!("{error:#}"))), |node| (node, None));
-        results.push((service, node, error));
+    let mut narrators = BTreeMap::new();
+    let tell = |news: Emptying| match news {
+        Emptying::Turn { service, number, of } => output::note(format_args!("{service} ({number} of {of})")),
+        Emptying::Progress(operation) => narrators
+            .entry(operation.id)
+            .or_insert_with(|| Narrator::new(Format { json: true }))
+            .tell(operation),
+    };
+    let mut results = Vec::new();
+    for (service, moved) in client.empty(from, to.as_ref(), force, tell).await? {
+        let arrival = || moved?.map(|it| change::conclude(&it).map(|()| it.node)).transpose();
+        results.push(match arrival() {
+            Ok(node) => (service, node, None),
+            Err(error) => (service, None, Some(format!("{error:#}"))),
+        });
     }
     if format.json {
         let object =

@@ -59,6 +59,15 @@ pub enum Command {
     Reverse,
     Mark,
     Operate(OperationKind),
+    Rollback,
+    Migrate,
+    Cancel,
+    Snapshot,
+    Restore,
+    Drain,
+    Resume,
+    Sync,
+    Secrets,
     Edit,
     New,
     Shell,
@@ -76,12 +85,28 @@ pub enum Command {
 impl Command {
     /// A read-only console refuses these.
     pub fn changes_something(self) -> bool {
-        matches!(self, Self::Operate(_) | Self::Edit | Self::New | Self::Shell)
+        self.changes_service() || self.takes_node() || matches!(self, Self::New | Self::Sync)
+    }
+
+    fn changes_service(self) -> bool {
+        use Command::*;
+        matches!(self, Operate(_) | Rollback | Migrate | Cancel | Snapshot | Restore | Edit | Shell)
+    }
+
+    /// With `--direct` these are refused.
+    pub fn needs_master(self) -> bool {
+        use Command::*;
+        matches!(self, Rollback | Migrate | Cancel | Snapshot | Restore | Drain | Resume | Sync | Secrets)
+    }
+
+    /// On the command line, a node may follow these.
+    pub fn takes_node(self) -> bool {
+        matches!(self, Self::Drain | Self::Resume)
     }
 
     /// On the command line, a service may follow these.
     pub fn takes_service(self) -> bool {
-        matches!(self, Self::Operate(_) | Self::Edit | Self::Shell | Self::Logs | Self::Why | Self::Details)
+        self.changes_service() || matches!(self, Self::Logs | Self::Why | Self::Details)
     }
 
     /// These keys work in the log pane only, and there they come before any others.
@@ -120,6 +145,15 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Operate(Start), "start", "S", "start the service or component"),
                 action(Operate(Restart), "restart", "r", "restart the service or component"),
                 action(Operate(Undeploy), "undeploy", "U", "remove the service, and keep its data"),
+                action(Rollback, "rollback", "b", "list the revisions, and go back to one"),
+                action(Migrate, "migrate", "m", "move the service and its data to another node"),
+                action(Cancel, "cancel", "X", "end the operation under way, and put things back"),
+                action(Snapshot, "snapshot", "T", "take a snapshot of the service's data"),
+                action(Restore, "restore", "R", "list the snapshots, and restore one"),
+                action(Drain, "drain", "D", "move every service off the node"),
+                action(Resume, "resume", "u", "let a drained node take services again"),
+                action(Sync, "sync", "=", "make the fleet match the services folder"),
+                action(Secrets, "secrets", "$", "list the secrets, and set one"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition"),
                 action(Shell, "shell", "x", "open a shell in the component"),

@@ -3,19 +3,20 @@
 use jiff::Timestamp;
 use mcp_client::{
     Error,
-    actions::Action,
     fleet::{self, Change},
     logs::LogQuery,
+    moves::Moved,
+    sync::Item,
 };
 use mcp_proto::{
-    names::{ServiceName, Target},
-    v1::{Diagnosis, Operation},
+    names::{NodeName, SecretName, ServiceName, Target},
+    v1::{Diagnosis, Operation, SnapshotInfo},
 };
 use ratatui::layout::{Position, Size};
 
 use crate::{
     keymap::Key,
-    model::{DefinitionFile, LogLine},
+    model::{DefinitionFile, Hidden, Intent, LogLine, Order, Question, Report, Ticket},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -41,7 +42,18 @@ pub enum Event {
     /// `None`: the file is gone.
     Definitions(Vec<(ServiceName, Option<DefinitionFile>)>),
     Log(StreamId, LogNews),
-    Performed(Action, Result<Operation, Error>),
+    /// The dialog that the question was for.
+    Answered(Ticket, Result<Intent, String>),
+    /// The steps taken on this machine. `None`: the master has the operation now.
+    Preparing(ServiceName, Option<Box<Operation>>),
+    Performed(Order, Box<Result<Operation, Error>>),
+    Synced(Vec<(Order, Result<Operation, Error>)>),
+    /// What a drain is doing.
+    Emptying(NodeName, String),
+    Drained(NodeName, Result<Vec<(ServiceName, Moved)>, Error>),
+    /// Of a change that is no operation: what to say, or what went wrong.
+    Settled(Result<String, Report>),
+    Snapshots(ServiceName, Result<Vec<SnapshotInfo>, String>),
     Diagnosed(ServiceName, Result<Diagnosis, String>),
     /// `None`: a new definition was left as it was offered, and has been discarded.
     Edited(ServiceName, Result<Option<DefinitionFile>, String>),
@@ -63,7 +75,13 @@ pub enum LogNews {
 
 #[derive(Debug, Clone)]
 pub enum Effect {
-    Perform(Action),
+    Ask(Ticket, Question),
+    Perform(Order),
+    Sync(Vec<Item>),
+    Drain(NodeName),
+    Resume(NodeName),
+    SetSecret(SecretName, Hidden),
+    ListSnapshots(ServiceName),
     Diagnose(ServiceName),
     OpenLog(StreamId, LogQuery),
     CloseLogs,

@@ -1,8 +1,10 @@
 //! All that the console knows. Plain values: nothing here does I/O or reads a clock.
 
+mod dialog;
 mod health;
 mod list;
 mod log_pane;
+mod order;
 mod overlay;
 mod report;
 mod rows;
@@ -11,6 +13,7 @@ mod service;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+pub use dialog::{Dialog, Intent, Menu, Proposal};
 pub use health::{Health, expiry_health, node_health, route_health, severity_health};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};
@@ -21,8 +24,12 @@ use mcp_client::{
     format::span,
     routes::Route,
 };
-use mcp_proto::names::{NodeName, ServiceName, Target};
-pub use overlay::{Choice, Dialog, Intent, Page, Prompt, Purpose, Suggestion, Topic};
+use mcp_proto::{
+    names::{NodeName, ServiceName, Target},
+    v1::Operation,
+};
+pub use order::{Hidden, Order, Question, Ticket, noun};
+pub use overlay::{Choice, Page, Prompt, Purpose, Shelf, Suggestion, Topic};
 use ratatui::layout::Size;
 pub use report::Report;
 pub use scrollback::{LogLine, Pattern};
@@ -120,6 +127,11 @@ pub struct Model {
     pub samples: BTreeMap<NodeName, VecDeque<Sample>>,
     pub events: VecDeque<fleet::Event>,
     pub events_error: Option<String>,
+    pub shelf: Option<Shelf>,
+    /// The actions that this console has sent off, each with its steps until the master has it.
+    pub preparing: BTreeMap<ServiceName, Option<Box<Operation>>>,
+    /// The drains that this console is driving, each with what it is doing.
+    pub emptying: BTreeMap<NodeName, String>,
     pub tally: Tally,
     /// The lists and the tally are behind the data above.
     pub is_outdated: bool,
@@ -135,6 +147,7 @@ pub struct Model {
 
     pub page: Option<Page>,
     pub dialog: Option<Dialog>,
+    pub last_ticket: Ticket,
     pub prompt: Option<Prompt>,
     /// The last is on screen.
     pub reports: VecDeque<Report>,
@@ -164,6 +177,9 @@ impl Model {
             samples: BTreeMap::new(),
             events: VecDeque::new(),
             events_error: None,
+            shelf: None,
+            preparing: BTreeMap::new(),
+            emptying: BTreeMap::new(),
             tally: Tally::default(),
             is_outdated: false,
             focus: Pane::Services,
@@ -175,6 +191,7 @@ impl Model {
             logs: LogPane::default(),
             page: None,
             dialog: None,
+            last_ticket: Ticket::default(),
             prompt: None,
             reports: VecDeque::new(),
             notice: None,
@@ -207,6 +224,16 @@ impl Model {
         span(time, self.master_now())
     }
 
+    /// Of a time in RFC 3339.
+    pub fn age_of(&self, time: &str) -> String {
+        time.parse().map_or_else(|_| "-".into(), |time| self.age(time))
+    }
+
+    /// Those whose images are being built or sent from this machine.
+    pub fn services_in_preparation(&self) -> impl Iterator<Item = &ServiceName> {
+        self.preparing.iter().filter(|(_, steps)| steps.is_some()).map(|(service, _)| service)
+    }
+
     pub fn local_time(&self, time: Timestamp, format: &str) -> String {
         self.settings.time_zone.to_datetime(time).strftime(format).to_string()
     }
@@ -217,7 +244,8 @@ impl Model {
 
     pub fn whole_service<'a>(&'a self, name: &'a ServiceName) -> ServiceRow<'a> {
         let (deployed, file) = (self.fleet.services.get(name), self.definitions.get(name));
-        ServiceRow { name, component: None, deployed, file }
+        let preparation = self.preparing.get(name).and_then(Option::as_deref);
+        ServiceRow { name, component: None, copy: None, deployed, file, preparation }
     }
 
     /// Deployed or defined, each once.

@@ -1,8 +1,8 @@
-//! What lies over the panes: a page to read, a dialog to answer, a line to type.
+//! What lies over the panes: a page to read, or a line to type.
 
 use mcp_proto::{
-    names::{ServiceName, Target},
-    v1::{Diagnosis, OperationKind},
+    names::{SecretName, ServiceName},
+    v1::{Diagnosis, SnapshotInfo},
 };
 use tui_input::Input;
 
@@ -29,25 +29,13 @@ impl From<Topic> for Page {
     }
 }
 
-/// It holds its targets by name, so that no change to the rows can alter what it does.
+/// The snapshots of the service whose details are open.
 #[derive(Debug)]
-pub struct Dialog {
-    pub intent: Intent,
-    /// Whether Enter would confirm. It never starts so.
-    pub is_armed: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Intent {
-    Operate(OperationKind, Vec<Target>),
-    /// The definition is invalid.
-    EditAgain(ServiceName),
-}
-
-impl From<Intent> for Dialog {
-    fn from(intent: Intent) -> Self {
-        Self { intent, is_armed: false }
-    }
+pub struct Shelf {
+    pub service: ServiceName,
+    /// Its last operation when they were asked for. Each snapshot is one, so a later one makes them stale.
+    pub after: Option<u64>,
+    pub snapshots: Option<Result<Vec<SnapshotInfo>, String>>,
 }
 
 #[derive(Debug)]
@@ -61,7 +49,13 @@ pub enum Purpose {
     Filter(Pane),
     Search,
     NewService,
-    CommandLine { suggestions: Vec<Suggestion>, chosen: usize },
+    SecretName,
+    /// It is never shown.
+    SecretValue(SecretName),
+    CommandLine {
+        suggestions: Vec<Suggestion>,
+        chosen: usize,
+    },
 }
 
 #[derive(Debug)]
@@ -73,7 +67,7 @@ pub struct Suggestion {
 #[derive(Debug, Clone)]
 pub enum Choice {
     Run(Command),
-    RunOn(Command, Target),
+    RunOn(Command, Pane, Row),
     Jump(Pane, Row),
     Theme(String),
 }

@@ -1,12 +1,12 @@
 //! Bad news, which stays on screen until it is dismissed.
 
-use mcp_client::{Error, actions::Action};
+use mcp_client::Error;
 use mcp_proto::{
     names::ServiceName,
     v1::{Operation, Outcome},
 };
 
-use super::Health;
+use super::{Health, Order};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Report {
@@ -24,11 +24,10 @@ impl Report {
     }
 
     /// `None` if all went well.
-    pub fn of(action: &Action, result: Result<Operation, Error>) -> Option<Self> {
-        let Action { kind, target, .. } = action;
+    pub fn of(order: &Order, result: Result<Operation, Error>) -> Option<Self> {
         let report = |health, ending: &str, cause: String| Self {
-            service: Some(target.service.clone()),
-            ..Self::new(health, format!("{kind} {target} {ending}"), cause)
+            service: Some(order.service().clone()),
+            ..Self::new(health, format!("{order} {ending}"), cause)
         };
         match result {
             Err(error @ Error::Unreachable { .. }) => Some(report(

@@ -60,7 +60,7 @@ impl Model {
             self.service_names().filter(|name| self.whole_service(name).health().is_problem()).count();
         for name in self.fleet.services.keys() {
             match self.whole_service(name).observed_state() {
-                State::Running | State::Partial => {
+                State::Running | State::Partial | State::Degraded => {
                     tally.running += 1;
                     tally.meant_to_run += 1;
                 }

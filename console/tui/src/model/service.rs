@@ -61,6 +61,8 @@ pub enum State {
     Running,
     /// Some components run, and the operator has stopped the others.
     Partial,
+    /// Some of its copies serve, and others should and don't.
+    Degraded,
     /// That of its worst component.
     NotRunning(ComponentState),
 }
@@ -97,6 +99,7 @@ impl State {
             Self::Unreachable => "unreachable",
             Self::Running => "running",
             Self::Partial => "partial",
+            Self::Degraded => "degraded",
         };
         word.to_owned()
     }
@@ -107,6 +110,7 @@ impl State {
             Self::Invalid => Health::Bad,
             Self::Changing(_) | Self::Removing => Health::Busy,
             Self::Unreachable => Health::Unknown,
+            Self::Degraded => Health::Warning,
             Self::Running | Self::Partial => Health::Good,
             Self::NotRunning(state) => component_health(state),
         }
@@ -118,8 +122,12 @@ pub struct ServiceRow<'a> {
     pub name: &'a ServiceName,
     /// `None`: the whole service.
     pub component: Option<&'a ComponentName>,
+    /// `None`: on all its nodes.
+    pub copy: Option<&'a Placement>,
     pub deployed: Option<&'a Service>,
     pub file: Option<&'a DefinitionFile>,
+    /// What this machine is doing for a deploy that the master does not have yet.
+    pub preparation: Option<&'a Operation>,
 }
 
 impl<'a> ServiceRow<'a> {
@@ -145,7 +153,21 @@ impl<'a> ServiceRow<'a> {
     }
 
     pub fn placements(&self) -> &'a [Placement] {
-        self.deployed.map_or(&[], |service| &service.placements)
+        let all = self.deployed.map_or(&[][..], |service| &service.placements);
+        self.copy.map_or(all, std::slice::from_ref)
+    }
+
+    /// Less those that are being removed.
+    pub fn copies(self) -> impl Iterator<Item = Self> {
+        self.placements().iter().filter(|it| !it.removing).map(move |it| Self { copy: Some(it), ..self })
+    }
+
+    pub fn is_replicated(&self) -> bool {
+        self.copies().nth(1).is_some()
+    }
+
+    fn is_serving(&self) -> bool {
+        matches!(self.observed_state(), State::Running | State::Partial)
     }
 
     fn covers(&self, name: &ComponentName) -> bool {
@@ -179,7 +201,8 @@ impl<'a> ServiceRow<'a> {
 
     /// The one under way, else the last, if it bears on this row.
     pub fn operation(&self) -> Option<&'a Operation> {
-        let operation = self.deployed?.operation.as_ref()?;
+        let known = self.deployed.and_then(|service| service.operation.as_ref());
+        let operation = known.filter(|it| it.is_running()).or(self.preparation).or(known)?;
         let is_another_component =
             |only: &ComponentName| !["", only.as_str()].contains(&&*operation.component);
         (!self.component.is_some_and(is_another_component)).then_some(operation)
@@ -200,6 +223,12 @@ impl<'a> ServiceRow<'a> {
         }
         if placements.iter().all(|placement| placement.removing) {
             return State::Removing;
+        }
+        if self.is_replicated()
+            && self.copies().any(|copy| copy.is_serving())
+            && self.copies().any(|copy| copy.observed_state().health().is_problem())
+        {
+            return State::Degraded;
         }
         if placements.iter().any(|placement| placement.stale && !placement.removing) {
             return State::Unreachable;
@@ -263,8 +292,11 @@ impl<'a> ServiceRow<'a> {
         self.components().map(|it| &it.version).chain(defined).map(String::as_str).find(|it| !it.is_empty())
     }
 
-    /// How many components run, of how many.
+    /// How many components run, of how many. Of a service with replicas, how many copies.
     pub fn ready(&self) -> Option<(usize, usize)> {
+        if self.is_replicated() {
+            return Some((self.copies().filter(Self::is_serving).count(), self.copies().count()));
+        }
         let running = self.heard().filter(|component| component.state == ComponentState::Running);
         self.heard().next().map(|_| (running.count(), self.components().count()))
     }

@@ -1,35 +1,24 @@
 //! The tasks that bring news: of the fleet, its events, the definitions folder and the logs.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use mcp_client::{
     Client, Error,
-    folder::{Folder, Stamp},
     logs::{Line, LogItem, LogQuery},
 };
-use mcp_proto::{names::ServiceName, v1::LogSource};
-use tokio::{
-    sync::mpsc::Sender,
-    task::{JoinSet, spawn_blocking},
-    time::sleep,
-};
+use mcp_proto::v1::LogSource;
+use tokio::{sync::mpsc::Sender, task::JoinSet, time::sleep};
 
+use super::definitions;
 use crate::{
     event::{Event, LogNews, StreamId},
-    model::{DefinitionFile, LogLine},
+    model::LogLine,
     update::MOST_EVENTS,
 };
 
 const RECONNECT: Duration = Duration::from_millis(500);
 /// A refusal, such as of an expired token, is not mended in a moment.
 const AFTER_REFUSAL: Duration = Duration::from_secs(3);
-const FOLDER_POLL: Duration = Duration::from_millis(400);
-/// A large folder is looked at less often: listing it takes at most one part in so many of a core.
-const FOLDER_THRIFT: u32 = 400;
 /// The most that the loop takes in between two looks at the keyboard.
 const LINES_AT_A_TIME: usize = 500;
 
@@ -38,7 +27,7 @@ pub fn start(client: &Client, news: &Sender<Event>) -> JoinSet<()> {
     let mut feeds = JoinSet::new();
     feeds.spawn(fleet(client.clone(), news.clone()));
     feeds.spawn(events(client.clone(), news.clone()));
-    feeds.spawn(definitions(client.folder(), news.clone()));
+    feeds.spawn(definitions::watch(client.folder(), news.clone()));
     feeds
 }
 
@@ -90,37 +79,6 @@ async fn events(client: Client, news: Sender<Event>) {
                 pause_after(&error).await;
             }
         }
-    }
-}
-
-type Stamps = BTreeMap<ServiceName, Stamp>;
-
-fn changed_files(
-    folder: &Folder,
-    before: &Stamps,
-    now: &Stamps,
-) -> Vec<(ServiceName, Option<DefinitionFile>)> {
-    let saved = now.iter().filter(|(name, stamp)| before.get(*name) != Some(stamp));
-    let saved = saved.map(|(name, _)| (name.clone(), Some(folder.load(name).into())));
-    let gone = before.keys().filter(|name| !now.contains_key(*name)).map(|name| (name.clone(), None));
-    saved.chain(gone).collect()
-}
-
-async fn definitions(folder: Folder, news: Sender<Event>) {
-    let mut known = Stamps::new();
-    loop {
-        let folder = folder.clone();
-        let look = spawn_blocking(move || {
-            let began = Instant::now();
-            let (stamps, took) = (folder.list(), began.elapsed());
-            (changed_files(&folder, &known, &stamps), stamps, took)
-        });
-        let Ok((changed, stamps, took)) = look.await else { return };
-        known = stamps;
-        if !changed.is_empty() {
-            let _ = news.send(Event::Definitions(changed)).await;
-        }
-        sleep((took * FOLDER_THRIFT).clamp(FOLDER_POLL, 10 * FOLDER_POLL)).await;
     }
 }
 

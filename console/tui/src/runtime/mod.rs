@@ -1,23 +1,25 @@
 //! The one loop: events in, effects out, and a frame when something has changed.
 
+mod definitions;
 mod editor;
+mod errands;
 mod feeds;
 mod pace;
 mod signals;
 
-use std::{io, pin::Pin, time::Duration};
+use std::{collections::BTreeMap, io, pin::Pin, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_client::{Client, config::state_folder};
-use mcp_proto::files;
+use mcp_proto::{files, names::NodeName};
 use pace::{Pace, Urgency};
 use rustix::process::{Signal, kill_current_process_group};
 pub use signals::Signals;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::{sleep_until, timeout},
 };
 
@@ -49,9 +51,12 @@ struct Console {
     model: Model,
     client: Client,
     screen: Screen,
+    news: mpsc::Sender<Event>,
     log_news: mpsc::Sender<Event>,
     /// Each ends with an event.
     errands: JoinSet<Event>,
+    /// Those among the errands, so that resuming a node can end its drain.
+    drains: BTreeMap<NodeName, AbortHandle>,
     log_streams: JoinSet<()>,
     loan: Option<Loan>,
     ending: Option<Ending>,
@@ -64,9 +69,19 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
     let _feeds = feeds::start(&client, &news);
     let mut keyboard = Keyboard::new().context("cannot read the terminal")?;
     let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
-    let (errands, log_streams) = (JoinSet::new(), JoinSet::new());
-    let mut console =
-        Console { model, client, screen, log_news, errands, log_streams, loan: None, ending: None };
+    let (errands, drains, log_streams) = (JoinSet::new(), BTreeMap::new(), JoinSet::new());
+    let mut console = Console {
+        model,
+        client,
+        screen,
+        news,
+        log_news,
+        errands,
+        drains,
+        log_streams,
+        loan: None,
+        ending: None,
+    };
     console.take_terminal().context("cannot take over the terminal")?;
 
     let mut pace = Pace::new();
@@ -98,7 +113,10 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
                 console.screen.forget();
                 Event::Resize(terminal::size())
             }
-            Some(Ok(event)) = console.errands.join_next() => event,
+            Some(ended) = console.errands.join_next() => match ended {
+                Ok(event) => event,
+                Err(_) => continue,
+            },
             Some(event) = inbox.recv() => event,
             Some(event) = log_inbox.recv() => event,
             () = sleep_until(pace.next_frame()), if !is_lent => continue,
@@ -112,7 +130,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
     };
     console.loan = None;
     terminal::release();
-    let _ = timeout(LAST_WORDS, console.errands.join_all()).await;
+    let _ = timeout(LAST_WORDS, async { while console.errands.join_next().await.is_some() {} }).await;
     Ok(ending)
 }
 
@@ -158,11 +176,32 @@ impl Console {
     fn carry_out(&mut self, effect: Effect) -> io::Result<()> {
         let client = self.client.clone();
         match effect {
-            Effect::Perform(action) => drop(self.errands.spawn(async move {
-                tracing::info!(kind = %action.kind, target = %action.target, "asking for an operation");
-                // Its steps arrive with the fleet, as those of anyone else's operation do.
-                let result = client.perform(&action, |_| {}).await;
-                Event::Performed(action, result)
+            Effect::Ask(ticket, question) => drop(self.errands.spawn(async move {
+                Event::Answered(
+                    ticket,
+                    errands::answer(&client, question).await.map_err(|error| error.to_string()),
+                )
+            })),
+            Effect::Perform(order) => {
+                drop(self.errands.spawn(errands::perform(client, order, self.news.clone())))
+            }
+            Effect::Sync(items) => drop(self.errands.spawn(errands::sync(client, items, self.news.clone()))),
+            Effect::Drain(node) => {
+                self.drains.insert(
+                    node.clone(),
+                    self.errands.spawn(errands::drain(client, node, self.news.clone())),
+                );
+            }
+            Effect::Resume(node) => {
+                self.drains.remove(&node).inspect(AbortHandle::abort);
+                self.errands.spawn(errands::resume(client, node));
+            }
+            Effect::SetSecret(name, value) => {
+                drop(self.errands.spawn(errands::set_secret(client, name, value)))
+            }
+            Effect::ListSnapshots(service) => drop(self.errands.spawn(async move {
+                let result = client.snapshots(Some(&service)).await.map_err(|error| error.to_string());
+                Event::Snapshots(service, result)
             })),
             Effect::Diagnose(service) => drop(self.errands.spawn(async move {
                 let result = client.diagnose(&service).await.map_err(|error| error.to_string());

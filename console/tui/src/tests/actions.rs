@@ -2,15 +2,15 @@
 
 use mcp_client::{
     Error,
-    actions::Action,
     fleet::{Change, Fleet, Rows},
 };
-use mcp_proto::v1::{OperationKind, Outcome, Step};
+use mcp_proto::v1::{Outcome, Step};
 use ratatui::layout::Position;
 
-use super::{Console, fleet};
+use super::{Console, answers, fleet};
 use crate::{
     event::{Effect, Event, Input},
+    model::{Order, Question},
     update::update,
 };
 
@@ -81,8 +81,9 @@ fn a_viewer_and_a_read_only_console_change_nothing() {
     viewer.send(Event::Fleet(Change::Snapshot(Box::new(Fleet { role: "viewer".into(), ..fleet::busy() }))));
     for mut console in [flagged, viewer] {
         console.effects.clear();
-        console.hides("s stop").press("d y s y S y r y U y e x n").shows("this console is read-only");
-        assert!(console.effects.is_empty());
+        console.hides("s stop").press("d y s y S y r y U y b m X y T y R = e x n 1 D y u");
+        assert!(console.shows("this console is read-only").effects.is_empty());
+        console.press("$").answer(answers::secrets()).shows("db-password").press("enter").hides("Value of");
     }
 }
 
@@ -96,12 +97,12 @@ fn nothing_is_sent_or_kept_for_later_while_the_link_is_lost() {
 
 #[test]
 fn refusals_and_warnings_stay_until_dismissed_one_by_one() {
-    let action = Action::new(OperationKind::Deploy, "wiki".parse().unwrap());
+    let action = Order::Act(answers::deploy("wiki"));
     let mut warned = fleet::deploy(Outcome::Ok);
     warned.record(Step::new("dns", None, Outcome::Warning, "it resolves nowhere"));
     let mut console = console();
-    console.send(Event::Performed(action.clone(), Ok(warned)));
-    console.send(Event::Performed(action, Err(Error::Local("no such file".into()))));
+    console.end(action.clone(), Ok(warned));
+    console.end(action, Err(Error::Local("no such file".into())));
     console.wait(600).press("k 1 2").shows("deploy wiki was refused").shows("1 more");
     console.press("esc").shows("dns: it resolves nowhere").press("esc").hides("dismiss");
 }
@@ -120,8 +121,8 @@ fn an_edit_is_offered_for_deploy_or_for_another_try() {
     let mut console = console();
     console.send(edited("imgae = 'blog:v2'")).shows("blog.toml is invalid").shows("4 | imgae").press("y");
     assert!(matches!(console.effects.last(), Some(Effect::Edit(_))));
-    console.send(edited("image = 'blog:v2'")).shows("Deploy blog?").press("y");
-    assert_eq!(console.performed(), ["deploy blog"]);
+    console.send(edited("image = 'blog:v2'"));
+    assert_eq!(console.question(), Question::Plans { actions: vec![answers::deploy("blog")], again: false });
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The model, its updates and its view together, with no terminal and no fleet.
 
 mod actions;
+mod answers;
+mod changes;
 mod fleet;
 mod logs;
 mod random;
@@ -8,18 +10,19 @@ mod screens;
 
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use mcp_client::{
+    Error,
     config::OperatorConfig,
     fleet::{Change, Rows, Service},
     logs::Line,
 };
-use mcp_proto::v1::LogSource;
+use mcp_proto::v1::{LogSource, Operation};
 use ratatui::layout::Size;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
     event::{Effect, Event, Input, LogNews},
     keymap::Keymap,
-    model::{LogLine, Model, Settings},
+    model::{Intent, LogLine, Model, Order, Question, Settings},
     theme::{Depth, Themes},
     update::update,
     view::view,
@@ -97,13 +100,34 @@ impl Console {
         ))
     }
 
-    /// What it has asked the master to do, as "stop wiki".
-    fn performed(&self) -> Vec<String> {
-        let action = |effect: &Effect| match effect {
-            Effect::Perform(action) => Some(format!("{} {}", action.kind, action.target)),
+    /// To the last question.
+    fn answer(&mut self, intent: Intent) -> &mut Self {
+        self.send(Event::Answered(self.model.last_ticket, Ok(intent)))
+    }
+
+    fn end(&mut self, order: Order, result: Result<Operation, Error>) -> &mut Self {
+        self.send(Event::Performed(order, Box::new(result)))
+    }
+
+    fn question(&self) -> Question {
+        let question = |effect: &Effect| match effect {
+            Effect::Ask(_, question) => Some(question.clone()),
             _ => None,
         };
-        self.effects.iter().filter_map(action).collect()
+        self.effects.iter().rev().find_map(question).unwrap()
+    }
+
+    fn orders(&self) -> Vec<Order> {
+        let order = |effect: &Effect| match effect {
+            Effect::Perform(order) => Some(order.clone()),
+            _ => None,
+        };
+        self.effects.iter().filter_map(order).collect()
+    }
+
+    /// What it has asked the master to do, as "stop wiki".
+    fn performed(&self) -> Vec<String> {
+        self.orders().iter().map(Order::to_string).collect()
     }
 
     fn screen(&self) -> String {

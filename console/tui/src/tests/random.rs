@@ -2,12 +2,11 @@
 
 use mcp_client::{
     Error,
-    actions::Action,
     fleet::{Change, Rows},
 };
 use mcp_proto::{
     text::is_unprintable,
-    v1::{LogSource, OperationKind, Outcome},
+    v1::{LogSource, Outcome},
 };
 use proptest::{
     collection::vec,
@@ -17,10 +16,11 @@ use proptest::{
 };
 use ratatui::layout::{Position, Size};
 
-use super::{Console, ago, fleet, line};
+use super::{Console, ago, answers, fleet, line};
 use crate::{
     commands::actions,
     event::{Event, Input, LogNews},
+    model::Order,
     view::view,
 };
 
@@ -54,8 +54,7 @@ fn input() -> impl Strategy<Value = Input> {
 }
 
 fn news(text: String, name: &str, choice: u8) -> Event {
-    let (service, action) =
-        (name.parse().unwrap(), Action::new(OperationKind::Deploy, name.parse().unwrap()));
+    let (service, action) = (name.parse().unwrap(), Order::Act(answers::deploy(name)));
     let rows = |rows| Event::Fleet(Change::Rows(rows));
     match choice {
         0 => Event::LinkLost(text),
@@ -68,11 +67,20 @@ fn news(text: String, name: &str, choice: u8) -> Event {
             (changed.comment, changed.operation) = (text, Some(fleet::deploy(Outcome::Running)));
             rows(Rows { services: vec![changed], ..Rows::default() })
         }
-        5 => Event::Performed(action, Err(Error::Local(text))),
-        6 => Event::Performed(action, Ok(fleet::deploy(Outcome::Failed))),
+        5 => Event::Performed(action, Box::new(Err(Error::Local(text)))),
+        6 => Event::Performed(action, Box::new(Ok(fleet::deploy(Outcome::Failed)))),
         7 => Event::Edited(service, Ok(Some(fleet::definition(name, &text)))),
         8 => Event::Diagnosed(service, Ok(fleet::diagnosis())),
         9 => Event::History(Err(text)),
+        10 => Event::Performed(action, Box::new(Err(Error::PlanChanged(text)))),
+        11 | 12 => {
+            let mut plan = answers::plan("");
+            plan.changes.push(answers::change("web", &text, Some(&text), Some(&text)));
+            Event::Answered(Default::default(), Ok(answers::planned(answers::deploy(name), Ok(plan))))
+        }
+        13 => Event::Answered(Default::default(), Ok(answers::history())),
+        14 => Event::Answered(Default::default(), Ok(answers::destinations())),
+        15 => Event::Answered(Default::default(), Ok(answers::secrets())),
         _ => Event::Definitions(vec![(service, None)]),
     }
 }
@@ -83,7 +91,7 @@ fn event() -> impl Strategy<Value = Event> {
         14 => input().prop_map(Event::Input),
         1 => (0..6_u16, 0..6_u16).prop_map(|size| Event::Resize(Size::from(size))),
         2 => (0..210_u16, 0..40_u16).prop_map(|size| Event::Resize(Size::from(size))),
-        3 => (awkward_text(), select(vec!["blog", "mail", "wiki"]), 0..11_u8).prop_map(|(text, name, choice)| news(text, name, choice)),
+        6 => (awkward_text(), select(vec!["blog", "mail", "wiki"]), 0..17_u8).prop_map(|(text, name, choice)| news(text, name, choice)),
         3 => lines.prop_map(|lines| Event::Log(Default::default(), LogNews::Lines(lines))),
         1 => (-9_000_000..9_000_i64).prop_map(|seconds| Event::Tick(ago(seconds))),
     ]
@@ -104,6 +112,7 @@ fn no_keys_news_or_size_cause_a_panic_or_put_a_control_character_on_screen() {
         for event in events {
             match event {
                 Event::Log(_, news) => console.tell(news),
+                Event::Answered(_, Ok(intent)) => console.answer(intent),
                 event => console.send(event),
             };
             let cells = view(&console.model).cells;
@@ -116,9 +125,16 @@ fn no_keys_news_or_size_cause_a_panic_or_put_a_control_character_on_screen() {
 
 #[test]
 fn every_view_draws_at_every_small_size() {
-    for keys in ["1", "2", "3", "4", "5", "?", "enter", "1 enter", "3 enter", "w", "d", ":", "/ 日本"] {
+    for keys in
+        ["1", "2", "3", "4", "5", "?", "enter", "1 enter", "3 enter", "w", "s", "d", "b", ":", "/ 日本"]
+    {
         let mut console = Console::busy(80, 24);
-        console.log(["日本語 ".repeat(9)]).press(keys);
+        let planned = answers::planned(answers::deploy("wiki"), Ok(answers::plan("")));
+        console.log(["日本語 ".repeat(9)]).press(keys).answer(if keys == "b" {
+            answers::history()
+        } else {
+            planned
+        });
         for size in (0..9).flat_map(|width| (0..8).map(move |height| Size::new(width, height))) {
             view(&console.send(Event::Resize(size)).model);
         }

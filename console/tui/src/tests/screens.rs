@@ -1,13 +1,13 @@
 //! Whole screens, as snapshots.
 
-use mcp_client::{
-    actions::Action,
-    fleet::{Change, Service},
-};
-use mcp_proto::v1::{LogSource, OperationKind, Outcome};
+use mcp_client::fleet::{Change, Service};
+use mcp_proto::v1::{LogSource, Outcome};
 
-use super::{Console, fleet, line};
-use crate::event::{Event, LogNews};
+use super::{Console, answers, fleet, line};
+use crate::{
+    event::{Event, LogNews},
+    model::Order,
+};
 
 const PHONE: (u16, u16) = (40, 12);
 const STANDARD: (u16, u16) = (80, 24);
@@ -55,16 +55,40 @@ fn a_lost_link_shows_its_cause_and_the_age_of_the_data() {
 #[test]
 fn a_failed_deploy_shows_its_cause_and_last_lines() {
     check("failed-deploy", &[PHONE, STANDARD, LARGE], |console| {
-        let action = Action::new(OperationKind::Deploy, "wiki".parse().unwrap());
-        console
-            .change(deploying(Outcome::Failed))
-            .send(Event::Performed(action, Ok(fleet::deploy(Outcome::Failed))))
+        let action = Order::Act(answers::deploy("wiki"));
+        console.change(deploying(Outcome::Failed)).end(action, Ok(fleet::deploy(Outcome::Failed)))
     });
 }
 
 #[test]
 fn a_dialog_shows_its_target_effect_and_keys() {
-    check("deploy-dialog", &[PHONE, STANDARD], |console| console.press("d"));
+    check("deploy-dialog", &[PHONE, STANDARD], |console| {
+        console.model.settings.config.direct = true;
+        console.press("d")
+    });
+}
+
+#[test]
+fn a_plan_leads_with_what_could_hurt() {
+    let planned = || answers::planned(answers::deploy("wiki"), Ok(answers::plan("")));
+    check("plan", &[PHONE, STANDARD, LARGE], |console| console.press("d").answer(planned()));
+}
+
+#[test]
+fn menus_list_revisions_nodes_and_secrets() {
+    check("history", &[PHONE, STANDARD], |console| console.press("b").answer(answers::history()));
+    check("destinations", &[STANDARD], |console| console.press("m").answer(answers::destinations()));
+    check("secrets", &[STANDARD], |console| console.press("$").answer(answers::secrets()));
+}
+
+#[test]
+fn a_move_shows_its_bytes_and_rate() {
+    let moving = || Service { operation: Some(answers::copying()), ..deploying(Outcome::Running) };
+    check("moving", &[STANDARD], |console| console.change(moving()));
+    check("moving-details", &[STANDARD], |console| {
+        let snapshots = Event::Snapshots("wiki".parse().unwrap(), Ok(answers::snapshots()));
+        console.change(moving()).press("enter").send(snapshots)
+    });
 }
 
 #[test]

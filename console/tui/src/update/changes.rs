@@ -1,35 +1,92 @@
-//! Commands that change something, and what comes of them.
+//! Commands that change something.
 
-use mcp_client::{Error, actions::Action};
+use mcp_client::{actions::Action, sync::Verdict};
 use mcp_proto::{
-    names::{ServiceName, Target},
-    v1::{Operation, OperationKind},
+    names::{NodeName, ServiceName, Target},
+    v1::OperationKind,
 };
 
-use super::navigate::{need_target, reveal};
+use super::{
+    dialog,
+    navigate::{need_target, reveal},
+};
 use crate::{
     commands::Command,
     event::Effect,
-    model::{DefinitionFile, Health, Intent, Link, Model, Page, Pane, Report, Row, Topic},
+    model::{
+        DefinitionFile, Health, Intent, Link, Model, Order, Page, Pane, Proposal, Question, Report, Row,
+        Topic, noun,
+    },
 };
 
 /// Says so if the master is out of reach. Nothing is queued for later.
-fn is_live(model: &mut Model) -> bool {
+pub fn is_live(model: &mut Model) -> bool {
     if model.link != Link::Live {
         model.notify(Health::Warning, "the master is out of reach, so nothing was sent");
     }
     model.link == Link::Live
 }
 
-pub fn propose(model: &mut Model, kind: OperationKind) {
+pub fn offer(model: &mut Model, intent: Intent) {
+    if is_live(model) {
+        model.dialog = Some(intent.into());
+    }
+}
+
+fn say_not_deployed(model: &mut Model, target: &Target) {
+    let key = model.settings.keymap.label(Command::Operate(OperationKind::Deploy));
+    model.notify(Health::Warning, format!("{target} is not deployed; {key} deploys it"));
+}
+
+fn need_deployed(model: &mut Model) -> Option<ServiceName> {
+    let target = need_target(model)?;
+    if model.service_row(&target).deployed.is_none() {
+        say_not_deployed(model, &target);
+        return None;
+    }
+    Some(target.service)
+}
+
+pub fn ask_about(model: &mut Model, question: fn(ServiceName) -> Question) -> Option<Effect> {
+    let service = need_deployed(model)?;
+    dialog::ask(model, question(service))
+}
+
+pub fn propose_snapshot(model: &mut Model) {
+    if let Some(service) = need_deployed(model) {
+        offer(model, Intent::Snapshot(service));
+    }
+}
+
+pub fn propose_cancel(model: &mut Model) {
+    let Some(Target { service, .. }) = need_target(model) else { return };
+    let row = model.whole_service(&service);
+    match row.deployed.and_then(|it| it.running_operation()).cloned() {
+        Some(operation) => offer(model, Intent::Cancel(service, Box::new(operation))),
+        None if row.preparation.is_some() => model.notify(
+            Health::Warning,
+            format!("the master does not have the deploy of {service} yet; quitting ends it"),
+        ),
+        None => model.notify(Health::Idle, format!("{service} has no operation under way")),
+    }
+}
+
+pub fn propose_for_node(model: &mut Model, intent: fn(NodeName) -> Intent) {
+    match model.current_row() {
+        Some(Row::Node(node)) => offer(model, intent(node)),
+        _ => model.notify(Health::Warning, "select a node first"),
+    }
+}
+
+pub fn propose(model: &mut Model, kind: OperationKind) -> Option<Effect> {
     let is_on_marks =
         !model.marks.is_empty() && model.page.is_none() && matches!(model.focus, Pane::Services | Pane::Logs);
     let targets =
         if is_on_marks { model.marks.iter().cloned().collect() } else { Vec::from_iter(need_target(model)) };
-    propose_for(model, kind, targets);
+    propose_for(model, kind, targets)
 }
 
-pub fn propose_for(model: &mut Model, kind: OperationKind, mut targets: Vec<Target>) {
+fn propose_for(model: &mut Model, kind: OperationKind, mut targets: Vec<Target>) -> Option<Effect> {
     if kind == OperationKind::Undeploy {
         targets.iter_mut().for_each(|target| target.component = None);
     }
@@ -37,45 +94,83 @@ pub fn propose_for(model: &mut Model, kind: OperationKind, mut targets: Vec<Targ
     targets.dedup_by(|later, earlier| later.service == earlier.service && earlier.component.is_none());
     if let Some(pair) = targets.windows(2).find(|pair| pair[0].service == pair[1].service) {
         let service = &pair[0].service;
-        return model.notify(Health::Warning, format!("mark all of {service}, or one of its components"));
+        model.notify(Health::Warning, format!("mark all of {service}, or one of its components"));
+        return None;
     }
-    let Some(first) = targets.first().cloned() else { return };
+    let first = targets.first()?.clone();
     if kind != OperationKind::Deploy {
         targets.retain(|target| model.service_row(target).deployed.is_some());
     }
     if targets.is_empty() {
-        let key = model.settings.keymap.label(Command::Operate(OperationKind::Deploy));
-        model.notify(Health::Warning, format!("{first} is not deployed; {key} deploys it"));
+        say_not_deployed(model, &first);
     } else if kind == OperationKind::Deploy
         && targets.len() == 1
         && model.service_row(&first).mistake().is_some()
     {
         model.dialog = Some(Intent::EditAgain(first.service).into());
-    } else if is_live(model) {
-        model.dialog = Some(Intent::Operate(kind, targets).into());
+    } else if kind == OperationKind::Deploy && !model.settings.config.direct {
+        let actions = targets.into_iter().map(|target| Action::new(kind, target)).collect();
+        return dialog::ask(model, Question::Plans { actions, again: false });
+    } else {
+        offer(model, Intent::Operate(kind, targets));
+    }
+    None
+}
+
+/// What was said of the service's last change is no longer news.
+fn begin(model: &mut Model, service: &ServiceName, is_action: bool) {
+    model.marks.retain(|mark| mark.service != *service);
+    model.reports.retain(|report| report.service.as_ref() != Some(service));
+    model.page.take_if(|page| matches!(page, Page { topic: Topic::Why(..), .. }));
+    if is_action {
+        model.preparing.entry(service.clone()).or_default();
     }
 }
 
 pub fn carry_out(model: &mut Model, intent: Intent) -> Vec<Effect> {
-    match intent {
-        Intent::EditAgain(service) => vec![Effect::Edit(service)],
-        Intent::Operate(..) if !is_live(model) => Vec::new(),
+    let as_planned =
+        |Proposal { action, plan }| Some(Order::Act(Action { plan_token: Some(plan.ok()?.token), ..action }));
+    let orders = match intent {
+        Intent::EditAgain(service) => return vec![Effect::Edit(service)],
+        Intent::Quit => return vec![Effect::Quit],
+        _ if !is_live(model) => Vec::new(),
+        Intent::Waiting(..) | Intent::Refused(..) | Intent::Choose(_) => Vec::new(),
         Intent::Operate(kind, targets) => {
-            for target in &targets {
-                model.marks.retain(|mark| mark.service != target.service);
-                model.reports.retain(|report| report.service.as_ref() != Some(&target.service));
-            }
-            model.page.take_if(|page| matches!(page, Page { topic: Topic::Why(..), .. }));
-            targets.into_iter().map(|target| Effect::Perform(Action::new(kind, target))).collect()
+            targets.into_iter().map(|it| Order::Act(Action::new(kind, it))).collect()
         }
-    }
-}
-
-pub fn conclude(model: &mut Model, action: &Action, result: Result<Operation, Error>) {
-    match Report::of(action, result) {
-        Some(report) => model.report(report),
-        None => model.notify(Health::Good, format!("{} {}: done", action.kind, action.target)),
-    }
+        Intent::Planned { proposals, .. } => proposals.into_iter().filter_map(as_planned).collect(),
+        Intent::Move(destination) => vec![Order::Migrate(destination.migration)],
+        Intent::Snapshot(service) => vec![Order::Snapshot(service)],
+        Intent::Restore(service, snapshot) => vec![Order::Restore(service, snapshot.id)],
+        Intent::Cancel(service, shown) => {
+            let running = model.fleet.services.get(&service).and_then(|it| it.running_operation());
+            if running.is_none_or(|running| running.id != shown.id) {
+                model.notify(
+                    Health::Warning,
+                    format!("that {} of {service} has ended already", noun(shown.kind())),
+                );
+                return Vec::new();
+            }
+            vec![Order::Cancel(service)]
+        }
+        Intent::Drain(node) if model.emptying.contains_key(&node) => Vec::new(),
+        Intent::Drain(node) => {
+            model.emptying.insert(node.clone(), "draining".into());
+            return vec![Effect::Drain(node)];
+        }
+        Intent::Resume(node) => {
+            model.emptying.remove(&node);
+            return vec![Effect::Resume(node)];
+        }
+        Intent::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
+        Intent::Sync(items) => {
+            let changed = items.iter().filter(|item| matches!(item.verdict, Verdict::Change(_)));
+            changed.for_each(|item| begin(model, &item.service, true));
+            return vec![Effect::Sync(items)];
+        }
+    };
+    orders.iter().for_each(|order| begin(model, order.service(), matches!(order, Order::Act(_))));
+    orders.into_iter().map(Effect::Perform).collect()
 }
 
 pub fn edit(model: &mut Model) -> Option<Effect> {
@@ -91,15 +186,20 @@ pub fn edit(model: &mut Model) -> Option<Effect> {
     Some(Effect::Edit(service))
 }
 
-pub fn after_edit(model: &mut Model, service: ServiceName, result: Result<Option<DefinitionFile>, String>) {
+pub fn after_edit(
+    model: &mut Model,
+    service: ServiceName,
+    result: Result<Option<DefinitionFile>, String>,
+) -> Option<Effect> {
     let file = match result {
         Ok(Some(file)) => file,
         Ok(None) => {
-            return model
-                .notify(Health::Idle, format!("{service}.toml was left as offered, so it is discarded"));
+            model.notify(Health::Idle, format!("{service}.toml was left as offered, so it is discarded"));
+            return None;
         }
         Err(why) => {
-            return model.report(Report::new(Health::Bad, format!("cannot edit {service}.toml"), why));
+            model.report(Report::new(Health::Bad, format!("cannot edit {service}.toml"), why));
+            return None;
         }
     };
     model.definitions.insert(service.clone(), file);
@@ -108,10 +208,11 @@ pub fn after_edit(model: &mut Model, service: ServiceName, result: Result<Option
     if row.mistake().is_some() {
         model.dialog = Some(Intent::EditAgain(service).into());
     } else if row.deployed.is_none() || row.is_edited() || row.is_unmanaged() {
-        propose_for(model, OperationKind::Deploy, vec![service.into()]);
+        return propose_for(model, OperationKind::Deploy, vec![service.into()]);
     } else {
         model.notify(Health::Good, format!("{service}.toml is the same as what is deployed"));
     }
+    None
 }
 
 pub fn shell(model: &mut Model) -> Option<Effect> {

@@ -10,7 +10,7 @@ use nucleo_matcher::{
 
 use super::{navigate, run};
 use crate::{
-    commands::actions,
+    commands::{Command, actions},
     event::Effect,
     model::{Choice, Health, Model, Pane, Row, Suggestion},
 };
@@ -30,15 +30,20 @@ fn candidates(model: &Model, typed: &str) -> Vec<Suggestion> {
     let offer = |text: String, choice| Suggestion { text, choice };
     let allowed = || actions().filter(|action| !(action.command.changes_something() && model.is_readonly()));
     let verb = typed.split_once(' ').map(|(verb, _)| verb);
-    if let Some(action) = allowed().find(|action| Some(action.name) == verb && action.command.takes_service())
-    {
-        let on = |target: Target| {
-            offer(format!("{} {target}", action.name), Choice::RunOn(action.command, target))
+    let takes_target = |command: Command| command.takes_service() || command.takes_node();
+    if let Some(action) = allowed().find(|action| Some(action.name) == verb && takes_target(action.command)) {
+        let on = |name: String, pane, row| {
+            offer(format!("{} {name}", action.name), Choice::RunOn(action.command, pane, row))
         };
-        return [offer(action.name.into(), Choice::Run(action.command))]
-            .into_iter()
-            .chain(targets(model).map(on))
-            .collect();
+        let mut all = vec![offer(action.name.into(), Choice::Run(action.command))];
+        if action.command.takes_node() {
+            all.extend(
+                model.fleet.nodes.keys().map(|it| on(it.to_string(), Pane::Nodes, Row::Node(it.clone()))),
+            );
+        } else {
+            all.extend(targets(model).map(|it| on(it.to_string(), Pane::Services, Row::Service(it))));
+        }
+        return all;
     }
     let jump = |text: String, pane, row| offer(text, Choice::Jump(pane, row));
     let commands = allowed().map(|action| offer(action.name.into(), Choice::Run(action.command)));
@@ -73,9 +78,8 @@ pub fn suggest(model: &Model, typed: &str) -> Vec<Suggestion> {
 pub fn choose(model: &mut Model, choice: Choice) -> Option<Effect> {
     match choice {
         Choice::Run(command) => return run(model, command),
-        Choice::RunOn(command, target) => {
-            let row = Row::Service(target);
-            jump(model, Pane::Services, &row);
+        Choice::RunOn(command, pane, row) => {
+            jump(model, pane, &row);
             // The name that was typed is the target: not the marks, nor a neighbour if it has just gone.
             model.marks.clear();
             return (model.current_row() == Some(row)).then(|| run(model, command))?;

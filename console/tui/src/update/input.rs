@@ -1,9 +1,8 @@
 //! Who gets a key, a click or a paste: the dialog, else the prompt, else the keymap.
 
-use crossterm::event::KeyCode;
 use ratatui::layout::Position;
 
-use super::{changes, navigate, prompt, run};
+use super::{dialog, navigate, prompt, run};
 use crate::{
     commands::{Command, Motion},
     event::{Effect, Input},
@@ -26,7 +25,7 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
     match input {
         // No binding and no dialog can take away the way out.
         Input::Key(Key::Control('c')) => effects.push(Effect::Quit),
-        Input::Key(key) if model.dialog.is_some() => effects = answer(model, key),
+        Input::Key(key) if model.dialog.is_some() => effects = dialog::press(model, key),
         Input::Key(key) if model.prompt.is_some() => effects.extend(prompt::press(model, key)),
         Input::Key(key) => {
             let is_in_logs = model.focus == Pane::Logs && model.page.is_none();
@@ -35,6 +34,8 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
             );
         }
         Input::Paste(text) => prompt::paste(model, &text),
+        Input::Wheel(_, notches) if model.dialog.is_some() => (0..notches.abs())
+            .for_each(|_| dialog::go(model, if notches < 0 { Motion::Up } else { Motion::Down })),
         Input::Click(_) | Input::Wheel(..) if is_busy => {}
         Input::Click(position) => click(model, position),
         Input::Wheel(position, notches) => wheel(model, position, notches),
@@ -44,22 +45,6 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
         model.refresh_rows();
     }
     effects
-}
-
-fn answer(model: &mut Model, key: Key) -> Vec<Effect> {
-    let (Some(dialog), Key::Plain(code)) = (&mut model.dialog, key) else { return Vec::new() };
-    let is_confirmed = match code {
-        KeyCode::Char('y' | 'Y') => true,
-        KeyCode::Enter => dialog.is_armed,
-        KeyCode::Char('n' | 'N' | 'q') | KeyCode::Esc => false,
-        KeyCode::Tab | KeyCode::BackTab | KeyCode::Left | KeyCode::Right => {
-            dialog.is_armed ^= true;
-            return Vec::new();
-        }
-        _ => return Vec::new(),
-    };
-    let dialog = model.dialog.take().filter(|_| is_confirmed);
-    dialog.map(|dialog| changes::carry_out(model, dialog.intent)).unwrap_or_default()
 }
 
 fn click(model: &mut Model, position: Position) {

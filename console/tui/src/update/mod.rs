@@ -2,10 +2,12 @@
 
 mod changes;
 mod command_line;
+mod dialog;
 mod input;
 mod logs;
 mod navigate;
 mod news;
+mod outcomes;
 mod prompt;
 
 pub use news::MOST_EVENTS;
@@ -13,7 +15,7 @@ pub use news::MOST_EVENTS;
 use crate::{
     commands::Command,
     event::{Effect, Event},
-    model::{Health, Link, Model, Page, Pane, Topic},
+    model::{Health, Intent, Link, Model, Page, Pane, Question, Row, Shelf, Topic},
     view::Layout,
 };
 
@@ -52,8 +54,27 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             model.is_outdated = true;
         }
         Event::Log(stream, news) => logs::receive(model, stream, news),
-        Event::Performed(action, result) => changes::conclude(model, &action, result),
-        Event::Edited(service, result) => changes::after_edit(model, service, result),
+        Event::Answered(ticket, answer) => dialog::receive(model, ticket, answer),
+        Event::Preparing(service, steps) => {
+            // News that comes after the ending finds no entry.
+            model.preparing.entry(service).and_modify(|known| *known = steps);
+            model.is_outdated = true;
+        }
+        Event::Performed(order, result) => {
+            model.is_outdated = true;
+            return Vec::from_iter(outcomes::conclude(model, &order, *result));
+        }
+        Event::Synced(endings) => outcomes::after_sync(model, endings),
+        Event::Emptying(node, doing) => drop(model.emptying.entry(node).and_modify(|known| *known = doing)),
+        Event::Drained(node, result) => outcomes::after_drain(model, &node, result),
+        Event::Settled(Ok(news)) => model.notify(Health::Good, news),
+        Event::Settled(Err(report)) => model.report(report),
+        Event::Snapshots(service, snapshots) => {
+            if let Some(shelf) = model.shelf.as_mut().filter(|shelf| shelf.service == service) {
+                shelf.snapshots = Some(snapshots);
+            }
+        }
+        Event::Edited(service, result) => return Vec::from_iter(changes::after_edit(model, service, result)),
         Event::ShellEnded(target, result) => changes::after_shell(model, &target, result),
         Event::Diagnosed(service, result) => {
             if let Some(Page { topic: Topic::Why(asked, answer), .. }) = &mut model.page
@@ -81,14 +102,46 @@ fn prepare_frame(model: &mut Model) -> Vec<Effect> {
             model.list_mut(pane).settle(rows.height.into());
         }
     }
-    logs::keep_streams(model)
+    keep_shelf(model).into_iter().chain(logs::keep_streams(model)).collect()
 }
 
-fn run(model: &mut Model, command: Command) -> Option<Effect> {
-    if command.changes_something() && model.is_readonly() {
+fn keep_shelf(model: &mut Model) -> Option<Effect> {
+    let Some(Page { topic: Topic::Details(Row::Service(target)), .. }) = &model.page else {
+        model.shelf = None;
+        return None;
+    };
+    let service = model.fleet.services.get(&target.service)?;
+    let after = service.operation.as_ref().map(|operation| operation.id);
+    let known = model.shelf.as_ref().filter(|shelf| shelf.service == service.name);
+    let is_fresh = known.is_some_and(|shelf| shelf.after == after || service.running_operation().is_some());
+    if is_fresh || model.link != Link::Live || model.settings.config.direct {
+        return None;
+    }
+    let snapshots = known.and_then(|shelf| shelf.snapshots.clone());
+    let after = after.filter(|_| service.running_operation().is_none());
+    model.shelf = Some(Shelf { service: service.name.clone(), after, snapshots });
+    Some(Effect::ListSnapshots(service.name.clone()))
+}
+
+/// Says so if it may not.
+fn may_change(model: &mut Model) -> bool {
+    if model.is_readonly() {
         let why =
             if model.settings.readonly { "it was started with --readonly" } else { "your role is viewer" };
         model.notify(Health::Warning, format!("this console is read-only: {why}"));
+    }
+    !model.is_readonly()
+}
+
+fn run(model: &mut Model, command: Command) -> Option<Effect> {
+    if command.changes_something() && !may_change(model) {
+        return None;
+    }
+    if command.needs_master() && model.settings.config.direct {
+        model.notify(
+            Health::Warning,
+            format!("{} needs the master, and --direct goes round it", command.name()),
+        );
         return None;
     }
     match command {
@@ -107,7 +160,16 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Sort => navigate::sort(model, |list| list.next_sort()),
         Command::Reverse => navigate::sort(model, |list| list.is_reversed ^= true),
         Command::Mark => navigate::mark(model),
-        Command::Operate(kind) => changes::propose(model, kind),
+        Command::Operate(kind) => return changes::propose(model, kind),
+        Command::Rollback => return changes::ask_about(model, Question::History),
+        Command::Migrate => return changes::ask_about(model, Question::Destinations),
+        Command::Restore => return changes::ask_about(model, Question::Snapshots),
+        Command::Cancel => changes::propose_cancel(model),
+        Command::Snapshot => changes::propose_snapshot(model),
+        Command::Drain => changes::propose_for_node(model, Intent::Drain),
+        Command::Resume => changes::propose_for_node(model, Intent::Resume),
+        Command::Sync => return dialog::ask(model, Question::Sync),
+        Command::Secrets => return dialog::ask(model, Question::Secrets),
         Command::Edit => return changes::edit(model),
         Command::New => prompt::open_new_service(model),
         Command::Shell => return changes::shell(model),
@@ -122,6 +184,9 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         }
         Command::Redraw => return Some(Effect::Redraw),
         Command::Suspend => return Some(Effect::Suspend),
+        Command::Quit if !model.emptying.is_empty() || model.services_in_preparation().next().is_some() => {
+            model.dialog = Some(Intent::Quit.into())
+        }
         Command::Quit => return Some(Effect::Quit),
     }
     None

@@ -1,18 +1,23 @@
-//! Typing on the bottom line: a filter, a search, a name or a command.
+//! Typing on the bottom line: a filter, a search, a name, a secret or a command.
 
 use crossterm::event::{Event as TerminalEvent, KeyCode};
-use mcp_proto::{names::ServiceName, text::is_unprintable};
+use mcp_proto::{
+    names::{SecretName, ServiceName},
+    text::is_unprintable,
+};
 use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
 
-use super::{command_line, logs};
+use super::{changes, command_line, logs};
 use crate::{
     event::Effect,
     keymap::Key,
-    model::{Health, Model, Pane, Prompt, Purpose},
+    model::{Health, Hidden, Intent, Model, Pane, Prompt, Purpose},
 };
 
 /// Longer than any name or sensible search, and short enough to match against at every key.
 const LONGEST_INPUT: usize = 256;
+/// A longer one comes from a file.
+const LONGEST_SECRET: usize = 4096;
 
 fn open(model: &mut Model, purpose: Purpose, text: String) {
     model.prompt = Some(Prompt { purpose, input: Input::new(text) });
@@ -35,13 +40,27 @@ pub fn open_new_service(model: &mut Model) {
     open(model, Purpose::NewService, String::new());
 }
 
+/// With no name, it asks for that first.
+pub fn open_secret(model: &mut Model, name: Option<SecretName>) {
+    open(model, name.map_or(Purpose::SecretName, Purpose::SecretValue), String::new());
+}
+
+/// A secret that lost a part would be wrong unseen, so one that the prompt can't hold whole is refused.
+fn refuse_secret(model: &mut Model, name: &SecretName) {
+    model.prompt = None;
+    model.notify(Health::Warning, format!("this takes one short line; use `mcp secret set {name} < FILE`"));
+}
+
 pub fn press(model: &mut Model, key: Key) -> Option<Effect> {
     match key {
         Key::Plain(KeyCode::Enter) => return accept(model),
         Key::Plain(KeyCode::Esc) => match model.prompt.take()?.purpose {
             Purpose::Filter(pane) => model.list_mut(pane).filter.clear(),
             Purpose::Search => logs::clear_search(model),
-            Purpose::NewService | Purpose::CommandLine { .. } => {}
+            Purpose::NewService
+            | Purpose::SecretName
+            | Purpose::SecretValue(_)
+            | Purpose::CommandLine { .. } => {}
         },
         Key::Plain(KeyCode::Down) | Key::Control('n') => choose(model, 1),
         Key::Plain(KeyCode::Up | KeyCode::BackTab) | Key::Control('p') => choose(model, -1),
@@ -53,15 +72,23 @@ pub fn press(model: &mut Model, key: Key) -> Option<Effect> {
 
 /// Pasted text is only ever text: it goes into the prompt if there is one, and never accepts it.
 pub fn paste(model: &mut Model, text: &str) {
+    if let Some(Prompt { purpose: Purpose::SecretValue(name), .. }) = &model.prompt {
+        let (name, line) = (name.clone(), text.trim_end_matches(['\r', '\n']));
+        return match line.len() > LONGEST_SECRET || line.contains(is_unprintable) {
+            true => refuse_secret(model, &name),
+            false => edit(model, line.chars().map(InputRequest::InsertChar)),
+        };
+    }
     let characters = text.trim().chars().filter(|character| !is_unprintable(*character));
     edit(model, characters.take(LONGEST_INPUT).map(InputRequest::InsertChar));
 }
 
 fn edit(model: &mut Model, requests: impl IntoIterator<Item = InputRequest>) {
-    let Some(Prompt { input, .. }) = &mut model.prompt else { return };
+    let Some(Prompt { input, purpose }) = &mut model.prompt else { return };
+    let longest = if matches!(purpose, Purpose::SecretValue(_)) { LONGEST_SECRET + 1 } else { LONGEST_INPUT };
     let before = input.value().to_owned();
     for request in requests {
-        if input.value().len() < LONGEST_INPUT || !matches!(request, InputRequest::InsertChar(_)) {
+        if input.value().len() < longest || !matches!(request, InputRequest::InsertChar(_)) {
             input.handle(request);
         }
     }
@@ -76,7 +103,7 @@ fn react(model: &mut Model) {
     match &mut prompt.purpose {
         Purpose::Filter(pane) => model.list_mut(*pane).filter = text.to_owned(),
         Purpose::Search => logs::search(model, text),
-        Purpose::NewService => {}
+        Purpose::NewService | Purpose::SecretName | Purpose::SecretValue(_) => {}
         Purpose::CommandLine { suggestions, chosen } => {
             (*suggestions, *chosen) = (command_line::suggest(model, text), 0)
         }
@@ -90,7 +117,8 @@ fn choose(model: &mut Model, step: isize) {
             *chosen = chosen.saturating_add_signed(step).min(suggestions.len().saturating_sub(1));
         }
         Some(&mut Purpose::Filter(pane)) => model.list_mut(pane).step(step),
-        Some(Purpose::Search | Purpose::NewService) | None => {}
+        Some(Purpose::Search | Purpose::NewService | Purpose::SecretName | Purpose::SecretValue(_))
+        | None => {}
     }
 }
 
@@ -115,6 +143,18 @@ fn accept(model: &mut Model) -> Option<Effect> {
                 model.notify(Health::Warning, bad.0);
                 model.prompt = Some(prompt);
             }
+        },
+        Purpose::SecretName => match text.parse::<SecretName>() {
+            Ok(name) => open_secret(model, Some(name)),
+            Err(bad) => {
+                model.notify(Health::Warning, bad.0);
+                model.prompt = Some(prompt);
+            }
+        },
+        Purpose::SecretValue(name) => match prompt.input.value() {
+            "" => model.prompt = Some(prompt),
+            value if value.len() > LONGEST_SECRET => refuse_secret(model, name),
+            value => changes::offer(model, Intent::SetSecret(name.clone(), Hidden(value.into()))),
         },
         Purpose::CommandLine { suggestions, chosen } => match suggestions.get(*chosen) {
             Some(_) if text.is_empty() && *chosen == 0 => {}

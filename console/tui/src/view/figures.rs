@@ -1,5 +1,8 @@
 //! Figures drawn small: sparklines, bars and graphs.
 
+use mcp_client::format::bytes;
+use mcp_proto::v1::Step;
+
 use super::canvas::Spans;
 use crate::theme::{Role, Theme};
 
@@ -31,6 +34,23 @@ pub fn sparkline(theme: &Theme, shares: &[f64], width: usize) -> Spans {
 pub fn bar(theme: &Theme, role: Role, share: f64, width: usize) -> Spans {
     let full = ((share * width as f64).ceil() as usize).min(width);
     vec![theme.span(role, "━".repeat(full)), theme.span(Role::Border, "┄".repeat(width - full))]
+}
+
+/// How far a step has got with its data, as in `━━┄┄ 12M/48M 6.0M/s`. Empty if it moves none.
+pub fn transfer(theme: &Theme, step: &Step, bar_width: usize) -> Spans {
+    let Step { bytes_done: done, bytes_total: total, bytes_per_second: rate, .. } = *step;
+    let (mut spans, amount) = match (done, total) {
+        (0, 0) => return Vec::new(),
+        (_, 0) => (Vec::new(), bytes(done)),
+        _ => (
+            bar(theme, Role::Busy, done as f64 / total as f64, bar_width),
+            format!(" {}/{}", bytes(done), bytes(total)),
+        ),
+    };
+    spans.push(
+        theme.span(Role::Text, if rate > 0 { format!("{amount} {}/s ", bytes(rate)) } else { amount + " " }),
+    );
+    spans
 }
 
 pub fn or_dash(theme: &Theme, role: Role, text: Option<impl AsRef<str>>) -> Spans {

@@ -2,6 +2,7 @@
 
 use mcp_proto::v1::OperationKind::{Deploy, Restart, Start, Stop};
 use ratatui::layout::{Position, Rect};
+use tui_input::Input;
 
 use super::{
     Layout,
@@ -46,22 +47,26 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         None => Vec::new(),
         Some(State::Invalid) => vec![Edit, New],
         Some(State::NotDeployed) => vec![Operate(Deploy), Edit, New],
+        Some(State::Changing(_)) => vec![Cancel, Logs, Why],
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
         Some(_) => vec![Operate(Deploy), Operate(Stop), Operate(Restart), Logs, Why],
     };
     match (model.page.as_ref().map(|page| &page.topic), model.focus) {
         (Some(Topic::Help), _) => vec![Back],
         (Some(Topic::Why(..)), _) => vec![Back, Why, Operate(Restart), Operate(Deploy), Logs],
-        (Some(Topic::Details(Row::Service(_))), _) => [vec![Back], for_service, vec![Shell, Copy]].concat(),
+        (Some(Topic::Details(Row::Service(_))), _) => {
+            [vec![Back], for_service, vec![Shell, Snapshot, Restore, Rollback, Migrate, Copy]].concat()
+        }
         (Some(Topic::Details(Row::Route(..))), _) => vec![Back, CopyCurl, Copy, Why, Logs],
+        (Some(Topic::Details(Row::Node(_))), _) => vec![Back, Drain, Resume, Copy],
         (Some(Topic::Details(_)), _) => vec![Back, Copy],
         (None, Pane::Services) => {
-            let more = vec![Details, Filter, Palette, Shell, Mark, Problems, Sort, Zoom];
+            let more = vec![Details, Filter, Palette, Rollback, Migrate, Shell, Mark, Problems, Sort, Zoom];
             let is_folded =
                 row.is_some_and(|it| it.component_names().len() > 1 && !model.expanded.contains(it.name));
             [for_service, Vec::from_iter(is_folded.then_some(Right)), more].concat()
         }
-        (None, Pane::Nodes) => vec![Details, Filter, Sort, Problems, Copy, Zoom, Palette],
+        (None, Pane::Nodes) => vec![Details, Drain, Resume, Filter, Sort, Problems, Copy, Zoom, Palette],
         (None, Pane::Routes) => vec![Details, CopyCurl, Why, Logs, Filter, Copy, Sort, Zoom, Palette],
         (None, Pane::Events) => vec![Details, Filter, Problems, Logs, Copy, Zoom, Palette],
         (None, Pane::Logs) => {
@@ -97,8 +102,9 @@ fn hints(model: &Model, width: usize) -> Spans {
     };
     let always: Spans = always.into_iter().filter_map(hint).flatten().collect();
     let mut spans = Vec::new();
-    let allowed =
-        commands_at_hand(model).into_iter().filter(|it| !(it.changes_something() && model.is_readonly()));
+    let allowed = commands_at_hand(model).into_iter().filter(|it| {
+        !(it.changes_something() && model.is_readonly() || it.needs_master() && model.settings.config.direct)
+    });
     for hint in allowed.filter_map(hint) {
         if width_of(&spans) + width_of(&hint) + width_of(&always) > width + 2 {
             break;
@@ -113,21 +119,30 @@ fn hints(model: &Model, width: usize) -> Spans {
 }
 
 fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) -> Option<Position> {
-    let (label, advice) = match prompt.purpose {
+    let (secret_label, mask);
+    let mut input = &prompt.input;
+    let (label, advice) = match &prompt.purpose {
         Purpose::Search if model.logs.only_matching => ("&", "enter keeps it, esc clears it"),
         Purpose::Filter(_) | Purpose::Search => ("/", "enter keeps it, esc clears it"),
         Purpose::NewService => ("Name of the new service: ", "esc cancels"),
+        Purpose::SecretName => ("Name of the secret: ", "esc cancels"),
+        Purpose::SecretValue(name) => {
+            secret_label = format!("Value of {name}: ");
+            mask = Input::new("*".repeat(input.value().chars().count())).with_cursor(input.cursor());
+            input = &mask;
+            (secret_label.as_str(), "esc cancels")
+        }
         Purpose::CommandLine { .. } => (":", "tab completes, enter runs"),
     };
-    let (text, room) = (prompt.input.value(), usize::from(line.width).saturating_sub(label.len() + 1));
-    let scroll = prompt.input.visual_scroll(room);
+    let (text, room) = (input.value(), usize::from(line.width).saturating_sub(label.len() + 1));
+    let scroll = input.visual_scroll(room);
     let shown = &text[head(text, scroll).len()..];
     let spans = vec![model.theme.span(Role::Focus, label), model.theme.span(Role::Text, shown)];
     if width_of(&spans) + advice.len() + 4 < line.width.into() {
         canvas.line_at_right(line, vec![model.theme.span(Role::Muted, advice)]);
     }
     canvas.line(line, spans);
-    let x = line.x.saturating_add(cells(label.len() + prompt.input.visual_cursor().saturating_sub(scroll)));
+    let x = line.x.saturating_add(cells(label.len() + input.visual_cursor().saturating_sub(scroll)));
     Some(Position { x, y: line.y }).filter(|position| line.contains(*position))
 }
 
@@ -152,7 +167,7 @@ fn draw_suggestions(
         inside(area).rows().zip(suggestions.iter().enumerate().skip(first))
     {
         let about = match choice {
-            Choice::Run(command) | Choice::RunOn(command, _) => {
+            Choice::Run(command) | Choice::RunOn(command, ..) => {
                 actions().find(|action| action.command == *command).map_or("", |action| action.help)
             }
             Choice::Jump(Pane::Nodes, _) => "go to this node",

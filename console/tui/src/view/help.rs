@@ -11,7 +11,7 @@ use crate::{
 
 const COLUMN_WIDTH: usize = 76;
 /// In two columns, so many groups go in the first.
-const FIRST_COLUMN: usize = 3;
+const FIRST_COLUMN: usize = 2;
 
 pub fn write(sheet: &mut Sheet, model: &Model) -> String {
     let (first, second) = GROUPS.split_at(FIRST_COLUMN);

@@ -22,6 +22,7 @@ mod table;
 mod why;
 
 use canvas::Canvas;
+pub use dialog::dialog_extent;
 pub use layout::Layout;
 pub use logs::LogShape;
 pub use page::page_extent;

@@ -67,7 +67,10 @@ fn entry(model: &Model, node: &Node, spark_width: usize) -> Entry {
         cell.push(theme.span(Role::Text, format!("{:>4}", percent(used))));
         cell
     });
+    let emptying = model.emptying.get(&node.name).filter(|_| !health.is_problem());
+    let health = emptying.map_or(health, |_| Health::Busy);
     let note = match node.status {
+        NodeStatus::Healthy if emptying.is_some() => emptying.cloned().unwrap_or_default(),
         NodeStatus::Healthy => node.problem.clone(),
         NodeStatus::Unknown => "not heard from yet".into(),
         NodeStatus::Unhealthy => format!("unreachable: {}", node.problem),

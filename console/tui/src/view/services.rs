@@ -9,7 +9,7 @@ use ratatui::layout::Rect;
 
 use super::{
     canvas::{Canvas, Spans},
-    figures::{counted, or_dash},
+    figures::{counted, or_dash, transfer},
     pane,
     table::{Column, Entry, Table},
 };
@@ -112,6 +112,7 @@ fn entry(model: &Model, target: &Target) -> Entry {
             State::Invalid | State::Changing(_) => Some(READY),
             State::NotDeployed | State::Unreachable | State::Removing => Some(CPU),
             State::NotRunning(_) if health.is_problem() => Some(CPU),
+            State::Degraded => Some(CPU),
             State::Running | State::Partial | State::NotRunning(_) => None,
         },
     }
@@ -119,8 +120,16 @@ fn entry(model: &Model, target: &Target) -> Entry {
 
 /// Each step by its name, whatever the number of components, and the detail of the one under way.
 fn steps(theme: &Theme, operation: &Operation) -> Spans {
+    let running = || operation.steps.iter().rev().filter(|step| step.outcome() == Outcome::Running);
+    // The figures matter more than the steps that are done, and must not be pushed out of the row by them.
+    if let Some(step) = running().find(|step| step.bytes_done > 0 || step.bytes_total > 0) {
+        let name = theme.span(Role::Busy, format!("{}{} ", Health::Busy.tick(), step.name));
+        return [vec![name], transfer(theme, step, 8), vec![theme.span(Role::Muted, &step.detail)]].concat();
+    }
+    // Copies are updated one at a time, and only the steps of the one in hand are news.
+    let node = running().map(|step| &step.node).find(|node| !node.is_empty());
     let mut merged: Vec<(&str, Health)> = Vec::new();
-    for step in &operation.steps {
+    for step in operation.steps.iter().filter(|step| node.is_none_or(|node| step.node == *node)) {
         match merged.iter_mut().find(|(name, _)| *name == step.name) {
             Some((_, health)) => *health = (*health).max(step.outcome().into()),
             None => merged.push((&step.name, step.outcome().into())),
@@ -130,8 +139,8 @@ fn steps(theme: &Theme, operation: &Operation) -> Spans {
         .into_iter()
         .map(|(name, health)| theme.span(health.role(), format!("{}{name} ", health.tick())))
         .collect();
-    let under_way =
-        operation.steps.iter().rfind(|step| step.outcome() == Outcome::Running && !step.detail.is_empty());
+    spans.splice(..0, node.map(|node| theme.span(Role::Text, format!("{node}: "))));
+    let under_way = running().find(|step| !step.detail.is_empty());
     spans.extend(under_way.map(|step| theme.span(Role::Text, &step.detail)));
     spans
 }
@@ -146,14 +155,20 @@ pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
             .map_or_else(|| "not seen yet".into(), |time| format!("seen {} ago", model.age(time)));
         match (placement.stale, placement.removing) {
             (true, true) => remarks.push((Role::Warning, format!("removal waits for {node}, {seen}"))),
+            (true, false) if row.is_replicated() => remarks.push((Role::Warning, format!("{node} {seen}"))),
             (true, false) => remarks.push((Role::Warning, seen)),
             (false, true) => remarks.push((Role::Busy, format!("removing from {node}"))),
             (false, false) => {}
         }
     }
     if let Some(component) = row.most_troubled() {
-        let is_one_of_several = row.components().nth(1).is_some();
-        let whose = if is_one_of_several { format!("{}: ", component.name) } else { String::new() };
+        let home =
+            row.placements().iter().find(|it| it.components.iter().any(|it| std::ptr::eq(it, component)));
+        let whose = match home.filter(|_| row.is_replicated()) {
+            Some(home) => format!("{}@{}: ", component.name, home.node),
+            None if row.components().nth(1).is_some() => format!("{}: ", component.name),
+            None => String::new(),
+        };
         let role = if row.health().is_problem() { row.health().role() } else { Role::Muted };
         remarks.push((role, format!("{whose}{}", component.detail)));
     }

@@ -4,15 +4,26 @@ use mcp_client::{
     fleet::Component,
     format::{bytes, percent},
 };
-use mcp_proto::{names::or_empty, v1::Operation};
+use mcp_proto::{
+    names::or_empty,
+    v1::{Operation, Outcome},
+};
 
 use super::write_history;
 use crate::{
     commands::Command,
     model::{Health, Model, ServiceRow, route_health},
     theme::Role,
-    view::{figures::counted, report, routes::countdown, services::remarks, sheet::Sheet},
+    view::{
+        figures::{counted, transfer},
+        report,
+        routes::countdown,
+        services::remarks,
+        sheet::Sheet,
+    },
 };
+
+const MOST_SNAPSHOTS: usize = 5;
 
 pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     let (theme, state) = (sheet.theme, row.state());
@@ -33,7 +44,17 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
         report::write(sheet, held);
     }
 
-    write_components(sheet, model, row);
+    // While it runs it is what the operator has come to see.
+    let (under_way, ended) =
+        (row.operation().filter(|it| it.is_running()), row.operation().filter(|it| !it.is_running()));
+    under_way.inspect(|operation| write_operation(sheet, model, operation));
+    if row.is_replicated() {
+        for copy in row.copies() {
+            write_components(sheet, model, &copy, &format!("On {}", copy.nodes()));
+        }
+    } else {
+        write_components(sheet, model, row, "Components");
+    }
     for (index, route) in model.routes_of(row.name).enumerate() {
         if index == 0 {
             sheet.heading("Routes");
@@ -47,20 +68,45 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
         let url = theme.span(if route.public { Role::Accent } else { Role::Text }, route.url());
         sheet.lines.push([vec![glyph, url, place], countdown(model, route, 0)].concat());
     }
-    if let Some(operation) = row.operation() {
-        write_operation(sheet, model, operation);
+    if row.component.is_none() {
+        write_snapshots(sheet, model, row);
     }
+    ended.inspect(|operation| write_operation(sheet, model, operation));
     write_definition(sheet, row);
     write_history(sheet, model, |event| event.service.as_ref() == Some(row.name));
 }
 
-fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
+fn write_snapshots(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
+    let shelf = model.shelf.as_ref().filter(|shelf| shelf.service == *row.name);
+    let Some(listed) = shelf.and_then(|shelf| shelf.snapshots.as_ref()) else { return };
+    sheet.heading("Snapshots");
+    let snapshots = match listed {
+        Ok(snapshots) if snapshots.is_empty() => return sheet.text(Role::Muted, "None yet."),
+        Ok(snapshots) => snapshots,
+        Err(why) => return sheet.text(Role::Warning, why),
+    };
+    for snapshot in snapshots.iter().take(MOST_SNAPSHOTS) {
+        let age = sheet.theme.span(Role::Text, format!("{:>3} ago  ", model.age_of(&snapshot.created_at)));
+        let facts = format!("{} · {} · from {}", snapshot.id, bytes(snapshot.data_bytes), snapshot.node);
+        sheet.hanging(vec![age], Role::Muted, &facts);
+    }
+    if snapshots.len() > MOST_SNAPSHOTS {
+        sheet.text(Role::Muted, &format!("and {} older", snapshots.len() - MOST_SNAPSHOTS));
+    }
+}
+
+fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow, heading: &str) {
     let (theme, names) = (sheet.theme, row.component_names());
     if let (Some(_), Some(component)) = (row.component, row.components().next()) {
+        if row.copy.is_some() {
+            sheet.heading(heading);
+        } else {
+            sheet.gap();
+        }
         return write_component(sheet, model, row, component);
     }
     if !names.is_empty() {
-        sheet.heading("Components");
+        sheet.heading(heading);
     }
     if let (Some(heading), true) = (sheet.lines.last_mut(), names.len() > 1 && model.page.is_some()) {
         let key = model.settings.keymap.label(Command::Right);
@@ -86,7 +132,6 @@ fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
 }
 
 fn write_component(sheet: &mut Sheet, model: &Model, row: &ServiceRow, component: &Component) {
-    sheet.gap();
     sheet.field(
         "runs",
         Role::Text,
@@ -110,13 +155,18 @@ fn write_operation(sheet: &mut Sheet, model: &Model, operation: &Operation) {
     let health = Health::from(operation.outcome());
     let when =
         operation.started_at.parse().map(|time| format!(", {} ago", model.age(time))).unwrap_or_default();
-    let summary = format!("{} {} by {}{when}", operation.kind(), operation.target(), operation.caller);
+    let caller = if operation.caller.is_empty() { &model.fleet.caller } else { &operation.caller };
+    let summary = format!("{} {} by {caller}{when}", operation.kind(), operation.target());
     sheet.hanging(vec![theme.span(health.role(), format!("{} ", health.tick()))], Role::Text, &summary);
     for step in &operation.steps {
         let health = Health::from(step.outcome());
-        let name =
-            theme.span(Role::Text, format!("{} {}", step.name, step.component).trim_end().to_owned() + "  ");
-        let lead = vec![theme.span(health.role(), format!("  {} ", health.tick())), name];
+        let place = if step.node.is_empty() { String::new() } else { format!(" on {}", step.node) };
+        let name = format!("{} {}", step.name, step.component).trim_end().to_owned() + &place + "  ";
+        let mut lead =
+            vec![theme.span(health.role(), format!("  {} ", health.tick())), theme.span(Role::Text, name)];
+        if step.outcome() == Outcome::Running {
+            lead.extend(transfer(theme, step, sheet.width / 4));
+        }
         sheet.hanging(lead, if health.is_problem() { health.role() } else { Role::Muted }, &step.detail);
     }
     operation.last_lines.iter().for_each(|line| sheet.output(line));

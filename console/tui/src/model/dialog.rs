@@ -1,0 +1,108 @@
+//! A dialog: something to confirm, a list to choose from, or the wait for either.
+
+use mcp_client::{
+    actions::Action,
+    moves::Destination,
+    sync::{Item, Verdict},
+};
+use mcp_proto::{
+    names::{NodeName, SecretName, ServiceName, Target},
+    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, SnapshotInfo},
+};
+
+use super::{Hidden, Question, Ticket};
+
+/// It holds its targets by name, so that no change to the rows can alter what it does.
+#[derive(Debug)]
+pub struct Dialog {
+    pub intent: Intent,
+    /// Whether Enter would confirm. It never starts so.
+    pub is_armed: bool,
+    /// The chosen entry of a menu, or the first line in view of anything else.
+    pub position: usize,
+    /// The menu that led here, to which declining returns.
+    pub parent: Option<Box<Dialog>>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Intent {
+    Waiting(Ticket, Question),
+    Refused(Question, String),
+    Choose(Menu),
+    /// With no plan.
+    Operate(OperationKind, Vec<Target>),
+    Planned {
+        proposals: Vec<Proposal>,
+        again: bool,
+    },
+    Move(Box<Destination>),
+    Cancel(ServiceName, Box<Operation>),
+    Snapshot(ServiceName),
+    Restore(ServiceName, Box<SnapshotInfo>),
+    Drain(NodeName),
+    Resume(NodeName),
+    SetSecret(SecretName, Hidden),
+    Sync(Vec<Item>),
+    /// The definition is invalid.
+    EditAgain(ServiceName),
+    /// Work that this console drives would stop.
+    Quit,
+}
+
+#[derive(Debug, Clone)]
+pub struct Proposal {
+    pub action: Action,
+    /// Or why it would be refused.
+    pub plan: Result<Plan, String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Menu {
+    Revisions(ServiceName, Vec<Revision>),
+    Destinations(ServiceName, Vec<Destination>),
+    Snapshots(ServiceName, Vec<SnapshotInfo>),
+    /// After them comes an entry for a new one.
+    Secrets(Vec<SecretInfo>),
+}
+
+impl Menu {
+    pub fn last_entry(&self) -> usize {
+        match self {
+            Self::Revisions(_, revisions) => revisions.len().saturating_sub(1),
+            Self::Destinations(_, destinations) => destinations.len().saturating_sub(1),
+            Self::Snapshots(_, snapshots) => snapshots.len().saturating_sub(1),
+            Self::Secrets(secrets) => secrets.len(),
+        }
+    }
+}
+
+impl Intent {
+    /// Whether there is anything to say yes to.
+    pub fn can_be_confirmed(&self) -> bool {
+        match self {
+            Self::Waiting(..) | Self::Refused(..) | Self::Choose(_) => false,
+            Self::Planned { proposals, .. } => proposals.iter().any(|it| it.plan.is_ok()),
+            Self::Move(destination) => destination.plan.is_ok(),
+            Self::Sync(items) => items.iter().any(|item| matches!(item.verdict, Verdict::Change(_))),
+            Self::Operate(..)
+            | Self::Cancel(..)
+            | Self::Snapshot(_)
+            | Self::Restore(..)
+            | Self::Drain(_)
+            | Self::Resume(_)
+            | Self::SetSecret(..)
+            | Self::EditAgain(_)
+            | Self::Quit => true,
+        }
+    }
+}
+
+impl From<Intent> for Dialog {
+    fn from(intent: Intent) -> Self {
+        let position = match &intent {
+            Intent::Choose(Menu::Revisions(_, all)) => all.iter().position(|it| !it.current).unwrap_or(0),
+            _ => 0,
+        };
+        Self { intent, is_armed: false, position, parent: None }
+    }
+}

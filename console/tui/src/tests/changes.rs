@@ -1,0 +1,212 @@
+//! Plans, rollbacks, moves, snapshots, drains and secrets.
+
+use mcp_client::{Error, actions::Action, fleet::Service};
+use mcp_proto::v1::{ComponentState, Operation, OperationKind, Outcome, Plan, Step};
+
+use super::{
+    Console,
+    answers::{self, deploy, plan, planned},
+    fleet,
+};
+use crate::{
+    event::{Effect, Event, Input},
+    model::{Intent, Menu, Order, Proposal, Question},
+};
+
+fn console() -> Console {
+    Console::busy(80, 24)
+}
+
+fn wiki_with(operation: Operation) -> Service {
+    Service { operation: Some(operation), ..fleet::service("wiki", "oak", &["web"]) }
+}
+
+fn confirmed(service: &str, token: &str) -> Order {
+    Order::Act(Action { plan_token: Some(token.into()), ..deploy(service) })
+}
+
+#[test]
+fn only_a_plan_that_is_on_screen_can_be_confirmed_and_its_token_goes_along() {
+    let mut console = console();
+    let withdrawn = console.press("d").model.last_ticket;
+    console
+        .press("y tab enter d")
+        .send(Event::Answered(withdrawn, Ok(planned(deploy("wiki"), Ok(plan("old"))))));
+    console.press("y").shows("Preparing to deploy wiki");
+    console.answer(planned(deploy("wiki"), Err("no node has room".into()))).press("y tab");
+    console.shows("Cannot deploy wiki").shows("no node has room").press("esc d");
+    console
+        .answer(planned(deploy("wiki"), Ok(plan("new"))))
+        .hides("is an edge")
+        .press("G")
+        .shows("is an edge");
+    assert_eq!(console.press("y").orders(), [confirmed("wiki", "new")]);
+}
+
+#[test]
+fn an_empty_plan_says_so_and_a_direct_console_asks_for_none() {
+    let mut console = console();
+    console.press("d").answer(planned(deploy("wiki"), Ok(Plan { empty: true, ..plan("") })));
+    console.shows("No changes").press("esc").model.settings.config.direct = true;
+    console.press("b").shows("rollback needs the master").press("d").shows("wiki.toml has changed");
+    assert_eq!(console.press("y").orders(), [Order::Act(deploy("wiki"))]);
+}
+
+#[test]
+fn a_changed_plan_is_asked_about_again_but_never_in_place_of_another_dialog() {
+    let changed = || Err(Error::PlanChanged("the fleet has changed".into()));
+    let mut console = console();
+    console.end(confirmed("wiki", "old"), changed()).end(confirmed("blog", "old"), changed());
+    let actions = vec![deploy("wiki"), deploy("blog")];
+    assert_eq!(console.question(), Question::Plans { actions, again: true });
+    let proposals = vec![
+        Proposal { action: deploy("wiki"), plan: Ok(plan("new")) },
+        Proposal { action: deploy("blog"), plan: Err("no node has room".into()) },
+    ];
+    console.answer(Intent::Planned { proposals, again: true }).shows("The plan changed");
+    console.shows("Deploy 1 of 2 services?").shows("no node has room").press("y");
+    assert_eq!(console.orders(), [confirmed("wiki", "new")]);
+
+    console.press("s").end(confirmed("wiki", "new"), changed()).shows("Stop wiki?");
+    console.press("esc").shows("deploy wiki was not begun");
+}
+
+#[test]
+fn steps_taken_on_this_machine_show_and_make_quitting_ask() {
+    let steps = vec![Step::new("build", None, Outcome::Running, "")];
+    let building = Operation { id: 0, steps, ..fleet::deploy(Outcome::Running) };
+    let news = || Event::Preparing("wiki".parse().unwrap(), Some(Box::new(building.clone())));
+    let mut console = console();
+    console.press("d").answer(planned(deploy("wiki"), Ok(plan("")))).press("y").send(news()).shows("◐build");
+    console
+        .press("q")
+        .shows("Quit now?")
+        .press("n")
+        .end(confirmed("wiki", ""), Ok(fleet::deploy(Outcome::Ok)));
+    console.send(news()).hides("◐build").press("q");
+    assert!(matches!(console.effects.last(), Some(Effect::Quit)));
+}
+
+#[test]
+fn the_history_offers_the_revision_before_and_declining_returns_to_it() {
+    let mut console = console();
+    console.press("b").answer(answers::history()).shows("▶3").press("y enter esc j enter");
+    let action = Action { revision: Some(2), kind: OperationKind::Rollback, ..deploy("wiki") };
+    assert_eq!(console.question(), Question::Plans { actions: vec![action.clone()], again: false });
+    console
+        .answer(planned(action.clone(), Ok(plan("back"))))
+        .shows("Roll back wiki to revision 2?")
+        .press("y");
+    assert_eq!(
+        console.hides("History").orders(),
+        [Order::Act(Action { plan_token: Some("back".into()), ..action })]
+    );
+}
+
+#[test]
+fn cancelling_ends_only_the_operation_that_was_named() {
+    let mut console = console();
+    console.press("X").shows("no operation under way").change(wiki_with(answers::copying())).press("X");
+    console.change(wiki_with(Operation { id: 10, ..fleet::deploy(Outcome::Running) })).press("y");
+    console.shows("has ended already").press("X").shows("Cancel the deploy of wiki?").press("y");
+    assert_eq!(console.performed(), ["cancel wiki"]);
+    for (caller, is_news) in [("ada", false), ("grace", true)] {
+        let mut ended = Operation { error: "it was cancelled".into(), ..fleet::deploy(Outcome::Failed) };
+        ended.record(Step::new("cancel", None, Outcome::Ok, format!("asked for by {caller}")));
+        assert_eq!(
+            console.end(confirmed("wiki", ""), Ok(ended)).screen().contains("deploy wiki failed"),
+            is_news
+        );
+    }
+}
+
+#[test]
+fn a_refused_node_cannot_be_chosen_and_data_in_the_way_offers_force() {
+    let mut console = console();
+    console
+        .press("m")
+        .answer(answers::destinations())
+        .press("j enter y")
+        .shows("Cannot move")
+        .press("esc k enter y");
+    let (plain, error) =
+        (answers::migration("elm"), "elm already has data; let `mcp migrate --force` set it aside");
+    let failed = || Ok(Operation { error: error.into(), ..fleet::deploy(Outcome::Failed) });
+    console
+        .end(Order::Migrate(plain.clone()), failed())
+        .shows("the data that elm has is set aside")
+        .press("y");
+    let forced = Order::Migrate(mcp_client::moves::Migration { force: true, ..plain.clone() });
+    assert_eq!(console.orders(), [Order::Migrate(plain), forced.clone()]);
+    console.end(forced, failed()).shows("migrate wiki to elm failed");
+}
+
+#[test]
+fn details_list_snapshots_afresh_after_each_operation_and_a_restore_names_one() {
+    let asked = |console: &Console| {
+        console.effects.iter().filter(|it| matches!(it, Effect::ListSnapshots(_))).count()
+    };
+    let mut console = console();
+    console.press("enter T y").change(wiki_with(fleet::deploy(Outcome::Running))).wait(5);
+    assert_eq!(asked(&console), 1);
+    assert_eq!(asked(console.change(wiki_with(fleet::deploy(Outcome::Ok))).wait(5)), 2);
+    let wiki = || "wiki".parse().unwrap();
+    console.press("R").answer(Intent::Choose(Menu::Snapshots(wiki(), answers::snapshots())));
+    console.press("j enter").shows("replaced by what it was 3d ago").press("y");
+    assert_eq!(
+        console.orders(),
+        [Order::Snapshot(wiki()), Order::Restore(wiki(), "20260226T031210Z".into())]
+    );
+}
+
+#[test]
+fn a_drain_shows_its_turn_and_names_what_could_not_move() {
+    let (mut console, oak) = (console(), || "oak".parse().unwrap());
+    console
+        .press("D")
+        .shows("select a node")
+        .press(": drain space oak enter")
+        .shows("mail, shop, wiki")
+        .press("y");
+    assert!(matches!(console.effects.last(), Some(Effect::Drain(node)) if *node == oak()));
+    console.send(Event::Emptying(oak(), "moving mail, 1 of 3".into())).shows("moving mail");
+    let stuck = vec![("mail".parse().unwrap(), Err(Error::Local("it is pinned".into())))];
+    console.send(Event::Drained(oak(), Ok(stuck))).shows("mail: it is pinned").hides("moving mail");
+}
+
+#[test]
+fn a_secret_is_never_shown_and_is_taken_whole_or_not_at_all() {
+    let paste = |text: &str| Event::Input(Input::Paste(text.into()));
+    let (mut console, long) = (console(), format!(" hunter{}", "2".repeat(300)));
+    console
+        .press("$")
+        .answer(answers::secrets())
+        .press("enter")
+        .send(paste("two\nlines"))
+        .shows("mcp secret set");
+    console
+        .press("$")
+        .answer(answers::secrets())
+        .press("j enter api-key enter")
+        .send(paste(&format!("{long}\n")));
+    console
+        .shows("Value of api-key: ***")
+        .hides("222")
+        .press("enter")
+        .shows("Set the secret api-key?")
+        .press("y");
+    let Some(effect @ Effect::SetSecret(_, value)) = console.effects.last() else { panic!() };
+    assert!(value.0 == long && !format!("{effect:?}").contains("hunter"));
+}
+
+#[test]
+fn a_service_that_has_lost_one_of_its_copies_is_degraded_and_says_which() {
+    let mut wiki = fleet::service("wiki", "elm", &["db", "web"]);
+    wiki.placements.extend(fleet::service("wiki", "oak", &["db", "web"]).placements);
+    let mut console = Console::busy(120, 40);
+    console.change(wiki.clone()).shows("elm,oak").shows("2/2");
+    let web = &mut wiki.placements[0].components[1];
+    (web.state, web.detail) = (ComponentState::Unhealthy, "it answers 500".into());
+    console.change(wiki).shows("degraded").shows("1/2").shows("web@elm: it answers 500");
+    console.press("enter").shows("On elm").shows("On oak");
+}

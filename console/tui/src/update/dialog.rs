@@ -1,0 +1,98 @@
+//! A dialog's keys, and the questions that fill one.
+
+use crossterm::event::KeyCode;
+use mcp_client::actions::Action;
+use mcp_proto::v1::OperationKind;
+
+use super::{changes, may_change, prompt};
+use crate::{
+    commands::{Command, Motion},
+    event::Effect,
+    keymap::Key,
+    model::{Dialog, Intent, Menu, Model, Question, Ticket},
+    view,
+};
+
+/// Opens a dialog that waits for the answer.
+pub fn ask(model: &mut Model, question: Question) -> Option<Effect> {
+    if !changes::is_live(model) {
+        return None;
+    }
+    model.last_ticket.0 += 1;
+    open_over(model, Intent::Waiting(model.last_ticket, question.clone()));
+    Some(Effect::Ask(model.last_ticket, question))
+}
+
+fn open_over(model: &mut Model, intent: Intent) {
+    let parent = model.dialog.take().filter(|dialog| matches!(dialog.intent, Intent::Choose(_)));
+    model.dialog = Some(Dialog { parent: parent.map(Box::new), ..intent.into() });
+}
+
+pub fn receive(model: &mut Model, ticket: Ticket, answer: Result<Intent, String>) {
+    if let Some(dialog) = &mut model.dialog
+        && let Intent::Waiting(awaited, question) = &dialog.intent
+        && *awaited == ticket
+    {
+        let intent = answer.unwrap_or_else(|why| Intent::Refused(question.clone(), why));
+        *dialog = Dialog { parent: dialog.parent.take(), ..intent.into() };
+    }
+}
+
+pub fn go(model: &mut Model, motion: Motion) {
+    let (page, last) = view::dialog_extent(model);
+    if let Some(Dialog { position, .. }) = &mut model.dialog {
+        *position = last.min(*position).saturating_add_signed(motion.rows(page)).min(last);
+    }
+}
+
+pub fn press(model: &mut Model, key: Key) -> Vec<Effect> {
+    let Some(dialog) = &mut model.dialog else { return Vec::new() };
+    let (is_menu, can_confirm) =
+        (matches!(dialog.intent, Intent::Choose(_)), dialog.intent.can_be_confirmed());
+    match key {
+        Key::Plain(KeyCode::Enter) if is_menu => return Vec::from_iter(choose(model)),
+        Key::Plain(code @ (KeyCode::Char('y' | 'Y') | KeyCode::Enter))
+            if can_confirm && (code != KeyCode::Enter || dialog.is_armed) =>
+        {
+            let confirmed = model.dialog.take().map(|dialog| changes::carry_out(model, dialog.intent));
+            return confirmed.unwrap_or_default();
+        }
+        Key::Plain(KeyCode::Char('n' | 'N' | 'q') | KeyCode::Esc | KeyCode::Enter) => {
+            model.dialog = dialog.parent.take().map(|parent| *parent)
+        }
+        Key::Plain(KeyCode::Tab | KeyCode::BackTab | KeyCode::Left | KeyCode::Right) => {
+            dialog.is_armed ^= can_confirm
+        }
+        _ => {
+            if let Some(Command::Move(motion)) = model.settings.keymap.command(key, false) {
+                go(model, motion);
+            }
+        }
+    }
+    Vec::new()
+}
+
+fn choose(model: &mut Model) -> Option<Effect> {
+    let Some(Dialog { intent: Intent::Choose(menu), position, .. }) = &model.dialog else { return None };
+    let next = match menu {
+        Menu::Revisions(service, revisions) => {
+            let revision = Some(revisions.get(*position)?.number);
+            let action = Action { revision, ..Action::new(OperationKind::Rollback, service.clone().into()) };
+            return ask(model, Question::Plans { actions: vec![action], again: false });
+        }
+        Menu::Destinations(_, destinations) => Intent::Move(Box::new(destinations.get(*position)?.clone())),
+        Menu::Snapshots(service, snapshots) => {
+            Intent::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
+        }
+        Menu::Secrets(secrets) => {
+            let name = secrets.get(*position).and_then(|secret| secret.name.parse().ok());
+            if may_change(model) {
+                model.dialog = None;
+                prompt::open_secret(model, name);
+            }
+            return None;
+        }
+    };
+    open_over(model, next);
+    None
+}

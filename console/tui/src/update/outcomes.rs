@@ -1,0 +1,125 @@
+//! What comes of a change.
+
+use mcp_client::{
+    Error,
+    actions::Action,
+    moves::{Destination, Moved},
+};
+use mcp_proto::{
+    names::{NodeName, ServiceName},
+    v1::{Operation, OperationKind, Outcome, Plan},
+};
+
+use super::dialog;
+use crate::{
+    commands::Command,
+    event::Effect,
+    model::{Dialog, Health, Intent, Model, Order, Question, Report, noun},
+};
+
+/// A dialog that opens by itself must not take the keys meant for another, or for the prompt.
+fn may_interrupt(model: &Model) -> bool {
+    model.dialog.is_none() && model.prompt.is_none()
+}
+
+pub fn conclude(model: &mut Model, order: &Order, result: Result<Operation, Error>) -> Option<Effect> {
+    if matches!(order, Order::Act(_)) {
+        model.preparing.remove(order.service());
+    }
+    match (order, &result) {
+        (Order::Act(action), Err(Error::PlanChanged(_))) => return ask_again(model, order, action),
+        (Order::Cancel(service), Ok(operation)) => {
+            after_cancel(model, service, operation);
+            return None;
+        }
+        (_, Ok(operation)) if was_cancelled_by(operation, &model.fleet.caller) => return None,
+        (Order::Migrate(migration), _) if may_interrupt(model) => {
+            let cause = result.as_ref().map_or_else(ToString::to_string, |operation| operation.error.clone());
+            if let Some(migration) = migration.retry_after(&cause) {
+                let retry = Destination { migration, plan: Ok(Plan::default()), obstacle: Some(cause) };
+                model.dialog = Some(Intent::Move(Box::new(retry)).into());
+                return None;
+            }
+        }
+        _ => {}
+    }
+    match Report::of(order, result) {
+        Some(report) => model.report(report),
+        None => model.notify(Health::Good, format!("{order}: done")),
+    }
+    None
+}
+
+/// With nothing else gone wrong, that is no bad news.
+fn was_cancelled_by(operation: &Operation, caller: &str) -> bool {
+    operation.error.ends_with("was cancelled")
+        && operation.step("cancel").is_some_and(|step| step.detail.ends_with(&format!(" {caller}")))
+}
+
+fn after_cancel(model: &mut Model, service: &ServiceName, operation: &Operation) {
+    let kind = noun(operation.kind());
+    if operation.outcome() == Outcome::Failed {
+        model.notify(Health::Good, format!("the {kind} of {service} has ended: {}", operation.error));
+    } else {
+        let title = format!("cancel {service} came too late");
+        model.report(Report::new(Health::Warning, title, format!("The {kind} had already succeeded.")));
+    }
+}
+
+/// Of deploys that were confirmed together, several may come back, and they share a dialog again.
+fn ask_again(model: &mut Model, order: &Order, action: &Action) -> Option<Effect> {
+    let others = match model.dialog.as_ref().map(|Dialog { intent, .. }| intent) {
+        Some(Intent::Waiting(_, Question::Plans { actions, again: true })) => Some(actions.clone()),
+        Some(Intent::Planned { proposals, again: true }) => {
+            Some(proposals.iter().map(|it| it.action.clone()).collect())
+        }
+        _ => may_interrupt(model).then(Vec::new),
+    };
+    let others = others.filter(|others| others.iter().all(|other| other.kind == action.kind));
+    let asked = others.and_then(|mut actions| {
+        actions.push(Action { plan_token: None, ..action.clone() });
+        dialog::ask(model, Question::Plans { actions, again: true })
+    });
+    if asked.is_none() {
+        let is_rollback = action.kind == OperationKind::Rollback;
+        let key = model.settings.keymap.label(if is_rollback {
+            Command::Rollback
+        } else {
+            Command::Operate(action.kind)
+        });
+        let cause = format!("Its plan has changed since you confirmed it. {key} shows the new one.");
+        let report = Report::new(Health::Warning, format!("{order} was not begun"), cause);
+        model.report(Report { service: Some(action.target.service.clone()), ..report });
+    }
+    asked
+}
+
+pub fn after_drain(model: &mut Model, node: &NodeName, result: Result<Vec<(ServiceName, Moved)>, Error>) {
+    model.emptying.remove(node);
+    let stuck = |(service, moved): (ServiceName, Moved)| match moved {
+        Err(error) => Some(format!("{service}: {error}")),
+        Ok(moved) => {
+            moved.filter(|it| it.outcome() != Outcome::Ok).map(|it| format!("{service}: {}", it.error))
+        }
+    };
+    let causes = result
+        .map_or_else(|error| vec![error.to_string()], |all| all.into_iter().filter_map(stuck).collect());
+    if causes.is_empty() {
+        model.notify(Health::Good, format!("{node} has no services"));
+    } else {
+        model.report(Report::new(Health::Bad, format!("{node} could not be emptied"), causes.join("\n")));
+    }
+}
+
+pub fn after_sync(model: &mut Model, endings: Vec<(Order, Result<Operation, Error>)>) {
+    let (all, mut troubled) = (endings.len(), 0);
+    for (order, result) in endings {
+        model.preparing.remove(order.service());
+        if let Some(report) = Report::of(&order, result) {
+            troubled += usize::from(report.health != Health::Warning);
+            model.report(report);
+        }
+    }
+    let health = if troubled == 0 { Health::Good } else { Health::Warning };
+    model.notify(health, format!("sync: {} of {all} done", all - troubled));
+}

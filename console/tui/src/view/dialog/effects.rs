@@ -1,0 +1,155 @@
+//! What a change that has no plan will do.
+
+use mcp_client::{
+    format::bytes,
+    sync::{Item, Verdict},
+};
+use mcp_proto::{
+    names::{NodeName, ServiceName, Target},
+    v1::{OperationKind, SnapshotInfo},
+};
+
+use super::Face;
+use crate::{
+    commands::Command,
+    model::Model,
+    theme::Role,
+    view::{figures::counted, sheet::Sheet},
+};
+
+const MOST_NAMED: usize = 24;
+
+fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String {
+    let mut names = names.into_iter();
+    let mut shown = Vec::from_iter(names.by_ref().take(MOST_NAMED).map(|name| name.to_string()));
+    shown.extend(Some(names.count()).filter(|more| *more > 0).map(|more| format!("and {more} more")));
+    shown.join(", ")
+}
+
+pub fn operate(sheet: &mut Sheet, model: &Model, kind: OperationKind, targets: &[Target]) -> Face {
+    let (verb, whom) = (kind.to_string(), describe(sheet, model, kind, targets));
+    let is_harsh = matches!(kind, OperationKind::Stop | OperationKind::Undeploy);
+    Face::asking(&verb, &whom).harsh_if(is_harsh)
+}
+
+pub fn snapshot(sheet: &mut Sheet, model: &Model, service: &ServiceName) -> Face {
+    sheet.text(Role::Heading, &format!("{service} on {}", model.whole_service(service).nodes()));
+    sheet.text(
+        Role::Text,
+        "Its data folder is archived and kept on the master. It keeps running, unless its snapshot method is stop.",
+    );
+    Face::asking("snapshot", service.as_str())
+}
+
+pub fn restore(sheet: &mut Sheet, model: &Model, service: &ServiceName, snapshot: &SnapshotInfo) -> Face {
+    let SnapshotInfo { id, node, revision, data_bytes, .. } = snapshot;
+    let age = model.age_of(&snapshot.created_at);
+    sheet.text(Role::Bad, &format!("The data of {service} is replaced by what it was {age} ago."));
+    sheet.text(Role::Text, "It is down meanwhile. Its present data is set aside on its node.");
+    sheet.gap();
+    sheet.field("snapshot", Role::Text, id);
+    sheet.field("holds", Role::Text, format!("{}, from {node} at revision {revision}", bytes(*data_bytes)));
+    snapshot.warnings.iter().for_each(|warning| sheet.field("warning", Role::Warning, warning));
+    Face::asking("restore", service.as_str()).harsh_if(true)
+}
+
+pub fn drain(sheet: &mut Sheet, model: &Model, node: &NodeName) -> Face {
+    let key = model.settings.keymap.label(Command::Resume);
+    sheet.text(Role::Text, &format!("{node} takes nothing new until {key} resumes it."));
+    let here = model
+        .fleet
+        .services
+        .values()
+        .filter(|it| it.placements.iter().any(|it| it.node == *node && !it.removing));
+    let names = some_of(here.map(|service| &service.name));
+    if !names.is_empty() {
+        sheet.gap();
+        sheet.text(Role::Heading, &names);
+        sheet.text(
+            Role::Text,
+            "Each in turn is moved to another node, and is down while its data is copied. Keep this console open until the last has moved.",
+        );
+    }
+    Face::asking("drain", node.as_str()).harsh_if(true)
+}
+
+pub fn sync(sheet: &mut Sheet, items: &[Item]) -> Face {
+    let widest = items.iter().map(|item| item.service.as_str().len()).max().unwrap_or(0);
+    let mut differing = Vec::from_iter(items.iter().filter(|item| item.verdict != Verdict::Unchanged));
+    differing.sort_by_key(|item| !matches!(item.verdict, Verdict::Change(_)));
+    for Item { service, verdict, reason } in &differing {
+        let (role, word) = match verdict {
+            Verdict::Change(kind) => (Role::Accent, kind.to_string()),
+            Verdict::Invalid => (Role::Bad, "invalid".into()),
+            Verdict::Skipped | Verdict::Unchanged => (Role::Warning, "skip".into()),
+        };
+        let name = sheet.theme.span(Role::Text, format!("{service:widest$}  "));
+        sheet.hanging(vec![sheet.theme.span(role, format!("{word:9}")), name], Role::Muted, reason);
+    }
+    sheet.gap();
+    sheet.text(Role::Muted, &format!("{} unchanged", counted(items.len() - differing.len(), "service")));
+    match items.iter().filter(|item| matches!(item.verdict, Verdict::Change(_))).count() {
+        0 => Face::telling(Role::Focus, "Nothing to sync".into()),
+        changes => Face::asking("sync", &counted(changes, "service")),
+    }
+}
+
+pub fn quit(sheet: &mut Sheet, model: &Model) -> Face {
+    sheet.text(Role::Text, "This console is doing work that the master would not carry on.");
+    sheet.gap();
+    sheet.field("draining", Role::Text, some_of(model.emptying.keys()));
+    sheet.field("preparing", Role::Text, some_of(model.services_in_preparation()));
+    Face::asking("quit", "now").harsh_if(true)
+}
+
+/// Writes the effect, and returns what the title calls the targets.
+fn describe(sheet: &mut Sheet, model: &Model, kind: OperationKind, targets: &[Target]) -> String {
+    let [target] = targets else {
+        sheet.text(Role::Heading, &some_of(targets));
+        sheet.text(Role::Text, &format!("For each: {}", effect(kind)));
+        return counted(targets.len(), "service");
+    };
+    let row = model.service_row(target);
+    let place =
+        if row.placements().is_empty() { "is not deployed".into() } else { format!("on {}", row.nodes()) };
+    sheet.text(Role::Heading, &format!("{target} {place}"));
+    if kind != OperationKind::Deploy {
+        sheet.text(Role::Text, effect(kind));
+        return target.to_string();
+    }
+    let file = format!("{}.toml", target.service);
+    let source = match row.deployed {
+        None => format!("It is placed on a node and started, as {file} says."),
+        Some(service) if row.file.is_none() => {
+            format!("There is no {file} here, so the stored revision {} is deployed again.", service.revision)
+        }
+        Some(_) if row.is_edited() => format!("{file} has changed. Components that differ are replaced."),
+        Some(_) if row.is_unmanaged() => format!("The master takes it over, as {file} says."),
+        Some(_) => format!("{file} is unchanged. Whatever is not running is started."),
+    };
+    sheet.text(Role::Text, &source);
+    for new in row.defined().filter(|new| !new.image.is_empty()) {
+        let change = match row.components().find(|old| old.name == new.name) {
+            Some(old) if old.image == new.image => continue,
+            Some(old) if old.version != new.version => format!("{} → {}", old.version, new.version),
+            _ => new.image.clone(),
+        };
+        sheet.hanging(vec![sheet.theme.span(Role::Accent, format!("{}  ", new.name))], Role::Text, &change);
+    }
+    row.outline()
+        .into_iter()
+        .flat_map(|it| &it.warnings)
+        .for_each(|warning| sheet.text(Role::Warning, warning));
+    target.to_string()
+}
+
+fn effect(kind: OperationKind) -> &'static str {
+    match kind {
+        OperationKind::Deploy => "Its definition is deployed, or else its stored revision.",
+        OperationKind::Stop => "It stops serving, and stays stopped until it is started.",
+        OperationKind::Start => "Whatever of it is stopped is started.",
+        OperationKind::Restart => "It stops and starts again, and is down in between.",
+        OperationKind::Undeploy => "Its components, routes and names are removed. Its data is kept.",
+        _ => "",
+    }
+}

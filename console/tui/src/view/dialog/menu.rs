@@ -1,0 +1,169 @@
+//! Lists to choose from: revisions, nodes, snapshots and secrets.
+
+use mcp_client::{format::bytes, moves::Destination};
+use mcp_proto::{
+    names::or_empty,
+    v1::{Revision, SecretInfo, SnapshotInfo},
+};
+use unicode_width::UnicodeWidthStr;
+
+use super::Face;
+use crate::{
+    commands::Command,
+    model::{Health, Menu, Model},
+    theme::Role,
+    view::{figures::counted, sheet::Sheet},
+};
+
+/// Its cells line up with those of the others, and its note wraps.
+struct Entry {
+    cells: Vec<String>,
+    role: Role,
+    note: String,
+}
+
+pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> Face {
+    let (title, verb, headings, entries): (_, _, &[&str], Vec<_>) = match menu {
+        Menu::Revisions(service, revisions) => (
+            format!("History of {service}"),
+            "see its plan",
+            &["REV", "AGE", "BY", "NOTE", "IMAGES"],
+            revisions.iter().map(|it| revision(model, it)).collect(),
+        ),
+        Menu::Destinations(service, destinations) => {
+            if let Some(why) = common_refusal(destinations) {
+                sheet.text(Role::Text, why);
+                return Face::telling(Role::Bad, format!("Cannot move {service}"));
+            }
+            let entries = destinations.iter().map(|it| destination(model, it)).collect();
+            (format!("Move {service} to which node?"), "choose", &[" ", "FROM", "TO", ""], entries)
+        }
+        Menu::Snapshots(service, snapshots) if snapshots.is_empty() => {
+            let key = model.settings.keymap.label(Command::Snapshot);
+            sheet.text(Role::Text, &format!("{service} has no snapshot. {key} takes one."));
+            return Face::telling(Role::Bad, format!("Cannot restore {service}"));
+        }
+        Menu::Snapshots(service, snapshots) => (
+            format!("Snapshots of {service}"),
+            "choose",
+            &["SNAPSHOT", "AGE", "DATA", "REV", "FROM"],
+            snapshots.iter().map(|it| snapshot(model, it)).collect(),
+        ),
+        Menu::Secrets(secrets) => {
+            let new = Entry { cells: vec!["a new one…".into()], role: Role::Text, note: String::new() };
+            let entries = secrets.iter().map(|it| secret(model, it)).chain([new]).collect();
+            (
+                "Secrets".into(),
+                if model.is_readonly() { "" } else { "set it" },
+                &["NAME", "AGE", "SET BY", "USED BY"],
+                entries,
+            )
+        }
+    };
+    let (last, first) = headings.split_last().unwrap_or((&"", &[]));
+    let heading = Entry {
+        cells: first.iter().map(ToString::to_string).collect(),
+        role: Role::Muted,
+        note: last.to_string(),
+    };
+    let widest = |column| {
+        entries
+            .iter()
+            .chain([&heading])
+            .filter_map(|it| it.cells.get(column))
+            .map(|it: &String| it.width())
+            .max()
+    };
+    let widths = Vec::from_iter((0..first.len()).map(|column| widest(column).unwrap_or(0)));
+    let mut write = |entry: &Entry, is_chosen: bool, role| {
+        let cells = entry
+            .cells
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - cell.width())));
+        let pointer = sheet.theme.span(Role::Accent, if is_chosen { "▶" } else { " " });
+        let start = sheet.lines.len();
+        let lead = vec![pointer, sheet.theme.span(role, String::from_iter(cells))];
+        sheet.hanging(lead, entry.role, &entry.note);
+        start..sheet.lines.len()
+    };
+    let mut chosen = write(&heading, false, Role::Muted);
+    for (index, entry) in entries.iter().enumerate() {
+        let lines = write(entry, index == position, Role::Text);
+        if index == position {
+            chosen = lines;
+        }
+    }
+    Face { verb: verb.into(), chosen: Some(chosen), ..Face::telling(Role::Focus, title) }
+}
+
+/// If there is nothing to choose, and it is for one reason.
+fn common_refusal(destinations: &[Destination]) -> Option<&str> {
+    let Some(first) = destinations.first() else { return Some("There is no other node.") };
+    let why = first.plan.as_ref().err()?;
+    destinations.iter().all(|it| it.plan.as_ref().err() == Some(why)).then_some(why)
+}
+
+fn revision(model: &Model, revision: &Revision) -> Entry {
+    let notes = [
+        revision.current.then(|| "current".into()),
+        (revision.restores != 0).then(|| format!("back to {}", revision.restores)),
+    ];
+    // Without its registry, and with enough of its id to tell two images of one tag apart.
+    let images = revision.images.iter().map(|it| {
+        let id = it.id.trim_start_matches("sha256:");
+        format!("{} {}", it.image.rsplit('/').next().unwrap_or_default(), id.get(..7).unwrap_or(id))
+    });
+    Entry {
+        cells: vec![
+            revision.number.to_string(),
+            model.age_of(&revision.created_at),
+            revision.author.clone(),
+            Vec::from_iter(notes.into_iter().flatten()).join(", "),
+        ],
+        role: Role::Text,
+        note: if revision.images.is_empty() { "-".into() } else { Vec::from_iter(images).join("\n") },
+    }
+}
+
+fn destination(model: &Model, Destination { migration, plan, obstacle }: &Destination) -> Entry {
+    let (from, to) = (or_empty(migration.from.as_ref()), or_empty(migration.to.as_ref()));
+    let (health, note) = match (plan, obstacle) {
+        (Err(refusal), _) => {
+            (Health::Bad, refusal.trim_start_matches(&format!("cannot move {}: ", migration.service)).into())
+        }
+        (Ok(_), Some(_)) => (Health::Warning, format!("only from a snapshot, as {from} is lost")),
+        (Ok(_), None) => {
+            let node = migration.to.as_ref().and_then(|to| model.fleet.nodes.get(to));
+            let load = node
+                .map(|it| format!(", and runs {}", counted(it.services.try_into().unwrap_or(0), "service")));
+            (Health::Good, format!("can take it{}", load.unwrap_or_default()))
+        }
+    };
+    Entry { cells: vec![health.tick().into(), from, to], role: health.role(), note }
+}
+
+fn snapshot(model: &Model, snapshot: &SnapshotInfo) -> Entry {
+    let SnapshotInfo { id, node, revision, data_bytes, warnings, .. } = snapshot;
+    Entry {
+        cells: vec![id.clone(), model.age_of(&snapshot.created_at), bytes(*data_bytes), revision.to_string()],
+        role: if warnings.is_empty() { Role::Text } else { Role::Warning },
+        note: format!("{node}{}", if warnings.is_empty() { "" } else { ", with a warning" }),
+    }
+}
+
+fn secret(model: &Model, secret: &SecretInfo) -> Entry {
+    let user = |name: &String| match secret.outdated_services.contains(name) {
+        true => format!("{name} (needs a deploy)"),
+        false => name.clone(),
+    };
+    Entry {
+        cells: vec![secret.name.clone(), model.age_of(&secret.updated_at), secret.updated_by.clone()],
+        role: if secret.outdated_services.is_empty() { Role::Text } else { Role::Warning },
+        note: if secret.services.is_empty() {
+            "-".into()
+        } else {
+            Vec::from_iter(secret.services.iter().map(user)).join(", ")
+        },
+    }
+}
