@@ -129,6 +129,10 @@ pub struct Fleet {
     pub services: BTreeMap<ServiceName, ServiceRecord>,
     /// Each service's running operation, else its last.
     pub operations: BTreeMap<ServiceName, OperationRecord>,
+    /// The services whose operations are running.
+    busy: BTreeSet<ServiceName>,
+    /// The nodes that have reported each service, so that no view of one has to ask them all.
+    reporters: BTreeMap<ServiceName, BTreeSet<NodeName>>,
     pub last_operation: u64,
     pub publications: BTreeMap<ServiceName, Publication>,
     /// The highest generation among them.
@@ -147,6 +151,10 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    pub fn new(policy: Policy, last_operation: u64) -> Self {
+        Self { policy, last_operation, ..Self::default() }
+    }
+
     pub fn apply(&mut self, write: Write) {
         match write {
             Write::Node(record) => {
@@ -196,6 +204,11 @@ impl Fleet {
             Write::Operation(record) => {
                 self.last_operation = self.last_operation.max(record.operation.id);
                 self.touched.services.insert(record.service.clone());
+                if record.operation.is_running() {
+                    self.busy.insert(record.service.clone());
+                } else {
+                    self.busy.remove(&record.service);
+                }
                 self.operations.insert(record.service.clone(), *record);
             }
         }
@@ -234,6 +247,17 @@ impl Fleet {
         self.operations.get(service).filter(|record| record.operation.is_running())
     }
 
+    pub fn running_operations(&self) -> impl Iterator<Item = &OperationRecord> {
+        self.busy.iter().filter_map(|service| self.operations.get(service))
+    }
+
+    /// By name, every node that has been given the service or has spoken of it.
+    pub fn nodes_concerned(&self, service: &ServiceName) -> impl Iterator<Item = &NodeState> {
+        let placed = self.services.get(service).into_iter().flat_map(|record| record.placements.keys());
+        let names = BTreeSet::from_iter(placed.chain(self.reporters.get(service).into_iter().flatten()));
+        names.into_iter().filter_map(|name| self.nodes.get(name))
+    }
+
     /// Whether the node holds something other than the master last gave it.
     pub fn has_drifted(&self, service: &ServiceName, node: &NodeState) -> bool {
         let placement = self.placement(service, &node.record.name);
@@ -265,8 +289,8 @@ impl Fleet {
         let placed =
             placed.min_by_key(|(name, _)| self.nodes.get(*name).is_none_or(|node| node.link != Link::Up));
         placed.map(|(node, _)| node).or_else(|| {
-            let mut unrecorded = self.nodes.iter().filter(|(_, node)| !node.placed.contains(service));
-            unrecorded.find(|(_, node)| node.runs(service)).map(|(name, _)| name)
+            let mut unrecorded = self.nodes_concerned(service).filter(|node| !node.placed.contains(service));
+            unrecorded.find(|node| node.runs(service)).map(|node| &node.record.name)
         })
     }
 
@@ -351,7 +375,9 @@ impl Fleet {
         if let Some(known) = known.filter(|_| !is_expected) {
             self.touched.events.extend(events::of_report(&service, name, known, &report));
         }
-        node.reports.insert(service.clone(), report);
+        if node.reports.insert(service.clone(), report).is_none() {
+            self.reporters.entry(service.clone()).or_default().insert(name.clone());
+        }
         self.touched.services.insert(service);
     }
 }

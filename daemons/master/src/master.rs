@@ -110,7 +110,7 @@ impl Master {
             default_edge: config.edge.default_node.clone(),
             master_hosts: config.addresses().iter().map(|it| it.host()).collect(),
         };
-        let mut fleet = Fleet { last_operation: loaded.last_operation, policy, ..Fleet::default() };
+        let mut fleet = Fleet::new(policy, loaded.last_operation);
         loaded.state.into_iter().for_each(|write| fleet.apply(write));
         for entry in &config.nodes {
             fleet

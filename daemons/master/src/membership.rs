@@ -245,7 +245,7 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
                 "{name} is in the master's [[nodes]]; take it out there and restart the master first"
             )));
         }
-        if fleet.operations.values().any(|record| record.involves(name) && record.operation.is_running()) {
+        if fleet.running_operations().any(|record| record.involves(name)) {
             return Err(Status::aborted(format!(
                 "an operation on {name} is under way; try again when it ends"
             )));

@@ -121,7 +121,7 @@ pub async fn until_cancelled(master: &Master, service: &ServiceName) {
 }
 
 pub fn resume_all(master: &Arc<Master>) {
-    for record in master.read(|fleet| Vec::from_iter(fleet.operations.values().cloned())) {
+    for record in master.read(|fleet| Vec::from_iter(fleet.running_operations().cloned())) {
         info!(id = record.operation.id, service = %record.service, "resuming an operation");
         tokio::spawn(drive(master.clone(), record.service));
     }
@@ -186,11 +186,7 @@ pub async fn persist(
 }
 
 fn running(fleet: &Fleet, id: u64) -> Option<&Operation> {
-    fleet
-        .operations
-        .values()
-        .map(|record| &record.operation)
-        .find(|operation| operation.id == id && operation.is_running())
+    fleet.running_operations().map(|record| &record.operation).find(|operation| operation.id == id)
 }
 
 /// Waits for the operation to end, showing `feed` each state of it on the way.

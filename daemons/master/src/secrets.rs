@@ -169,8 +169,7 @@ pub async fn remove(master: &Master, by: &str, name: SecretName) -> Result<(), S
             .ok_or_else(|| Status::not_found(fleet.no_secret(&name, "see `mcp secret list`")))?;
         let mut users = BTreeSet::from_iter(fleet.secret_info(secret).services);
         let arriving = fleet
-            .operations
-            .values()
+            .running_operations()
             .flat_map(|it| it.rollout.trials())
             .flat_map(|(_, trial)| &trial.assignment.spec);
         users.extend(

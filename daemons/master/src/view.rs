@@ -91,7 +91,7 @@ impl Fleet {
     /// `None` if nothing of it is on any node, and nothing is being done about that.
     pub fn service_view(&self, name: &ServiceName) -> Option<ServiceView> {
         let placements: Vec<_> =
-            self.nodes.values().filter_map(|node| self.placement_view(name, node)).collect();
+            self.nodes_concerned(name).filter_map(|node| self.placement_view(name, node)).collect();
         if placements.is_empty() && self.running_operation(name).is_none() {
             return None;
         }

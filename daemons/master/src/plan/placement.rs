@@ -99,7 +99,7 @@ impl Fleet {
     pub fn specs_on<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a ServiceSpec> {
         let name = &node.record.name;
         let placed = node.placed.iter().filter_map(move |service| self.placement(service, name));
-        let trials = self.operations.values().flat_map(|record| record.rollout.trials());
+        let trials = self.running_operations().flat_map(|record| record.rollout.trials());
         let arriving = trials.filter(move |(to, _)| *to == name).map(|(_, trial)| &trial.assignment);
         placed.chain(arriving).filter_map(|assignment| assignment.spec.as_deref())
     }

@@ -244,7 +244,8 @@ pub async fn catch_up(master: &Arc<Master>, node: &NodeName, sent: &mut u64) {
         warn!(error = status.message(), "cannot publish");
     }
     let (missed, newest) = master.read(|fleet| {
-        let missed = fleet.publications.values().filter(|publication| publication.generation > *sent);
+        let all = fleet.publications.values().take_while(|_| fleet.last_publication > *sent);
+        let missed = all.filter(|publication| publication.generation > *sent);
         (missed.map(store::Publication::from).collect::<Vec<_>>(), fleet.last_publication)
     });
     for some in missed.chunks(PER_MESSAGE) {

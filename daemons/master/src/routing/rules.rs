@@ -121,8 +121,7 @@ impl Fleet {
         };
         let placed = self.services.values().flat_map(|record| record.placements.values());
         let arriving = self
-            .operations
-            .values()
+            .running_operations()
             .flat_map(|record| record.rollout.trials())
             .map(|(_, trial)| &trial.assignment);
         let by_spec =
