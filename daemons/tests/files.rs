@@ -62,6 +62,14 @@ fn a_file_goes_there_and_back_with_its_bytes_and_mode_through_the_master_or_with
     fs::create_dir(here("back")).unwrap();
     mcp(&fleet, &["pull", "wiki", "a/b/é b.bin", "back"]).ok();
     assert_same(here("back/é b.bin"));
+    mcp(&fleet, &["pull", "wiki", "a/b/é b.bin", "back"]).ok();
+    for edited in [&contents[..9], &[&contents[..], b"more"].concat()] {
+        fs::write(here("back/é b.bin"), edited).unwrap();
+        mcp(&fleet, &["pull", "wiki", "a/b/é b.bin", "back"]).fails_with("add --yes");
+        assert!(fs::read(here("back/é b.bin")).unwrap() == edited);
+    }
+    mcp(&fleet, &["pull", "wiki", "a/b/é b.bin", "back", "--yes"]).ok();
+    assert_same(here("back/é b.bin"));
     let events = until(|| fleet.mcp(&["events", "wiki"]).ok(), |events| events.contains("ada pulled a/b/"));
     assert!(events.contains("ada pushed a/b/é b.bin to wiki"), "{events}");
 
@@ -120,7 +128,7 @@ fn a_transfer_that_is_cut_off_leaves_the_old_file_and_nothing_else() {
     fs::create_dir(&here).unwrap();
     fs::write(here.join("endless"), "old").unwrap();
     File::create(data.join("endless")).unwrap().set_len(1 << 40).unwrap();
-    let pull = fleet.mcp_in_background(&["pull", "wiki", "endless", here.to_str().unwrap()]);
+    let pull = fleet.mcp_in_background(&["pull", "wiki", "endless", here.to_str().unwrap(), "--yes"]);
     until(|| names(&here), |names| names.len() == 2);
     fleet.kill("worker/agent");
     pull.finish().fails_with("worker");

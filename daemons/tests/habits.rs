@@ -82,6 +82,7 @@ fn a_terminal_gets_colour_and_progress_that_leaves_no_trace() {
     fleet.define("wiki", &slow("v2"));
     let mut terminal = Terminal::start(fleet.command("mcp").arg("sync"), 100, 24);
     terminal.until_line(&["wiki", "..."]);
+    until(|| fleet.mcp(&["list"]).ok(), |text| text.contains("deploy under way"));
     fs::write(fleet.dir().join("hub/data/wiki/go"), "").unwrap();
     assert_eq!(terminal.until_exit(), 0);
     terminal.until(|text| text.trim() == "wiki  ok         deploy    its file has changed");
@@ -95,4 +96,60 @@ fn a_terminal_gets_colour_and_progress_that_leaves_no_trace() {
     };
     assert_eq!(["", "1"].map(is_coloured), [true, false]);
     assert!(!fleet.mcp(&["status"]).ok().contains('\x1b'));
+}
+
+#[test]
+fn a_newcomers_slips_lose_nothing_and_get_the_right_advice() {
+    let fleet = Fleet::of_processes();
+    let mcp = |words: &str| fleet.mcp(&Vec::from_iter(words.split(' ')));
+    for (keys, said) in [
+        ("one\recho two\recho three", "< FILE"),
+        ("\x04", "\nerror: nothing was set"),
+        ("\r", "is empty"),
+        ("s3creé\x7ft\r", "word is set"),
+    ] {
+        assert_eq!(mcp("secret list --json").ok(), "[]\n");
+        let mut terminal = Terminal::start(fleet.command("mcp").args(["secret", "set", "word"]), 200, 24);
+        terminal.until_line(&["The value of word"]);
+        terminal.press(keys);
+        let text = terminal.until(|text| text.contains(said));
+        assert!(!text.contains("echo") && !text.contains("s3cre"), "{text}");
+        assert_eq!(terminal.until_exit() == 0, said == "word is set");
+    }
+
+    fleet.define("notes", &fleet.component("web", IDLE));
+    let kv = |comment| {
+        let web = fleet.component("web", &format!("echo $WORD {comment} >seen; {IDLE}"));
+        format!("node = 'hub'{web}secrets.WORD = 'word'")
+    };
+    fleet.deploy("kv", &kv("one"));
+    let seen = || fs::read_to_string(fleet.dir().join("hub/data/kv/seen")).unwrap_or_default();
+    until(seen, |text| text == "s3cret one\n");
+    fleet.deploy("kv", &kv("two"));
+    assert!(mcp("plan --rollback kv --to 1").ok().contains("rollback to revision 1"));
+    let back = mcp("rollback kv");
+    assert!(back.stderr.contains("back to revision 1") && back.stderr.contains("skips kv"), "{back:?}");
+    let again = mcp("rollback kv --to 3");
+    assert!(again.code == Some(0) && !again.stderr.contains("skips"), "{again:?}");
+
+    for (words, code, advice) in [
+        ("secret remove word", 1, "is used by kv"),
+        ("start notes", 1, "`mcp deploy notes`"),
+        ("rollback kv --to 0", 2, "revisions start at 1"),
+        ("deploy path/kv.toml", 2, "`mcp deploy kv -f path/kv.toml`"),
+        ("restore kv", 2, "`mcp snapshot restore`"),
+        ("export kv", 2, "`mcp service export`"),
+        ("secret get word", 2, "cannot be read back"),
+        ("exec kv ls", 2, "after `--`"),
+        ("push kv index.html", 2, "FILE SERVICE"),
+        ("ps --node hub", 2, "needs --direct\n"),
+        ("deploy kv --node hub", 2, "to pin a service"),
+        ("check kv", 0, ""),
+    ] {
+        let ran = mcp(words);
+        assert!(ran.code == Some(code) && ran.stderr.contains(advice), "{words}: {ran:?}");
+    }
+    let other = fleet.home().join("other.toml");
+    fs::copy(fleet.define("kv", &kv("two")), &other).unwrap();
+    assert!(fleet.mcp(&["check", other.to_str().unwrap()]).stderr.contains("must be kv.toml"));
 }

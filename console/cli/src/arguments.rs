@@ -176,6 +176,7 @@ pub enum Command {
     /// Validate definitions, without a fleet
     #[command(after_help = "Example:\n  mcp check services/*.toml")]
     Check {
+        /// A definition, or the name of one in the services folder
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         #[command(flatten)]

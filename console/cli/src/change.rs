@@ -83,12 +83,14 @@ impl Narrator {
                 }
             }
         }
-        let running = operation
-            .steps
-            .iter()
-            .filter(|step| operation.is_running() && step.outcome() == Outcome::Running);
-        progress::show(running.map(|step| format!("  {} ...", activity(step))));
+        show_running(operation);
     }
+}
+
+pub fn show_running(operation: &Operation) {
+    let running =
+        operation.steps.iter().filter(|step| operation.is_running() && step.outcome() == Outcome::Running);
+    progress::show(running.map(|step| format!("  {} ...", activity(step))));
 }
 
 pub fn object(operation: &Operation) -> Value {

@@ -8,6 +8,7 @@ mod edge;
 mod events;
 #[cfg(test)]
 mod examples;
+mod hints;
 mod import;
 mod listings;
 mod local;
@@ -26,21 +27,31 @@ mod sync;
 mod transfer;
 mod why;
 
-use std::{io, path::PathBuf, process::ExitCode};
+use std::{fmt, io, path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
 use arguments::{Arguments, Command, OnNode, Switch};
 use clap::Parser;
-use mcp_client::{Client, actions::Action, config::OperatorConfig};
-use mcp_proto::{
-    config::Loaded,
-    names::{NodeName, ServiceName},
-    v1::OperationKind,
-};
+use mcp_client::{Client, actions::Action, config::OperatorConfig, survey::Survey};
+use mcp_proto::{config::Loaded, names::NodeName, v1::OperationKind};
 use serde_json::json;
 
+const MISUSE: u8 = 2;
+
+/// The parser can't tell, since a configuration with no master implies --direct.
+#[derive(Debug)]
+struct NodeNeedsDirect;
+
+impl fmt::Display for NodeNeedsDirect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("--node needs --direct")
+    }
+}
+
 pub fn main() -> ExitCode {
-    let Arguments { config, direct, command } = Arguments::parse();
+    let Arguments { config, direct, command } =
+        Arguments::try_parse().unwrap_or_else(|error| hints::add_to(error).exit());
+    let is_deploy = matches!(command, Command::Deploy { .. });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run_with_hint(command, &Globals { config, direct }));
@@ -56,6 +67,11 @@ pub fn main() -> ExitCode {
             if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) =>
         {
             ExitCode::SUCCESS
+        }
+        Err(error) if error.is::<NodeNeedsDirect>() => {
+            let advice = if is_deploy { "; to pin a service, set `node` in its definition" } else { "" };
+            output::note(format_args!("error: {error}{advice}"));
+            ExitCode::from(MISUSE)
         }
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
@@ -85,10 +101,7 @@ impl Globals {
         let Loaded { mut config, warnings } = OperatorConfig::find(self.config.as_deref())?;
         warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
         config.direct |= self.direct;
-        ensure!(
-            config.direct || node.is_none(),
-            "--node needs --direct; to pin a service, set `node` in its definition"
-        );
+        ensure!(config.direct || node.is_none(), NodeNeedsDirect);
         config.only_node = node;
         Ok(Client::new(config))
     }
@@ -96,23 +109,31 @@ impl Globals {
 
 /// Whoever refused an unknown name may not know the services that are only files, or on other nodes.
 async fn run_with_hint(command: Command, globals: &Globals) -> Result<ExitCode> {
+    let wants_it_deployed = !matches!(command, Command::Deploy { .. } | Command::Undeploy { .. });
     let (service, outcome) = (command.service().cloned(), run(command, globals).await);
     let (Some(service), Err(error)) = (service, &outcome) else { return outcome };
     let message = format!("{error:#}");
     let is_refusal = matches!(error.downcast_ref(), Some(mcp_client::Error::Refused { .. }));
-    if is_refusal
-        && !message.contains("did you mean")
-        && let Some(meant) = meant(globals, &service).await
-    {
-        return Err(anyhow!("{message}\nDid you mean {meant:?}?"));
+    if !is_refusal || message.contains("`mcp deploy") {
+        return outcome;
     }
-    outcome
+    let Some(survey) = survey(globals).await else { return outcome };
+    let is_only_a_file = survey.standings().any(|it| *it.name == service && it.has_file && !it.is_deployed());
+    match survey.meant(&service) {
+        Some(meant) if !message.contains("did you mean") => {
+            Err(anyhow!("{message}\nDid you mean {meant:?}?"))
+        }
+        None if is_only_a_file && wants_it_deployed => {
+            Err(anyhow!("{message}\n{service} has a file, and is not deployed; run `mcp deploy {service}`"))
+        }
+        _ => outcome,
+    }
 }
 
-async fn meant(globals: &Globals, typed: &ServiceName) -> Option<String> {
+async fn survey(globals: &Globals) -> Option<Survey> {
     let mut config = OperatorConfig::find(globals.config.as_deref()).ok()?.config;
     config.direct |= globals.direct;
-    Client::new(config).survey().await.ok()?.meant(typed).map(Into::into)
+    Client::new(config).survey().await.ok()
 }
 
 async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
@@ -160,7 +181,7 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Snapshots(command) => return snapshots::run(globals, command).await,
         Command::Releases(command) => return releases::run(globals, command).await,
         Command::Moves(command) => return moves::run(globals, command).await,
-        Command::Check { files, format } => return check::run(&files, format),
+        Command::Check { files, format } => return check::run(globals, &files, format),
         Command::Why { service, format } => return why::run(&client()?, &service, format).await,
         Command::Exec { target, on, cmd } => {
             return Ok(u8::try_from(client_on(on)?.exec(&target, cmd).await?)

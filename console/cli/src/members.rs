@@ -114,7 +114,7 @@ pub struct Validity {
 pub struct Consent {
     /// Don't ask first
     #[arg(short, long)]
-    yes: bool,
+    pub yes: bool,
 }
 
 pub fn ask(prompt: &str) -> io::Result<String> {

@@ -30,6 +30,8 @@ struct Row<'a> {
     version: &'a str,
     detail: &'a str,
     comment: &'a str,
+    /// The kind of the one under way.
+    operation: Option<String>,
 }
 
 fn desired(is_active: bool) -> &'static str {
@@ -49,6 +51,7 @@ fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
         version: "",
         detail: if standing.has_file && definition.is_none() { "its file is invalid" } else { "" },
         comment: comment.map_or("", String::as_str),
+        operation: service.and_then(|it| it.running_operation()).map(|it| it.kind().to_string()),
     };
     let mut rows = Vec::new();
     for placement @ Placement { node, removing, .. } in service.into_iter().flat_map(|it| &it.placements) {
@@ -69,7 +72,9 @@ fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
 
 fn print_rows(rows: &[Row]) -> Result<()> {
     let cells = |row: &Row| {
-        let notes = Vec::from_iter([row.detail, row.comment].into_iter().filter_map(output::or_null));
+        let busy = row.operation.as_ref().map(|kind| format!("{kind} under way")).unwrap_or_default();
+        let notes =
+            Vec::from_iter([busy.as_str(), row.detail, row.comment].into_iter().filter_map(output::or_null));
         [
             row.service.to_string(),
             or_dash(row.component),

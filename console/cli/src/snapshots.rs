@@ -119,8 +119,11 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
             let snapshot = choose(&client, &service, id.as_deref()).await?;
             let (id, age) = (&snapshot.id, age(&snapshot));
             snapshot.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+            output::note(
+                "Files that `exclude` leaves out are not in a snapshot. They stay only in the folder that is set aside.",
+            );
             consent.obtain(&format!(
-                "stop {service} for a moment, set its data aside, and put back that of {age} ago ({id})"
+                "stop {service} for a moment, set its data aside, and restore the snapshot {id}, which is {age} old"
             ))?;
             conclude_as(&client.restore_snapshot(&service, Some(id), |it| narrator.tell(it)).await?, format)?;
         }

@@ -126,6 +126,16 @@ pub async fn edit(globals: &Globals, which: Which) -> Result<()> {
     if file.symlink_metadata().is_err() {
         let stored =
             client.stored(service).await.with_context(|| format!("there is no {}", file.display()))?;
+        if !io::stdin().is_terminal()
+            && let Some(other) = stored.export(&file)?.overwritten().next()
+        {
+            anyhow::bail!(
+                "there is no {0}, and exporting it would replace {1}; move that away, or run \
+                 `mcp service export {service} -f {0} --yes`",
+                file.display(),
+                other.display()
+            );
+        }
         let written = write(&stored, &file, &Consent::default())?;
         output::note(format_args!("Wrote revision {} to {}", stored.revision, written.join(", ")));
     }

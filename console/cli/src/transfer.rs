@@ -1,7 +1,8 @@
 //! `push`, `pull`, `build` and `adopt`.
 
 use std::{
-    io::{self, Write},
+    fs::File,
+    io::{self, BufReader, Read, Write},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -9,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mcp_client::{
     Client,
-    files::{Copied, RemoteFile},
+    files::{Copied, Download, RemoteFile},
     format::bytes,
 };
 use mcp_proto::{
@@ -22,6 +23,8 @@ use crate::{
     Globals,
     arguments::Format,
     change::{self, Narrator},
+    hints,
+    members::Consent,
     output, progress,
 };
 
@@ -41,7 +44,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Copy a file out of a service's data folder
+    /// Copy a file out of a service's data folder. It asks before it replaces other contents
     #[command(after_help = "Example:\n  mcp pull wiki config/wiki.yml")]
     Pull {
         service: ServiceName,
@@ -52,6 +55,8 @@ pub enum Command {
         /// The node, if the service is on several
         #[arg(short, long)]
         node: Option<NodeName>,
+        #[command(flatten)]
+        consent: Consent,
         #[command(flatten)]
         format: Format,
     },
@@ -95,6 +100,8 @@ async fn push(client: &Client, file: &Path, mut to: RemoteFile, format: Format) 
         let name = name.with_context(|| format!("{} has no name to keep; give a PATH", file.display()))?;
         to.path = Path::new(&to.path).join(name).display().to_string();
     }
+    let is_swapped = !is_dash(file) && !file.exists() && Path::new(to.service.as_str()).is_file();
+    ensure!(!is_swapped, "there is no file {}; {}", file.display(), hints::PUSH_ORDER);
     let source = if is_dash(file) { Path::new("/dev/stdin") } else { file };
     let copies = client.push(source, &to, show).await?;
     progress::clear();
@@ -107,7 +114,25 @@ async fn push(client: &Client, file: &Path, mut to: RemoteFile, format: Format) 
     Ok(())
 }
 
-async fn pull(client: &Client, from: RemoteFile, file: PathBuf, format: Format) -> Result<()> {
+/// It reads only as far as the first difference. A file that can't be read counts as different.
+async fn differs(mut download: Download, file: &Path) -> Result<bool> {
+    let Ok(mut local) = File::open(file).map(BufReader::new) else { return Ok(true) };
+    while let Some(theirs) = download.next(&mut show).await? {
+        let mut ours = vec![0; theirs.len()];
+        if local.read_exact(&mut ours).is_err() || ours != theirs {
+            return Ok(true);
+        }
+    }
+    Ok(!matches!(local.read(&mut [0]), Ok(0)))
+}
+
+async fn pull(
+    client: &Client,
+    from: RemoteFile,
+    file: PathBuf,
+    consent: Consent,
+    format: Format,
+) -> Result<()> {
     ensure!(!(format.json && is_dash(&file)), "--json and the file cannot both go to standard output");
     let mut download = client.pull(&from).await?;
     if is_dash(&file) {
@@ -119,6 +144,13 @@ async fn pull(client: &Client, from: RemoteFile, file: PathBuf, format: Format) 
     let is_folder = file.is_dir() || file.as_os_str().is_empty() || file.to_string_lossy().ends_with('/');
     let file =
         if is_folder { file.join(Path::new(&from.path).file_name().unwrap_or_default()) } else { file };
+    if file.is_file() && !consent.yes {
+        if differs(download, &file).await? {
+            progress::clear();
+            consent.obtain(&format!("replace {}, which has other contents", file.display()))?;
+        }
+        download = client.pull(&from).await?;
+    }
     // Ending by way of an error removes the half-written file.
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut show = show;
@@ -153,9 +185,9 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
             let client = client_for(globals, node.as_ref())?;
             push(&client, &file, RemoteFile { service, path: path.unwrap_or_default(), node }, format).await
         }
-        Command::Pull { service, path, file, node, format } => {
+        Command::Pull { service, path, file, node, consent, format } => {
             let client = client_for(globals, node.as_ref())?;
-            pull(&client, RemoteFile { service, path, node }, file.unwrap_or_default(), format).await
+            pull(&client, RemoteFile { service, path, node }, file.unwrap_or_default(), consent, format).await
         }
         Command::Build { service, format } => build(&globals.client()?, &service, format).await,
         Command::Adopt { service, node, format } => {

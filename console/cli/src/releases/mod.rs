@@ -1,6 +1,7 @@
 //! `plan`, `history`, `rollback`, `cancel` and `secret`.
 
 mod plan;
+mod prompt;
 mod secret;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -16,8 +17,9 @@ use serde_json::{Value, json};
 use crate::{
     Globals,
     arguments::Format,
-    change::{self, Narrator},
+    change,
     output::{self, or_dash, or_null},
+    progress,
 };
 
 #[derive(clap::Subcommand)]
@@ -34,9 +36,12 @@ pub enum Command {
         /// As `deploy --pull`
         #[arg(long)]
         pull: bool,
-        /// Plan a rollback, to this revision or to the one before the last
-        #[arg(long, value_name = "N", requires = "target", conflicts_with_all = ["file", "pull"])]
-        rollback: Option<Option<std::num::NonZeroU64>>,
+        /// Plan a rollback
+        #[arg(long, requires = "target", conflicts_with_all = ["file", "pull"])]
+        rollback: bool,
+        /// The revision to go back to [default: the one before the last]
+        #[arg(long, value_name = "N", requires = "rollback", value_parser = revision)]
+        to: Option<u64>,
         #[command(flatten)]
         format: Format,
     },
@@ -52,8 +57,8 @@ pub enum Command {
     Rollback {
         service: ServiceName,
         /// From `mcp history` [default: the one before the last]
-        #[arg(long, value_name = "N")]
-        to: Option<std::num::NonZeroU64>,
+        #[arg(long, value_name = "N", value_parser = revision)]
+        to: Option<u64>,
         #[command(flatten)]
         format: Format,
     },
@@ -69,37 +74,52 @@ pub enum Command {
     Secret(secret::Command),
 }
 
+fn revision(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|number| *number > 0).ok_or("revisions start at 1; see `mcp history`")
+}
+
+fn going_back(target: Target, revision: Option<u64>) -> Action {
+    Action { revision, ..Action::new(OperationKind::Rollback, target) }
+}
+
 pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
     let client = globals.client()?;
-    let rollback = |target, to: Option<std::num::NonZeroU64>| Action {
-        revision: to.map(Into::into),
-        ..Action::new(OperationKind::Rollback, target)
-    };
     match command {
         Command::Plan { target: None, pull, format, .. } => plan::show_all(&client, pull, format).await?,
-        Command::Plan { target: Some(target), rollback: Some(to), format, .. } => {
-            plan::show(&client, &rollback(target, to), format).await?
+        Command::Plan { target: Some(target), rollback: true, to, format, .. } => {
+            plan::show(&client, &going_back(target, to), format).await?
         }
         Command::Plan { target: Some(target), file, pull, format, .. } => {
             plan::show(&client, &Action { file, pull, ..Action::new(OperationKind::Deploy, target) }, format)
                 .await?
         }
         Command::History { service, format } => history(&client, &service, format).await?,
-        Command::Rollback { service, to, format } => {
-            change::run(&client, rollback(service.clone().into(), to), format).await?;
-            output::note(format_args!(
-                "Its file is as it was. `mcp sync` skips {service} until it is deployed again."
-            ));
-        }
+        Command::Rollback { service, to, format } => rollback(&client, &service, to, format).await?,
         Command::Cancel { service, format } => cancel(&client, &service, format).await?,
         Command::Secret(command) => secret::run(&client, command).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
+async fn rollback(client: &Client, service: &ServiceName, to: Option<u64>, format: Format) -> Result<()> {
+    let newest = |revisions: &[Revision]| revisions.first().map(|it| it.number);
+    let before = client.history(service).await?;
+    // It is sent by number, so that the one named here is the one that runs.
+    let to = to.or(before.get(1).map(|it| it.number));
+    if let Some(Revision { number, author, .. }) = before.iter().find(|it| Some(it.number) == to) {
+        output::note(format_args!("Rolling {service} back to revision {number}, by {author}."));
+    }
+    change::run(client, going_back(service.clone().into(), to), format).await?;
+    if client.history(service).await.is_ok_and(|after| newest(&after) != newest(&before)) {
+        output::note(format_args!("`mcp sync` skips {service} until it is deployed again."));
+    }
+    Ok(())
+}
+
 async fn cancel(client: &Client, service: &ServiceName, format: Format) -> Result<()> {
-    let mut narrator = Narrator::new(Format { json: true });
-    let ended = client.cancel(service, |operation| narrator.tell(operation)).await?;
+    // Its steps fail because they were asked to, which is no news.
+    let ended = client.cancel(service, change::show_running).await?;
+    progress::clear();
     if format.json {
         output::json(&change::object(&ended))?;
     }

@@ -126,6 +126,6 @@ pub async fn show_all(client: &Client, pull: bool, format: Format) -> Result<()>
     if format.json {
         output::json(&objects)?;
     }
-    ensure!(failures == 0, "{failures} could not be planned");
+    ensure!(failures == 0, "{failures} of the definitions could not be planned");
     Ok(())
 }

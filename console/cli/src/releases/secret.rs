@@ -2,11 +2,12 @@
 
 use std::io::{self, IsTerminal, Read};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use mcp_client::{Client, format};
-use mcp_proto::{names::SecretName, v1::SecretInfo};
+use mcp_proto::{names::SecretName, text::suggest, v1::SecretInfo};
 use serde_json::{Value, json};
 
+use super::prompt::{self, Typed};
 use crate::{
     arguments::Format,
     members::Consent,
@@ -37,12 +38,33 @@ pub enum Command {
     },
 }
 
-fn read_value(name: &SecretName) -> io::Result<Vec<u8>> {
-    if io::stdin().is_terminal() {
-        return rpassword::prompt_password(format!("The value of {name}: ")).map(String::into_bytes);
-    }
+fn read_value(name: &SecretName) -> Result<Vec<u8>> {
     let mut value = Vec::new();
-    io::stdin().take(MOST_READ).read_to_end(&mut value).map(|_| value)
+    if io::stdin().is_terminal() {
+        value = match prompt::read(&format!("The value of {name}: ")).context("cannot read the value")? {
+            Typed::Line(line) => line,
+            Typed::SeveralLines => bail!(
+                "the prompt takes one line, so nothing was set; for several, use `mcp secret set {name} < FILE`"
+            ),
+            Typed::Abandoned => bail!("nothing was set"),
+        };
+    } else {
+        io::stdin().take(MOST_READ).read_to_end(&mut value).context("cannot read the value")?;
+    }
+    ensure!(value.iter().any(|byte| !b"\r\n".contains(byte)), "the value is empty, so nothing was set");
+    Ok(value)
+}
+
+/// So that nobody is asked to agree to what the master would refuse.
+async fn require_unused(client: &Client, name: &SecretName) -> Result<()> {
+    let secrets = client.secrets().await?;
+    let Some(secret) = secrets.iter().find(|it| it.name == name.as_str()) else {
+        let hint = suggest(name.as_str(), secrets.iter().map(|it| &*it.name), "see `mcp secret list`");
+        bail!("there is no secret \"{name}\"; {hint}");
+    };
+    let users = secret.services.join(", ");
+    ensure!(users.is_empty(), "{name} is used by {users}; deploy without it, or undeploy, first");
+    Ok(())
 }
 
 fn object(secret: &SecretInfo) -> Value {
@@ -58,8 +80,7 @@ fn object(secret: &SecretInfo) -> Value {
 pub async fn run(client: &Client, command: Command) -> Result<()> {
     match command {
         Command::Set { name, format } => {
-            let stored =
-                client.set_secret(&name, read_value(&name).context("cannot read the value")?).await?;
+            let stored = client.set_secret(&name, read_value(&name)?).await?;
             if format.json {
                 return Ok(output::json(&object(&stored))?);
             }
@@ -86,6 +107,7 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
             )?;
         }
         Command::Remove { name, consent } => {
+            require_unused(client, &name).await?;
             consent.obtain(&format!("delete the secret {name} for good"))?;
             client.remove_secret(&name).await?;
             output::line(format_args!("{name} is removed"))?;
