@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub fn fixture(name: &str) -> PathBuf {
-    let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
+    let root = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
     root.join("console/compose/fixtures").join(name).canonicalize().unwrap()
 }
 

@@ -36,6 +36,7 @@ fn an_agent_restarts_a_process_with_no_master_and_keeps_it_through_its_own_death
     fleet.kill("master");
     signal(first[0], Signal::KILL);
     let second = until(|| living(&fleet, "v1"), |pids| pids.len() == 1 && *pids != first);
+    until(|| fleet.mcp(&["--direct", "ps", "--json"]).json(), |rows| rows[0]["restarts"] == 1);
 
     fleet.kill("hub/agent");
     fleet.up();

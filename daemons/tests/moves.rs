@@ -352,6 +352,8 @@ fn purge_forgets_only_the_dead_and_deletes_data_only_when_told_to() {
     assert_eq!(fleet.mcp(&["purge", "--yes"]).ok(), "kept: forgotten; its data stays on hub\n");
     assert!(folder(&fleet, "hub", "kept/rows").exists() && folder(&fleet, "hub", "live/rows").exists());
     fleet.mcp(&["history", "kept"]).fails_with("no service named");
+    fleet.mcp(&["purge", "kept", "--data", "--yes"]).ok();
+    assert!(!folder(&fleet, "hub", "kept").exists(), "its node remembers it");
     fleet.mcp(&["deploy", "kept"]).ok();
     assert_eq!(fleet.mcp(&["history", "kept", "--json"]).json()[0]["revision"], 1);
 

@@ -10,6 +10,8 @@ use crate::{
     visitor::{Authority, INTERNAL, NameServer, ip, public, reconfigure, web},
 };
 
+/// Lets a deploy succeed although nothing answers on its port.
+const UNCHECKED: &str = "[components.health]\nexec = ['true']\n";
 const SHOP: &str = "shop.example.test";
 
 /// Waits until this is the first broken hop, and returns what is said of it.
@@ -106,7 +108,7 @@ fn a_component_that_is_stopped_or_does_not_listen_is_named() {
     fleet.mcp(&["stop", "shop"]).ok();
     assert!(names(&fleet, "container state").contains("mcp start shop/web"));
 
-    fleet.deploy("shop", &(fleet.component("web", IDLE) + &public(SHOP)));
+    fleet.deploy("shop", &(fleet.component("web", IDLE) + &public(SHOP) + UNCHECKED));
     assert!(names(&fleet, "container port").contains("does not answer on $PORT"));
 
     fleet.deploy("shop", &(web("shop") + &INTERNAL.replace("l7", "l4")));
@@ -119,7 +121,7 @@ fn a_container_that_listens_on_another_port_is_named() {
     let podman = Podman::start();
     let fleet = Fleet::on(&podman);
     let httpd = fleet.component("web", &format!("httpd -p 80 -h /www; {IDLE}")) + &public(SHOP);
-    fleet.deploy("shop", &httpd);
+    fleet.deploy("shop", &(httpd.clone() + UNCHECKED));
     assert!(names(&fleet, "container port").contains("set `container_port`"));
     fleet.deploy("shop", &(httpd + "container_port = 80"));
     is_whole(&fleet);

@@ -50,7 +50,10 @@ impl Action {
     fn leaves_active(&self) -> Option<bool> {
         match self.kind {
             _ if self.target.component.is_some() => None,
-            OperationKind::Deploy | OperationKind::Start | OperationKind::Restart => Some(true),
+            OperationKind::Deploy
+            | OperationKind::Rollback
+            | OperationKind::Start
+            | OperationKind::Restart => Some(true),
             OperationKind::Stop | OperationKind::Undeploy => Some(false),
             _ => None,
         }

@@ -65,7 +65,8 @@ pub struct ServiceRecord {
     pub spec: Arc<ServiceSpec>,
     pub images: Pins,
     pub is_rolled_back: bool,
-    pub data_nodes: BTreeSet<NodeName>,
+    /// The one with the oldest data first.
+    pub data_nodes: Vec<NodeName>,
     /// All that it has been on, where something of it may have been left or set aside.
     pub visited: BTreeSet<NodeName>,
     /// One with no spec is a removal that its node has yet to confirm.
@@ -73,6 +74,11 @@ pub struct ServiceRecord {
 }
 
 impl ServiceRecord {
+    /// Lower for a copy with older data, which is the one to keep, to snapshot and to go to.
+    pub fn seniority(&self, node: &NodeName) -> usize {
+        self.data_nodes.iter().position(|it| it == node).unwrap_or(usize::MAX)
+    }
+
     pub fn deployed(&self) -> impl Iterator<Item = (&NodeName, &Assignment)> {
         self.placements.iter().filter(|(_, assignment)| assignment.spec.is_some())
     }

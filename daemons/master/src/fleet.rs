@@ -285,9 +285,14 @@ impl Fleet {
 
     /// Where it is deployed, a node that answers first, or, if the master has no record of that, where it is seen to be.
     pub fn node_of(&self, service: &ServiceName) -> Option<&NodeName> {
-        let placed = self.services.get(service).into_iter().flat_map(|record| record.deployed());
-        let placed =
-            placed.min_by_key(|(name, _)| self.nodes.get(*name).is_none_or(|node| node.link != Link::Up));
+        let record = self.services.get(service);
+        let placed = record.into_iter().flat_map(|record| record.deployed());
+        let placed = placed.min_by_key(|(name, _)| {
+            (
+                self.nodes.get(*name).is_none_or(|node| node.link != Link::Up),
+                record.map(|it| it.seniority(name)),
+            )
+        });
         placed.map(|(node, _)| node).or_else(|| {
             let mut unrecorded = self.nodes_concerned(service).filter(|node| !node.placed.contains(service));
             unrecorded.find(|node| node.runs(service)).map(|node| &node.record.name)

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mcp_proto::{
-    assignment::{Order, Trial},
+    assignment::{Order, Trial, TrialMode},
     dial,
     internal::DataRequest,
     names::{NodeName, ServiceName},
@@ -142,8 +142,13 @@ impl Migration<'_> {
         ensure!(there.immovable.is_empty(), "on {target}: {}", there.immovable);
         ensure!(
             *force || !there.has_data,
-            "{target} already has data in {}; move that away, or let `mcp migrate --force` set it aside",
-            there.path
+            "{target} already has data in {}; move that away{}",
+            there.path,
+            if self.trial.mode == TrialMode::Exact {
+                ", or let `mcp migrate --force` set it aside"
+            } else {
+                " first"
+            }
         );
         ensure!(
             bytes <= there.free_bytes,
@@ -151,7 +156,7 @@ impl Migration<'_> {
             mebibytes(bytes),
             mebibytes(there.free_bytes)
         );
-        Ok(format!("{target} has room for {}", mebibytes(bytes)))
+        Ok(format!("{target} has room for it"))
     }
 
     async fn stop_source(&self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Forgetting services that are deployed nowhere and, if asked, deleting their data.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, anyhow};
 use mcp_proto::{
     dial,
@@ -9,28 +11,29 @@ use mcp_proto::{
 };
 use tonic::Status;
 
-use crate::{
-    desired::{ServiceRecord, Write},
-    fleet::Fleet,
-    link,
-    master::Master,
-    membership::recorded,
-    snapshots,
-};
+use crate::{desired::Write, fleet::Fleet, link, master::Master, membership::recorded, snapshots};
 
 impl Fleet {
-    fn check_dead(&self, service: &ServiceName) -> Result<&ServiceRecord, Status> {
+    /// The nodes that may have something of it. They remember a service that the master has forgotten.
+    fn check_dead(&self, service: &ServiceName) -> Result<BTreeSet<NodeName>, Status> {
         self.check_idle(service)?;
-        let record = self.services.get(service).ok_or_else(|| self.unknown_service(service))?;
-        match (self.node_of(service), record.placements.keys().next()) {
-            (Some(node), _) => Err(Status::failed_precondition(format!(
+        let record = self.services.get(service);
+        if let Some(node) = self.node_of(service) {
+            return Err(Status::failed_precondition(format!(
                 "{service} is deployed on {node}; undeploy it first"
-            ))),
-            (None, Some(node)) => Err(Status::failed_precondition(format!(
-                "{node} has yet to confirm the removal of {service}; wait for it, or remove the node"
-            ))),
-            (None, None) => Ok(record),
+            )));
         }
+        if let Some(node) = record.and_then(|it| it.placements.keys().next()) {
+            let message = format!(
+                "{node} has yet to confirm the removal of {service}; wait for it, or remove the node"
+            );
+            return Err(Status::failed_precondition(message));
+        }
+        let visited = record.into_iter().flat_map(|it| &it.visited).filter(|it| self.nodes.contains_key(*it));
+        // An order that it never took leaves a node with a report, and no generation.
+        let remembering = self.nodes_concerned(service).filter(|node| node.generation_of(service) > 0);
+        let nodes = BTreeSet::from_iter(visited.chain(remembering.map(|node| &node.record.name)).cloned());
+        if nodes.is_empty() && record.is_none() { Err(self.unknown_service(service)) } else { Ok(nodes) }
     }
 }
 
@@ -38,15 +41,17 @@ pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<Pur
     link::until_all_tried(master).await;
     let named = ServiceName::optional(&request.service)?;
     let dead = master.read(|fleet| match &named {
-        Some(service) => fleet.check_dead(service).map(|record| vec![record.clone()]),
-        None => {
-            Ok(fleet.services.keys().filter_map(|service| fleet.check_dead(service).ok()).cloned().collect())
-        }
+        Some(service) => fleet.check_dead(service).map(|nodes| vec![(service.clone(), nodes)]),
+        None => Ok(fleet
+            .services
+            .keys()
+            .filter_map(|it| Some((it.clone(), fleet.check_dead(it).ok()?)))
+            .collect()),
     })?;
     let mut services = Vec::new();
-    for record in dead {
-        let mut purged = PurgedService { service: record.name.to_string(), ..PurgedService::default() };
-        if let Err(error) = purge(master, by, &record, &request, &mut purged.data_nodes).await {
+    for (service, nodes) in dead {
+        let mut purged = PurgedService { service: service.to_string(), ..PurgedService::default() };
+        if let Err(error) = purge(master, by, &service, &nodes, &request, &mut purged.data_nodes).await {
             purged.error = format!("{error:#}");
         }
         services.push(purged);
@@ -58,18 +63,16 @@ pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<Pur
 async fn purge(
     master: &Master,
     by: &str,
-    record: &ServiceRecord,
+    service: &ServiceName,
+    nodes: &BTreeSet<NodeName>,
     request: &PurgeRequest,
     with_data: &mut Vec<String>,
 ) -> Result<()> {
-    let service = &record.name;
-    let nodes: Vec<&NodeName> =
-        master.read(|fleet| record.visited.iter().filter(|it| fleet.nodes.contains_key(*it)).collect());
-    for node in &nodes {
+    for node in nodes {
         let has_data = match snapshots::survey(master, service, node).await {
             Ok(found) => found.has_data || !found.aside.is_empty(),
             Err(error) if request.data => return Err(error),
-            Err(_) => record.data_nodes.contains(*node),
+            Err(_) => true,
         };
         with_data.extend(has_data.then(|| node.to_string()));
     }

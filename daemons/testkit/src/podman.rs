@@ -123,7 +123,7 @@ impl Podman {
         let address = format!("unix://{}", self.socket().display());
         self.service =
             Some(Background::start(&mut self.command(&["system", "service", "--time=0", &address])));
-        until_eq(|| self.socket().exists(), true);
+        until_eq(|| std::os::unix::net::UnixStream::connect(self.socket()).is_ok(), true);
     }
 
     /// Containers go on running.

@@ -165,7 +165,9 @@ impl Fleet {
                 self.carry_data(intent, source, &Relocation::default(), now)
             }
             _ => {
-                intent.warnings.extend(left.iter().map(|node| format!("its earlier data stays on {node}")));
+                intent.warnings.extend(left.iter().map(|node| {
+                    format!("it runs without the data that it had on {node}, which stays there")
+                }));
                 Ok(())
             }
         }

@@ -211,10 +211,20 @@ impl Fleet {
             }
         }
         if fit.len() < count {
-            let why = match Vec::from_iter(refused.iter().map(|it| format!("{} {}", it.node, it.reason))) {
-                _ if self.nodes.is_empty() => "no agent has registered".into(),
-                reasons if reasons.is_empty() => "there is no other node".into(),
-                reasons => reasons.join("; "),
+            let taken = self
+                .nodes
+                .keys()
+                .filter(|name| !may_take(name))
+                .map(|name| format!("{name} has a copy already"));
+            let reasons = refused
+                .iter()
+                .map(|it| format!("{} {}", it.node, it.reason))
+                .chain(taken)
+                .chain(fit.iter().map(|(_, name)| format!("{name} can take one")));
+            let why = if self.nodes.is_empty() {
+                "no agent has registered".into()
+            } else {
+                Vec::from_iter(reasons).join("; ")
             };
             return Err(Status::failed_precondition(match spec.replicas {
                 1 => format!("no node can take {}: {why}", spec.name),
@@ -241,9 +251,9 @@ impl Fleet {
         let (service, replicas) = (&spec.name, spec.replicas as usize);
         let (mut tied, [tie, reason]) = self.ties(spec)?;
         let is_lost = |name: &NodeName| self.nodes.get(name).is_none_or(|node| reachable(node).is_err());
-        tied.sort_by_key(|name| {
-            (is_lost(name), self.nodes.get(*name).is_some_and(|it| it.record.is_draining))
-        });
+        let record = self.services.get(service).filter(|_| !spec.failover);
+        let is_draining = |name: &NodeName| self.nodes.get(name).is_some_and(|it| it.record.is_draining);
+        tied.sort_by_key(|name| (record.map(|it| it.seniority(name)), is_lost(name), is_draining(name)));
         tied.truncate(replicas);
         let answering = Vec::from_iter(tied.iter().copied().filter(|name| !is_lost(name)));
         if spec.failover && self.pick(spec, replicas - answering.len(), |name| !tied.contains(&name)).is_ok()

@@ -214,7 +214,7 @@ impl Preview<'_> {
         } else {
             ""
         };
-        self.plan.downtime = format!("{names} must stop before the new starts, as {why}{held}");
+        self.plan.downtime = format!("{names} must stop before being replaced ({why}){held}");
     }
 
     fn has_copy(&self, node: &NodeName) -> bool {

@@ -78,6 +78,17 @@ fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() 
 }
 
 #[test]
+fn fewer_replicas_keep_the_copy_with_the_oldest_data() {
+    let mut fleet = fleet(&["oak"]);
+    let db = |replicas| ServiceSpec { replicas, ..spec("db", "volumes = ['d:/d']") };
+    fleet.deploy(db(1));
+    fleet.join("ash");
+    fleet.deploy(db(2));
+    assert_eq!(fleet.node_of(&"db".parse().unwrap()).unwrap().as_str(), "oak");
+    assert_eq!(fleet.deploy(db(1)), "oak");
+}
+
+#[test]
 fn with_its_node_down_a_stop_is_refused_and_an_undeploy_is_kept() {
     let mut fleet = fleet(&["oak"]);
     fleet.deploy(spec("wiki", ""));

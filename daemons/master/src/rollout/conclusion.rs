@@ -1,6 +1,6 @@
 //! What an operation leaves stored once its last leg has ended. All of it is one commit.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use mcp_proto::{
@@ -185,9 +185,19 @@ fn promote(
     let number = same.map_or(stored.map_or(0, |it| it.revision) + 1, |it| it.revision);
     placements.values_mut().filter(|it| it.spec.as_ref() == Some(&spec)).for_each(|it| it.revision = number);
 
-    let deployed = placements.iter().filter(|(_, it)| it.spec.is_some()).map(|(node, _)| node.clone());
-    let earlier =
-        |set: fn(&ServiceRecord) -> &BTreeSet<NodeName>| stored.map(set).cloned().unwrap_or_default();
+    let mut data_nodes = stored.map(|it| it.data_nodes.clone()).unwrap_or_default();
+    if spec.keeps_data() {
+        // Data that has moved is as old as it was.
+        let moved = by.rollout.movement.as_ref().zip(by.rollout.legs.first());
+        let rank = |node: &NodeName| {
+            let origin =
+                moved.filter(|(_, leg)| leg.node == *node).map_or(node, |(movement, _)| &movement.source);
+            stored.map(|it| it.seniority(origin))
+        };
+        data_nodes =
+            placements.iter().filter(|(_, it)| it.spec.is_some()).map(|(node, _)| node.clone()).collect();
+        data_nodes.sort_by_key(rank);
+    }
     let next = ServiceRecord {
         name: by.service.clone(),
         revision: number,
@@ -195,8 +205,8 @@ fn promote(
         images: same.map_or(images.clone(), |it| it.images.clone()),
         is_rolled_back: kind == OperationKind::Rollback
             || (only_moves && stored.is_some_and(|it| it.is_rolled_back)),
-        data_nodes: if spec.keeps_data() { deployed.collect() } else { earlier(|it| &it.data_nodes) },
-        visited: earlier(|it| &it.visited).into_iter().chain(placements.keys().cloned()).collect(),
+        data_nodes,
+        visited: stored.into_iter().flat_map(|it| &it.visited).chain(placements.keys()).cloned().collect(),
         placements,
     };
     let (author, restores) = (by.operation.caller.clone(), by.rollout.restores);

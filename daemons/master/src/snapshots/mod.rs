@@ -44,6 +44,7 @@ pub async fn newest(master: &Master, service: &ServiceName) -> Result<Option<Sna
 fn homes(fleet: &Fleet, service: &ServiceName) -> Result<Vec<NodeName>, Status> {
     let record = fleet.services.get(service).ok_or_else(|| fleet.unknown_service(service))?;
     let mut nodes = Vec::from_iter(record.deployed().map(|(node, _)| node.clone()));
+    nodes.sort_by_key(|node| record.seniority(node));
     if nodes.is_empty() {
         nodes.extend(record.data_nodes.iter().filter(|node| fleet.nodes.contains_key(*node)).cloned());
     }

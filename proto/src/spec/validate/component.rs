@@ -112,8 +112,7 @@ fn check_arguments(arguments: &[String], at: &FieldPath, key: &'static str) -> C
 fn at_least(at: FieldPath, text: &str, least: Size) -> Checked<Option<Size>> {
     match at.clone().optional::<Size>(text)? {
         Some(size) if size < least => {
-            Err(at
-                .invalid(format!("{size} is less than {least}; write a size with its unit, like \"256MiB\"")))
+            Err(at.invalid(format!("{size} is too little; write {least} or more, like \"256MiB\"")))
         }
         size => Ok(size),
     }

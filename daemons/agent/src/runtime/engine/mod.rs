@@ -98,7 +98,8 @@ fn explain_start(error: anyhow::Error) -> anyhow::Error {
             .split(' ')
             .map(|word| word.trim_end_matches(':'))
             .find(|word| word.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()));
-        let port = address.map_or("a published port".into(), |address| format!("port {address}"));
+        let port = address
+            .map_or("a published port".into(), |address| format!("port {}", address.trim_start_matches(':')));
         return anyhow!("{port} is already in use; free it, or change `ports`");
     }
     match said.split_once("exec: \"").and_then(|(_, rest)| rest.split_once("\": ")) {
