@@ -44,6 +44,7 @@ fn data_is_restored_moved_by_force_drained_and_rescued_from_a_lost_node() {
     console.confirm(":drain worker\r", "Drain worker?");
     console.until_line(&["worker has no services"]);
     is_on("hub", "newer");
+    console.until_line(&["○ worker", "drained"]);
     console.press("2m");
     console.until_line(&["✕", "worker is draining"]);
     console.confirm("n:resume worker\r", "Resume worker?");

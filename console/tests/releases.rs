@@ -37,6 +37,7 @@ fn a_plan_is_shown_again_when_it_has_changed_and_a_rollback_undoes_it() {
     console.until_line(&["env.WORD", "three → one"]);
     console.confirm("", "Roll back app to revision 1?");
     console.until_line(&["rollback app: done"]);
+    console.until_line(&["app", "rolled back"]);
     runs_with("one");
 
     fleet.define("app", &format!("{}health.exec = ['test', '-e', {gate:?}]", app("never")));
@@ -68,4 +69,6 @@ fn a_secret_that_is_typed_in_reaches_its_service_by_sync_and_never_the_terminal(
 
     console.press("$");
     console.until_line(&["▶word", "app"]);
+    console.confirm("\rnewer\r", "Set the secret word?");
+    console.until_line(&["app", "needs a deploy"]);
 }

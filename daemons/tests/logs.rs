@@ -141,6 +141,9 @@ fn copies_are_merged_by_time_and_followed_as_they_come_go_and_are_lost() {
     let last_two = "web@hub    | three\nweb@worker | four\n";
     assert_eq!(logs(&fleet, &[]).ok(), format!("web@hub    | one\nweb@worker | two\n{last_two}"));
     assert_eq!(logs(&fleet, &["-n", "2"]).ok(), last_two);
+    assert_eq!(logs(&fleet, &["--node", "worker"]).ok(), "two\nfour\n");
+    assert_eq!(logs(&fleet, &["--direct", "--node", "hub"]).ok(), "one\nthree\n");
+    logs(&fleet, &["--node", "edge"]).fails_with("app has no copy on edge; it is on hub, worker");
 
     fleet.kill("worker/agent");
     say("worker", "six");

@@ -167,7 +167,10 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Login { invite, format } => {
             members::log_in(globals.config.as_deref(), invite, format).await?
         }
-        Command::Logs(arguments) => logs::run(&globals.client_on(arguments.node.clone())?, arguments).await?,
+        Command::Logs(arguments) => {
+            logs::run(&globals.client_on(arguments.node.clone().filter(|_| globals.direct))?, arguments)
+                .await?
+        }
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
         Command::Route(command) => route::run(&client()?, command).await?,
         Command::Edge(command) => edge::run(&client()?, command).await?,

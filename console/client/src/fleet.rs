@@ -41,6 +41,8 @@ pub struct Node {
     pub resources: NodeResources,
     /// Why it is unhealthy or, if it is healthy, why its engine does not answer.
     pub problem: String,
+    /// Nothing new is placed on it.
+    pub draining: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -55,6 +57,14 @@ pub struct Service {
     pub placements: Vec<Placement>,
     /// The one under way, else the last.
     pub operation: Option<Operation>,
+    /// How many copies it should have. Zero: not known.
+    pub replicas: u32,
+    /// Secrets that have changed since it was deployed.
+    pub outdated_secrets: Vec<String>,
+    /// Its last change was a rollback.
+    pub rolled_back: bool,
+    /// When its newest snapshot was taken.
+    pub snapshot_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -83,6 +93,10 @@ pub struct Component {
     pub restarts: u32,
     /// In a crash loop, even if it is running at this moment.
     pub unstable: bool,
+    /// It has a health check of its own, and passes it.
+    pub healthy: bool,
+    /// Why it failed its health check, until it passes again.
+    pub unhealthy: String,
     pub instance: String,
     pub cpu_millicores: Option<u32>,
     pub memory_bytes: Option<u64>,
@@ -238,6 +252,7 @@ fn node(wire: v1::NodeInfo) -> Option<Node> {
         containers: wire.containers,
         services: wire.services,
         problem: wire.problem,
+        draining: wire.draining,
     })
 }
 
@@ -250,6 +265,10 @@ fn service(wire: v1::ServiceView) -> Option<Service> {
         revision: wire.revision,
         spec_digest: wire.spec_digest,
         operation: wire.operation,
+        replicas: wire.replicas,
+        outdated_secrets: wire.outdated_secrets,
+        rolled_back: wire.rolled_back,
+        snapshot_at: wire.snapshot_at.parse().ok(),
     })
 }
 
@@ -275,6 +294,8 @@ fn component(wire: v1::ComponentInfo) -> Option<Component> {
         active: wire.active,
         restarts: wire.restarts,
         unstable: wire.unstable,
+        healthy: wire.healthy,
+        unhealthy: wire.unhealthy,
         instance: wire.instance,
         cpu_millicores: wire.cpu_millicores,
         memory_bytes: wire.memory_bytes,

@@ -95,6 +95,7 @@ pub fn node_health(node: &Node) -> Health {
         NodeStatus::Unknown => Health::Unknown,
         NodeStatus::Unhealthy => Health::Bad,
         NodeStatus::Healthy if is_short || !node.problem.is_empty() => Health::Warning,
+        NodeStatus::Healthy if node.draining => Health::Idle,
         NodeStatus::Healthy => Health::Good,
     }
 }

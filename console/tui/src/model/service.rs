@@ -163,7 +163,18 @@ impl<'a> ServiceRow<'a> {
     }
 
     pub fn is_replicated(&self) -> bool {
-        self.copies().nth(1).is_some()
+        self.wanted_copies() > 1
+    }
+
+    /// More than there are, if some could not be placed.
+    fn wanted_copies(&self) -> usize {
+        let replicas = self.deployed.filter(|_| self.copy.is_none()).map_or(0, |service| service.replicas);
+        self.copies().count().max(replicas as usize)
+    }
+
+    /// The secrets that have changed since it was deployed.
+    pub fn outdated_secrets(&self) -> &'a [String] {
+        self.deployed.map_or(&[], |service| &service.outdated_secrets)
     }
 
     fn is_serving(&self) -> bool {
@@ -226,7 +237,8 @@ impl<'a> ServiceRow<'a> {
         }
         if self.is_replicated()
             && self.copies().any(|copy| copy.is_serving())
-            && self.copies().any(|copy| copy.observed_state().health().is_problem())
+            && (self.copies().count() < self.wanted_copies()
+                || self.copies().any(|copy| copy.observed_state().health().is_problem()))
         {
             return State::Degraded;
         }
@@ -248,6 +260,7 @@ impl<'a> ServiceRow<'a> {
         let state = self.state();
         let calls_for_attention = self.has_drifted()
             || self.mistake().is_some()
+            || !self.outdated_secrets().is_empty()
             || self.failed_operation().is_some()
             || self.placements().iter().any(|placement| placement.stale)
             || self.heard().any(|component| component.unstable);
@@ -295,7 +308,7 @@ impl<'a> ServiceRow<'a> {
     /// How many components run, of how many. Of a service with replicas, how many copies.
     pub fn ready(&self) -> Option<(usize, usize)> {
         if self.is_replicated() {
-            return Some((self.copies().filter(Self::is_serving).count(), self.copies().count()));
+            return Some((self.copies().filter(Self::is_serving).count(), self.wanted_copies()));
         }
         let running = self.heard().filter(|component| component.state == ComponentState::Running);
         self.heard().next().map(|_| (running.count(), self.components().count()))

@@ -210,3 +210,20 @@ fn a_service_that_has_lost_one_of_its_copies_is_degraded_and_says_which() {
     console.change(wiki).shows("degraded").shows("1/2").shows("web@elm: it answers 500");
     console.press("enter").shows("On elm").shows("On oak");
 }
+
+#[test]
+fn a_missing_copy_a_passing_check_and_the_newest_snapshot_show() {
+    let mut wiki = Service {
+        replicas: 2,
+        snapshot_at: Some(super::ago(7200)),
+        ..fleet::service("wiki", "oak", &["web"])
+    };
+    wiki.placements[0].components[0].healthy = true;
+    let mut console = Console::busy(160, 48);
+    console
+        .change(wiki)
+        .shows("degraded")
+        .shows("1/2")
+        .shows("running · healthy")
+        .shows("The newest is 2h old");
+}

@@ -43,6 +43,7 @@ pub fn node(name: &str, role: NodeRole, percent_used: i64) -> Node {
             disk_free_bytes: free(200 << 30, 62),
         },
         problem: String::new(),
+        draining: false,
     }
 }
 
@@ -57,6 +58,8 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         active: true,
         restarts: 0,
         unstable: false,
+        healthy: false,
+        unhealthy: String::new(),
         instance: "4f1c9a7be203".into(),
         cpu_millicores: Some(30),
         memory_bytes: Some(41 << 20),
@@ -78,6 +81,10 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         spec_digest: "as deployed".into(),
         placements: vec![placement],
         operation: None,
+        replicas: 1,
+        outdated_secrets: Vec::new(),
+        rolled_back: false,
+        snapshot_at: None,
     }
 }
 

@@ -71,6 +71,10 @@ fn entry(model: &Model, node: &Node, spark_width: usize) -> Entry {
     let health = emptying.map_or(health, |_| Health::Busy);
     let note = match node.status {
         NodeStatus::Healthy if emptying.is_some() => emptying.cloned().unwrap_or_default(),
+        NodeStatus::Healthy if node.draining && node.problem.is_empty() => match node.services {
+            0 => "drained".into(),
+            left => format!("draining, {left} left"),
+        },
         NodeStatus::Healthy => node.problem.clone(),
         NodeStatus::Unknown => "not heard from yet".into(),
         NodeStatus::Unhealthy => format!("unreachable: {}", node.problem),

@@ -191,6 +191,10 @@ pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
     remarks.extend(
         row.is_unmanaged().then(|| (Role::Warning, "unmanaged: the master has no record of it".into())),
     );
+    if let secrets @ [_, ..] = row.outdated_secrets() {
+        remarks.push((Role::Warning, format!("needs a deploy: {} changed", secrets.join(", "))));
+    }
+    remarks.extend(row.deployed.filter(|it| it.rolled_back).map(|_| (Role::Accent, "rolled back".into())));
     remarks.extend(row.is_edited().then(|| (Role::Accent, "changed since deployed".into())));
     remarks
 }

@@ -33,6 +33,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         &Vec::from_iter(facts.into_iter().filter(|it| !it.is_empty())).join(" · "),
     );
     sheet.field("problem", health.role(), &node.problem);
+    sheet.field("draining", Role::Warning, if node.draining { "nothing new is placed on it" } else { "" });
     sheet.field("heartbeat", Role::Text, or_empty(node.last_heartbeat.map(|beat| moment(model, beat))));
 
     let size = |count: i64| bytes(count.try_into().unwrap_or(0));

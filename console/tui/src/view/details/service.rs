@@ -12,7 +12,7 @@ use mcp_proto::{
 use super::write_history;
 use crate::{
     commands::Command,
-    model::{Health, Model, ServiceRow, route_health},
+    model::{Health, Model, ServiceRow, State, route_health},
     theme::Role,
     view::{
         figures::{counted, transfer},
@@ -78,7 +78,13 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
 
 fn write_snapshots(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     let shelf = model.shelf.as_ref().filter(|shelf| shelf.service == *row.name);
-    let Some(listed) = shelf.and_then(|shelf| shelf.snapshots.as_ref()) else { return };
+    let Some(listed) = shelf.and_then(|shelf| shelf.snapshots.as_ref()) else {
+        if let Some(newest) = row.deployed.and_then(|service| service.snapshot_at) {
+            sheet.heading("Snapshots");
+            sheet.text(Role::Text, &format!("The newest is {} old.", model.age(newest)));
+        }
+        return;
+    };
     sheet.heading("Snapshots");
     let snapshots = match listed {
         Ok(snapshots) if snapshots.is_empty() => return sheet.text(Role::Muted, "None yet."),
@@ -118,6 +124,10 @@ fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow, heading:
         let state = part.observed_state();
         let facts = [
             Some(state.word()),
+            part.components()
+                .find(|_| state == State::Running)
+                .and_then(health_check)
+                .map(|(_, verdict)| verdict),
             part.started_at().map(|since| format!("up {}", model.age(since))),
             part.cpu_used().map(|used| format!("{} CPU", percent(used))),
             part.memory_bytes().map(bytes),
@@ -131,12 +141,23 @@ fn write_components(sheet: &mut Sheet, model: &Model, row: &ServiceRow, heading:
     }
 }
 
+/// `None` if it has none, or none has been made yet.
+fn health_check(component: &Component) -> Option<(Role, String)> {
+    match component.unhealthy.as_str() {
+        "" => component.healthy.then(|| (Role::Good, "healthy".into())),
+        why => Some((Role::Bad, format!("unhealthy: {why}"))),
+    }
+}
+
 fn write_component(sheet: &mut Sheet, model: &Model, row: &ServiceRow, component: &Component) {
     sheet.field(
         "runs",
         Role::Text,
         if component.image.is_empty() { "a host process" } else { &component.image },
     );
+    if let Some((role, verdict)) = health_check(component) {
+        sheet.field("check", role, verdict);
+    }
     sheet.field("instance", Role::Text, &component.instance);
     sheet.field("started", Role::Text, or_empty(row.started_at().map(|since| super::moment(model, since))));
     sheet.field("restarts", Role::Text, or_empty(row.restarts()));
