@@ -3,6 +3,7 @@
 mod adoption;
 mod api;
 mod exec;
+mod following;
 mod frames;
 mod images;
 mod model;
@@ -215,7 +216,14 @@ impl Runtime for Engine {
     }
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
-        self.read_logs(id, &[("since", &since.max(0).to_string()), ("follow", &follow.to_string())]).await
+        let run = if follow { following::Run::of(&self.api, id).await? } else { None };
+        let log = self
+            .read_logs(id, &[("since", &since.max(0).to_string()), ("follow", &run.is_some().to_string())])
+            .await?;
+        Ok(match run {
+            Some(run) => run.guard(log),
+            None => log,
+        })
     }
 
     /// Podman 4.3 garbles the text of a tail that crosses a partial line, so only its time is used.
