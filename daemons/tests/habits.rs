@@ -149,6 +149,12 @@ fn a_newcomers_slips_lose_nothing_and_get_the_right_advice() {
         let ran = mcp(words);
         assert!(ran.code == Some(code) && ran.stderr.contains(advice), "{words}: {ran:?}");
     }
+    mcp("node drain worker").ok();
+    let nodes = mcp("node list --json").json();
+    assert!(nodes.as_array().unwrap().iter().all(|it| it["draining"] == (it["name"] == "worker")), "{nodes}");
+    assert!(mcp("node list").ok().contains("healthy, draining"));
+    assert!(mcp("status").ok().contains("`mcp node resume worker`"));
+
     let other = fleet.home().join("other.toml");
     fs::copy(fleet.define("kv", &kv("two")), &other).unwrap();
     assert!(fleet.mcp(&["check", other.to_str().unwrap()]).stderr.contains("must be kv.toml"));

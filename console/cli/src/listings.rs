@@ -98,6 +98,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
                 "name": node.name,
                 "role": node.role,
                 "status": node.status,
+                "draining": node.draining,
                 "address": node.address,
                 "arch": node.arch,
                 "containers": node.containers,
@@ -115,7 +116,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
         [
             node.name.to_string(),
             node.role.to_string(),
-            node.status.to_string(),
+            format!("{}{}", node.status, if node.draining { ", draining" } else { "" }),
             node.address.clone(),
             or_dash(node.last_heartbeat.map(|beat| format!("{} ago", span(beat, now)))),
             figure(node.cpu_used()),

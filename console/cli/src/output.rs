@@ -22,7 +22,7 @@ const HEADING: Style = Style::new().bold();
 const VERDICT_COLUMNS: [&str; 4] = ["STATE", "STATUS", "OBSERVED", "RESULT"];
 
 fn style_of(verdict: &str) -> Style {
-    match verdict {
+    match verdict.split(',').next().unwrap_or(verdict) {
         "ok" | "running" | "healthy" => GOOD,
         "warning" | "starting" | "restarting" | "paused" | "unknown" | "skipped" | "removing" => DOUBTFUL,
         "error" | "failed" | "crash-loop" | "unhealthy" | "unreachable" | "broken" | "invalid" => BAD,

@@ -153,6 +153,7 @@ pub async fn status(client: &Client, only: Option<&ServiceName>, format: Format)
     let drift = Vec::from_iter(drift);
     let mut routes = survey.fleet.public_routes();
     routes.retain(|route| is_asked(route.service.as_ref()));
+    let draining = Vec::from_iter(survey.fleet.nodes.values().filter(|it| it.draining).map(|it| &it.name));
     let (orphans, recent) =
         tokio::try_join!(orphans(client, &survey.fleet, only), recent_events(client, only))?;
 
@@ -162,6 +163,7 @@ pub async fn status(client: &Client, only: Option<&ServiceName>, format: Format)
         return Ok(output::json(&json!({
             "components": rows,
             "drift": drift.collect::<Value>(),
+            "draining_nodes": draining,
             "orphans": orphans.iter().map(orphan_object).collect::<Value>(),
             "edge_routes": routes.iter().copied().map(edge::object).collect::<Value>(),
             "events": recent.iter().map(events::object).collect::<Value>(),
@@ -170,6 +172,11 @@ pub async fn status(client: &Client, only: Option<&ServiceName>, format: Format)
     print_rows(&rows)?;
     if section("Drift", &drift)? {
         drift.iter().try_for_each(|(service, _, text)| output::line(format_args!("{service}: {text}")))?;
+    }
+    if section("Draining nodes", &draining)? {
+        for node in draining {
+            output::line(format_args!("{node} takes no new service until `mcp node resume {node}`"))?;
+        }
     }
     if section("Orphans", &orphans)? {
         let cells = |it: Orphan| [it.name, it.node, it.state, it.image];
