@@ -138,6 +138,7 @@ pub struct Rows {
     pub removed_services: Vec<ServiceName>,
     pub routes: Vec<(NodeName, Vec<Route>)>,
     pub alerts: Option<Vec<Alert>>,
+    pub usages: Vec<v1::ComponentUsage>,
 }
 
 impl Fleet {
@@ -162,10 +163,23 @@ impl Fleet {
                     self.services.remove(name);
                 }
                 self.routes.extend(rows.routes);
+                for usage in &rows.usages {
+                    self.measure(usage);
+                }
                 if let Some(alerts) = rows.alerts {
                     self.alerts = alerts;
                 }
             }
+        }
+    }
+
+    fn measure(&mut self, usage: &v1::ComponentUsage) {
+        let placements =
+            self.services.get_mut(usage.service.as_str()).into_iter().flat_map(|it| &mut it.placements);
+        let mut components =
+            placements.filter(|it| it.node.as_str() == usage.node).flat_map(|it| &mut it.components);
+        if let Some(component) = components.find(|it| it.name.as_str() == usage.component) {
+            (component.cpu_millicores, component.memory_bytes) = (usage.cpu_millicores, usage.memory_bytes);
         }
     }
 
@@ -234,6 +248,7 @@ impl From<v1::FleetUpdate> for Rows {
             services: update.services.into_iter().filter_map(service).collect(),
             removed_services: update.removed_services.iter().filter_map(|name| name.parse().ok()).collect(),
             routes: update.routes.into_iter().filter_map(routes).collect(),
+            usages: update.usages,
             alerts: update.alerts.map(|list| list.alerts.into_iter().map(alert).collect()),
         }
     }

@@ -107,6 +107,7 @@ pub struct Touched {
     pub services: BTreeSet<ServiceName>,
     pub routes: BTreeSet<NodeName>,
     pub alerts: bool,
+    pub figures: BTreeSet<(ServiceName, NodeName)>,
     /// A row has gone that a delta can't take away, so watchers need a new snapshot.
     pub everything: bool,
     /// Not rows, but news for the timeline.
@@ -118,6 +119,7 @@ impl Touched {
         self.nodes.is_empty()
             && self.services.is_empty()
             && self.routes.is_empty()
+            && self.figures.is_empty()
             && !self.alerts
             && !self.everything
     }
@@ -148,6 +150,8 @@ pub struct Fleet {
     /// Rises when there is something new in the stored timeline.
     pub events_written: u64,
     pub touched: Touched,
+    /// The copies with figures that watchers have yet to be told. Nearly all that a large fleet says is figures.
+    pub measured: BTreeSet<(ServiceName, NodeName)>,
 }
 
 impl Fleet {
@@ -372,6 +376,11 @@ impl Fleet {
         if known.is_some_and(|known| known.sequence > report.sequence) {
             return;
         }
+        if known.is_some_and(|known| without_figures(known) == without_figures(&report)) {
+            node.reports.insert(service.clone(), report);
+            self.measured.insert((service, name.clone()));
+            return;
+        }
         if known.map_or(0, running_components) != running_components(&report) {
             self.touched.nodes.insert(name.clone());
         }
@@ -385,6 +394,14 @@ impl Fleet {
         }
         self.touched.services.insert(service);
     }
+}
+
+fn without_figures(report: &ServiceReport) -> ServiceReport {
+    let mut report = ServiceReport { sequence: 0, ..report.clone() };
+    for component in report.info.iter_mut().flat_map(|info| &mut info.components) {
+        (component.cpu_millicores, component.memory_bytes) = (None, None);
+    }
+    report
 }
 
 pub fn running_components(report: &ServiceReport) -> usize {

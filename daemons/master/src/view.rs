@@ -9,8 +9,8 @@ use mcp_proto::{
     publication::Publication,
     spec::RouteMode,
     v1::{
-        AlertList, ComponentInfo, ComponentState, EdgeRouteStatus, FleetUpdate, NodeInfo, NodeRoutes,
-        PlacementView, RouteView, ServiceStatus, ServiceView,
+        AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate, NodeInfo,
+        NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
     },
 };
 
@@ -184,6 +184,18 @@ impl Fleet {
             .map(|node| self.node_routes(node))
             .collect();
         update.alerts = touched.alerts.then(|| AlertList { alerts: self.alerts.clone() });
+        for (service, node) in &touched.figures {
+            let info = self.nodes.get(node).and_then(|node| node.reports.get(service)?.info.as_ref());
+            update.usages.extend(info.into_iter().flat_map(|info| &info.components).map(|it| {
+                ComponentUsage {
+                    service: service.to_string(),
+                    node: node.to_string(),
+                    component: it.name.clone(),
+                    cpu_millicores: it.cpu_millicores,
+                    memory_bytes: it.memory_bytes,
+                }
+            }));
+        }
         for name in &touched.services {
             match self.service_view(name) {
                 Some(view) => update.services.push(view),
@@ -215,6 +227,19 @@ fn summary(placement: &PlacementView) -> &'static str {
 mod tests {
     use super::*;
     use crate::testing::{fleet, spec};
+
+    #[test]
+    fn figures_alone_are_told_later_and_without_their_service() {
+        let mut fleet = fleet(&["oak"]);
+        fleet.hear("oak", "wiki", 1, ComponentState::Running);
+        let mut report = fleet.nodes["oak"].reports["wiki"].clone();
+        report.info.as_mut().unwrap().components[0].memory_bytes = Some(7);
+        fleet.touched = Touched::default();
+        fleet.report(&"oak".parse().unwrap(), report);
+        assert!(fleet.touched.is_empty());
+        let told = fleet.delta(&Touched { figures: fleet.measured.clone(), ..Touched::default() });
+        assert_eq!((told.services.len(), told.usages[0].memory_bytes), (0, Some(7)));
+    }
 
     #[test]
     fn a_service_is_running_only_while_its_node_says_so() {

@@ -97,6 +97,6 @@ pub async fn watch(folder: Folder, news: Sender<Event>) {
         if !changes.is_empty() {
             let _ = news.send(Event::Definitions(changes)).await;
         }
-        sleep((took * THRIFT).clamp(POLL, 10 * POLL)).await;
+        sleep((took * THRIFT).clamp(POLL, 25 * POLL)).await;
     }
 }

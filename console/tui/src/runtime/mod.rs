@@ -123,6 +123,13 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
         };
         let (is_log, is_fleet) = (matches!(event, Event::Log(..)), matches!(event, Event::Fleet(_)));
         console.handle(event);
+        // Keys that came together share a frame.
+        while console.loan.is_none()
+            && console.ending.is_none()
+            && let Some(input) = keyboard.rest()
+        {
+            console.handle(Event::Input(input));
+        }
         // Fresh figures alone wait for the next second's frame.
         if !is_fleet || console.model.is_outdated {
             pace.note(if is_log { Urgency::Stream } else { Urgency::Prompt });

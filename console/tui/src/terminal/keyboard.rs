@@ -60,6 +60,11 @@ impl Keyboard {
         }
     }
 
+    /// What came together with the last input.
+    pub fn rest(&mut self) -> Option<Input> {
+        self.decoder.next()
+    }
+
     /// What was typed for an editor or a shell must not reach the console as commands.
     pub fn discard(&mut self) {
         self.decoder = Decoder::default();

@@ -21,6 +21,9 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
     };
     let before = arrangement(model);
     let is_busy = model.dialog.is_some() || model.prompt.is_some();
+    let was_prompting = model.prompt.is_some();
+    let is_typed =
+        was_prompting && matches!(input, Input::Key(Key::Plain(crossterm::event::KeyCode::Char(_))));
     let mut effects = Vec::new();
     match input {
         // No binding and no dialog can take away the way out.
@@ -40,8 +43,12 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
         Input::Click(position) => click(model, position),
         Input::Wheel(position, notches) => wheel(model, position, notches),
     }
-    // At once, because the next key may come before the next frame.
-    if arrangement(model) != before {
+    // At once, because the next key may come before the next frame. While a filter is being typed, that key can
+    // act on no row.
+    let has_changed = arrangement(model) != before;
+    if is_typed && model.prompt.is_some() {
+        model.is_outdated |= has_changed;
+    } else if has_changed || (was_prompting && model.is_outdated) {
         model.refresh_rows();
     }
     effects

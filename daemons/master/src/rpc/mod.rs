@@ -46,7 +46,10 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let routes = [containers::serve, files::serve, images::serve, crate::snapshots::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
-    port.serve(routes, SERVICE_NAME, trust).await
+    tokio::select! {
+    outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
+    never = watch::tell_figures(&master) => match never {},
+    }
 }
 
 impl Api {

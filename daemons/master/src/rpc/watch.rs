@@ -1,6 +1,6 @@
 //! Streaming the fleet to one client: a snapshot, then changes, and a new snapshot if it falls behind.
 
-use std::{mem::take, sync::Arc, time::Duration};
+use std::{convert::Infallible, mem::take, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
@@ -12,8 +12,18 @@ use crate::{link, master::Master, view};
 
 /// Well under the 4 MiB that clients accept.
 const MESSAGE_BYTES: usize = 1 << 20;
+const USAGES_PER_MESSAGE: usize = 4096;
 /// Nodes that are up answer a restarted master sooner than this, so they are never shown as unknown.
 const FIRST_LOOK: Duration = Duration::from_millis(500);
+
+pub async fn tell_figures(master: &Master) -> Infallible {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if master.read(|fleet| !fleet.measured.is_empty()) {
+            master.observe(|fleet| fleet.touched.figures = take(&mut fleet.measured));
+        }
+    }
+}
 
 pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -> Result<(), Status> {
     let _ = tokio::time::timeout(FIRST_LOOK, link::until_all_tried(master)).await;
@@ -42,6 +52,10 @@ async fn send_in_parts(mut update: FleetUpdate, feed: &Feed<FleetUpdate>) -> Res
     let (services, routes, snapshot_end) =
         (take(&mut update.services), take(&mut update.routes), take(&mut update.snapshot_end));
     let services = services.into_iter().map(|row| (row.encoded_len(), Some(row), None));
+    while update.usages.len() > USAGES_PER_MESSAGE {
+        let usages = update.usages.split_off(update.usages.len() - USAGES_PER_MESSAGE);
+        feed.send(FleetUpdate { usages, ..FleetUpdate::default() }).await?;
+    }
     let mut bytes = 0;
     for (size, service, routes) in
         services.chain(routes.into_iter().map(|row| (row.encoded_len(), None, Some(row))))

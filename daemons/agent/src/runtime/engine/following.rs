@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     api::{Api, found},
@@ -17,6 +17,9 @@ use super::{
 use crate::runtime::{InstanceId, LogStream, Phase};
 
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
+
+const GATHER: Duration = Duration::from_millis(2);
+const MOST_GATHERED: usize = 256 << 10;
 
 /// A run of a container, and when it was last known to go on.
 pub struct Run {
@@ -42,7 +45,15 @@ impl Run {
     /// Ends with the run. What it holds back is there to be read again.
     pub fn guard(self, log: LogStream) -> LogStream {
         let next = async |(mut run, mut log): (Self, LogStream)| {
-            let Some(lines) = log.try_next().await? else { return Ok(None) };
+            let Some(mut lines) = log.try_next().await? else { return Ok(None) };
+            // Podman sends each line by itself, and a message for each would cost more than the line.
+            let (until, mut bytes) = (Instant::now() + GATHER, 0);
+            while bytes < MOST_GATHERED
+                && let Ok(Ok(Some(more))) = timeout_at(until, log.try_next()).await
+            {
+                bytes += more.iter().map(|line| line.text.len() + 32).sum::<usize>();
+                lines.extend(more);
+            }
             if run.seen.elapsed() > TRUSTED_FOR {
                 run.seen = Instant::now();
                 if phase(&run.api, &run.id).await? != Some(run.phase) {
@@ -51,6 +62,6 @@ impl Run {
             }
             Ok(Some((lines, (run, log))))
         };
-        stream::try_unfold((self, log), next).boxed()
+        stream::try_unfold((self, log.fuse().boxed()), next).boxed()
     }
 }
