@@ -17,16 +17,19 @@ fn load(fleet: &Fleet) -> Load {
 fn twenty_deploys_fail_no_request(strategy: &str) {
     let podman = Podman::start();
     let fleet = Fleet::on(&podman);
+    let script = serving().replace("exit 0", "echo bye; exit 0");
     let deploy = |version: &str| {
-        fleet.deploy("site", &format!("strategy = '{strategy}'\n{}", site(IMAGE, version, &serving())))
+        fleet.deploy("site", &format!("strategy = '{strategy}'\n{}", site(IMAGE, version, &script)))
     };
     deploy("v0");
-    let load = load(&fleet);
+    let (load, follower) = (load(&fleet), fleet.mcp_in_background(&["logs", "-f", "site"]));
+    until_eq(|| follower.stdout(), "ready\n");
     for version in (1..=20).map(|number| format!("v{number}")) {
         deploy(&version);
         // Nothing reaches the old container once the deploy has ended.
         load.expect(&version);
     }
+    until_eq(|| follower.stdout(), "ready\nbye\n".repeat(20) + "ready\n");
     fleet.mcp(&["restart", "site"]).ok();
     let failures = load.failures();
     assert!(failures.is_empty(), "{failures:#?}");

@@ -8,7 +8,7 @@ use mcp_proto::{
     names::ComponentName,
     spec::{ComponentSpec, RestartPolicy, RuntimeKind},
 };
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Progress, Service, State, step, supervision::Verdict, traffic::sort_for_stopping};
@@ -22,6 +22,8 @@ use crate::{
 
 /// For an instance whose spec is gone.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
+/// Lets whoever follows a log read its end before it is removed.
+const LAST_WORDS: Duration = Duration::from_millis(500);
 const PULL_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 impl Service {
@@ -86,6 +88,9 @@ impl Service {
             if state.instance(&instance.component) != Some(&instance) {
                 let remove = async {
                     self.stop_instance(state, &instance).await?;
+                    if instance.phase.is_alive() && self.snapshot.receiver_count() > 0 {
+                        sleep(LAST_WORDS).await;
+                    }
                     let removed = self.host.runtime(instance.runtime)?.remove(&instance.id).await;
                     removed.with_context(|| format!("cannot remove {}", instance.name))
                 };

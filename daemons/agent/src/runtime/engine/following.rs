@@ -1,13 +1,14 @@
 //! Following a log without trusting its end.
 //!
 //! From 250 ms after a container has ended, podman drops lines at random from what a follower has yet to be sent.
-//! So lines are passed on only if the container was seen running shortly before they came, or after.
+//! So lines are passed on only if they came sooner than that.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
+use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -21,25 +22,41 @@ const TRUSTED_FOR: Duration = Duration::from_millis(200);
 const GATHER: Duration = Duration::from_millis(2);
 const MOST_GATHERED: usize = 256 << 10;
 
-/// A run of a container, and when it was last known to go on.
+/// A run of a container.
 pub struct Run {
     api: Arc<Api>,
     id: InstanceId,
     phase: Phase,
-    seen: Instant,
+    /// Until when its lines are known to come whole.
+    trusted_until: Timestamp,
 }
 
-async fn phase(api: &Api, id: &InstanceId) -> Result<Option<Phase>> {
-    let container = found(api.call(Method::GET, &format!("/containers/{id}/json"), &[]).json().await)?;
-    Ok(container.map(|container: Container| container.phase()))
+async fn inspect(api: &Api, id: &InstanceId) -> Result<Option<Container>> {
+    found(api.call(Method::GET, &format!("/containers/{id}/json"), &[]).json().await)
 }
 
 impl Run {
     /// `None` if it is not running.
     pub async fn of(api: &Arc<Api>, id: &InstanceId) -> Result<Option<Self>> {
-        let seen = Instant::now();
-        let running = phase(api, id).await?.filter(|phase| matches!(phase, Phase::Running { .. }));
-        Ok(running.map(|phase| Self { api: api.clone(), id: id.clone(), phase, seen }))
+        let trusted_until = Timestamp::now() + TRUSTED_FOR;
+        let running = inspect(api, id)
+            .await?
+            .map(|it| it.phase())
+            .filter(|phase| matches!(phase, Phase::Running { .. }));
+        Ok(running.map(|phase| Self { api: api.clone(), id: id.clone(), phase, trusted_until }))
+    }
+
+    async fn trusts_what_has_come(&mut self) -> Result<bool> {
+        let now = Timestamp::now();
+        if now > self.trusted_until || now + TRUSTED_FOR < self.trusted_until {
+            // Of one that has been removed, this is all there is.
+            let Some(container) = inspect(&self.api, &self.id).await? else { return Ok(true) };
+            let last_alive =
+                if container.phase() == self.phase { Some(now) } else { container.finished_at() };
+            self.trusted_until =
+                last_alive.and_then(|time| time.checked_add(TRUSTED_FOR).ok()).unwrap_or_default();
+        }
+        Ok(now <= self.trusted_until)
     }
 
     /// Ends with the run. What it holds back is there to be read again.
@@ -54,13 +71,7 @@ impl Run {
                 bytes += more.iter().map(|line| line.text.len() + 32).sum::<usize>();
                 lines.extend(more);
             }
-            if run.seen.elapsed() > TRUSTED_FOR {
-                run.seen = Instant::now();
-                if phase(&run.api, &run.id).await? != Some(run.phase) {
-                    return Ok(None);
-                }
-            }
-            Ok(Some((lines, (run, log))))
+            Ok(run.trusts_what_has_come().await?.then_some((lines, (run, log))))
         };
         stream::try_unfold((self, log.fuse().boxed()), next).boxed()
     }

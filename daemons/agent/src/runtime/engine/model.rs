@@ -55,6 +55,7 @@ struct State {
     status: String,
     exit_code: i32,
     started_at: String,
+    finished_at: String,
 }
 
 #[derive(Deserialize)]
@@ -79,6 +80,10 @@ impl Container {
 
     pub fn image_id(&self) -> String {
         bare_id(&self.image)
+    }
+
+    pub fn finished_at(&self) -> Option<Timestamp> {
+        self.state.finished_at.parse().ok()
     }
 
     pub fn phase(&self) -> Phase {
