@@ -102,6 +102,18 @@ fn every_replica_is_in_the_zone_until_it_is_scaled_away() {
 }
 
 #[test]
+fn exec_reaches_the_copy_on_the_node_that_is_named() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("app", &format!("replicas = 2\n{}", fleet.component("main", IDLE)));
+    let exec = |node| fleet.mcp(&["exec", "app", "-n", node, "--", "pwd"]);
+    for node in ["hub", "worker"] {
+        assert!(exec(node).ok().contains(&format!("/{node}/data/")));
+    }
+    exec("edge").fails_with("app is not deployed on edge");
+    exec("wroker").fails_with("did you mean \"worker\"");
+}
+
+#[test]
 fn a_copy_whose_node_is_lost_is_replaced_and_the_stale_one_goes_when_it_returns() {
     let mut fleet = Fleet::of_processes();
     reconfigure(&mut fleet, "master", |config| config + "\n[timeouts]\nfailover = '1s'\n");

@@ -31,6 +31,10 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The metadata key that marks the refusal of a plan that no longer holds.
 pub const PLAN_CHANGED: &str = "mcp-plan-changed";
 
+/// A move's refusal ends with one of these if an option would overcome it. The console then offers that.
+pub const ADVISES_FORCE: &str = "let `mcp migrate --force` set it aside";
+pub const ADVISES_SNAPSHOT: &str = "add --from-snapshot";
+
 /// The descriptors of `mcp.v1`, for gRPC reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
 

@@ -145,8 +145,9 @@ pub enum Command {
     Exec {
         #[arg(value_name = TARGET)]
         target: Target,
-        #[command(flatten)]
-        on: OnNode,
+        /// Of several copies, the one on this node [default: the oldest]
+        #[arg(short, long)]
+        node: Option<NodeName>,
         #[arg(last = true)]
         cmd: Vec<String>,
     },

@@ -186,8 +186,8 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Moves(command) => return moves::run(globals, command).await,
         Command::Check { files, format } => return check::run(globals, &files, format),
         Command::Why { service, format } => return why::run(&client()?, &service, format).await,
-        Command::Exec { target, on, cmd } => {
-            return Ok(u8::try_from(client_on(on)?.exec(&target, cmd).await?)
+        Command::Exec { target, node, cmd } => {
+            return Ok(u8::try_from(client()?.exec(&target, node, cmd).await?)
                 .map_or(ExitCode::FAILURE, ExitCode::from));
         }
     }

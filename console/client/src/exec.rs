@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Context;
 use mcp_proto::{
-    names::{Target, or_empty},
+    names::{NodeName, Target, or_empty},
     v1::{ExecInput, ExecStart, TerminalSize, exec_input::Input, exec_output::Output},
 };
 use rustix::{
@@ -100,12 +100,13 @@ fn copy(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {
 impl Client {
     /// Runs `cmd`, or a shell if that is empty, and returns its exit status. It gets a terminal if
     /// standard input and output both are one. Nothing else may read standard input meanwhile.
-    /// Dropping the future hangs up on the command and restores the terminal.
-    pub async fn exec(&self, target: &Target, cmd: Vec<String>) -> Result<i32> {
+    /// Dropping the future hangs up on the command and restores the terminal. `node` picks one of its copies.
+    pub async fn exec(&self, target: &Target, node: Option<NodeName>, cmd: Vec<String>) -> Result<i32> {
         let terminal = terminal_size().filter(|_| io::stdin().is_terminal());
         let start = ExecStart {
             service: target.service.to_string(),
             component: or_empty(target.component.as_ref()),
+            node: or_empty(node.as_ref()),
             cmd,
             terminal,
             term: std::env::var("TERM").unwrap_or_default(),
@@ -115,7 +116,10 @@ impl Client {
         let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
         let queue = ReceiverStream::new(queue);
         let mut outputs = if self.config().direct {
-            let node = self.node_for(target.service.as_str(), "").await?;
+            let node = match node {
+                Some(node) => node,
+                None => self.node_for(target.service.as_str(), "").await?,
+            };
             self.agent(&node)
                 .await?
                 .exec(queue)

@@ -2,6 +2,7 @@
 
 use futures_util::{StreamExt, stream};
 use mcp_proto::{
+    ADVISES_FORCE, ADVISES_SNAPSHOT,
     names::{NodeName, ServiceName, or_empty},
     v1::{
         Operation, OperationKind, Plan, PurgeRequest, PurgedService, SetDrainingRequest,
@@ -34,8 +35,8 @@ impl Migration {
 
     /// The same with `force` or `from_snapshot`, if this refusal or failure names one as the way on.
     pub fn retry_after(&self, cause: &str) -> Option<Self> {
-        let force = self.force || cause.contains("migrate --force");
-        let from_snapshot = self.from_snapshot || cause.contains("add --from-snapshot");
+        let force = self.force || cause.contains(ADVISES_FORCE);
+        let from_snapshot = self.from_snapshot || cause.contains(ADVISES_SNAPSHOT);
         Some(Self { force, from_snapshot, ..self.clone() }).filter(|retry| retry != self)
     }
 

@@ -86,9 +86,13 @@ pub enum Effect {
     OpenLog(StreamId, LogQuery),
     CloseLogs,
     Edit(ServiceName),
-    Shell(Target),
+    /// With the node, if there are copies to choose from.
+    Shell(Target, Option<NodeName>),
     Copy(String),
-    Save { name: String, text: String },
+    Save {
+        name: String,
+        text: String,
+    },
     Redraw,
     Suspend,
     Quit,

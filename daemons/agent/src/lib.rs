@@ -1,6 +1,7 @@
 //! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
 mod boot;
+mod component_tls;
 mod config;
 mod credentials;
 mod data;

@@ -62,8 +62,8 @@ async fn run(master: &Master, record: &OperationRecord, leg: &Leg) -> Ending {
     if let Order::Trial(trial @ Trial { mode: TrialMode::Exact, .. }) = &order {
         // The node tries too, and says what is wrong.
         tokio::select! {
-        _ = supply::images(master, node, trial, &on_step) => {}
-        () = operations::until_cancelled(master, service), if !leg.undoes => {}
+            _ = supply::images(master, node, trial, &on_step) => {}
+            () = operations::until_cancelled(master, service), if !leg.undoes => {}
         }
     }
     // Going back is not cancelled. Whether a forward leg has begun only its node knows, so it is always sent.

@@ -5,6 +5,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use mcp_proto::{
+    ADVISES_FORCE,
     assignment::{Order, Trial, TrialMode},
     dial,
     internal::DataRequest,
@@ -145,9 +146,9 @@ impl Migration<'_> {
             "{target} already has data in {}; move that away{}",
             there.path,
             if self.trial.mode == TrialMode::Exact {
-                ", or let `mcp migrate --force` set it aside"
+                format!(", or {ADVISES_FORCE}")
             } else {
-                " first"
+                " first".into()
             }
         );
         ensure!(

@@ -61,6 +61,8 @@ pub enum Menu {
     Revisions(ServiceName, Vec<Revision>),
     Destinations(ServiceName, Vec<Destination>),
     Snapshots(ServiceName, Vec<SnapshotInfo>),
+    /// For a shell.
+    Copies(Target, Vec<NodeName>),
     /// After them comes an entry for a new one.
     Secrets(Vec<SecretInfo>),
 }
@@ -71,6 +73,7 @@ impl Menu {
             Self::Revisions(_, revisions) => revisions.len().saturating_sub(1),
             Self::Destinations(_, destinations) => destinations.len().saturating_sub(1),
             Self::Snapshots(_, snapshots) => snapshots.len().saturating_sub(1),
+            Self::Copies(_, nodes) => nodes.len().saturating_sub(1),
             Self::Secrets(secrets) => secrets.len(),
         }
     }

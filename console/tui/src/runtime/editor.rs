@@ -1,11 +1,10 @@
 //! Editing a definition in the operator's own editor.
 
-use std::{env, fs, path::Path};
+use std::fs;
 
-use anyhow::{Context, Result, ensure};
-use mcp_client::folder::Folder;
+use anyhow::{Context, Result};
+use mcp_client::{editor, folder::Folder};
 use mcp_proto::{files, names::ServiceName};
-use tokio::process::Command;
 
 use crate::model::DefinitionFile;
 
@@ -39,25 +38,10 @@ pub async fn edit(folder: &Folder, service: &ServiceName) -> Result<Option<Defin
     if let Some(template) = &offered {
         files::write_atomically(&file, template, files::PUBLIC)?;
     }
-    let edited = run_editor(&file).await;
+    let edited = editor::open(&file).await;
     if offered.is_some() && fs::read_to_string(&file).ok() == offered {
         fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
         return edited.map(|()| None);
     }
     edited.map(|()| Some(folder.load(service).into()))
-}
-
-async fn run_editor(file: &Path) -> Result<()> {
-    let chosen = ["VISUAL", "EDITOR"]
-        .into_iter()
-        .filter_map(|name| env::var(name).ok())
-        .find(|it| !it.trim().is_empty());
-    let editor = chosen.unwrap_or_else(|| "vi".into());
-    // The variable may hold arguments, as in "code --wait". The file's name is never read by the shell.
-    let mut command = Command::new("/bin/sh");
-    command.arg("-c").arg(format!("{editor} \"$1\"")).arg("sh").arg(file);
-    let status = command.status().await.with_context(|| format!("cannot run {editor}"))?;
-    ensure!(status.code() != Some(127), "there is no editor {editor:?}; set $VISUAL or $EDITOR");
-    ensure!(status.success(), "{editor} ended with {status}");
-    Ok(())
 }

@@ -12,7 +12,10 @@ use std::{collections::BTreeMap, io, pin::Pin, time::Duration};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_client::{Client, config::state_folder};
-use mcp_proto::{files, names::NodeName};
+use mcp_proto::{
+    files,
+    names::{NodeName, or_empty},
+};
 use pace::{Pace, Urgency};
 use rustix::process::{Signal, kill_current_process_group};
 pub use signals::Signals;
@@ -226,9 +229,12 @@ impl Console {
                 let result = editor::edit(&client.folder(), &service).await;
                 Event::Edited(service, result.map_err(|error| format!("{error:#}")))
             }),
-            Effect::Shell(target) => self.lend(async move {
-                crate::launch::say(&format!("A shell in {target}. Leave it to return to the console."));
-                let result = client.exec(&target, Vec::new()).await;
+            Effect::Shell(target, node) => self.lend(async move {
+                let place = or_empty(node.as_ref().map(|node| format!(" on {node}")));
+                crate::launch::say(&format!(
+                    "A shell in {target}{place}. Leave it to return to the console."
+                ));
+                let result = client.exec(&target, node, Vec::new()).await;
                 Event::ShellEnded(target, result.map_err(|error| error.to_string()))
             }),
             Effect::Copy(text) => self.screen.copy(&text)?,

@@ -227,3 +227,20 @@ fn a_missing_copy_a_passing_check_and_the_newest_snapshot_show() {
         .shows("running · healthy")
         .shows("The newest is 2h old");
 }
+
+#[test]
+fn a_shell_in_a_replicated_service_asks_which_copy() {
+    let mut wiki = fleet::service("wiki", "oak", &["web"]);
+    wiki.placements.extend(fleet::service("wiki", "elm", &["web"]).placements);
+    wiki.placements[1].stale = true;
+    let mut console = Console::busy(160, 48);
+    console
+        .change(wiki)
+        .press("/ wiki enter x")
+        .shows("A shell in which copy of wiki?")
+        .shows("elm   unreachable");
+    console.press("j enter").hides("which copy");
+    let is_on_elm =
+        |effect: &Effect| matches!(effect, Effect::Shell(_, Some(node)) if node.as_str() == "elm");
+    assert!(console.effects.iter().any(is_on_elm));
+}

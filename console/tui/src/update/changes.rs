@@ -14,8 +14,8 @@ use crate::{
     commands::Command,
     event::Effect,
     model::{
-        DefinitionFile, Health, Intent, Link, Model, Order, Page, Pane, Proposal, Question, Report, Row,
-        Topic, noun,
+        DefinitionFile, Health, Intent, Link, Menu, Model, Order, Page, Pane, Proposal, Question, Report,
+        Row, Topic, noun,
     },
 };
 
@@ -220,6 +220,7 @@ pub fn shell(model: &mut Model) -> Option<Effect> {
     let row = model.service_row(&target);
     let first_of_several =
         row.component_names().into_iter().next().filter(|_| row.component_names().len() > 1);
+    let copies = Vec::from_iter(row.copies().filter_map(|it| Some(it.copy?.node.clone())));
     if row.deployed.is_none() {
         model.notify(Health::Warning, format!("{target} is not deployed"));
     } else if let Some(first) = first_of_several.cloned() {
@@ -228,7 +229,10 @@ pub fn shell(model: &mut Model) -> Option<Effect> {
         let key = model.settings.keymap.label(Command::Shell);
         model.notify(Health::Idle, format!("choose a component, and press {key} again"));
     } else if is_live(model) {
-        return Some(Effect::Shell(target));
+        if copies.len() < 2 {
+            return Some(Effect::Shell(target, None));
+        }
+        model.dialog = Some(Intent::Choose(Menu::Copies(target, copies)).into());
     }
     None
 }

@@ -84,6 +84,11 @@ fn choose(model: &mut Model) -> Option<Effect> {
         Menu::Snapshots(service, snapshots) => {
             Intent::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
         }
+        Menu::Copies(target, nodes) => {
+            let shell = Effect::Shell(target.clone(), Some(nodes.get(*position)?.clone()));
+            model.dialog = None;
+            return Some(shell);
+        }
         Menu::Secrets(secrets) => {
             let name = secrets.get(*position).and_then(|secret| secret.name.parse().ok());
             if may_change(model) {

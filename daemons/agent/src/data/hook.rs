@@ -1,6 +1,6 @@
 //! Asking a running service to make its data fit for a snapshot.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::TryStreamExt;
@@ -10,20 +10,14 @@ use mcp_proto::{
     dial,
     names::{ComponentName, ServiceName},
     spec::{ComponentSpec, Protocol, RouteMode, SnapshotMethod},
-    tls,
     v1::{ComponentState, ExecStart, exec_output::Output},
 };
-use rustls::{
-    ClientConfig, DigitallySignedStruct, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
 use tokio::{io::AsyncWriteExt, net::TcpStream};
-use tokio_rustls::TlsConnector;
+
 use tokio_util::either::Either;
 use tonic::transport::Endpoint;
 
-use crate::{exec, host::BACKEND_IP, node::Node, runtime::Session, service::Snapshot};
+use crate::{component_tls, exec, host::BACKEND_IP, node::Node, runtime::Session, service::Snapshot};
 
 /// How much of a failed command's output is shown.
 const LAST_WORDS: usize = 500;
@@ -127,13 +121,7 @@ fn address_of(seen: &Snapshot, spec: &ComponentSpec) -> Option<(SocketAddr, bool
 
 async fn call(seen: &Snapshot, spec: &ComponentSpec, method: &str) -> Result<()> {
     let (address, has_tls) = address_of(seen, spec).context("it has no route or port to be called at")?;
-    let mut config = ClientConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Neighbour))
-        .with_no_client_auth();
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    let tls = TlsConnector::from(Arc::new(config));
+    let tls = component_tls::connector(&["h2"])?;
     let connector = tower::service_fn(move |_| {
         let tls = tls.clone();
         async move {
@@ -157,35 +145,4 @@ async fn call(seen: &Snapshot, spec: &ComponentSpec, method: &str) -> Result<()>
     };
     ensure!(reply.success, "it answered with a failure: {}", reply.error);
     Ok(())
-}
-
-/// Takes any certificate: the port is one on this machine that the agent gave out, and nothing secret is sent.
-#[derive(Debug)]
-struct Neighbour;
-
-type Signed = Result<HandshakeSignatureValid, rustls::Error>;
-
-impl ServerCertVerifier for Neighbour {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Signed {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Signed {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        tls::provider().signature_verification_algorithms.supported_schemes()
-    }
 }

@@ -1,26 +1,25 @@
 //! Asking a component once.
 
-use std::{fmt, io, sync::Arc, time::Duration};
+use std::{fmt, io, time::Duration};
 
 use futures_util::TryStreamExt;
 use hyper_util::rt::TokioIo;
-use mcp_proto::{tls, v1::exec_output::Output};
-use rustls::{
-    DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
+use mcp_proto::v1::exec_output::Output;
+use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     time::timeout,
 };
-use tokio_rustls::TlsConnector;
+
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
-use crate::runtime::{Command, InstanceId, Runtime};
+use crate::{
+    component_tls,
+    runtime::{Command, InstanceId, Runtime},
+};
 
 /// How soon an engine's forwarder hangs up when nothing is behind it.
 const HANG_UP: Duration = Duration::from_millis(100);
@@ -97,11 +96,8 @@ impl Endpoint {
         if !self.tls {
             return Ok(Box::new(tcp));
         }
-        let mut config = tls::web_client(RootCertStore::empty()).map_err(io::Error::other)?;
-        config.dangerous().set_certificate_verifier(Arc::new(AnyCertificate));
-        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         let name = ServerName::try_from(self.hostname.clone()).map_err(io::Error::other)?;
-        Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?))
+        Ok(Box::new(component_tls::connector(protocols)?.connect(name, tcp).await?))
     }
 
     /// The status, if the answer is HTTP/1.
@@ -157,48 +153,6 @@ async fn run(runtime: &dyn Runtime, instance: &InstanceId, cmd: &[String]) -> an
         }
     }
     anyhow::bail!("it ended with no status")
-}
-
-/// The port is on this node's loopback and is the component's own. The check asks whether it is alive, and
-/// sends nothing that is secret.
-#[derive(Debug)]
-struct AnyCertificate;
-
-type Verified<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Verified<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
-    ) -> Verified<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        tls::provider().signature_verification_algorithms.supported_schemes()
-    }
 }
 
 #[cfg(test)]

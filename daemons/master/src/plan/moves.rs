@@ -4,6 +4,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use mcp_proto::{
+    ADVISES_SNAPSHOT,
     assignment::{Assignment, TrialMode},
     duration::Period,
     names::{NodeName, ServiceName, Target},
@@ -194,7 +195,7 @@ impl Fleet {
             }
             (Err(unfit), false, Some(age)) if intent.kind == OperationKind::Migrate => {
                 return refusal(format!(
-                    "{from} {unfit}; the newest snapshot of {service} is {age} old: to start from that, and lose what was written since, add --from-snapshot"
+                    "{from} {unfit}; the newest snapshot of {service} is {age} old: to start from that, and lose what was written since, {ADVISES_SNAPSHOT}"
                 ));
             }
             (Err(unfit), _, Some(age)) => {

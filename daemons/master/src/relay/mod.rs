@@ -21,6 +21,12 @@ async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Sta
     master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service)))
 }
 
+/// `named` is empty to leave the choice to the master.
+async fn copy_of(master: &Master, service: &ServiceName, named: &str) -> Result<NodeName, Status> {
+    let usual = node_of(master, service).await?;
+    Ok(if named.is_empty() { usual } else { named.parse()? })
+}
+
 /// Joins the client to the service's node, and records who ran what. Arguments may be secrets, so only the
 /// program is named.
 pub async fn exec(
@@ -30,7 +36,7 @@ pub async fn exec(
 ) -> Result<Stream<ExecOutput>, Status> {
     let start = exec_start(&mut inputs).await?;
     let target = Target::from_wire(&start.service, &start.component)?;
-    let node = node_of(master, &target.service).await?;
+    let node = copy_of(master, &target.service, &start.node).await?;
     let done = format!("ran {} in {target}", start.cmd.first().map_or("a shell", String::as_str));
 
     let (typed, to_node) = mpsc::channel(4);

@@ -16,7 +16,7 @@ use mcp_proto::{
 use tokio::time::timeout;
 use tonic::{Request, Response, service::Routes};
 
-use super::files::passage::Passage;
+use super::passage::Passage;
 use crate::{link, master::Master};
 
 /// A node that is known to be down is not asked. This is for one that has only just fallen silent.

@@ -1,7 +1,5 @@
 //! Passing files between a client and a service's data folder.
 
-pub(super) mod passage;
-
 use std::sync::Arc;
 
 use mcp_chassis::{
@@ -14,9 +12,10 @@ use mcp_proto::v1::{
     mcp_file_service_server::{McpFileService, McpFileServiceServer},
     push_file_request::Part,
 };
-use passage::{Passage, forward, no_start};
+
 use tonic::{Request, Response, Streaming, service::Routes};
 
+use super::passage::{Passage, forward, no_start};
 use crate::master::Master;
 
 struct Files(Arc<Master>);

@@ -20,7 +20,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
-use super::files::passage::{Passage, forward, no_start};
+use super::passage::{Passage, forward, no_start};
 use crate::{link, master::Master};
 
 struct Images(Arc<Master>);

@@ -4,6 +4,7 @@ mod containers;
 mod files;
 pub mod images;
 mod nodes;
+mod passage;
 mod watch;
 
 use std::sync::Arc;
@@ -47,8 +48,8 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
     tokio::select! {
-    outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
-    never = watch::tell_figures(&master) => match never {},
+        outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
+        never = watch::tell_figures(&master) => match never {},
     }
 }
 

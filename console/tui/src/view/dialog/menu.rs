@@ -1,8 +1,8 @@
-//! Lists to choose from: revisions, nodes, snapshots and secrets.
+//! Lists to choose from: revisions, nodes, snapshots, copies and secrets.
 
 use mcp_client::{format::bytes, moves::Destination};
 use mcp_proto::{
-    names::or_empty,
+    names::{NodeName, Target, or_empty},
     v1::{Revision, SecretInfo, SnapshotInfo},
 };
 use unicode_width::UnicodeWidthStr;
@@ -48,6 +48,12 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
             "choose",
             &["SNAPSHOT", "AGE", "DATA", "REV", "FROM"],
             snapshots.iter().map(|it| snapshot(model, it)).collect(),
+        ),
+        Menu::Copies(target, nodes) => (
+            format!("A shell in which copy of {target}?"),
+            "open it",
+            &["NODE", "STATE"],
+            nodes.iter().map(|node| copy(model, target, node)).collect(),
         ),
         Menu::Secrets(secrets) => {
             let new = Entry { cells: vec!["a new one…".into()], role: Role::Text, note: String::new() };
@@ -150,6 +156,13 @@ fn snapshot(model: &Model, snapshot: &SnapshotInfo) -> Entry {
         role: if warnings.is_empty() { Role::Text } else { Role::Warning },
         note: format!("{node}{}", if warnings.is_empty() { "" } else { ", with a warning" }),
     }
+}
+
+fn copy(model: &Model, target: &Target, node: &NodeName) -> Entry {
+    let row = model.service_row(target).copies().find(|it| it.copy.is_some_and(|it| it.node == *node));
+    let (role, note) =
+        row.map_or((Role::Muted, "gone".into()), |it| (it.state().health().role(), it.state().word()));
+    Entry { cells: vec![node.to_string()], role, note }
 }
 
 fn secret(model: &Model, secret: &SecretInfo) -> Entry {

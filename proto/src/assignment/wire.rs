@@ -1,0 +1,92 @@
+//! Assignments and orders as they are stored and sent.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tonic::Status;
+
+use super::{Assignment, Order, Trial};
+use crate::{BadValue, internal::apply_request, names::ComponentName, spec::ServiceSpec, store};
+
+pub fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
+    texts.iter().map(|text| text.parse()).collect()
+}
+
+pub fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
+}
+
+impl TryFrom<store::Assignment> for Assignment {
+    type Error = Status;
+
+    fn try_from(wire: store::Assignment) -> Result<Self, Status> {
+        Ok(Self {
+            service: wire.service.parse()?,
+            generation: wire.generation,
+            revision: wire.revision,
+            spec: wire.spec.map(ServiceSpec::try_from).transpose()?.map(Arc::new),
+            stopped: names(&wire.stopped)?,
+            images: wire.images,
+            sets_aside: wire.sets_aside,
+            secrets_version: wire.secrets_version,
+        })
+    }
+}
+
+impl From<&Assignment> for store::Assignment {
+    fn from(assignment: &Assignment) -> Self {
+        Self {
+            service: assignment.service.to_string(),
+            generation: assignment.generation,
+            revision: assignment.revision,
+            spec: assignment.spec.as_deref().map(Into::into),
+            stopped: texts(&assignment.stopped),
+            images: assignment.images.clone(),
+            sets_aside: assignment.sets_aside,
+            secrets_version: assignment.secrets_version,
+        }
+    }
+}
+
+impl TryFrom<store::Trial> for Trial {
+    type Error = Status;
+
+    fn try_from(wire: store::Trial) -> Result<Self, Status> {
+        Ok(Self {
+            assignment: wire.assignment.unwrap_or_default().try_into()?,
+            targets: names(&wire.targets)?,
+            mode: wire.mode.parse()?,
+            containers: wire.containers,
+        })
+    }
+}
+
+impl From<&Trial> for store::Trial {
+    fn from(trial: &Trial) -> Self {
+        Self {
+            assignment: Some((&trial.assignment).into()),
+            targets: texts(&trial.targets),
+            mode: trial.mode.to_string(),
+            containers: trial.containers.clone(),
+        }
+    }
+}
+
+impl TryFrom<apply_request::Order> for Order {
+    type Error = Status;
+
+    fn try_from(wire: apply_request::Order) -> Result<Self, Status> {
+        match wire {
+            apply_request::Order::Settled(assignment) => assignment.try_into().map(Self::Settled),
+            apply_request::Order::Trial(trial) => trial.try_into().map(Self::Trial),
+        }
+    }
+}
+
+impl From<&Order> for apply_request::Order {
+    fn from(order: &Order) -> Self {
+        match order {
+            Order::Settled(assignment) => Self::Settled(assignment.into()),
+            Order::Trial(trial) => Self::Trial(trial.into()),
+        }
+    }
+}
