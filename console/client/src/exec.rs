@@ -136,7 +136,9 @@ impl Client {
             let output = tokio::select! {
                 output = outputs.message() => output.map_err(|status| self.failed(status))?,
                 _ = resized.recv(), if terminal.is_some() => {
-                    let _ = terminal_size().map(|size| inputs.try_send(message(Input::Resize(size))));
+                    if let Some(size) = terminal_size() {
+                        let _ = inputs.try_send(message(Input::Resize(size)));
+                    }
                     continue;
                 }
             };

@@ -271,10 +271,17 @@ fn node(wire: v1::NodeInfo) -> Option<Node> {
     })
 }
 
+/// A decoded list has room for four, and most have one. In a large fleet that room would be a quarter of the memory.
+fn exactly<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items = Vec::from_iter(items);
+    items.shrink_to_fit();
+    items
+}
+
 fn service(wire: v1::ServiceView) -> Option<Service> {
     Some(Service {
         name: wire.name.parse().ok()?,
-        placements: wire.placements.into_iter().filter_map(placement).collect(),
+        placements: exactly(wire.placements.into_iter().filter_map(placement)),
         comment: wire.comment,
         tier: wire.tier,
         revision: wire.revision,
@@ -290,7 +297,7 @@ fn service(wire: v1::ServiceView) -> Option<Service> {
 fn placement(wire: v1::PlacementView) -> Option<Placement> {
     Some(Placement {
         node: wire.node.parse().ok()?,
-        components: wire.components.into_iter().filter_map(component).collect(),
+        components: exactly(wire.components.into_iter().filter_map(component)),
         seen_at: wire.seen_at.parse().ok(),
         stale: wire.stale,
         removing: wire.removing,

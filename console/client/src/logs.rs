@@ -54,6 +54,12 @@ impl Assembler {
     fn take(&mut self, batch: LogBatch) -> Vec<Line> {
         let mut lines = Vec::with_capacity(batch.lines.len());
         for piece in batch.lines {
+            let time = Timestamp::from_nanosecond(piece.unix_nanos.into()).unwrap_or_default();
+            if self.open.is_empty() && !piece.continues && piece.text.len() <= self.longest {
+                let (component, source) = (batch.component.clone(), piece.source());
+                lines.push(Line { time, component, source, text: piece.text, bytes_cut: 0 });
+                continue;
+            }
             let key = (batch.component.clone(), piece.source());
             if key.1 == LogSource::Marker {
                 // The run has ended, so a line that it left unfinished is all there will be.
@@ -62,7 +68,7 @@ impl Assembler {
                 );
             }
             let mut line = self.open.remove(&key).unwrap_or_else(|| Line {
-                time: Timestamp::from_nanosecond(piece.unix_nanos.into()).unwrap_or_default(),
+                time,
                 component: key.0.clone(),
                 source: key.1,
                 text: Vec::new(),

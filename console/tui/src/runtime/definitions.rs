@@ -2,21 +2,24 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    os::unix::fs::PermissionsExt,
+    fs, iter,
+    os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use mcp_client::folder::{Folder, Stamp};
 use mcp_proto::names::ServiceName;
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::{sync::mpsc::Sender, task::spawn_blocking, time::sleep};
 
 use crate::{event::Event, model::DefinitionFile};
 
 const POLL: Duration = Duration::from_millis(400);
-/// A large folder is looked at less often: a look takes at most one part in so many of a core.
-const THRIFT: u32 = 400;
+/// The kernel tells of a save in the folder itself. A link's target, a mounted file and a network file system need
+/// a look at every file, which waits one poll for each so many of them.
+const FILES_FOR_EACH_POLL: usize = 32;
+const MOST_POLLS: usize = 150;
 /// Ends the walk of a folder that has come to hold a link to itself.
 const MOST_MOUNTED: usize = 10_000;
 
@@ -81,22 +84,66 @@ fn look(
     changes
 }
 
+/// Rings when something in a folder is saved, moved or removed.
+struct Bell(OwnedFd);
+
+impl Bell {
+    fn new() -> Option<Self> {
+        inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok().map(Self)
+    }
+
+    fn hang_on(&self, folder: &Path) -> bool {
+        let changes = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CREATE | WatchFlags::DELETE;
+        inotify::add_watch(&self.0, folder, changes | WatchFlags::MOVE | WatchFlags::MOVE_SELF).is_ok()
+    }
+
+    fn has_rung(&self) -> bool {
+        let mut events = [0; 4096];
+        iter::from_fn(|| rustix::io::read(&self.0, &mut events).ok()).take(64).count() > 0
+    }
+}
+
 pub async fn watch(folder: Folder, news: Sender<Event>) {
-    let mut known = BTreeMap::new();
+    let (mut known, bell) = (BTreeMap::new(), Bell::new());
     loop {
+        // Each time, since the folder may have been made or replaced.
+        let bell = bell.as_ref().filter(|bell| bell.hang_on(&folder.path));
         let folder = folder.clone();
-        let looking = spawn_blocking(move || {
-            let began = Instant::now();
-            let changes = look(&folder, &mut known);
-            // Reading what was saved is no measure of the next look.
-            let took = if changes.is_empty() { began.elapsed() } else { Duration::ZERO };
-            (changes, known, took)
-        });
-        let Ok((changes, now_known, took)) = looking.await else { return };
+        let Ok((changes, now_known)) = spawn_blocking(move || (look(&folder, &mut known), known)).await
+        else {
+            return;
+        };
         known = now_known;
         if !changes.is_empty() {
             let _ = news.send(Event::Definitions(changes)).await;
         }
-        sleep((took * THRIFT).clamp(POLL, 25 * POLL)).await;
+        let files: usize = known.values().map(|it| 1 + it.marks.len()).sum();
+        let share = if bell.is_some() { FILES_FOR_EACH_POLL } else { 8 * FILES_FOR_EACH_POLL };
+        for _ in 0..(files / share).clamp(1, MOST_POLLS) {
+            sleep(POLL).await;
+            if bell.is_some_and(Bell::has_rung) {
+                break;
+            }
+        }
     }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_save_in_a_large_folder_is_seen_without_waiting_for_the_next_full_look() {
+    let dir = tempfile::tempdir().unwrap();
+    let save = |number, comment| {
+        let text = format!(
+            "name = 'app-{number}'\ncomment = '{comment}'\ncomponents = [{{ name = 'web', image = 'web' }}]"
+        );
+        fs::write(dir.path().join(format!("app-{number}.toml")), text).unwrap();
+    };
+    let count = FILES_FOR_EACH_POLL * MOST_POLLS;
+    (0..count).for_each(|number| save(number, ""));
+    let (news, mut inbox) = tokio::sync::mpsc::channel(1);
+    tokio::spawn(watch(Folder::new(dir.path().into()), news));
+    assert!(matches!(inbox.recv().await, Some(Event::Definitions(all)) if all.len() == count));
+    save(7, "edited");
+    let seen = tokio::time::timeout(POLL * MOST_POLLS as u32 / 2, inbox.recv()).await.unwrap();
+    assert!(matches!(seen, Some(Event::Definitions(one)) if one.len() == 1 && one[0].0.as_str() == "app-7"));
 }

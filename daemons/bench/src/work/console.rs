@@ -14,7 +14,7 @@ use crate::{
     peers::kubernetes::Cluster,
     process::costs,
     report::{Report, Target},
-    sampling::{Samples, Size, pause},
+    sampling::{Samples, Size, pause, wait},
     screen::{ESCAPE, Screen, has_line},
     stand_ins::{LargeFleet, Shape, service_name},
 };
@@ -73,6 +73,19 @@ impl Side<'_> {
     }
 }
 
+/// k9s sometimes applies a filter again just after it has been cleared, so it is cleared until it stays so.
+fn clear_filter(screen: &mut Screen) -> Result<()> {
+    wait("the first rows, with no filter", || {
+        // Ours keeps the found row selected, so it is sent back to the top, where k9s is.
+        for key in [ESCAPE, "g"] {
+            screen.press(key)?;
+            sleep(REFRESH / 2);
+        }
+        ensure!(has_first_rows(&screen.text()), "it shows:\n{}", screen.text());
+        Ok(())
+    })
+}
+
 pub fn against_k9s(size: &Size, report: &mut Report) -> Result<()> {
     let shape = Shape::large(size);
     let cluster = Cluster::start(shape)?;
@@ -112,12 +125,7 @@ pub fn against_k9s(size: &Size, report: &mut Report) -> Result<()> {
             let pressed = screen.press(&format!("/{}\r", service_name(wanted)))?;
             let is_filtered = |text: &str| has_row(text, wanted, "") && !has_row(text, 1, "");
             samples.time(pressed, screen.until("the filtered row", is_filtered)?);
-            sleep(QUIET);
-            screen.press(ESCAPE)?;
-            // Ours keeps the found row selected, so it is sent back to the top, where k9s is.
-            screen.until("other rows", |text| text.matches("1/1").count() >= ROWS_IN_VIEW)?;
-            screen.press("g")?;
-            screen.until("the first rows", has_first_rows)?;
+            clear_filter(screen)?;
         }
     }
     ensure!(fleet.is_shown_whole(&screens[0].text()), "the fleet did not stay well:\n{}", screens[0].text());

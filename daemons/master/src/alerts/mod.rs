@@ -17,6 +17,8 @@ use crate::{events, master::Master, snapshots};
 
 /// Some conditions turn on the clock, so they are looked at on a timer and not on each change.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A look reads every report, so a large fleet is looked at less often.
+const MORE_FOR_EACH_SERVICE: Duration = Duration::from_micros(300);
 const PAGE_QUEUE: usize = 1024;
 
 pub async fn keep(master: &Master) -> Infallible {
@@ -47,7 +49,8 @@ async fn watch(master: &Master, pagers: [mpsc::Sender<News>; 2]) -> Infallible {
     let config = &master.config.alerts;
     let mut board = Board::new(config.cooldown.0);
     loop {
-        sleep(LOOK_EVERY).await;
+        let services = master.read(|fleet| fleet.services.len()).try_into().unwrap_or(u32::MAX);
+        sleep(LOOK_EVERY + MORE_FOR_EACH_SERVICE * services).await;
         let now = Timestamp::now();
         let mut found = master.read(|fleet| conditions::current(fleet, config.disk_percent, now));
         let overdue = master.read(|fleet| snapshots::overdue(fleet, &master.config, now));

@@ -73,6 +73,8 @@ pub struct Fleet {
     pub touched: Touched,
     /// The copies with figures that watchers have yet to be told. Nearly all that a large fleet says is figures.
     pub measured: BTreeSet<(ServiceName, NodeName)>,
+    /// The nodes whose heartbeats are told with those figures.
+    pub beating: BTreeSet<NodeName>,
 }
 
 impl Fleet {

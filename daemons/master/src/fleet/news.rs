@@ -16,10 +16,11 @@ impl Fleet {
     /// False if there is no such node.
     pub fn heartbeat(&mut self, name: &NodeName, resources: NodeResources, now: Timestamp) -> bool {
         let Some(node) = self.nodes.get_mut(name) else { return false };
+        let is_routine = node.is_vouched_for && node.link == Link::Up;
         (node.resources, node.record.last_heartbeat) = (Some(resources), Some(now));
         (node.is_vouched_for, node.heartbeats_lapse) =
             (true, Some(Instant::now() + node.heartbeat_interval * 3));
-        self.touched.nodes.insert(name.clone());
+        if is_routine { &mut self.beating } else { &mut self.touched.nodes }.insert(name.clone());
         true
     }
 
@@ -79,18 +80,23 @@ impl Fleet {
     }
 
     /// A report comes both by the watch and with an order's result, in either order.
-    pub fn report(&mut self, name: &NodeName, report: ServiceReport) {
+    pub fn report(&mut self, name: &NodeName, mut report: ServiceReport) {
         let service = report.info.as_ref().and_then(|info| info.name.parse::<ServiceName>().ok());
         let Some((node, service)) = self.nodes.get_mut(name).zip(service) else { return };
+
+        if let Some(known) = node.reports.get_mut(&service) {
+            if known.sequence > report.sequence {
+                return;
+            }
+            take_figures(known, &report);
+            if *known == report {
+                self.measured.insert((service, name.clone()));
+                return;
+            }
+        }
+        // A decoded list has room for four, and most have one.
+        report.info.iter_mut().for_each(|info| info.components.shrink_to_fit());
         let known = node.reports.get(&service);
-        if known.is_some_and(|known| known.sequence > report.sequence) {
-            return;
-        }
-        if known.is_some_and(|known| without_figures(known) == without_figures(&report)) {
-            node.reports.insert(service.clone(), report);
-            self.measured.insert((service, name.clone()));
-            return;
-        }
         if known.map_or(0, running_components) != running_components(&report) {
             self.touched.nodes.insert(name.clone());
         }
@@ -106,12 +112,12 @@ impl Fleet {
     }
 }
 
-fn without_figures(report: &ServiceReport) -> ServiceReport {
-    let mut report = ServiceReport { sequence: 0, ..report.clone() };
-    for component in report.info.iter_mut().flat_map(|info| &mut info.components) {
-        (component.cpu_millicores, component.memory_bytes) = (None, None);
+fn take_figures(known: &mut ServiceReport, news: &ServiceReport) {
+    known.sequence = news.sequence;
+    let components = known.info.iter_mut().flat_map(|info| &mut info.components);
+    for (old, new) in components.zip(news.info.iter().flat_map(|info| &info.components)) {
+        (old.cpu_millicores, old.memory_bytes) = (new.cpu_millicores, new.memory_bytes);
     }
-    report
 }
 
 pub fn running_components(report: &ServiceReport) -> usize {

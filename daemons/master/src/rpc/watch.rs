@@ -10,8 +10,8 @@ use tonic::Status;
 
 use crate::{link, master::Master, view};
 
-/// Well under the 4 MiB that clients accept.
-const MESSAGE_BYTES: usize = 1 << 20;
+/// A client holds several times this while it decodes one.
+const MESSAGE_BYTES: usize = 64 << 10;
 const USAGES_PER_MESSAGE: usize = 4096;
 /// Nodes that are up answer a restarted master sooner than this, so they are never shown as unknown.
 const FIRST_LOOK: Duration = Duration::from_millis(500);
@@ -19,8 +19,11 @@ const FIRST_LOOK: Duration = Duration::from_millis(500);
 pub async fn tell_figures(master: &Master) -> Infallible {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        if master.read(|fleet| !fleet.measured.is_empty()) {
-            master.observe(|fleet| fleet.touched.figures = take(&mut fleet.measured));
+        if master.read(|fleet| !fleet.measured.is_empty() || !fleet.beating.is_empty()) {
+            master.observe(|fleet| {
+                (fleet.touched.figures, fleet.touched.nodes) =
+                    (take(&mut fleet.measured), take(&mut fleet.beating));
+            });
         }
     }
 }

@@ -39,7 +39,7 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
                 .invalid(format!("a comment has at most {LONGEST_COMMENT} bytes")));
         }
         let components = wire.components.into_iter().enumerate();
-        let spec = Self {
+        let mut spec = Self {
             name,
             tier: root.key("tier").parse(&wire.tier)?,
             node: root.key("node").optional(&wire.node)?,
@@ -53,6 +53,8 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
                 .collect::<Checked<_>>()?,
             snapshot: snapshot(wire.snapshot.unwrap_or_default(), &root.key("snapshot"))?,
         };
+        // A master holds thousands, mostly of one component in a list with room for four.
+        spec.components.shrink_to_fit();
         check_clashes(&spec)?;
         check_copies(&spec)?;
         if spec.on_failure == OnFailure::Hold && spec.strategy == Some(Strategy::Rolling) {

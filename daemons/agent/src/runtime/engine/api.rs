@@ -22,7 +22,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::{io::AsyncRead, time::timeout};
+use tokio::{io::AsyncRead, net::UnixStream, time::timeout};
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
@@ -36,6 +36,10 @@ type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(io::Error::other).boxed_unsync()
+}
+
+fn out_of_reach(socket: &Path) -> String {
+    format!("cannot reach the container engine at {}", socket.display())
 }
 
 pub struct Api {
@@ -104,6 +108,11 @@ impl Api {
         Ok(self.socket.get_or_init(|| socket))
     }
 
+    async fn connect(&self) -> Result<UnixStream> {
+        let socket = self.socket()?;
+        mcp_chassis::sockets::connect_unix(socket).await.with_context(|| out_of_reach(socket))
+    }
+
     /// Paths carry no API version: podman and Docker have none in common that will last.
     pub fn call(&self, method: Method, path: &str, query: &[(&str, &str)]) -> Call<'_> {
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
@@ -145,9 +154,7 @@ impl Call<'_> {
     }
 
     async fn exchange(self, headers: &[(header::HeaderName, &str)]) -> Result<Response<Incoming>> {
-        let socket = self.api.socket()?;
-        let unreachable = || format!("cannot reach the container engine at {}", socket.display());
-        let stream = mcp_chassis::sockets::connect_unix(socket).await.with_context(unreachable)?;
+        let (stream, socket) = (self.api.connect().await?, self.api.socket()?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
 
@@ -160,7 +167,8 @@ impl Call<'_> {
             None => request.body(whole(Bytes::new())),
         };
         let answer = timeout(self.patience, sender.send_request(request?)).await;
-        let response = answer.context("the container engine does not answer")?.with_context(unreachable)?;
+        let response =
+            answer.context("the container engine does not answer")?.with_context(|| out_of_reach(socket))?;
         let status = response.status();
         if status.is_success() || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::SWITCHING_PROTOCOLS)
         {
@@ -188,6 +196,12 @@ impl Call<'_> {
 
     pub async fn reader(self) -> Result<impl AsyncRead + Send + Unpin + use<>> {
         Ok(StreamReader::new(self.send().await?.into_data_stream().map_err(io::Error::other)))
+    }
+
+    /// For a GET whose reply has no end, and may be a flood.
+    pub async fn reader_in_gulps(self) -> Result<impl AsyncRead + Send + Unpin + use<>> {
+        let opened = timeout(self.patience, super::gulps::get(self.api.connect().await?, &self.uri)).await;
+        opened.context("the container engine does not answer")?
     }
 
     /// A reply of one JSON value a line. Lines of another shape are passed over.

@@ -19,7 +19,7 @@ use crate::runtime::{InstanceId, LogStream, Phase};
 
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
 
-const GATHER: Duration = Duration::from_millis(2);
+const GATHER: Duration = Duration::from_millis(5);
 const MOST_GATHERED: usize = 256 << 10;
 
 /// A run of a container.
@@ -63,7 +63,7 @@ impl Run {
     pub fn guard(self, log: LogStream) -> LogStream {
         let next = async |(mut run, mut log): (Self, LogStream)| {
             let Some(mut lines) = log.try_next().await? else { return Ok(None) };
-            // Podman sends each line by itself, and a message for each would cost more than the line.
+            // A message for a few lines would cost more than the lines.
             let (until, mut bytes) = (Instant::now() + GATHER, 0);
             while bytes < MOST_GATHERED
                 && let Ok(Ok(Some(more))) = timeout_at(until, log.try_next()).await

@@ -5,6 +5,7 @@ mod api;
 mod exec;
 mod following;
 mod frames;
+mod gulps;
 mod images;
 mod model;
 mod networks;
@@ -28,6 +29,7 @@ use mcp_chassis::database::lock;
 use mcp_proto::names::ServiceName;
 use model::{COMPONENT, Container, Event, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
+use tokio::io::AsyncRead;
 use tokio_util::codec::FramedRead;
 
 use super::{Instance, InstanceId, Launch, LogStream, Notice, Owner, Runtime, Usage};
@@ -84,11 +86,14 @@ impl Engine {
         Ok((version["Components"][0]["Name"] == "Podman Engine").then(|| numbers.collect()))
     }
 
-    async fn read_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Result<LogStream> {
+    fn ask_for_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Call<'_> {
         let query = [&[("stdout", "1"), ("stderr", "1"), ("timestamps", "1")], options].concat();
-        let reader = self.on(Method::GET, id, "/logs", &query).allowing(PULL_PATIENCE).reader().await?;
-        Ok(FramedRead::with_capacity(reader, frames::Frames, 64 << 10).boxed())
+        self.on(Method::GET, id, "/logs", &query).allowing(PULL_PATIENCE)
     }
+}
+
+fn log_lines(reply: impl AsyncRead + Send + 'static) -> LogStream {
+    FramedRead::with_capacity(reply, frames::Frames, 64 << 10).boxed()
 }
 
 /// Puts the cause and the fix in place of the engine's layers of wording, where we know them.
@@ -217,19 +222,21 @@ impl Runtime for Engine {
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
         let run = if follow { following::Run::of(&self.api, id).await? } else { None };
-        let log = self
-            .read_logs(id, &[("since", &since.max(0).to_string()), ("follow", &run.is_some().to_string())])
-            .await?;
+        let call = self.ask_for_logs(
+            id,
+            &[("since", &since.max(0).to_string()), ("follow", &run.is_some().to_string())],
+        );
         Ok(match run {
-            Some(run) => run.guard(log),
-            None => log,
+            Some(run) => run.guard(log_lines(call.reader_in_gulps().await?)),
+            None => log_lines(call.reader().await?),
         })
     }
 
     /// Podman 4.3 garbles the text of a tail that crosses a partial line, so only its time is used.
     async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64> {
         let tail = (u64::from(lines) + 1).to_string();
-        let first = self.read_logs(id, &[("tail", &tail)]).await?.try_next().await?.unwrap_or_default();
+        let reply = self.ask_for_logs(id, &[("tail", &tail)]).reader().await?;
+        let first = log_lines(reply).try_next().await?.unwrap_or_default();
         Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
     }
 
