@@ -50,6 +50,10 @@ fn with_podman_the_examples_are_containers() {
     fleet.set_env("CONTAINER_HOST", format!("unix://{}", podman.socket().display()));
     watch_the_examples_and_quit(&fleet, "containers");
     assert_eq!(podman.run(&["ps", "--quiet"]).ok(), "");
+
+    podman.run(&["rmi", &format!("localhost/mcp-example:v{}", mcp_proto::VERSION)]).ok();
+    fleet.up_with(&[]);
+    assert_eq!(fleet.row("hello", "web")["state"], "running");
 }
 
 #[test]

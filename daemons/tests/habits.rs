@@ -38,6 +38,7 @@ fn scripts_get_json_closed_pipes_get_silence_and_slips_get_a_suggestion() {
         "status",
         "ps --json",
         "events",
+        "events -f",
         "logs wiki",
         "service show wiki",
         "completions zsh",
@@ -50,6 +51,12 @@ fn scripts_get_json_closed_pipes_get_silence_and_slips_get_a_suggestion() {
         let said = String::from_utf8_lossy(&ran.stderr);
         assert!(ran.status.success() && said.is_empty(), "{words}: {said}");
     }
+
+    let (good, bad) = (fleet.dir().join("services/wiki.toml"), fleet.dir().join("missing.toml"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let checked = fleet.command("mcp").arg("check").args([good, bad]).stdout(writer).output().unwrap();
+    assert_eq!(checked.status.code(), Some(1), "a closed pipe must not hide a failure");
 
     for (words, meant) in [
         ("events wiik", "wiki"),

@@ -47,7 +47,7 @@ impl Narrator {
         Self { is_aside: format.json, ..Self::default() }
     }
 
-    /// A closed stdout must not stop the command before it has updated the definition.
+    /// A failure to print must not stop the command before it has updated the definition.
     fn result(&self, subject: &str, word: &str, detail: &str) {
         if self.is_aside {
             output::note(format_args!("{subject}: {word}{}", after_colon(detail)));

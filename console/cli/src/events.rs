@@ -62,7 +62,7 @@ pub async fn run(client: &Client, arguments: EventsArguments) -> Result<()> {
     }
     let (mut listed, mut last) = (Vec::new(), 0);
     let mut watch = client.events(service.as_ref(), tail, last, follow).await?;
-    loop {
+    while !output::reader_has_left() {
         let events = match watch.next().await {
             Ok(Some(events)) => events,
             Ok(None) if !follow => break,

@@ -27,6 +27,7 @@ pub async fn run(command: LocalCommand) -> Result<()> {
                 ))?;
             }
             output::line("  watch it: mcp-console")?;
+            output::line(format_args!("  define:   {}", summary.services_dir.join("NAME.toml").display()))?;
             let client = Client::new(OperatorConfig::load(&summary.config)?.config);
             if let Some(route) = client.fleet().await?.public_routes().first() {
                 output::line(format_args!("  open it:  {}", route.curl_command(client.config())))?;

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anstream::{AutoStream, ColorChoice, stream::RawStream};
@@ -38,8 +39,22 @@ fn paint(text: &str, style: Style, has_colour: bool) -> String {
     if has_colour { format!("{style}{text}{style:#}") } else { text.to_owned() }
 }
 
+static READER_HAS_LEFT: AtomicBool = AtomicBool::new(false);
+
+/// A command goes on when its reader has left, so that its exit status still says how it went.
 fn print(text: &str) -> io::Result<()> {
-    progress::above(|| io::stdout().write_all(text.as_bytes()))
+    match progress::above(|| io::stdout().write_all(text.as_bytes())) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            READER_HAS_LEFT.store(true, Ordering::Relaxed);
+            Ok(())
+        }
+        written => written,
+    }
+}
+
+/// For a command that has no end of its own.
+pub fn reader_has_left() -> bool {
+    READER_HAS_LEFT.load(Ordering::Relaxed)
 }
 
 /// A result, on stdout.

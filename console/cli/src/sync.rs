@@ -83,7 +83,7 @@ fn activity(operation: &Operation) -> String {
 }
 
 impl Report {
-    /// A closed stdout must not stop a sync half way.
+    /// A failure to print must not stop a sync half way.
     fn settle(&mut self, row: Row) {
         if !self.format.json {
             let (name, action) = (format!("{:1$}  ", row.service, self.name_width), row.action.as_deref());

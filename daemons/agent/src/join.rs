@@ -128,9 +128,9 @@ impl Join {
 
         println!("Joined as {name}, with the role {role}. Its configuration is {}.", file.display());
         let advice = if doctor::examine(&config).await {
-            "Start"
+            "Start".into()
         } else {
-            "Mend the above, check with `mcp-agent doctor`, and start"
+            format!("Mend the above, check with `mcp-agent doctor -c {}`, and start", file.display())
         };
         println!("{advice} mcp-proxy and mcp-agent: systemctl enable --now mcp-proxy mcp-agent");
         Ok(())

@@ -73,7 +73,7 @@ impl Init {
             eprintln!("{} exists, and is kept as it is.", file.display());
         } else {
             self.write_config(file)?;
-            eprintln!("Wrote {}. Start the master with `mcp-master server`, or its unit.", file.display());
+            eprintln!("Wrote {0}. Start the master's unit, or `mcp-master server -c {0}`.", file.display());
         }
         let config = MasterConfig::load(file)?;
         let authority = Authority::open(&config.keys_folder())?;

@@ -35,6 +35,8 @@ pub enum Command {
         name: SecretName,
         #[command(flatten)]
         consent: Consent,
+        #[command(flatten)]
+        format: Format,
     },
 }
 
@@ -106,11 +108,11 @@ pub async fn run(client: &Client, command: Command) -> Result<()> {
                 client.secrets().await?.into_iter().map(row),
             )?;
         }
-        Command::Remove { name, consent } => {
+        Command::Remove { name, consent, format } => {
             require_unused(client, &name).await?;
             consent.obtain(&format!("delete the secret {name} for good"))?;
             client.remove_secret(&name).await?;
-            output::line(format_args!("{name} is removed"))?;
+            format.print(json!({ "name": name }), format_args!("{name} is removed"))?;
         }
     }
     Ok(())

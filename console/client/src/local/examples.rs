@@ -1,6 +1,8 @@
 //! The local fleet's example services: ordinary definitions, which run a small program that is built
 //! into `mcp-agent` so that nothing has to be downloaded.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use mcp_proto::{
     files,
@@ -12,7 +14,7 @@ use super::{
     daemon,
     layout::{Plan, quoted},
 };
-use crate::{Client, actions::Action};
+use crate::{Client, actions::Action, fleet::Service};
 
 /// In each, `@run NAME` stands for the lines that run that program.
 const HELLO: &str = r#"# A web server, published through the edge with a certificate.
@@ -109,4 +111,21 @@ pub async fn deploy(client: &Client, plan: &Plan) -> Result<()> {
         Ok(())
     };
     tokio::try_join!(deploy(0, "monitor"), deploy(1, "hello"), deploy(2, "primes")).map(drop)
+}
+
+/// A fleet that is down has no containers, so a prune may have taken the image. A new one has another id than
+/// the one that the services are pinned to.
+pub async fn mend_image(client: &Client, socket: &Path) -> Result<()> {
+    let mut command = tokio::process::Command::new(daemon::program("mcp-agent")?);
+    if daemon::run(command.args(["local", "image", &image()]).arg(socket)).await?.is_empty() {
+        return Ok(());
+    }
+    let fleet = client.fleet().await?;
+    let runs_it = |service: &&Service| service.components().any(|it| it.active && it.image == image());
+    for service in fleet.services.values().filter(runs_it) {
+        let action = Action { pull: true, ..Action::new(OperationKind::Deploy, service.name.clone().into()) };
+        // One that fails shows so, and is no reason to refuse the fleet.
+        let _ = client.perform(&action, |_| {}).await;
+    }
+    Ok(())
 }

@@ -187,6 +187,9 @@ impl LocalFleet {
         })
         .await?;
 
+        if let Some(engine) = plan.engine.as_ref().filter(|_| plan.has_examples) {
+            examples::mend_image(&client, &engine.socket).await?;
+        }
         if !options.no_examples && !plan.has_examples {
             say("deploying the examples");
             examples::deploy(&client, &plan).await?;

@@ -1,5 +1,7 @@
 //! A service or one of its components, as the fleet and the definitions folder together tell it.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use mcp_client::fleet::{Component, Placement, Service};
 use mcp_proto::{
@@ -12,7 +14,8 @@ use super::Health;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum DefinitionFile {
-    Valid(Outline),
+    /// Shared with the task that watches the folder.
+    Valid(Arc<Outline>),
     Invalid(Diagnostic),
 }
 
@@ -41,12 +44,12 @@ impl From<Result<Definition, Diagnostic>> for DefinitionFile {
                 image: or_empty(component.image.as_ref()),
                 version: component.version(),
             });
-            Self::Valid(Outline {
+            Self::Valid(Arc::new(Outline {
                 digest: spec.digest(),
                 components: components.collect(),
                 warnings: warnings.iter().map(Diagnostic::summary).collect(),
                 comment: spec.comment,
-            })
+            }))
         })
     }
 }

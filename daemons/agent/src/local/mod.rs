@@ -32,6 +32,8 @@ pub enum Chore {
         /// Default: the usual places
         socket: Option<PathBuf>,
     },
+    /// Make the example image if the engine lacks it, and print its name if so
+    Image { image: ImageRef, socket: PathBuf },
     /// Remove the containers and end the processes of a stopped agent, which makes them again on its next start
     Halt,
 }
@@ -54,9 +56,25 @@ impl Chore {
                 ensure!(!failures.is_empty(), "no engine is listening");
                 bail!(failures.join("; "))
             }
+            Self::Image { image, socket } => {
+                let engine = Engine::new(Some(socket), Owner { fleet: None, node: "any".parse()? });
+                if make_if_missing(&engine, &image).await? {
+                    println!("{image}");
+                }
+                Ok(())
+            }
             Self::Halt => halt(&Host::open(AgentConfig::load(config)?)?).await,
         }
     }
+}
+
+/// Returns whether it was missing.
+async fn make_if_missing(engine: &Engine, image: &ImageRef) -> Result<bool> {
+    let is_missing = engine.image(&image.to_string()).await?.is_none();
+    if is_missing {
+        engine.import(image, image::of_this_program()?).await.context("cannot import an image")?;
+    }
+    Ok(is_missing)
 }
 
 /// Publishes a port too, since that is what most often fails where an engine half works.
@@ -64,9 +82,7 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
     let owner =
         Owner { fleet: Some(format!("mcp-probe-{:08x}", fastrand::u32(..)).parse()?), node: "any".parse()? };
     let engine = Engine::new(Some(socket.to_owned()), owner.clone());
-    if engine.image(&image.to_string()).await?.is_none() {
-        engine.import(image, image::of_this_program()?).await.context("cannot import an image")?;
-    }
+    make_if_missing(&engine, image).await?;
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let definition = format!(
         "name = 'probe'\n[[components]]\nname = 'web'\nimage = '{image}'\nenv = ['PORT=80']\n\

@@ -3,13 +3,14 @@
 //! From 250 ms after a container has ended, podman drops lines at random from what a follower has yet to be sent.
 //! So lines are passed on only if they came sooner than that.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::Method;
 use jiff::Timestamp;
-use tokio::time::{Instant, timeout_at};
+use mcp_proto::v1::LogLine;
+use tokio::time::sleep;
 
 use super::{
     api::{Api, found},
@@ -61,18 +62,36 @@ impl Run {
 
     /// Ends with the run. What it holds back is there to be read again.
     pub fn guard(self, log: LogStream) -> LogStream {
-        let next = async |(mut run, mut log): (Self, LogStream)| {
-            let Some(mut lines) = log.try_next().await? else { return Ok(None) };
-            // A message for a few lines would cost more than the lines.
-            let (until, mut bytes) = (Instant::now() + GATHER, 0);
-            while bytes < MOST_GATHERED
-                && let Ok(Ok(Some(more))) = timeout_at(until, log.try_next()).await
-            {
-                bytes += more.iter().map(|line| line.text.len() + 32).sum::<usize>();
-                lines.extend(more);
+        let next = async |(mut run, mut log, mut lines): (Self, LogStream, Vec<LogLine>)| {
+            if lines.is_empty() {
+                let Some(first) = log.try_next().await? else { return Ok(None) };
+                lines = first;
             }
-            Ok(run.trusts_what_has_come().await?.then_some((lines, (run, log))))
+            // A message for a few lines would cost more than the lines.
+            gather(&mut log, &mut lines, sleep(GATHER)).await;
+            let mut later = Vec::new();
+            let is_trusted = gather(&mut log, &mut later, run.trusts_what_has_come()).await?;
+            Ok(is_trusted.then_some((lines, (run, log, later))))
         };
-        stream::try_unfold((self, log.fuse().boxed()), next).boxed()
+        stream::try_unfold((self, log.fuse().boxed(), Vec::new()), next).boxed()
+    }
+}
+
+/// Reads on for as long as `work` takes, so that the engine is not kept waiting.
+async fn gather<T>(log: &mut LogStream, lines: &mut Vec<LogLine>, work: impl Future<Output = T>) -> T {
+    let reading = async {
+        let mut bytes = 0;
+        while bytes < MOST_GATHERED
+            && let Ok(Some(more)) = log.try_next().await
+        {
+            bytes += more.iter().map(|line| line.text.len() + 32).sum::<usize>();
+            lines.extend(more);
+        }
+        pending().await
+    };
+    tokio::select! {
+        biased;
+        done = work => done,
+        never = reading => never,
     }
 }
