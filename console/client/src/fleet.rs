@@ -56,7 +56,7 @@ pub struct Service {
     pub spec_digest: String,
     pub placements: Vec<Placement>,
     /// The one under way, else the last.
-    pub operation: Option<Operation>,
+    pub operation: Option<Box<Operation>>,
     /// How many copies it should have. Zero: not known.
     pub replicas: u32,
     /// Secrets that have changed since it was deployed.
@@ -227,7 +227,7 @@ impl Service {
     }
 
     pub fn running_operation(&self) -> Option<&Operation> {
-        self.operation.as_ref().filter(|operation| operation.is_running())
+        self.operation.as_deref().filter(|operation| operation.is_running())
     }
 }
 
@@ -286,7 +286,7 @@ fn service(wire: v1::ServiceView) -> Option<Service> {
         tier: wire.tier,
         revision: wire.revision,
         spec_digest: wire.spec_digest,
-        operation: wire.operation,
+        operation: wire.operation.map(|it| Box::new(Operation { steps: exactly(it.steps), ..it })),
         replicas: wire.replicas,
         outdated_secrets: wire.outdated_secrets,
         rolled_back: wire.rolled_back,

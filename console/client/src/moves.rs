@@ -170,7 +170,8 @@ impl Client {
     /// Waits for whatever is being done to the service, such as a move that an earlier drain began.
     async fn until_idle(&self, service: &ServiceName, mut progress: impl FnMut(&Operation)) -> Result<()> {
         let fleet = self.fleet().await?;
-        match fleet.services.get(service).and_then(|it| it.operation.as_ref()).filter(|it| it.is_running()) {
+        match fleet.services.get(service).and_then(|it| it.operation.as_deref()).filter(|it| it.is_running())
+        {
             Some(running) => self.follow(running.id, &mut progress).await.map(drop),
             None => Ok(()),
         }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mcp_chassis::{config::quoted, token::Issuer};
+use mcp_chassis::{config::quoted, tls_key, token::Issuer};
 use mcp_proto::{
     dial::Address,
     files::{self, PRIVATE, PUBLIC},
@@ -103,7 +103,7 @@ impl Join {
             file.display()
         );
 
-        let (node_key, tls_key) = (KeyPair::generate_for(&PKCS_ED25519)?, KeyPair::generate()?);
+        let (node_key, tls_key) = (KeyPair::generate_for(&PKCS_ED25519)?, tls_key::generate()?);
         let public_key = Issuer::from_pkcs8(node_key.serialized_der())?.public_key().to_vec();
         let granted = invite
             .redeem(JoinRequest {

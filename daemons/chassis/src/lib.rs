@@ -9,6 +9,7 @@ pub mod metrics;
 pub mod serve;
 pub mod sockets;
 pub mod stream;
+pub mod tls_key;
 pub mod token;
 pub mod trust;
 pub mod validity;

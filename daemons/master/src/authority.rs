@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mcp_chassis::token;
+use mcp_chassis::{tls_key, token};
 use mcp_proto::files;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -56,7 +56,7 @@ fn parameters(names: Vec<String>, common_name: &str, life: Duration) -> Result<C
 
 /// A key and its certificate, in one text so that one write keeps both.
 fn new_authority(name: &str, parent: Option<&Issuer<KeyPair>>) -> Result<String> {
-    let key = KeyPair::generate()?;
+    let key = tls_key::generate()?;
     // Fleets are told apart by name in a trust store that holds several.
     let name = format!("{name} {}", &mcp_proto::spec::digest(key.der_bytes())[..8]);
     let mut parameters = parameters(Vec::new(), &name, AUTHORITY_LIFE)?;

@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use mcp_chassis::token::{Audience, Caller, Role};
+use mcp_chassis::{
+    tls_key,
+    token::{Audience, Caller, Role},
+};
 use mcp_proto::files::{PRIVATE, PUBLIC, write_atomically};
-use rcgen::{ExtendedKeyUsagePurpose, KeyPair};
+use rcgen::ExtendedKeyUsagePurpose;
 
 use crate::{
     authority::{Authority, LEAF_LIFE},
@@ -30,7 +33,7 @@ impl Request {
         let authority = Authority::open(&MasterConfig::load(config)?.keys_folder())?;
         write_atomically(&self.folder.join("ca.pem"), &authority.root_pem, PUBLIC)?;
         if let Some(host) = self.host {
-            let key = KeyPair::generate()?;
+            let key = tls_key::generate()?;
             let chain =
                 authority.certify(&key, vec![host], ExtendedKeyUsagePurpose::ServerAuth, LEAF_LIFE)?;
             write_atomically(&self.folder.join("tls.key"), key.serialize_pem(), PRIVATE)?;

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use mcp_chassis::{
     config::quoted,
+    tls_key,
     token::{Audience, Caller, Role},
     validity::Validity,
 };
@@ -114,7 +115,7 @@ pub fn invite(
 fn certify_self(config: &MasterConfig, authority: &Authority) -> Result<()> {
     let server = &config.server;
     if !server.tls_key.exists() {
-        files::write_atomically(&server.tls_key, KeyPair::generate()?.serialize_pem(), PRIVATE)?;
+        files::write_atomically(&server.tls_key, tls_key::generate()?.serialize_pem(), PRIVATE)?;
     }
     let key = KeyPair::from_pem(&files::read_text(&server.tls_key)?)?;
     let names = config.addresses().iter().map(Address::host).chain([Peer::MASTER_NAME.into()]).collect();

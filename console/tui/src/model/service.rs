@@ -12,11 +12,11 @@ use mcp_proto::{
 
 use super::Health;
 
+/// Shared with the task that watches the folder.
 #[derive(Debug, Clone, PartialEq)]
 pub enum DefinitionFile {
-    /// Shared with the task that watches the folder.
     Valid(Arc<Outline>),
-    Invalid(Diagnostic),
+    Invalid(Arc<Diagnostic>),
 }
 
 /// The little of a definition that the screen needs.
@@ -38,19 +38,22 @@ pub struct DefinedComponent {
 
 impl From<Result<Definition, Diagnostic>> for DefinitionFile {
     fn from(loaded: Result<Definition, Diagnostic>) -> Self {
-        loaded.map_or_else(Self::Invalid, |Definition { spec, warnings, .. }| {
-            let components = spec.components.iter().map(|component| DefinedComponent {
-                name: component.name.clone(),
-                image: or_empty(component.image.as_ref()),
-                version: component.version(),
-            });
-            Self::Valid(Arc::new(Outline {
-                digest: spec.digest(),
-                components: components.collect(),
-                warnings: warnings.iter().map(Diagnostic::summary).collect(),
-                comment: spec.comment,
-            }))
-        })
+        loaded.map_or_else(
+            |mistake| Self::Invalid(mistake.into()),
+            |Definition { spec, warnings, .. }| {
+                let components = spec.components.iter().map(|component| DefinedComponent {
+                    name: component.name.clone(),
+                    image: or_empty(component.image.as_ref()),
+                    version: component.version(),
+                });
+                Self::Valid(Arc::new(Outline {
+                    digest: spec.digest(),
+                    components: components.collect(),
+                    warnings: warnings.iter().map(Diagnostic::summary).collect(),
+                    comment: spec.comment,
+                }))
+            },
+        )
     }
 }
 
@@ -215,7 +218,7 @@ impl<'a> ServiceRow<'a> {
 
     /// The one under way, else the last, if it bears on this row.
     pub fn operation(&self) -> Option<&'a Operation> {
-        let known = self.deployed.and_then(|service| service.operation.as_ref());
+        let known = self.deployed.and_then(|service| service.operation.as_deref());
         let operation = known.filter(|it| it.is_running()).or(self.preparation).or(known)?;
         let is_another_component =
             |only: &ComponentName| !["", only.as_str()].contains(&&*operation.component);

@@ -18,7 +18,7 @@ fn console() -> Console {
 }
 
 fn wiki_with(operation: Operation) -> Service {
-    Service { operation: Some(operation), ..fleet::service("wiki", "oak", &["web"]) }
+    Service { operation: Some(operation.into()), ..fleet::service("wiki", "oak", &["web"]) }
 }
 
 fn confirmed(service: &str, token: &str) -> Order {

@@ -64,7 +64,7 @@ fn news(text: String, name: &str, choice: u8) -> Event {
         4 => {
             let mut changed = fleet::service(name, "oak", &["db", "web"]);
             changed.placements[0].components[0].detail.clone_from(&text);
-            (changed.comment, changed.operation) = (text, Some(fleet::deploy(Outcome::Running)));
+            (changed.comment, changed.operation) = (text, Some(fleet::deploy(Outcome::Running).into()));
             rows(Rows { services: vec![changed], ..Rows::default() })
         }
         5 => Event::Performed(action, Box::new(Err(Error::Local(text)))),

@@ -28,7 +28,7 @@ fn check(name: &str, sizes: &[(u16, u16)], act: impl Fn(&mut Console) -> &mut Co
 }
 
 fn deploying(outcome: Outcome) -> Service {
-    Service { operation: Some(fleet::deploy(outcome)), ..fleet::service("wiki", "oak", &["web"]) }
+    Service { operation: Some(fleet::deploy(outcome).into()), ..fleet::service("wiki", "oak", &["web"]) }
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn menus_list_revisions_nodes_and_secrets() {
 
 #[test]
 fn a_move_shows_its_bytes_and_rate() {
-    let moving = || Service { operation: Some(answers::copying()), ..deploying(Outcome::Running) };
+    let moving = || Service { operation: Some(answers::copying().into()), ..deploying(Outcome::Running) };
     check("moving", &[STANDARD], |console| console.change(moving()));
     check("moving-details", &[STANDARD], |console| {
         let snapshots = Event::Snapshots("wiki".parse().unwrap(), Ok(answers::snapshots()));

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
+use mcp_chassis::tls_key;
 use mcp_proto::{
     internal::{IssueCertificateRequest, authority_client::AuthorityClient},
     names::{Hostname, or_empty},
@@ -61,7 +62,7 @@ impl Router {
 
     async fn obtain(&self, wanted: &Wanted) -> Result<()> {
         let attempt = async {
-            let key = KeyPair::generate()?;
+            let key = tls_key::generate()?;
             let chain = match wanted {
                 Wanted::Acme(hostname) => {
                     self.order_by_acme(hostname, &signing_request(&key, Some(hostname))?).await?

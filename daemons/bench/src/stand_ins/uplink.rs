@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use mcp_chassis::{
     config::ServerSection,
     serve::Port,
+    tls_key,
     token::{Audience, Issuer, Verifier},
     trust::Trust,
 };
@@ -34,7 +35,7 @@ const ENGINE_CALL: Duration = Duration::from_millis(2);
 /// `phase` is where in the period its turn comes, from 0 to 1: real agents do not start together.
 pub async fn join(invite: Invite, address: &str, phase: f64) -> Result<Arc<Agent>> {
     let name = invite.node().context("the invite is not for a node")?;
-    let tls_key = KeyPair::generate()?;
+    let tls_key = tls_key::generate()?;
     let node_key =
         Issuer::from_pkcs8(KeyPair::generate_for(&PKCS_ED25519)?.serialized_der())?.public_key().to_vec();
     let signing_request = CertificateParams::default().serialize_request(&tls_key)?.der().to_vec();

@@ -15,8 +15,8 @@ use tokio::{
 };
 use tokio_util::io::StreamReader;
 
-/// The socket holds some 250 writes, which take podman a few times this long.
-const REST: Duration = Duration::from_micros(500);
+/// In effect until the timer's next millisecond. The socket holds some 250 writes, which can take podman under two.
+const REST: Duration = Duration::from_micros(50);
 const GULP: usize = 64 << 10;
 const LONGEST_HEAD: u64 = 16 << 10;
 
