@@ -126,7 +126,7 @@ async fn a_plan_says_where_and_why_changes_nothing_and_holds_only_while_the_flee
         { "name": "edge", "action": "none", "reason": "is an edge" },
     ]);
     assert_eq!((&plan["nodes"], &plan["downtime"]), (&nodes, &json!(null)));
-    assert_eq!(plan["route_changes"][1]["after"], "https://shop.example.test/");
+    assert_eq!(plan["route_changes"][1]["after"], "https://shop.example.test:4443/");
     assert!(fleet.mcp(&["plan"]).ok().starts_with("other: no changes\nshop: deploy"));
     assert!(fleet.row("shop", "web").is_null());
 

@@ -45,6 +45,7 @@ fn a_whole_path_has_seven_hops_and_a_name_that_leads_elsewhere_breaks_the_first(
 
     dns.point(SHOP, &[ip(&fleet, "edge")]);
     let whole = is_whole(&fleet);
+    assert_eq!(whole["paths"][0]["title"], "https://shop.example.test:4443/ to shop/web");
     let hops = whole["paths"][0]["hops"].as_array().unwrap().iter();
     let hops: Vec<_> = hops
         .map(|hop| format!("{}: {}", hop["name"].as_str().unwrap(), hop["result"].as_str().unwrap()))

@@ -123,6 +123,13 @@ impl Hostname {
         Self(format!("{service}.{self}"))
     }
 
+    pub fn https_url(&self, port: Option<u16>) -> String {
+        match port {
+            None | Some(443) => format!("https://{self}/"),
+            Some(port) => format!("https://{self}:{port}/"),
+        }
+    }
+
     /// Whether this is `domain` or a name below it, by whole labels.
     pub fn is_within(&self, domain: &Hostname) -> bool {
         self.0.strip_suffix(&domain.0).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))

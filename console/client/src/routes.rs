@@ -81,10 +81,7 @@ impl Route {
     }
 
     pub fn url(&self) -> String {
-        match self.address.map(|address| address.port()) {
-            None | Some(443) => format!("https://{}/", self.hostname),
-            Some(port) => format!("https://{}:{port}/", self.hostname),
-        }
+        self.hostname.https_url(self.address.map(|address| address.port()))
     }
 
     /// A command that fetches it even if its name is not in DNS and its authority is the fleet's own.

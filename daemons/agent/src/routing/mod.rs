@@ -200,6 +200,7 @@ impl Router {
                 .collect(),
             dns_error: status.map_or_else(Clone::clone, |status| status.dns_error.clone()),
             public_addresses: shown.public_addresses.clone(),
+            public_port: self.host.config.edge.listen.port.into(),
             proxy_error: status.err().filter(|_| !shown.entries.is_empty()).cloned().unwrap_or_default(),
             sequence: 0,
         };

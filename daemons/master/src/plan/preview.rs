@@ -175,7 +175,7 @@ impl Preview<'_> {
             let served = spec.into_iter().flat_map(|spec| spec.served_names(zone));
             BTreeSet::from_iter(served.map(|it| {
                 match it.route.public && it.route.hostname.as_ref() == Some(&it.hostname) {
-                    true => ("public route", format!("https://{}/", it.hostname)),
+                    true => ("public route", self.fleet.public_url(&self.spec.name, &it.hostname)),
                     false => ("name", format!("{}:{}", it.hostname, it.route.port)),
                 }
             }))

@@ -69,7 +69,8 @@ impl Inquiry<'_> {
             return RequestPath { title: format!("{hostname}:{} to {target}", route.port), hops };
         }
 
-        let title = format!("https://{hostname}/ to {target}");
+        let url = self.master.read(|fleet| fleet.public_url(self.service, hostname));
+        let title = format!("{url} to {target}");
         let edge = self.master.read(|fleet| fleet.published(self.service).public_routes.remove(hostname));
         let Some(edge) = edge.map(|route| route.edge) else {
             let unpublished = Hop::broken(

@@ -186,12 +186,8 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
                     findings.failures.push(format!("{hostname} on {edge}: {}", route.error))
                 }
                 Some(route) => {
-                    let port =
-                        route.address.rsplit_once(':').map(|(_, port)| port).filter(|port| *port != "443");
-                    findings.results.push(format!(
-                        "https://{hostname}{}/ is on {edge}",
-                        port.map(|port| format!(":{port}")).unwrap_or_default()
-                    ));
+                    let url = hostname.https_url(report.public_port.try_into().ok());
+                    findings.results.push(format!("{url} is on {edge}"));
                     if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn) {
                         findings.warnings.push(
                             "its certificate is from the built-in CA, which browsers won't trust".into(),

@@ -112,6 +112,15 @@ impl Fleet {
             .ok_or_else(|| Status::internal("there is no edge"))
     }
 
+    /// With the port of the edge that the name is on, else that of the default one.
+    pub fn public_url(&self, service: &ServiceName, hostname: &Hostname) -> String {
+        let route = self.publications.get(service).and_then(|it| it.content.public_routes.get(hostname));
+        let edge =
+            route.and_then(|it| self.nodes.get(&it.edge)).or_else(|| self.edges().ok()?.first().copied());
+        let port = edge.and_then(|edge| edge.routing.public_port.try_into().ok());
+        hostname.https_url(port.filter(|port| *port != 0))
+    }
+
     /// The service that has the name, is about to get it, or has yet to give it up.
     pub fn owner_of(&self, hostname: &Hostname, other_than: Option<&ServiceName>) -> Option<&ServiceName> {
         let zone = &self.policy.zone;
