@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use mcp_agent::runtime::{
-    InstanceId, Launch, Notice, Owner, Phase, Runtime, engine::Engine, process::Processes,
+    Exit, InstanceId, Launch, Notice, Owner, Phase, Runtime, engine::Engine, process::Processes,
 };
 use mcp_proto::{definition::Definition, v1::LogSource};
 use mcp_testkit::{DEADLINE, IMAGE, Podman, program};
@@ -88,7 +88,7 @@ async fn an_instance_is_created_started_stopped_and_removed(subject: &Subject) {
     assert!(matches!(running, Phase::Running { .. }));
     runtime.start(&id).await.unwrap();
     runtime.rename(&id, "app-web").await.unwrap();
-    assert!(runtime.usage(&id).await.unwrap().memory_bytes > 0);
+    assert!(runtime.usage(std::slice::from_ref(&id)).await[&id].memory_bytes > 0);
 
     let listed = subject.reopened.list(&launch.service).await.unwrap();
     let seen: Vec<_> = listed.iter().map(|it| (&it.id, &*it.name, &*it.fingerprint, it.phase)).collect();
@@ -97,7 +97,7 @@ async fn an_instance_is_created_started_stopped_and_removed(subject: &Subject) {
 
     for _twice in 0..2 {
         subject.reopened.stop(&id, DEADLINE).await.unwrap();
-        assert_eq!(subject.phase(&id).await, Phase::Exited { code: Some(0) });
+        assert_eq!(subject.phase(&id).await, Phase::Exited(Exit::Status(0)));
     }
     runtime.start(&id).await.unwrap();
     subject.until_output(&id, "ready\nready\n").await;
@@ -121,7 +121,7 @@ async fn an_exit_is_announced_with_its_status_and_all_its_output(subject: &Subje
             timeout(DEADLINE, notices.recv()).await,
             Ok(Some(Notice::Changed("app".parse().unwrap())))
         );
-        if subject.phase(&id).await == (Phase::Exited { code: Some(3) }) {
+        if subject.phase(&id).await == Phase::Exited(Exit::Status(3)) {
             break;
         }
     }
@@ -135,7 +135,7 @@ async fn what_ignores_a_stop_is_killed(subject: &Subject) {
     let id = subject.start("trap '' TERM; echo ready; sleep 600").await;
     subject.until_output(&id, "ready\n").await;
     subject.runtime.stop(&id, Duration::from_secs(1)).await.unwrap();
-    assert_eq!(subject.phase(&id).await, Phase::Exited { code: Some(137) });
+    assert_eq!(subject.phase(&id).await, Phase::Exited(Exit::Status(137)));
 }
 
 async fn a_missing_program_is_named(subject: &Subject) {

@@ -6,8 +6,8 @@ use crate::{
     names::{ComponentName, or_empty},
     store::Secret,
     v1::{
-        ComponentState, Hop, LogBatch, LogLine, LogSource, Operation, OperationKind, Outcome,
-        SetSecretRequest, Step,
+        ComponentState, Hop, ImageInfo, LogBatch, LogLine, LogSource, NodeCheck, NodeProblem, Operation,
+        OperationKind, Outcome, SetSecretRequest, Step,
     },
 };
 
@@ -157,6 +157,43 @@ impl Hop {
 
     pub fn broken(name: &str, detail: impl Into<String>, advice: impl Into<String>) -> Self {
         Self::new(name, Outcome::Failed, detail.into(), advice.into())
+    }
+}
+
+impl ImageInfo {
+    pub fn is_known_as(&self, id: &str) -> bool {
+        self.id == id || self.aliases.iter().any(|alias| alias == id)
+    }
+}
+
+impl fmt::Display for NodeCheck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Unknown => "node",
+            Self::Engine => "engine",
+            Self::DataRoot => "data root",
+            Self::Address => "address",
+            Self::Proxy => "proxy",
+            Self::Names => "names",
+            Self::Isolation => "isolation",
+        })
+    }
+}
+
+impl NodeProblem {
+    pub fn new(check: NodeCheck, what: impl fmt::Display, fix: impl Into<String>) -> Self {
+        Self { check: check.into(), what: format!("{what:#}"), fix: fix.into() }
+    }
+
+    /// All of a node's, in one line.
+    pub fn summary(problems: &[Self]) -> String {
+        Vec::from_iter(problems.iter().map(ToString::to_string)).join(". Also, ")
+    }
+}
+
+impl fmt::Display for NodeProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.what, self.fix)
     }
 }
 

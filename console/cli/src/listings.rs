@@ -7,7 +7,7 @@ use mcp_client::{
     fleet::{Component, Fleet, Node, Placement, Service},
     format::{percent, span},
 };
-use mcp_proto::node::NodeStatus;
+use mcp_proto::{node::NodeStatus, v1::NodeProblem};
 use serde_json::{Value, json};
 
 use crate::{
@@ -93,6 +93,8 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
     let fleet = client.fleet().await?;
     warn_of_nodes(&fleet);
     if format.json {
+        let problem =
+            |it: &NodeProblem| json!({ "check": it.check().to_string(), "what": it.what, "fix": it.fix });
         let object = |node: &Node| {
             json!({
                 "name": node.name,
@@ -105,6 +107,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
                 "services": node.services,
                 "last_heartbeat": node.last_heartbeat,
                 "version": node.version,
+                "problems": node.problems.iter().map(problem).collect::<Value>(),
             })
         };
         return Ok(output::json(&fleet.nodes.values().map(object).collect::<Value>())?);
@@ -116,7 +119,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
         [
             node.name.to_string(),
             node.role.to_string(),
-            format!("{}{}", node.status, if node.draining { ", draining" } else { "" }),
+            format!("{}{}", node.condition(), if node.draining { ", draining" } else { "" }),
             node.address.clone(),
             or_dash(node.last_heartbeat.map(|beat| format!("{} ago", span(beat, now)))),
             figure(node.cpu_used()),

@@ -147,10 +147,26 @@ pub async fn log_in(config: Option<&Path>, invite: Option<String>, format: Forma
 
 async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, format: Format) -> Result<()> {
     let command = if matches!(invitee, Invitee::Node(..)) { "mcp-agent join" } else { "mcp login" };
+    let engine = match invitee {
+        Invitee::Node(_, NodeRole::Edge) => Some(" --engine none"),
+        Invitee::Node(..) => Some(""),
+        _ => None,
+    };
     let made = client.invite(invitee, valid.expires.0).await?;
     output::note(format_args!("This works once, until {}. Treat it as a password.", made.expires_at));
+    // Only the line with the invite is the command's output, as scripts have it.
+    let around = engine.filter(|_| !format.json);
+    if let Some(engine) = around {
+        output::note(format_args!(
+            "As root on the node, run:\n\n/usr/share/metacircular/install-agent{engine}"
+        ));
+    }
     let object = json!({ "invite": made.invite, "expires_at": made.expires_at });
-    format.print(object, format_args!("{command} {}", made.invite))
+    format.print(object, format_args!("{command} {}", made.invite))?;
+    if around.is_some() {
+        output::note(format_args!("systemctl enable --now mcp-proxy mcp-agent"));
+    }
+    Ok(())
 }
 
 fn add_node(globals: &Globals, name: &NodeName, address: &Address, format: Format) -> Result<()> {

@@ -103,6 +103,7 @@ fn stale(entry: &NodeEntry, last: &v1::FleetUpdate, why: &Error) -> v1::FleetUpd
     let node = v1::NodeInfo {
         status: NodeStatus::Unhealthy.to_string(),
         problem: why.to_string(),
+        problems: Vec::new(),
         ..update.nodes.pop().unwrap_or_else(unheard)
     };
     for placement in update.services.iter_mut().flat_map(|service| &mut service.placements) {

@@ -39,10 +39,23 @@ pub struct Node {
     pub services: i32,
     pub last_heartbeat: Option<Timestamp>,
     pub resources: NodeResources,
-    /// Why it is unhealthy or, if it is healthy, why its engine does not answer.
+    /// Why it is unhealthy or, if it is healthy, its `problems` in one line.
     pub problem: String,
+    /// What it has found wrong with itself.
+    pub problems: Vec<v1::NodeProblem>,
     /// Nothing new is placed on it.
     pub draining: bool,
+}
+
+impl Node {
+    /// Its status, except that one that answers and can't do all its work is "degraded".
+    pub fn condition(&self) -> &'static str {
+        if self.status == NodeStatus::Healthy && !self.problem.is_empty() {
+            "degraded"
+        } else {
+            self.status.as_str()
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -267,6 +280,7 @@ fn node(wire: v1::NodeInfo) -> Option<Node> {
         containers: wire.containers,
         services: wire.services,
         problem: wire.problem,
+        problems: wire.problems,
         draining: wire.draining,
     })
 }

@@ -6,7 +6,7 @@ mod supply;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
-use engine::{CommandFailed, LocalEngine, LocalImage};
+use engine::{CommandFailed, LocalEngine, LocalImage, Origin};
 use jiff::Timestamp;
 use mcp_proto::{
     definition::{Definition, ImageBuild},
@@ -76,7 +76,7 @@ impl<P: FnMut(&Operation)> Journal<P> {
 /// The registry that the name begins with. Nothing is published to one that is only implied, and podman's
 /// `localhost` is none.
 fn registry_of(image: &ImageRef) -> Option<&str> {
-    image.repository().split_once('/').map(|(first, _)| first).filter(|first| first.contains(['.', ':']))
+    image.registry().filter(|registry| *registry != "localhost")
 }
 
 fn is_pinned(image: &ImageRef) -> bool {

@@ -143,7 +143,7 @@ impl Client {
                 .await?
                 .nodes
                 .into_values()
-                .find(|node| node.problem.is_empty())
+                .find(|node| node.status == mcp_proto::node::NodeStatus::Healthy)
                 .context("no node answers")?
                 .name;
             let listed = self.agent(&node).await?.list_dns_records(v1::ListDnsRecordsRequest {}).await;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, MetricsSection, ServerSection},
     daemon,
@@ -73,6 +73,8 @@ pub struct AgentSection {
     pub max_parallel_deploys: NonZeroUsize,
     /// The images of this many of a service's last revisions are kept. Zero: of all.
     kept_revisions: Option<usize>,
+    /// Each service's network is a /24 of these. `None`: of two private ranges that few networks use.
+    pub container_networks: Option<Vec<Ipv4Net>>,
     /// Tells apart fleets that share an engine.
     pub fleet: Option<NodeName>,
 }
@@ -267,6 +269,10 @@ impl AgentConfig {
         }))
     }
 
+    pub fn is_on_overlay(&self, ip: IpAddr) -> bool {
+        self.edge.overlay_networks.iter().any(|network| network.contains(&ip))
+    }
+
     pub fn proxy_socket(&self) -> PathBuf {
         self.proxy.socket.clone().unwrap_or_else(|| self.database.beside("proxy.sock"))
     }
@@ -274,6 +280,12 @@ impl AgentConfig {
     /// Where the zone is served, on a node that has this address.
     pub fn dns_listener(&self, ip: Option<IpAddr>) -> Option<ListenAddress> {
         self.dns.listen.or(ip.map(|ip| ListenAddress { ip: Some(ip), port: 53 }))
+    }
+
+    /// The address at which containers can ask the proxy for names, on a node that has this address.
+    pub fn resolver(&self, ip: Option<IpAddr>) -> Option<IpAddr> {
+        let listener = self.dns_listener(ip).filter(|listener| listener.port == 53)?;
+        listener.ip.or(ip).filter(|ip| !ip.is_loopback())
     }
 
     pub fn allows(&self, runtime: RuntimeKind) -> bool {

@@ -11,12 +11,17 @@ use mcp_proto::{
     node::NodeRole,
     spec::RuntimeKind,
     text::printable,
+    v1::NodeProblem,
 };
 use rustix::process::getuid;
 
 use crate::{
+    address::{Found, OwnAddress},
+    checks,
     config::AgentConfig,
-    runtime::{Owner, Runtime, engine::Engine},
+    host,
+    registry::Registry,
+    runtime::{Owner, engine::Engine},
     uplink,
 };
 
@@ -24,10 +29,15 @@ use crate::{
 const LARGEST_SKEW_SECONDS: i64 = 30;
 
 /// What is well, or what is wrong and how to mend it.
-type Finding = Result<String, (String, String)>;
+type Finding = Result<String, Fault>;
+
+struct Fault {
+    what: String,
+    fix: String,
+}
 
 fn wrong(problem: impl std::fmt::Display, fix: impl Into<String>) -> Finding {
-    Err((format!("{problem:#}"), fix.into()))
+    Err(Fault { what: format!("{problem:#}"), fix: fix.into() })
 }
 
 pub fn check_writable(folder: &Path) -> Result<()> {
@@ -38,18 +48,38 @@ pub fn check_writable(folder: &Path) -> Result<()> {
     tried.with_context(|| format!("cannot write in {}", folder.display()))
 }
 
-async fn engine(config: &AgentConfig) -> Finding {
+impl From<NodeProblem> for Fault {
+    fn from(problem: NodeProblem) -> Self {
+        Self { what: problem.what, fix: problem.fix }
+    }
+}
+
+async fn engine(config: &AgentConfig, engine: &Engine) -> Finding {
     if !config.allows(RuntimeKind::Container) {
         return Ok("not used".into());
     }
-    let owner = Owner { fleet: None, node: config.agent.node_name.clone() };
-    let user = if getuid().is_root() { "" } else { " --user" };
-    match Engine::new(config.agent.engine_socket.clone(), owner).networks().await {
+    match engine.podman_info().await {
+        Ok(Some(podman)) if podman.uses_vfs => wrong(
+            "podman stores images with vfs, which makes a whole copy for each container",
+            "undeploy this node's services, run `podman system reset` as this user, and then install-agent",
+        ),
         Ok(_) => Ok("it answers".into()),
         Err(_) if !config.needs_engine() => Ok("there is none, and this node needs none".into()),
         Err(error) => {
-            wrong(error, format!("install podman, and run: systemctl{user} enable --now podman.socket"))
+            let problem = checks::engine_problem(config, error);
+            wrong(problem.what, format!("run install-agent; or, if that is done, {}", problem.fix))
         }
+    }
+}
+
+async fn names(config: &AgentConfig, engine: &Engine, ip: Option<IpAddr>) -> Finding {
+    let resolver = config.resolver(ip).filter(|_| config.allows(RuntimeKind::Container));
+    let Some(resolver) = resolver else { return Ok("not used".into()) };
+    let zone = Registry::zone_in(&config.database.path).unwrap_or("the fleet's zone".into());
+    let ids = engine.running().await.unwrap_or_default();
+    match checks::names::check(engine, &ids, &zone, resolver).await? {
+        true => Ok(format!("{zone} resolves in a container")),
+        false => Ok("no container runs yet to ask from".into()),
     }
 }
 
@@ -66,10 +96,10 @@ fn low_ports(config: &AgentConfig, ip: Option<IpAddr>) -> Finding {
     wrong(format_args!("this user may not bind port {lowest}"), fix)
 }
 
-fn lingering() -> Finding {
+async fn lingering(engine: &Engine) -> Finding {
     let user = std::env::var("USER").unwrap_or_default();
-    if getuid().is_root() {
-        return Ok("not needed for root".into());
+    if !engine.is_rootless().await.unwrap_or(false) {
+        return Ok("only a rootless engine needs it".into());
     }
     if !user.is_empty() && Path::new("/var/lib/systemd/linger").join(&user).exists() {
         return Ok(format!("{user}'s containers outlive a logout"));
@@ -81,14 +111,11 @@ fn lingering() -> Finding {
 }
 
 fn data_root(config: &AgentConfig) -> Finding {
-    let root = &config.agent.data_root;
-    if let Err(error) = check_writable(root) {
-        return wrong(error, "give that folder to this user, or change [agent] data_root");
-    }
-    match crate::machine::check_room(config) {
-        Ok(()) => Ok(format!("{} is writable", root.display())),
-        Err(error) => wrong(error, "free some space"),
-    }
+    checks::data_root(config)?;
+    Ok(match config.master.role {
+        NodeRole::Edge => "there is room".into(),
+        NodeRole::Master | NodeRole::Worker => format!("{} is writable", config.agent.data_root.display()),
+    })
 }
 
 async fn dns_port(config: &AgentConfig, ip: Option<IpAddr>) -> Finding {
@@ -106,17 +133,15 @@ async fn dns_port(config: &AgentConfig, ip: Option<IpAddr>) -> Finding {
     }
 }
 
-fn overlay(config: &AgentConfig, ip: &Result<IpAddr>) -> Finding {
-    match ip {
-        Ok(ip) if config.edge.overlay_networks.iter().any(|network| network.contains(ip)) => {
-            Ok(format!("this node is {ip}"))
-        }
-        Ok(ip) => wrong(
-            format_args!("this node's address, {ip}, is outside [edge] overlay_networks"),
-            "set [agent] address to its address on the overlay, or add that network to [edge] overlay_networks on every node",
-        ),
-        Err(error) => wrong(error, "bring the overlay up, or set [agent] address"),
+fn overlay(config: &AgentConfig, found: &Result<Option<IpAddr>>) -> Finding {
+    let Some(ip) = *found.as_ref().map_err(checks::unknown_address)? else {
+        return Ok("this node runs alone".into());
+    };
+    checks::address(config, ip)?;
+    if !config.is_on_overlay(ip) {
+        return Err(checks::outside_overlay(ip).into());
     }
+    Ok(format!("this node is {ip}"))
 }
 
 async fn clock(config: &AgentConfig) -> Finding {
@@ -138,22 +163,27 @@ async fn clock(config: &AgentConfig) -> Finding {
 
 /// Prints each finding. True if nothing is wrong.
 pub async fn examine(config: &AgentConfig) -> bool {
-    let found = async { sockets::resolve(&uplink::own_address(config).await?).await }.await;
-    let ip = found.as_ref().ok().copied();
+    let own = OwnAddress::open(config);
+    let found = own.find(config).await.map(|found| found.map(Found::ip));
+    let found = found.or_else(|error| own.ip(config).map_err(|_| error));
+    let ip = found.as_ref().ok().copied().flatten();
+    let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
+    let containers = host::engine_of(config, &owner);
     let findings = [
-        ("engine", engine(config).await),
+        ("engine", engine(config, &containers).await),
         ("low ports", low_ports(config, ip)),
-        ("lingering", lingering()),
+        ("lingering", lingering(&containers).await),
         ("data root", data_root(config)),
         ("DNS port", dns_port(config, ip).await),
         ("overlay", overlay(config, &found)),
+        ("names", names(config, &containers, ip).await),
         ("clock", clock(config).await),
     ];
     for (check, finding) in &findings {
         match finding {
             Ok(well) => println!("ok       {check:9}  {}", printable(well)),
-            Err((problem, fix)) => {
-                println!("PROBLEM  {check:9}  {}\n{:20}to mend: {}", printable(problem), "", printable(fix))
+            Err(Fault { what, fix }) => {
+                println!("PROBLEM  {check:9}  {}\n{:20}to mend: {}", printable(what), "", printable(fix))
             }
         }
     }

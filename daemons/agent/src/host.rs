@@ -11,14 +11,18 @@ use std::{
 use anyhow::Context;
 use mcp_chassis::database::lock;
 use mcp_proto::{names::ServiceName, spec::RuntimeKind};
-use tokio::sync::{Notify, OnceCell, Semaphore, broadcast, watch};
+use tokio::sync::{Notify, Semaphore, broadcast, watch};
 
 use crate::{
+    address::OwnAddress,
     config::AgentConfig,
     registry::Registry,
     routing::Holdings,
-    runtime::{Owner, Runtime, engine::Engine, process::Processes},
-    uplink,
+    runtime::{
+        Owner, Runtime,
+        engine::{Engine, Pool},
+        process::Processes,
+    },
 };
 
 /// Ends where Linux begins to pick ports for outgoing connections.
@@ -43,8 +47,17 @@ pub struct Host {
     pub boot_stage: watch::Sender<usize>,
     /// One for each deploy that may run at once.
     pub deploy_turns: Semaphore,
-    ip: OnceCell<Option<IpAddr>>,
+    pub address: OwnAddress,
+    /// Held while the ledger of images is changed.
+    pub image_ledger: tokio::sync::Mutex<()>,
     ports: Mutex<BTreeMap<ServiceName, BTreeSet<u32>>>,
+}
+
+pub fn engine_of(config: &AgentConfig, owner: &Owner) -> Engine {
+    let ranges = config.agent.container_networks.clone().unwrap_or(Pool::default().ranges);
+    let pool = Pool { ranges, reserved: config.edge.overlay_networks.clone() };
+    Engine::new(config.agent.engine_socket.clone(), owner.clone())
+        .with_settings(config.agent.auth_file.clone(), pool)
 }
 
 impl Host {
@@ -52,12 +65,7 @@ impl Host {
         let registry = Registry::open(&config.database.path)?;
         let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
         let mut runtimes = BTreeMap::<_, Arc<dyn Runtime>>::new();
-        let engine = config.allows(RuntimeKind::Container).then(|| {
-            Arc::new(
-                Engine::new(config.agent.engine_socket.clone(), owner.clone())
-                    .with_auth_file(config.agent.auth_file.clone()),
-            )
-        });
+        let engine = config.allows(RuntimeKind::Container).then(|| Arc::new(engine_of(&config, &owner)));
         if let Some(engine) = &engine {
             runtimes.insert(RuntimeKind::Container, engine.clone());
         }
@@ -68,6 +76,7 @@ impl Host {
         }
         Ok(Self {
             deploy_turns: Semaphore::new(config.agent.max_parallel_deploys.get().min(Semaphore::MAX_PERMITS)),
+            address: OwnAddress::open(&config),
             config,
             registry,
             owner,
@@ -77,7 +86,7 @@ impl Host {
             holdings: Mutex::default(),
             reassigned: Notify::new(),
             boot_stage: watch::Sender::new(0),
-            ip: OnceCell::new(),
+            image_ledger: tokio::sync::Mutex::default(),
             ports: Mutex::default(),
         })
     }
@@ -93,22 +102,13 @@ impl Host {
     }
 
     /// This node's address on the overlay. `None`: it runs alone, and has been given none.
-    pub async fn ip(&self) -> anyhow::Result<Option<IpAddr>> {
-        let config = &self.config;
-        let find = async || {
-            if config.master.address.is_none() && config.agent.address.is_none() {
-                return Ok(config.server.grpc_addr.ip);
-            }
-            mcp_chassis::sockets::resolve(&uplink::own_address(config).await?).await.map(Some)
-        };
-        self.ip.get_or_try_init(find).await.copied().context("cannot find this node's own address")
+    pub fn ip(&self) -> anyhow::Result<Option<IpAddr>> {
+        self.address.ip(&self.config)
     }
 
-    /// The address at which containers can ask this node's proxy for names.
+    /// `None` also until the node has a zone to serve.
     pub fn resolver(&self) -> Option<IpAddr> {
-        let own = self.ip.get().copied().flatten();
-        let listener = self.config.dns_listener(own).filter(|listener| listener.port == 53)?;
-        listener.ip.or(own).filter(|ip| !ip.is_loopback() && self.root_certificate().exists())
+        self.config.resolver(self.ip().ok().flatten()).filter(|_| self.root_certificate().exists())
     }
 
     /// It exists once the node has heard from a master.

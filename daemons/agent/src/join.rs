@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mcp_chassis::{config::quoted, tls_key, token::Issuer};
+use ipnet::IpNet;
+use mcp_chassis::{config::quoted, sockets, tls_key, token::Issuer};
 use mcp_proto::{
     dial::Address,
     files::{self, PRIVATE, PUBLIC},
@@ -15,7 +16,13 @@ use mcp_proto::{
 };
 use rcgen::{KeyPair, PKCS_ED25519};
 
-use crate::{config::AgentConfig, credentials, doctor};
+use crate::{
+    address,
+    config::{AgentConfig, EdgeSection},
+    credentials, doctor, machine,
+};
+
+pub const USUAL_STATE: &str = "/var/lib/mcp-agent";
 
 #[derive(clap::Args)]
 pub struct Join {
@@ -26,7 +33,7 @@ pub struct Join {
     #[arg(long = "address", value_name = "HOST:PORT")]
     addresses: Vec<Address>,
     /// For the database and the keys
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/mcp-agent")]
+    #[arg(long, value_name = "DIR", default_value = USUAL_STATE)]
     state_dir: PathBuf,
     /// For services' data
     #[arg(long, value_name = "DIR", default_value = "/srv")]
@@ -43,8 +50,31 @@ fn address_keys(addresses: &[Address]) -> String {
     )
 }
 
+/// install-agent leaves links in /etc/mcp to a folder that the agent's user may write in.
+fn behind_link(file: &Path) -> PathBuf {
+    file.read_link().map_or_else(|_| file.to_owned(), |target| file.with_file_name(target))
+}
+
+/// For a node on a private network that is not Tailscale's, the section that names that network.
+async fn overlay_section(own: Option<&Address>, invite: &Invite) -> Option<String> {
+    let ip = match own {
+        Some(address) => sockets::resolve(address).await.ok()?,
+        None => address::route_to(invite.addresses.first()?).await.ok()?.0,
+    };
+    let private = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"]
+        .into_iter()
+        .flat_map(str::parse::<IpNet>);
+    let is_known = EdgeSection::default().overlay_networks.iter().any(|network| network.contains(&ip));
+    let range = private.into_iter().find(|range| range.contains(&ip) && !is_known)?;
+    // An interface with only its own address, as WireGuard's often is, does not tell how far the network goes.
+    let link = machine::networks()
+        .into_iter()
+        .find(|link| link.addr() == ip && link.prefix_len() < link.max_prefix_len());
+    Some(format!("\n[edge]\noverlay_networks = [\"{}\"]\n", link.map_or(range, |link| link.trunc())))
+}
+
 impl Join {
-    fn write_configs(&self, file: &Path, invite: &Invite, granted: &Credentials) -> Result<()> {
+    async fn write_configs(&self, file: &Path, invite: &Invite, granted: &Credentials) -> Result<()> {
         let state = std::path::absolute(&self.state_dir)?;
         let [cert, key, database, ca, token, node_key, socket] =
             ["tls.pem", "tls.key", "agent.db", "ca.pem", "token", "node.key", "proxy.sock"]
@@ -59,16 +89,17 @@ impl Join {
             address_keys(&invite.addresses),
             self.addresses.first().map_or(9444, |it| it.port),
         );
+        let overlay = overlay_section(self.addresses.first(), invite).await.unwrap_or_default();
         let agent = format!(
             "[server]\ngrpc_addr = \":{port}\"\ntls_cert = {cert}\ntls_key = {key}\n\n[database]\npath = {database}\n\n\
              [agent]\nnode_name = {name}\n{own}data_root = {data_root}\n\n\
-             [master]\n{masters}ca_cert = {ca}\ntoken_path = {token}\nkey_path = {node_key}\nrole = {role}\n"
+             [master]\n{masters}ca_cert = {ca}\ntoken_path = {token}\nkey_path = {node_key}\nrole = {role}\n{overlay}"
         );
-        let proxy = file.with_file_name("mcp-proxy.toml");
+        let proxy = behind_link(&file.with_file_name("mcp-proxy.toml"));
         if !proxy.exists() {
             files::write_atomically(&proxy, format!("[proxy]\nsocket = {socket}\n"), PUBLIC)?;
         }
-        files::write_atomically(file, agent, PUBLIC)
+        files::write_atomically(&behind_link(file), agent, PUBLIC)
     }
 
     /// An existing configuration is kept, and only its credentials are replaced.
@@ -79,7 +110,7 @@ impl Join {
         let existing = file.exists().then(|| AgentConfig::load(file)).transpose()?;
         if existing.is_none() {
             files::create_private_dir(&self.state_dir)?;
-            for folder in [&*self.state_dir, file.parent().unwrap_or(file)] {
+            for folder in [&*self.state_dir, behind_link(file).parent().unwrap_or(file)] {
                 doctor::check_writable(&std::path::absolute(folder.join("."))?)
                     .context("run it as the user that the agent will run as")?;
             }
@@ -113,7 +144,9 @@ impl Join {
             .await?;
         let config = match existing {
             Some(config) => config,
-            None => self.write_configs(file, &invite, &granted).and_then(|()| AgentConfig::load(file))?,
+            None => {
+                self.write_configs(file, &invite, &granted).await.and_then(|()| AgentConfig::load(file))?
+            }
         };
         config
             .master
@@ -127,12 +160,10 @@ impl Join {
         ensure!(is_in_role, "joined, in a new role; set [master] role = \"{role}\" in {}", file.display());
 
         println!("Joined as {name}, with the role {role}. Its configuration is {}.", file.display());
-        let advice = if doctor::examine(&config).await {
-            "Start".into()
-        } else {
-            format!("Mend the above, check with `mcp-agent doctor -c {}`, and start", file.display())
-        };
-        println!("{advice} mcp-proxy and mcp-agent: systemctl enable --now mcp-proxy mcp-agent");
+        if !doctor::examine(&config).await {
+            println!("Mend the above, and check again with `mcp-agent doctor -c {}`.", file.display());
+        }
+        println!("Start the node with:\n\n  systemctl enable --now mcp-proxy mcp-agent");
         Ok(())
     }
 }

@@ -1,7 +1,11 @@
 //! From a component's spec to what a runtime is asked to create. Every start goes through here, so a
 //! restart has all that the deploy had.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
 
 use anyhow::Context;
 use mcp_proto::{
@@ -63,13 +67,33 @@ pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
     spec::digest(&shape.encode_to_vec())
 }
 
+/// The proxy comes first. Others follow, so that outside names still resolve while it is down.
+fn name_servers(host: &Host, spec: &ComponentSpec) -> Vec<IpAddr> {
+    let Some(proxy) = host.resolver().filter(|_| spec.network.as_deref() != Some("none")) else {
+        return Vec::new();
+    };
+    let upstreams = host.config.dns.upstreams.iter().filter(|it| it.port() == 53 && !it.ip().is_loopback());
+    let mut others = Vec::from_iter(upstreams.map(SocketAddr::ip));
+    if others.is_empty() {
+        others = if spec.on_host_network() { machine::own_name_servers() } else { machine::name_servers() };
+    }
+    [proxy].into_iter().chain(others.into_iter().filter(|it| *it != proxy)).take(3).collect()
+}
+
 /// Refuses what this node can't honour. It has no effect.
 pub fn plan(host: &Host, holding: &Holding, spec: &ComponentSpec) -> anyhow::Result<Launch> {
     let (service, record) = (&holding.assignment.service, holding.record(&spec.name));
     host.runtime(spec.runtime)?;
     let rules = MountRules::of(&host.config);
-    let mount =
-        |volume: &Volume| Ok(Volume { host: rules.resolve(service, &volume.host)?, ..volume.clone() });
+    let mount = |volume: &Volume| {
+        let mut mount = Volume { host: rules.resolve(service, &volume.host)?, ..volume.clone() };
+        // Under SELinux a container may use only what is labelled for it. The operator's own folders are left as they are.
+        let is_labelled = mount.options.iter().any(|option| option.eq_ignore_ascii_case("z"));
+        if !is_labelled && mount.host.starts_with(rules.data_folder(service)) {
+            mount.options.push("z".into());
+        }
+        Ok(mount)
+    };
     let mut launch = Launch {
         service: service.clone(),
         name: host.owner.instance_name(service, &spec.name),
@@ -80,14 +104,7 @@ pub fn plan(host: &Host, holding: &Holding, spec: &ComponentSpec) -> anyhow::Res
             .filter(|number| *number != 0 && spec.network.is_none()),
         data_folder: rules.data_folder(service),
         root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
-        // The machine's own come after the proxy, so that other names still resolve while it is down.
-        name_servers: match host
-            .resolver()
-            .filter(|_| !matches!(spec.network.as_deref(), Some("host" | "none")))
-        {
-            Some(proxy) => [proxy].into_iter().chain(machine::name_servers()).take(3).collect(),
-            None => Vec::new(),
-        },
+        name_servers: name_servers(host, spec),
         spec: ComponentSpec {
             volumes: spec.volumes.iter().map(mount).collect::<anyhow::Result<_>>()?,
             ..spec.clone()

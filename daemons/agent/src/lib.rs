@@ -1,6 +1,9 @@
 //! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
+mod address;
+mod as_unit;
 mod boot;
+mod checks;
 mod component_tls;
 mod config;
 mod credentials;
@@ -9,6 +12,7 @@ mod doctor;
 mod exec;
 mod health;
 mod host;
+mod isolation;
 mod join;
 mod launch;
 mod local;
@@ -16,13 +20,16 @@ mod logs;
 mod machine;
 mod metrics;
 mod mounts;
+mod namespace;
 mod node;
 mod provisions;
+mod pruning;
 mod registry;
 mod routing;
 mod rpc;
 pub mod runtime;
 mod service;
+mod shutdown;
 mod uplink;
 
 use std::{
@@ -35,12 +42,14 @@ use mcp_chassis::{daemon, serve::Port};
 
 use crate::{config::AgentConfig, node::Node};
 
+const USUAL_CONFIG: &str = "/etc/mcp/mcp-agent.toml";
+
 /// Runs the services of one node of an MCP fleet.
 #[derive(Parser)]
 #[command(name = "mcp-agent", version)]
 struct Arguments {
     /// The configuration file
-    #[arg(short, long, global = true, value_name = "FILE", default_value = "/etc/mcp/mcp-agent.toml")]
+    #[arg(short, long, global = true, value_name = "FILE", default_value = USUAL_CONFIG)]
     config: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -54,13 +63,21 @@ enum Command {
     Join(join::Join),
     /// Check that this machine can be a node, and say how to mend what is wrong
     Doctor,
+    /// Stop this node's services in order, if the machine is going down. The unit runs it
+    Shutdown,
     /// Print the version
     Version,
     #[command(hide = true)]
     Supervise { folder: PathBuf },
     #[command(hide = true)]
     Attach { cmd: Vec<std::ffi::OsString> },
-    #[command(hide = true, subcommand)]
+    #[command(hide = true)]
+    Inside {
+        pid: u32,
+        #[command(subcommand)]
+        errand: namespace::Errand,
+    },
+    #[command(hide = true)]
     Data(data::Chore),
     #[command(hide = true, subcommand)]
     Local(local::Chore),
@@ -70,12 +87,19 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Arguments { config, command } = Arguments::parse();
+    if matches!(command, Command::Join(_) | Command::Doctor)
+        && config == Path::new(USUAL_CONFIG)
+        && let Some(unit) = as_unit::Unit::of_another_user()
+    {
+        return daemon::exit(unit.run_again());
+    }
     daemon::exit(match command {
         Command::Server => daemon::run(serve(&config)),
         Command::Version => {
             println!("mcp-agent {}", mcp_proto::VERSION);
             Ok(())
         }
+        Command::Shutdown => daemon::run(shutdown::run(&config)),
         Command::Join(join) => daemon::run(join.run(&config)),
         Command::Doctor => daemon::run(async {
             anyhow::ensure!(
@@ -86,6 +110,7 @@ pub fn main() -> ExitCode {
         }),
         Command::Supervise { folder } => runtime::process::supervise(&folder),
         Command::Attach { cmd } => runtime::process::attach(&cmd),
+        Command::Inside { pid, errand } => errand.run_inside(pid),
         Command::Data(chore) => chore.run(),
         Command::Local(chore) => daemon::run(chore.run(&config)),
         Command::Example { program } => daemon::run(program.run()),
@@ -94,6 +119,7 @@ pub fn main() -> ExitCode {
 
 async fn serve(config: &Path) -> anyhow::Result<()> {
     let config = AgentConfig::load(config)?;
+    daemon::raise_file_limit();
     let port = Port::open(&config.server)?;
     let node = Node::open(config).await?;
     let uplink = uplink::Uplink::new(node.clone())?;
@@ -102,6 +128,9 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = node.keep() => match never {},
         never = node.router.keep() => match never {},
         never = boot::keep(&node) => match never {},
+        never = checks::keep(&node) => match never {},
+        never = isolation::keep(&node) => match never {},
+        never = pruning::keep(&node.host) => match never {},
         never = metrics::keep(&node) => match never {},
         never = uplink.run() => match never {},
     }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Mutex};
 
+use ipnet::IpNet;
 use mcp_chassis::database::lock;
 use mcp_proto::v1::NodeResources;
 use sysinfo::{Networks, System};
@@ -22,23 +23,43 @@ pub fn architecture() -> &'static str {
     }
 }
 
-/// Those that another machine could use.
-pub fn interface_addresses() -> Vec<IpAddr> {
+/// Each address of each interface, with its prefix.
+pub fn networks() -> Vec<IpNet> {
     let interfaces = Networks::new_with_refreshed_list().into_iter();
     let networks =
         interfaces.flat_map(|all| all.values().flat_map(|it| it.ip_networks().to_vec()).collect::<Vec<_>>());
+    networks.flat_map(|network| IpNet::new(network.addr, network.prefix)).collect()
+}
+
+/// Those that another machine could use.
+pub fn interface_addresses() -> Vec<IpAddr> {
     let is_link_local = |address: &IpAddr| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-    let usable = networks
-        .map(|network| network.addr)
+    let usable = networks()
+        .into_iter()
+        .map(|network| network.addr())
         .filter(|address| !address.is_loopback() && !is_link_local(address));
     usable.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// The machine's own name servers, other than those that a container can't reach.
+pub fn servers_in(resolv_conf: &str) -> Vec<IpAddr> {
+    let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    resolv_conf.lines().filter_map(server).collect()
+}
+
+fn servers_in_file(path: &str) -> Vec<IpAddr> {
+    servers_in(&std::fs::read_to_string(path).unwrap_or_default())
+}
+
+/// Those that the machine's own programs ask.
+pub fn own_name_servers() -> Vec<IpAddr> {
+    servers_in_file("/etc/resolv.conf")
+}
+
+/// Those that a container can reach. Behind systemd-resolved's stub, they are the ones that it asks.
 pub fn name_servers() -> Vec<IpAddr> {
-    let settings = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    let servers = settings.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
-    servers.filter(|server: &IpAddr| !server.is_loopback()).collect()
+    let reachable = |servers: Vec<IpAddr>| Vec::from_iter(servers.into_iter().filter(|it| !it.is_loopback()));
+    let own = reachable(own_name_servers());
+    if own.is_empty() { reachable(servers_in_file("/run/systemd/resolve/resolv.conf")) } else { own }
 }
 
 /// Fails if the data root's or the database's file system has less than `min_free` left.

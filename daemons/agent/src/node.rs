@@ -19,16 +19,17 @@ use mcp_proto::{
     spec::{RuntimeKind, ServiceSpec},
     store,
     text::suggest,
-    v1::{Outcome, Step},
+    v1::{NodeCheck, NodeProblem, Outcome, Step},
 };
 use tokio::{
     sync::{Notify, watch},
-    time::sleep,
+    time::{Instant, sleep},
 };
 use tonic::Status;
 use tracing::{info, warn};
 
 use crate::{
+    checks,
     config::AgentConfig,
     host::{self, Host},
     machine::{self, Machine},
@@ -49,6 +50,10 @@ pub struct Node {
     pub machine: Machine,
     /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
     pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
+    /// What the node's checks have found wrong.
+    pub findings: watch::Sender<BTreeMap<NodeCheck, NodeProblem>>,
+    /// The node has its address again, so the master may be in reach.
+    pub overlay_returned: Notify,
     /// The master has begun to watch, so it is up and has no figures yet.
     pub master_called: Notify,
     services: Mutex<BTreeMap<ServiceName, Arc<Service>>>,
@@ -68,14 +73,18 @@ impl Node {
     pub async fn open(config: AgentConfig) -> anyhow::Result<Arc<Self>> {
         let host = Arc::new(Host::open(config)?);
         let refused = RuntimeKind::ALL.iter().filter(|kind| !host.runtimes.contains_key(kind));
-        // Containers that are made again at once need it to find their names. The router tries again.
-        let _ = host.ip().await;
+        // Containers that are made again at once need it to find their names. The checks try again.
+        if host.ip().is_err() {
+            let _ = host.address.refresh(&host.config).await;
+        }
         let node = Arc::new(Self {
             router: Arc::new(Router::open(host.clone()).await?),
             machine: Machine::new(host.config.agent.data_root.clone())?,
             runtime_problems: watch::Sender::new(
                 refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
             ),
+            findings: watch::Sender::default(),
+            overlay_returned: Notify::new(),
             master_called: Notify::new(),
             services: Mutex::default(),
             trust: Arc::new(Trust::new(host.config.mcias.as_ref(), None)?),
@@ -166,10 +175,35 @@ impl Node {
         self.services().iter().map(running).sum::<usize>().try_into().unwrap_or(i32::MAX)
     }
 
-    pub fn is_degraded(&self) -> bool {
-        let problems = self.runtime_problems.borrow();
-        self.host.config.needs_engine()
-            && problems.get(&RuntimeKind::Container).is_some_and(|why| !why.is_empty())
+    /// It has been reached, and still answers.
+    pub fn has_engine(&self) -> bool {
+        self.runtime_problems.borrow().get(&RuntimeKind::Container).is_some_and(String::is_empty)
+    }
+
+    /// All that keeps the node from doing its job.
+    pub fn problems(&self) -> Vec<NodeProblem> {
+        let config = &self.host.config;
+        let engine = self.runtime_problems.borrow().get(&RuntimeKind::Container).cloned();
+        let engine = engine.filter(|why| !why.is_empty() && config.needs_engine());
+        let proxy = Some(self.router.report.borrow().proxy_error.clone()).filter(|why| !why.is_empty());
+        let found = self.findings.borrow().clone().into_values();
+        let engine = engine.map(|why| checks::engine_problem(config, why));
+        engine.into_iter().chain(proxy.as_deref().map(checks::proxy_problem)).chain(found).collect()
+    }
+
+    pub fn set_finding(&self, check: NodeCheck, problem: Option<NodeProblem>) {
+        self.findings.send_if_modified(|findings| {
+            let before = match &problem {
+                Some(problem) => findings.insert(check, problem.clone()),
+                None => findings.remove(&check),
+            };
+            match (&before, &problem) {
+                (None, Some(problem)) => warn!(%check, "{problem}"),
+                (Some(_), None) if check == NodeCheck::Address => self.overlay_returned.notify_one(),
+                _ => {}
+            }
+            before != problem
+        });
     }
 
     fn verify_with(&self, key: &[u8]) {
@@ -203,8 +237,14 @@ impl Node {
     async fn measure(&self) -> Infallible {
         loop {
             sleep(MEASURE_EVERY).await;
-            for service in self.services() {
-                service.measure().await;
+            let services = self.services();
+            for (kind, runtime) in &self.host.runtimes {
+                let running = services.iter().flat_map(|service| service.snapshot().running(*kind));
+                let ids = Vec::from_iter(running);
+                if !ids.is_empty() {
+                    let usages = runtime.usage(&ids).await;
+                    services.iter().for_each(|service| service.take_usage(&usages, Instant::now()));
+                }
             }
         }
     }

@@ -15,6 +15,7 @@ use mcp_proto::{
     store,
 };
 use prost::Message;
+use rusqlite::{Connection, OpenFlags};
 
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE records (
@@ -50,6 +51,10 @@ impl Record for store::ManualEdgeRoute {
     const KIND: &str = "edge route";
 }
 
+impl Record for store::ImageLedger {
+    const KIND: &str = "images";
+}
+
 impl Record for store::Revocations {
     const KIND: &str = "revocations";
 }
@@ -64,6 +69,14 @@ pub struct Registry(Database);
 impl Registry {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         Database::open(path, MIGRATIONS).map(Self)
+    }
+
+    /// The fleet's zone, read beside a running agent.
+    pub fn zone_in(path: &Path) -> Option<String> {
+        let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
+        let query = "SELECT body FROM records WHERE kind = ?";
+        let body: Vec<u8> = database.query_row(query, [store::FleetSettings::KIND], |row| row.get(0)).ok()?;
+        Some(store::FleetSettings::decode(&body[..]).ok()?.zone)
     }
 
     pub async fn all<R: Record>(&self) -> anyhow::Result<BTreeMap<String, R>> {

@@ -1,19 +1,17 @@
 //! Registering with the master, and heartbeats. The agent serves whether or not they get through.
 
-use std::{convert::Infallible, future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use backon::{BackoffBuilder, ExponentialBuilder};
+use mcp_chassis::clock::sleep_unless_stepped;
 use mcp_proto::{
     dial::{self, Address, Bearer, Connection, Peer},
     internal::{GetTokenKeyRequest, authority_client::AuthorityClient},
     tls,
     v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
 };
-use tokio::{
-    net::UdpSocket,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::{config::AgentConfig, credentials, machine, node::Node};
@@ -50,24 +48,6 @@ fn heartbeat_interval(config: &AgentConfig) -> Duration {
 pub async fn call<T>(reply: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
     let reply = timeout(CALL_LIMIT, reply).await.context("the master does not answer")?;
     reply.map(tonic::Response::into_inner).map_err(|status| anyhow!(dial::describe(&status)))
-}
-
-/// Where others reach this agent: never "every interface", but the one that leads to the master.
-pub async fn own_address(config: &AgentConfig) -> Result<Address> {
-    let listen = config.server.grpc_addr;
-    if let Some(address) = &config.agent.address {
-        return Ok(address.clone());
-    }
-    if let Some(ip) = listen.ip {
-        return Ok(SocketAddr::new(ip, listen.port).into());
-    }
-    let master = config.master.address.as_ref().context("set [agent] address to this node's address")?;
-    let target =
-        tokio::net::lookup_host(master.to_string()).await?.next().context("the master has no address")?;
-    // Connecting a UDP socket sends nothing. It only makes the kernel choose a route.
-    let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
-    socket.connect(target).await?;
-    Ok(SocketAddr::new(socket.local_addr()?.ip(), listen.port).into())
 }
 
 pub struct Uplink {
@@ -109,6 +89,7 @@ impl Uplink {
             tokio::select! {
                 () = sleep(pauses.next().unwrap_or(LONGEST_RETRY).min(LONGEST_RETRY)) => {}
                 () = self.node.master_called.notified() => {}
+                () = self.node.overlay_returned.notified() => pauses = retries.build(),
             }
         }
     }
@@ -124,11 +105,14 @@ impl Uplink {
         let key = call(AuthorityClient::new(connection.clone()).get_token_key(GetTokenKeyRequest {})).await?;
         self.node.believe(key.ed25519_public_key).await?;
 
+        let own = &self.node.host.address;
+        let refreshed = own.refresh(config).await;
+        own.advertised(config).map_err(|error| refreshed.err().unwrap_or(error))?;
         let mut master = McpMasterServiceClient::new(connection);
         let request = RegisterRequest {
             name: config.agent.node_name.to_string(),
             role: config.master.role.to_string(),
-            address: own_address(config).await?.to_string(),
+            address: own.advertised(config)?.to_string(),
             arch: machine::architecture().into(),
             version: mcp_proto::VERSION.into(),
             addresses: config.agent.addresses.iter().map(ToString::to_string).collect(),
@@ -140,15 +124,16 @@ impl Uplink {
         Ok(master)
     }
 
-    /// Returns when it is time to renew the node's credentials.
+    /// Returns when it is time to register again: to renew the node's credentials, or with a new address.
     async fn beat(&self, mut master: McpMasterServiceClient<Connection>) -> Result<()> {
         let config = &self.node.host.config;
-        // It is due at once only if it has just failed. The wall clock may jump, so no wait is very long.
+        // It is due at once only if it has just failed.
         let wait = |due: Duration| {
-            if due.is_zero() { HEARTBEAT_EVERY } else { due.min(Duration::from_secs(86_400)) }
+            if due.is_zero() { HEARTBEAT_EVERY } else { due }
         };
-        let renewal = sleep(credentials::due_in(config).map_or(Duration::MAX, wait));
+        let renewal = sleep_unless_stepped(credentials::due_in(config).map_or(Duration::MAX, wait));
         tokio::pin!(renewal);
+        let mut address = self.node.host.address.known.subscribe();
         loop {
             let figures = self.node.machine.resources();
             let request = HeartbeatRequest {
@@ -165,6 +150,7 @@ impl Uplink {
             tokio::select! {
                 () = sleep(heartbeat_interval(config)) => {}
                 () = &mut renewal => return Ok(()),
+                _ = address.changed() => return Ok(()),
                 () = self.node.master_called.notified() => {}
             }
         }

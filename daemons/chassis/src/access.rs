@@ -66,7 +66,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         OPERATORS,
         &["Deploy", "UndeployService", "StopService", "StartService", "RestartService"],
     ),
-    ("mcp.internal.v1.Node", &[Master], &["Apply", "Cancel", "Watch", "Publish", "Probe"]),
+    ("mcp.internal.v1.Node", &[Master], &["Apply", "Cancel", "Watch", "Publish", "ReleaseImages", "Probe"]),
 ];
 
 /// `path` is `/package.Service/Method`.

@@ -4,6 +4,7 @@ use std::{io::IsTerminal, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::Context;
 use mcp_proto::config::{self, Config};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, info, warn};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
@@ -54,6 +55,14 @@ pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()>
     });
     runtime.shutdown_timeout(LAST_WRITES);
     outcome
+}
+
+/// The usual soft limit of 1024 files would run out at 500 clients, or as many processes.
+pub fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        warn!(%error, "cannot raise the limit on open files");
+    }
 }
 
 /// Tells systemd, if it is listening.

@@ -1,6 +1,7 @@
 //! What every daemon stands on: serving with TLS, authorization, SQLite, logging and shutdown.
 
 pub mod access;
+pub mod clock;
 pub mod config;
 pub mod daemon;
 pub mod database;

@@ -45,12 +45,14 @@ use mcp_chassis::{daemon, serve::Port};
 
 use crate::{config::MasterConfig, master::Master};
 
+const USUAL_CONFIG: &str = "/etc/mcp/mcp-master.toml";
+
 /// The master of an MCP fleet.
 #[derive(Parser)]
 #[command(name = "mcp-master", version)]
 struct Arguments {
     /// The configuration file
-    #[arg(short, long, global = true, value_name = "FILE", default_value = "/etc/mcp/mcp-master.toml")]
+    #[arg(short, long, global = true, value_name = "FILE", default_value = USUAL_CONFIG)]
     config: PathBuf,
     #[command(subcommand)]
     command: Command,

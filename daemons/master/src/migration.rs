@@ -142,7 +142,7 @@ impl Migration<'_> {
         let there = snapshots::survey(self.master, self.service, target).await?;
         ensure!(there.immovable.is_empty(), "on {target}: {}", there.immovable);
         ensure!(
-            *force || !there.has_data,
+            *force || !there.has_files,
             "{target} already has data in {}; move that away{}",
             there.path,
             if self.trial.mode == TrialMode::Exact {

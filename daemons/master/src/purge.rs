@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, anyhow};
 use mcp_proto::{
     dial,
-    internal::DataRequest,
+    internal::{DataRequest, ReleaseImagesRequest, node_client::NodeClient},
     names::{NodeName, ServiceName},
     v1::{PurgeRequest, PurgeResponse, PurgedService},
 };
@@ -86,6 +86,11 @@ async fn purge(
             .erase(DataRequest { service: service.to_string() })
             .await
             .map_err(said)?;
+    }
+    // Images that stay on a node that does not answer are only untidy.
+    for connection in nodes.iter().filter_map(|node| link::connection(master, node).ok()) {
+        let request = ReleaseImagesRequest { service: service.to_string() };
+        let _ = NodeClient::new(connection).release_images(request).await;
     }
     let done = format!("purged {service}{}", if request.data { " and its data" } else { "" });
     let forget = |fleet: &Fleet| {

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use mcp_chassis::{
+    clock::sleep_unless_stepped,
     config::quoted,
     tls_key,
     token::{Audience, Caller, Role},
@@ -74,7 +75,12 @@ impl Init {
             eprintln!("{} exists, and is kept as it is.", file.display());
         } else {
             self.write_config(file)?;
-            eprintln!("Wrote {0}. Start the master's unit, or `mcp-master server -c {0}`.", file.display());
+            let start = if file == Path::new(crate::USUAL_CONFIG) {
+                "systemctl enable --now mcp-master".into()
+            } else {
+                format!("mcp-master server -c {}", file.display())
+            };
+            eprintln!("Wrote {}. Start the master with:\n\n  {start}\n", file.display());
         }
         let config = MasterConfig::load(file)?;
         let authority = Authority::open(&config.keys_folder())?;
@@ -133,7 +139,9 @@ pub fn renew_own(config: &MasterConfig, authority: &Authority) -> Duration {
     const LONGEST: Duration = Duration::from_secs(3600);
     let file = &config.server.tls_cert;
     let left = || {
-        Validity::read(file).ok().and_then(|it| it.renewal().duration_since(Timestamp::now()).try_into().ok())
+        let now = Timestamp::now();
+        // One that is not valid yet was made while the clock was ahead.
+        Validity::read(file).ok().filter(|it| it.from <= now)?.renewal().duration_since(now).try_into().ok()
     };
     if !authority.has_issued(file) {
         return LONGEST;
@@ -149,6 +157,6 @@ pub fn renew_own(config: &MasterConfig, authority: &Authority) -> Duration {
 
 pub async fn keep_own(config: &MasterConfig, authority: &Authority) -> Infallible {
     loop {
-        tokio::time::sleep(renew_own(config, authority)).await;
+        sleep_unless_stepped(renew_own(config, authority)).await;
     }
 }

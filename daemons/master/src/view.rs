@@ -10,7 +10,7 @@ use mcp_proto::{
     spec::RouteMode,
     v1::{
         AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate, NodeInfo,
-        NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
+        NodeProblem, NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
     },
 };
 
@@ -58,8 +58,9 @@ impl Fleet {
             draining: record.is_draining,
             problem: match &node.link {
                 Link::Down { why, .. } => why.clone(),
-                Link::Up | Link::Untried => or_empty(node.ailment()),
+                Link::Up | Link::Untried => NodeProblem::summary(node.ailments()),
             },
+            problems: node.ailments().to_vec(),
         }
     }
 

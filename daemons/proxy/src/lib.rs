@@ -28,8 +28,6 @@ use std::{
 
 use clap::Parser;
 use mcp_chassis::daemon;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing::warn;
 
 use crate::config::ProxyConfig;
 
@@ -59,10 +57,6 @@ pub fn main() -> ExitCode {
 
 fn server(path: &Path) -> anyhow::Result<()> {
     let config = daemon::configure(path, |config: &ProxyConfig| config.log.level)?;
-    // The usual soft limit of 1024 files would run out at 500 clients.
-    let files = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
-        warn!(%error, "cannot raise the limit on open files");
-    }
+    daemon::raise_file_limit();
     daemon::run(control::serve(config))
 }

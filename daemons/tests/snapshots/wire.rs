@@ -24,8 +24,10 @@ fn about(service: &str) -> DataRequest {
 
 /// With its checksum.
 async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
-    let mut pieces =
-        node.archive(ArchiveRequest { service: "app".into(), snapshot: None }).await?.into_inner();
+    let mut pieces = node
+        .archive(ArchiveRequest { service: "app".into(), snapshot: None, has_processes: true })
+        .await?
+        .into_inner();
     let mut whole = Vec::new();
     loop {
         match pieces.message().await?.unwrap().piece.unwrap() {
@@ -37,7 +39,8 @@ async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
 }
 
 async fn unpack(node: &mut Data, force: bool, data: &[u8], sum: Option<&str>) -> Result<String, String> {
-    let start = Input::Start(UnpackStart { service: "app".into(), set_aside_existing: force });
+    let start =
+        Input::Start(UnpackStart { service: "app".into(), set_aside_existing: force, has_processes: true });
     let inputs = [start, Input::Data(data.into())].into_iter().chain(sum.map(|it| Input::Sha256(it.into())));
     let inputs = Vec::from_iter(inputs.map(|input| UnpackInput { input: Some(input) }));
     let unpacked = node.unpack(stream::iter(inputs)).await;

@@ -17,6 +17,28 @@ impl ImageRef {
         &self.repository
     }
 
+    /// The host that it begins with, if it does.
+    pub fn registry(&self) -> Option<&str> {
+        let (first, _) = self.repository.split_once('/')?;
+        (first == "localhost" || first.contains(['.', ':'])).then_some(first)
+    }
+
+    /// Docker leaves out the `docker.io/` and `library/` that podman writes.
+    pub fn full_repository(&self) -> String {
+        let path = match self.registry() {
+            None => &self.repository[..],
+            Some(hub @ ("docker.io" | "index.docker.io" | "registry-1.docker.io")) => {
+                &self.repository[hub.len() + 1..]
+            }
+            Some(_) => return self.repository.clone(),
+        };
+        format!("docker.io/{}{path}", if path.contains('/') { "" } else { "library/" })
+    }
+
+    pub fn is_on_docker_hub(&self) -> bool {
+        self.full_repository().starts_with("docker.io/")
+    }
+
     /// What to pull: the digest, else the tag.
     pub fn selector(&self) -> &str {
         self.digest.as_deref().or(self.tag.as_deref()).unwrap_or("latest")

@@ -28,8 +28,43 @@ pub struct LocalEngine {
 
 pub struct LocalImage {
     pub info: ImageInfo,
-    /// No registry has had it, as far as the engine can tell.
-    pub is_homemade: bool,
+    pub origin: Origin,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Origin {
+    Built,
+    Pulled,
+    /// Docker's containerd store gives every image a digest. It was pulled if a registry has it by this name.
+    Unknown(ImageRef),
+}
+
+impl LocalImage {
+    /// `image` is what `image inspect` says of `name`.
+    fn read(name: &ImageRef, image: &Value) -> Self {
+        let text = |key| image[key].as_str().unwrap_or_default().to_owned();
+        let list = |key| Vec::<String>::deserialize(&image[key]).unwrap_or_default();
+        let info = ImageInfo {
+            id: text("Id").trim_start_matches("sha256:").into(),
+            architecture: text("Architecture"),
+            size: image["Size"].as_u64().unwrap_or_default(),
+            created_at: text("Created"),
+            sent: true,
+            ..ImageInfo::default()
+        };
+        // Podman files an image that was built under a short name below `localhost`.
+        let own_name =
+            format!("localhost/{}:{}", name.repository().trim_start_matches("localhost/"), name.selector());
+        let digests = list("RepoDigests");
+        let origin = match format!("{}@sha256:{}", name.repository(), info.id).parse() {
+            _ if digests.is_empty() || list("RepoTags").contains(&own_name) => Origin::Built,
+            Ok(by_digest) if digests.iter().any(|digest| digest.ends_with(&info.id)) => {
+                Origin::Unknown(by_digest)
+            }
+            _ => Origin::Pulled,
+        };
+        Self { info, origin }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,24 +106,7 @@ impl LocalEngine {
     pub async fn image(&self, name: &ImageRef) -> Option<LocalImage> {
         let output = self.command(&["image", "inspect", &name.to_string()]).output().await.ok()?;
         let found: Value = serde_json::from_slice(&output.stdout).ok()?;
-        let image = found.get(0)?;
-        let text = |key| image[key].as_str().unwrap_or_default().to_owned();
-        let list = |key| Vec::<String>::deserialize(&image[key]).unwrap_or_default();
-        // Podman files an image that was built under a short name below `localhost`.
-        let own_name =
-            format!("localhost/{}:{}", name.repository().trim_start_matches("localhost/"), name.selector());
-        let info = ImageInfo {
-            id: text("Id").trim_start_matches("sha256:").into(),
-            architecture: text("Architecture"),
-            size: image["Size"].as_u64().unwrap_or_default(),
-            created_at: text("Created"),
-            sent: true,
-            ..ImageInfo::default()
-        };
-        Some(LocalImage {
-            info,
-            is_homemade: list("RepoDigests").is_empty() || list("RepoTags").contains(&own_name),
-        })
+        Some(LocalImage::read(name, found.get(0)?))
     }
 
     /// Gives each line of the command's output to `said`.
@@ -132,6 +150,11 @@ impl LocalEngine {
         self.run("build", arguments, said).await
     }
 
+    pub async fn pull(&self, name: &ImageRef) -> Option<LocalImage> {
+        self.run("pull", vec![name.to_string().into()], |_| {}).await.ok()?;
+        self.image(name).await
+    }
+
     pub async fn push(&self, name: &ImageRef, registry: &str, said: impl FnMut(&str)) -> Result<()> {
         self.run("push", vec![name.to_string().into()], said).await.map_err(|error| {
             let is_refusal = ["unauthorized", "authentication", "denied", "basic auth"]
@@ -151,4 +174,22 @@ impl LocalEngine {
         let saving = self.command(&["save", id]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         saving.with_context(|| format!("cannot run {} save", self.name))
     }
+}
+
+#[cfg(test)]
+#[test]
+fn an_image_counts_as_pulled_only_if_its_digest_proves_that() {
+    let [id, other] = ["1", "2"].map(|digit| format!("sha256:{}", digit.repeat(64)));
+    let origin = |tag: &str, digests: &[String]| {
+        let inspected = serde_json::json!({ "Id": id, "RepoTags": [tag], "RepoDigests": digests });
+        LocalImage::read(&"wiki:v1".parse().unwrap(), &inspected).origin
+    };
+    assert_eq!(origin("wiki:v1", &[]), Origin::Built);
+    assert_eq!(origin("localhost/wiki:v1", &[format!("localhost/wiki@{other}")]), Origin::Built);
+    assert_eq!(origin("wiki:v1", &[format!("wiki@{other}")]), Origin::Pulled);
+    let by_manifest = format!("wiki@{id}");
+    assert_eq!(
+        origin("wiki:v1", std::slice::from_ref(&by_manifest)),
+        Origin::Unknown(by_manifest.parse().unwrap())
+    );
 }

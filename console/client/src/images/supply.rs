@@ -19,7 +19,7 @@ use mcp_proto::{
 };
 use tonic::{Code, Status};
 
-use super::{Journal, LocalEngine, LocalImage, Recipe, is_pinned, publish, registry_of, step};
+use super::{Journal, LocalEngine, LocalImage, Origin, Recipe, is_pinned, publish, registry_of, step};
 use crate::{
     Client,
     files::upload::{Meter, Upload},
@@ -43,7 +43,7 @@ struct Wanted<'a> {
 
 fn is_newer(one: &ImageInfo, other: &ImageInfo) -> bool {
     let time = |image: &ImageInfo| image.created_at.parse::<Timestamp>().ok();
-    one.id != other.id && time(one) > time(other)
+    !other.is_known_as(&one.id) && time(one) > time(other)
 }
 
 impl<'a> Supply<'a> {
@@ -122,15 +122,18 @@ impl Errand<'_> {
         if !may_be_ours {
             return Ok(());
         }
-        let Some(local) = self.supply.engine.image(image).await.filter(|it| it.info.id != held.id) else {
+        let Some(local) = self.supply.engine.image(image).await.filter(|it| !held.is_known_as(&it.info.id))
+        else {
             return Ok(());
         };
         let should_send = match (held.sent, has_registry) {
             (true, _) => true,
-            (false, false) => local.is_homemade && (is_refresh || is_newer(&local.info, held)),
+            (false, false) => {
+                (is_refresh || is_newer(&local.info, held)) && self.is_homemade(&local, journal).await
+            }
             (false, true) => {
                 is_newer(&local.info, held)
-                    && match self.pull(journal).await {
+                    && match self.pull(image, journal).await {
                         Ok(pulled) => is_newer(&local.info, &pulled),
                         Err(status) => !needs_mending(&status),
                     }
@@ -148,17 +151,26 @@ impl Errand<'_> {
     /// The node has no image of this name. Its registry comes first.
     async fn procure(&self, journal: &mut Journal<impl FnMut(&Operation)>) -> Result<()> {
         let (Wanted { image, recipe, component }, engine) = (self.wanted, &self.supply.engine);
-        let (local, registry) = (engine.image(image).await, registry_of(image));
+        let (mut local, registry) = (engine.image(image).await, registry_of(image));
         if local.is_none() && recipe.is_none() {
             return Ok(());
         }
         let mut trouble = None;
-        if registry.is_some() || local.as_ref().is_some_and(|it| !it.is_homemade) {
-            match self.pull(journal).await {
+        let is_published = match &local {
+            Some(local) if registry.is_none() => !self.is_homemade(local, journal).await,
+            _ => registry.is_some(),
+        };
+        if is_published {
+            match self.pull(image, journal).await {
                 Err(status) if status.code() == Code::NotFound => {}
                 Err(status) if !needs_mending(&status) => trouble = Some(status.message().to_owned()),
                 _ => return Ok(()),
             }
+        }
+        // To a node that has not logged in, Docker Hub shows a private image as missing. A push would overwrite it.
+        if local.is_none() && registry.is_some() && image.is_on_docker_hub() && trouble.is_none() {
+            local = engine.pull(image).await;
+            trouble = local.as_ref().map(|_| "may not pull it; log in to docker.io there".into());
         }
         let local = match (local, recipe) {
             (Some(local), _) => local,
@@ -169,7 +181,7 @@ impl Errand<'_> {
                 // Only a tag that is known to be missing is pushed, so that none is ever overwritten.
                 if let Some(registry) = registry.filter(|_| trouble.is_none()) {
                     match publish(engine, component, (image, registry), journal).await {
-                        Ok(()) if self.pull(journal).await.is_ok() => return Ok(()),
+                        Ok(()) if self.pull(image, journal).await.is_ok() => return Ok(()),
                         Ok(()) => {}
                         Err(error) => {
                             journal.note(&step("push", component, ""), Outcome::Warning, format!("{error:#}"))
@@ -177,7 +189,11 @@ impl Errand<'_> {
                     }
                 }
                 // The node may use this machine's engine.
-                if self.inspect().await.is_ok_and(|held| held.is_some_and(|it| it.id == built.info.id)) {
+                if self
+                    .inspect()
+                    .await
+                    .is_ok_and(|held| held.is_some_and(|it| it.is_known_as(&built.info.id)))
+                {
                     return Ok(());
                 }
                 built
@@ -186,8 +202,21 @@ impl Errand<'_> {
         self.send(&local, trouble.map(|it| format!("the node {it}")).as_deref(), journal).await
     }
 
-    async fn pull(&self, journal: &mut Journal<impl FnMut(&Operation)>) -> Result<ImageInfo, Status> {
-        let (step, image) = (self.step("pull"), self.wanted.image);
+    /// If it is, a public image of the same name must not run in its place.
+    async fn is_homemade(&self, local: &LocalImage, journal: &mut Journal<impl FnMut(&Operation)>) -> bool {
+        match &local.origin {
+            Origin::Built => true,
+            Origin::Pulled => false,
+            Origin::Unknown(by_digest) => self.pull(by_digest, journal).await.is_err(),
+        }
+    }
+
+    async fn pull(
+        &self,
+        image: &ImageRef,
+        journal: &mut Journal<impl FnMut(&Operation)>,
+    ) -> Result<ImageInfo, Status> {
+        let step = self.step("pull");
         let request = v1::PullImageRequest { node: self.node.to_string(), image: image.to_string() };
         let follow = async {
             let mut news = Images::new(self.connection.clone()).pull_image(request).await?.into_inner();

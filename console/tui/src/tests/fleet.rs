@@ -43,6 +43,7 @@ pub fn node(name: &str, role: NodeRole, percent_used: i64) -> Node {
             disk_free_bytes: free(200 << 30, 62),
         },
         problem: String::new(),
+        problems: Vec::new(),
         draining: false,
     }
 }

@@ -20,16 +20,18 @@ use tokio::{
 };
 
 use super::{
+    files::Transfer,
     owners,
     pack::{self, Manner},
     place::Place,
     shown, unpack,
 };
+use crate::{config::AgentConfig, namespace};
 
 #[derive(Serialize, Deserialize)]
-pub struct Job {
-    pub place: Place,
-    pub work: Work,
+pub enum Job {
+    Folder { place: Place, work: Work },
+    File(Transfer),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,24 +48,27 @@ pub enum Work {
 }
 
 /// Work on files that may need another user namespace, and so another process.
-#[derive(clap::Subcommand)]
-pub enum Chore {
-    Here { job: String },
-    InNamespaceOf { pid: i32, job: String },
+#[derive(clap::Args)]
+pub struct Chore {
+    job: String,
+    /// A process whose user namespace it joins. Unlike `podman unshare`, that needs no setuid helper and writes
+    /// nothing, so it works within the agent's sandbox.
+    beside: Option<u32>,
 }
 
 impl Chore {
     pub fn run(self) -> Result<()> {
-        match self {
-            Self::Here { job } => serde_json::from_str::<Job>(&job)?.run(),
-            Self::InNamespaceOf { pid, job } => owners::run_again_beside(pid, &["data", "here", &job]),
-        }
+        self.beside.map(namespace::enter_user).transpose()?;
+        serde_json::from_str::<Job>(&self.job)?.run()
     }
 }
 
 impl Job {
     fn run(self) -> Result<()> {
-        let Self { place, work } = self;
+        let (place, work) = match self {
+            Self::Folder { place, work } => (place, work),
+            Self::File(transfer) => return transfer.run(),
+        };
         let tell_of = |old: Option<std::path::PathBuf>| {
             send(&SetAsideResponse { path: or_empty(old.as_deref().map(shown)) })
         };
@@ -125,15 +130,11 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// `namespace` is a process whose user namespace the chore joins.
-    pub fn start(job: &Job, namespace: Option<i32>) -> Result<Self> {
+    pub async fn start(job: &Job, config: &AgentConfig) -> Result<Self> {
         // Still this program after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        match namespace {
-            Some(pid) => command.args(["data", "in-namespace-of", &pid.to_string()]),
-            None => command.args(["data", "here"]),
-        };
-        command.arg0("mcp-agent").arg(serde_json::to_string(job)?);
+        command.arg0("mcp-agent").args(["data", &serde_json::to_string(job)?]);
+        command.args(owners::engine_namespace(config).await.map(|pid| pid.to_string()));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start the work on files")?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
@@ -165,23 +166,27 @@ impl Worker {
     }
 
     pub async fn finish(mut self) -> Result<()> {
-        self.wait().await
-    }
-
-    async fn wait(&mut self) -> Result<()> {
-        let mut said = Vec::new();
-        if let Some(mut errors) = self.child.stderr.take() {
-            errors.read_to_end(&mut said).await?;
-        }
-        let status = self.child.wait().await?;
-        let said = String::from_utf8_lossy(&said);
-        let said = said.trim().trim_start_matches("error: ");
-        ensure!(status.success() || !said.is_empty(), "the work on files ended with {status}");
-        ensure!(status.success(), "{said}");
-        Ok(())
+        drop(self.input);
+        wait(&mut self.child).await
     }
 
     async fn why_gone(&mut self, broken: io::Error) -> anyhow::Error {
-        self.wait().await.err().unwrap_or_else(|| anyhow!(broken).context("the work on files ended early"))
+        wait(&mut self.child)
+            .await
+            .err()
+            .unwrap_or_else(|| anyhow!(broken).context("the work on files ended early"))
     }
+}
+
+async fn wait(child: &mut Child) -> Result<()> {
+    let mut said = Vec::new();
+    if let Some(mut errors) = child.stderr.take() {
+        errors.read_to_end(&mut said).await?;
+    }
+    let status = child.wait().await?;
+    let said = String::from_utf8_lossy(&said);
+    let said = said.trim().trim_start_matches("error: ");
+    ensure!(status.success() || !said.is_empty(), "the work on files ended with {status}");
+    ensure!(status.success(), "{said}");
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! A service's data folder as a whole: measuring, archiving, replacing and removing it.
+//! A service's data folder: measuring, archiving, replacing and removing it, and its single files.
 //!
 //! The agent decides, and stops and starts the service. The files are touched only by a chore, which is
 //! another process, since under a rootless engine it has to be in the engine's user namespace.
@@ -6,6 +6,7 @@
 mod chore;
 mod databases;
 mod exclude;
+mod files;
 mod hook;
 mod owners;
 mod pack;
@@ -49,7 +50,7 @@ const LONGEST_STALL: Duration = Duration::from_secs(120);
 
 pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
     tokio::spawn(clear_leftovers(node.clone()));
-    routes.add_service(DataServer::new(Api { node: node.clone() }))
+    files::serve(routes, node).add_service(DataServer::new(Api { node: node.clone() }))
 }
 
 /// What an agent that was killed had begun.
@@ -112,8 +113,7 @@ impl Folder {
     }
 
     async fn begin(&self, work: Work) -> Result<Worker> {
-        let namespace = owners::engine_namespace(&self.node.host.config).await;
-        Worker::start(&Job { place: self.place.clone(), work }, namespace)
+        Worker::start(&Job::Folder { place: self.place.clone(), work }, &self.node.host.config).await
     }
 
     /// Returns what came of `work`, and why the service did not start again, if it didn't. It must not be
@@ -253,8 +253,9 @@ impl Data for Api {
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Reply<Self::ArchiveStream> {
-        let ArchiveRequest { service, snapshot } = request.into_inner();
-        let folder = self.folder(&service)?;
+        let ArchiveRequest { service, snapshot, has_processes } = request.into_inner();
+        let mut folder = self.folder(&service)?;
+        folder.place.has_processes = has_processes;
         let (sender, receiver) = mpsc::channel(4);
         // It outlives its reader, so that a service that it stopped is started again.
         tokio::spawn(async move {
@@ -271,7 +272,8 @@ impl Data for Api {
         let Some(Input::Start(start)) = inputs.message().await?.and_then(|first| first.input) else {
             return Err(Status::invalid_argument("the first message must be `start`"));
         };
-        let folder = self.folder(&start.service)?;
+        let mut folder = self.folder(&start.service)?;
+        folder.place.has_processes = start.has_processes;
         let worker = folder.stage(start.set_aside_existing, inputs).await.map_err(failed)?;
         let given_up = CancellationToken::new();
         let _while_awaited = given_up.clone().drop_guard();

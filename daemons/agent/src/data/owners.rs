@@ -1,24 +1,19 @@
-//! Whose files these are. An archive has owners as containers see them: 0 is the user that runs the agent,
-//! and a rootless engine's sub-ids count from 1. So it means the same on every node.
+//! Whose files these are. An archive has owners as the service sees them, so it means the same on every node: a
+//! rootless engine's sub-ids count from 1, and to processes, 0 is the user that runs the agent.
 
 use std::{
     env,
-    fs::{self, File, Metadata},
-    io,
-    os::{
-        fd::AsRawFd,
-        unix::{
-            fs::{MetadataExt, lchown},
-            process::CommandExt,
-        },
-    },
+    fs::{self, Metadata},
+    os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result};
 use mcp_proto::spec::RuntimeKind;
-use rustix::process::{getegid, geteuid};
+use rustix::{
+    process::{getegid, geteuid},
+    thread::{CapabilitySet, capabilities},
+};
 
 use crate::{config::AgentConfig, runtime::engine::usual_sockets};
 
@@ -29,7 +24,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    fn of_agent() -> Self {
+    pub fn of_agent() -> Self {
         let user = geteuid().as_raw();
         Self { user, group: if user == 0 { 0 } else { getegid().as_raw() } }
     }
@@ -43,15 +38,27 @@ impl Owner {
 
     const ROOT: Self = Self { user: 0, group: 0 };
 
-    pub fn of(file: &Metadata) -> Self {
-        Self { user: file.uid(), group: file.gid() }.replacing(Self::of_agent(), Self::ROOT)
+    /// Whom an archive's 0 stands for here. A rootful engine's containers see the machine's own ids, among them
+    /// the agent's, which is often the 1000 that images use too.
+    pub fn standing_for_root(has_processes: bool) -> Self {
+        let may_chown = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::CHOWN));
+        if may_chown && !has_processes { Self::ROOT } else { Self::of_agent() }
+    }
+
+    /// As an archive has it.
+    pub fn of(file: &Metadata, root: Self) -> Self {
+        Self { user: file.uid(), group: file.gid() }.replacing(root, Self::ROOT)
+    }
+
+    pub fn on_disk(self, root: Self) -> Self {
+        self.replacing(Self::ROOT, root)
     }
 
     pub fn give(self, path: &Path) -> Result<()> {
-        let Self { user, group } = self.replacing(Self::ROOT, Self::of_agent());
+        let Self { user, group } = self;
         lchown(path, Some(user), Some(group)).with_context(|| {
             format!(
-                "cannot give it to {user}:{group}, which takes an agent that is root, or a running rootless \
+                "cannot give it to {user}:{group}, which takes an agent with CAP_CHOWN, or a running rootless \
                  engine with enough ids in /etc/subuid and /etc/subgid"
             )
         })
@@ -84,17 +91,4 @@ pub async fn engine_namespace(config: &AgentConfig) -> Option<i32> {
         let map = fs::read_to_string(format!("/proc/{pid}/uid_map")).unwrap_or_default();
         map.split_whitespace().take(2).eq(["0", &user.to_string()])
     })
-}
-
-/// Becomes this program again, as root in the user namespace of `pid`. Unlike `podman unshare`, joining
-/// needs no setuid helper and writes nothing, so it works within the agent's sandbox.
-pub fn run_again_beside(pid: i32, arguments: &[&str]) -> Result<()> {
-    // A duplicate stays open across an exec.
-    let program = rustix::io::dup(File::open("/proc/self/exe")?)?;
-    let error: io::Error = Command::new("nsenter")
-        .args([&format!("--user=/proc/{pid}/ns/user"), "--preserve-credentials", "--"])
-        .arg(format!("/proc/self/fd/{}", program.as_raw_fd()))
-        .args(arguments)
-        .exec();
-    Err(error).context("cannot run nsenter, which a rootless engine's files need; install util-linux")
 }

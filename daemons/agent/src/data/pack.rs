@@ -83,6 +83,7 @@ impl Read for Metered<'_> {
 
 struct Packer<'a> {
     place: &'a Place,
+    root: Owner,
     manner: Manner,
     excludes: Excludes,
     tar: tar::Builder<zstd::Encoder<'static, BufWriter<ToAgent>>>,
@@ -108,7 +109,16 @@ pub fn pack(place: &Place, manner: Manner) -> Result<()> {
     let mut compressor = zstd::Encoder::new(output, zstd::DEFAULT_COMPRESSION_LEVEL)?;
     compressor.include_checksum(true)?;
     let (tar, linked, warnings) = (tar::Builder::new(compressor), HashMap::new(), BTreeMap::new());
-    let mut packer = Packer { place, manner, excludes, tar, meter, linked, warnings };
+    let mut packer = Packer {
+        place,
+        root: Owner::standing_for_root(place.has_processes),
+        manner,
+        excludes,
+        tar,
+        meter,
+        linked,
+        warnings,
+    };
     packer.add_bare(EntryType::Directory, Path::new("."), &metadata, b"")?;
     walk::walk(top, &mut |found| packer.add(found))?;
 
@@ -243,7 +253,9 @@ impl Packer<'_> {
                 self.tar.append(&long, text.chain(&[0][..]))?;
             }
         }
-        let (mut header, owner) = (plain_header(kind, &name, target, length), Owner::of(metadata));
+        // The agent made the data folder itself, and has to be able to write in it on any node.
+        let root = if path == Path::new(".") { Owner::of_agent() } else { self.root };
+        let (mut header, owner) = (plain_header(kind, &name, target, length), Owner::of(metadata, root));
         header.set_mode(metadata.mode() & 0o7777);
         header.set_uid(owner.user.into());
         header.set_gid(owner.group.into());

@@ -43,6 +43,8 @@ pub struct Place {
     aside: PathBuf,
     bench: PathBuf,
     min_free: Size,
+    /// Some of the service runs as the agent's own user.
+    pub has_processes: bool,
 }
 
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -58,6 +60,20 @@ fn has_anything(folder: &Path) -> Result<bool> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
         all => Ok(all.with_context(|| format!("cannot read {}", folder.display()))?.next().is_some()),
     }
+}
+
+/// Anything but empty folders, which are all that a failed first deploy leaves.
+fn has_files(folder: &Path) -> Result<bool> {
+    let mut folders = vec![folder.to_owned()];
+    while let Some(folder) = folders.pop() {
+        for path in entries(&folder)? {
+            if !path.symlink_metadata()?.is_dir() {
+                return Ok(true);
+            }
+            folders.push(path);
+        }
+    }
+    Ok(false)
 }
 
 /// Whatever it is, if it is there at all. No link is followed.
@@ -92,6 +108,7 @@ impl Place {
             aside: beside(".aside")?,
             bench: beside(BENCHES)?,
             min_free: config.agent.min_free,
+            has_processes: false,
             folder,
         })
     }
@@ -128,11 +145,7 @@ impl Place {
 
     pub fn check_replaceable(&self, set_aside_existing: bool) -> Result<()> {
         self.check_movable()?;
-        ensure!(
-            set_aside_existing || !has_anything(&self.folder)?,
-            "{} has data already",
-            shown(&self.folder)
-        );
+        ensure!(set_aside_existing || !has_files(&self.folder)?, "{} has data already", shown(&self.folder));
         Ok(())
     }
 
@@ -148,6 +161,7 @@ impl Place {
             path: shown(&self.folder),
             exists: self.contents.exists(),
             has_data,
+            has_files: has_files(&self.contents)?,
             bytes: if has_data { walk::measure(&self.contents, |_| true)? } else { 0 },
             free_bytes: self.free_bytes()?,
             aside: aside.iter().map(measured).collect(),
@@ -270,7 +284,7 @@ mod tests {
         let [folder, aside, bench] = ["app", ".aside/app", ".work/app"].map(|name| root.join(name));
         fs::create_dir(&folder).unwrap();
         fs::write(folder.join("file"), "old").unwrap();
-        Place { contents: folder.clone(), folder, aside, bench, min_free: Size(0) }
+        Place { contents: folder.clone(), folder, aside, bench, min_free: Size(0), has_processes: false }
     }
 
     fn held(place: &Place) -> (String, Vec<String>) {

@@ -60,7 +60,9 @@ pub fn receive(top: &Path, place: &Place) -> Result<()> {
     let mut input = FromAgent { piece: Cursor::default(), hash, promised: None };
     // Opened now, since the archive may leave it unreadable.
     let disk = File::open(top)?;
-    extract(&mut input, top, &|| place.check_room(BLOCK as u64))?;
+    extract(&mut input, top, Owner::standing_for_root(place.has_processes), &|| {
+        place.check_room(BLOCK as u64)
+    })?;
     let is_whole = input.promised == Some(chore::in_hex(input.hash));
     ensure!(is_whole, "the archive does not match its checksum");
     rustix::fs::syncfs(disk).context("cannot write the files to the disk")
@@ -78,12 +80,12 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-fn extract(input: impl Read, top: &Path, check_room: &dyn Fn() -> Result<()>) -> Result<()> {
+fn extract(input: impl Read, top: &Path, root: Owner, check_room: &dyn Fn() -> Result<()>) -> Result<()> {
     let mut decoder = zstd::Decoder::new(input)?;
     decoder.window_log_max(LARGEST_WINDOW_LOG)?;
     let ration = Cell::new(LARGEST_HEADERS);
     let mut archive = tar::Archive::new(Rationed(decoder, &ration));
-    let mut tree = Tree { top, open: vec![(PathBuf::new(), None)], block: vec![0; BLOCK], check_room };
+    let mut tree = Tree { top, root, open: vec![(PathBuf::new(), None)], block: vec![0; BLOCK], check_room };
     for entry in archive.entries().context(DAMAGED)? {
         let mut entry = entry.context(DAMAGED)?;
         let name = entry.path()?.into_owned();
@@ -112,7 +114,7 @@ struct Attributes {
 }
 
 impl Attributes {
-    fn of(entry: &mut Entry<impl Read>) -> Result<Self> {
+    fn of(entry: &mut Entry<impl Read>, root: Owner) -> Result<Self> {
         let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
         let exact = extensions.filter(|it| it.key() == Ok("mtime")).last().and_then(|it| {
             let since_epoch: SignedDuration = format!("{}s", it.value().ok()?).parse().ok()?;
@@ -121,7 +123,7 @@ impl Attributes {
         let header = entry.header();
         let changed = exact.unwrap_or(i128::from(header.mtime()?) * 1_000_000_000);
         Ok(Self {
-            owner: Owner { user: header.uid()?.try_into()?, group: header.gid()?.try_into()? },
+            owner: Owner { user: header.uid()?.try_into()?, group: header.gid()?.try_into()? }.on_disk(root),
             mode: Some(header.mode()? & 0o7777).filter(|_| !header.entry_type().is_symlink()),
             changed: Timespec {
                 tv_sec: changed.div_euclid(1_000_000_000).try_into()?,
@@ -145,6 +147,7 @@ impl Attributes {
 struct Tree<'a> {
     /// A real path.
     top: &'a Path,
+    root: Owner,
     /// From the top down to the latest folder. Each gets its attributes once it is full.
     open: Vec<(PathBuf, Option<Attributes>)>,
     block: Vec<u8>,
@@ -161,7 +164,10 @@ impl Tree<'_> {
     }
 
     fn add(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
-        let (name, kind, attributes) = (inside(name)?, entry.header().entry_type(), Attributes::of(entry)?);
+        let (name, kind) = (inside(name)?, entry.header().entry_type());
+        // The data folder itself is the agent's.
+        let attributes =
+            Attributes::of(entry, if name.parent().is_none() { Owner::of_agent() } else { self.root })?;
         let Some(parent) = name.parent() else {
             ensure!(kind.is_dir(), "the top of the archive is not a folder");
             self.open[0].1 = Some(attributes);
@@ -243,7 +249,7 @@ mod tests {
             (fs::read(&secret).unwrap(), file.permissions(), file.modified().unwrap(), names)
         };
         let before = state();
-        let outcome = extract(archive, &top, &|| Ok(()));
+        let outcome = extract(archive, &top, Owner::of_agent(), &|| Ok(()));
         assert_eq!((state(), fs::read_dir(&dir).unwrap().count()), (before, 2));
         outcome.err().map(|error| format!("{error:#}"))
     }

@@ -12,11 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Subcommand;
 pub use example::Example;
 use futures_util::future::join_all;
-use mcp_proto::{definition::Definition, spec::ImageRef};
+use mcp_proto::{
+    definition::Definition,
+    spec::{ImageRef, RuntimeKind},
+};
 
 use crate::{
     config::AgentConfig,
     host::Host,
+    isolation,
     node::stored_holdings,
     runtime::{
         Launch, Owner, Runtime,
@@ -127,5 +131,10 @@ async fn halt(host: &Host) -> Result<()> {
         }
         Ok(())
     };
-    join_all(holdings.iter().map(halt_one)).await.into_iter().collect()
+    join_all(holdings.iter().map(halt_one)).await.into_iter().collect::<Result<()>>()?;
+    if holdings.iter().any(|it| it.runtimes.contains(&RuntimeKind::Container)) {
+        // With no network left this removes the table. One that stays names no interface that exists.
+        let _ = isolation::apply(host).await;
+    }
+    Ok(())
 }

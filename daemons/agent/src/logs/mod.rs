@@ -19,7 +19,7 @@ use tonic::Status;
 use crate::{
     host::Host,
     runtime::{InstanceId, Phase, Runtime},
-    service::{Seen, Service, describe_exit},
+    service::{Seen, Service},
 };
 
 /// Well under the 4 MiB of a message.
@@ -199,8 +199,8 @@ fn transition(before: Option<&Seen>, now: Option<&Seen>) -> Option<String> {
         _ if earlier.id != instance.id => Some("replaced".into()),
         phase if phase == earlier.phase => None,
         Phase::Running { .. } => Some(if before.info.active { "restarted" } else { "started" }.into()),
-        Phase::Exited { .. } if !now.info.active => Some("stopped".into()),
-        Phase::Exited { code } => Some(describe_exit(code)),
+        Phase::Exited(_) if !now.info.active => Some("stopped".into()),
+        Phase::Exited(exit) => Some(exit.to_string()),
         Phase::Paused => Some("paused".into()),
         Phase::Created => None,
     }

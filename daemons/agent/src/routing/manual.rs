@@ -222,8 +222,7 @@ impl Router {
                 .await
                 .map_err(|error| Status::invalid_argument(format!("cannot resolve {backend}: {error:#}")))?,
         };
-        let entry =
-            plan::of_edge_route(&self.site().await.map_err(not_ready)?, &*self.stored.lock().await, &route);
+        let entry = plan::of_edge_route(&self.site().map_err(not_ready)?, &*self.stored.lock().await, &route);
         if !entry.problem.is_empty() {
             return Err(Status::invalid_argument(entry.problem));
         }

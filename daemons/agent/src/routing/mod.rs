@@ -45,6 +45,7 @@ use tokio::{
 use crate::{
     host::{BACKEND_IP, Host},
     registry::Holding,
+    runtime::Launch,
 };
 
 /// For what nothing announces: a new file in the certificate folder, a backend's new address.
@@ -111,17 +112,34 @@ impl Router {
     }
 
     async fn keep_table(&self) -> Infallible {
+        let mut address = self.host.address.known.subscribe();
         loop {
             self.refresh_backends().await;
             self.look_around().await;
-            let pause = if self.host.ip().await.is_ok() { RESYNC } else { Duration::from_secs(2) };
             self.apply().await;
             tokio::select! {
                 () = self.resync.notified() => {}
                 () = self.host.reassigned.notified() => {}
-                () = sleep(pause) => {}
+                _ = address.changed() => {}
+                () = sleep(RESYNC) => {}
             }
         }
+    }
+
+    /// Has the proxy answer a new network's questions before its first container asks any.
+    pub async fn admit(&self, launch: &Launch) {
+        if launch.name_servers.is_empty() || launch.spec.on_host_network() {
+            return;
+        }
+        let before = lock(&self.shown).container_networks.clone();
+        self.look_around().await;
+        if lock(&self.shown).container_networks != before {
+            self.apply().await;
+        }
+    }
+
+    pub async fn zone(&self) -> Hostname {
+        self.stored.lock().await.zone()
     }
 
     async fn look_around(&self) {
@@ -158,10 +176,10 @@ impl Router {
         }
     }
 
-    async fn site(&self) -> Result<Site<'_>> {
+    fn site(&self) -> Result<Site<'_>> {
         let config = &self.host.config;
         let files = config.edge.cert_dir.iter().flat_map(|folder| certificates::operators_files(folder));
-        Ok(Site { config, ip: self.host.ip().await?, certificate_files: files.collect() })
+        Ok(Site { config, ip: self.host.ip()?, certificate_files: files.collect() })
     }
 
     /// Sends the proxy the table as it should be now. What came of it is in the report.
@@ -170,7 +188,7 @@ impl Router {
     }
 
     async fn apply_locked(&self, stored: &Stored) {
-        let site = match self.site().await {
+        let site = match self.site() {
             Ok(site) => site,
             // The proxy's own last table is better than one made without this node's address.
             Err(error) => return self.show(|shown| shown.status = Err(format!("{error:#}"))),
@@ -262,7 +280,7 @@ impl Router {
         if spec.routes().next().is_some() {
             // Held throughout, so that no other deploy opens a listener between the two looks at it.
             let stored = self.stored.lock().await;
-            planned = plan::of_service(&self.site().await?, &stored, spec, None);
+            planned = plan::of_service(&self.site()?, &stored, spec, None);
             let status = self.proxy.status().await.context("its routes need the node's proxy")?;
             planned.iter().try_for_each(|entry| self.check_free(entry, &spec.name, &status))?;
         }

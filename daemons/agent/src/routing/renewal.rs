@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
-use mcp_chassis::tls_key;
+use mcp_chassis::{clock::sleep_unless_stepped, tls_key};
 use mcp_proto::{
     internal::{IssueCertificateRequest, authority_client::AuthorityClient},
     names::{Hostname, or_empty},
 };
 use rcgen::{CertificateParams, DistinguishedName, KeyPair};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::{Router, certificates::Wanted};
@@ -19,7 +19,6 @@ use crate::uplink;
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(90);
 const AT_ONCE: usize = 8;
-/// The schedule is by the wall clock, which can jump.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 impl Router {
@@ -39,7 +38,7 @@ impl Router {
             tokio::select! {
                 Some(done) = attempts.next() => drop(busy.remove(&done)),
                 () = self.certificates.news.notified() => {}
-                () = sleep(pause) => {}
+                () = sleep_unless_stepped(pause) => {}
             }
         }
     }

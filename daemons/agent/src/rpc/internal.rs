@@ -7,7 +7,8 @@ use mcp_proto::{
     assignment::{Order, Trial},
     internal::{
         ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
-        ProbeResult, PublishRequest, RoutingReport, WatchRequest, apply_event::Event, node_server,
+        ProbeResult, PublishRequest, ReleaseImagesRequest, ReleaseImagesResponse, RoutingReport,
+        WatchRequest, apply_event::Event, node_server,
     },
     names::or_empty,
     publication::Publication,
@@ -95,6 +96,12 @@ impl node_server::Node for Api {
         Ok(Response::new(self.node.router.report.borrow().clone()))
     }
 
+    async fn release_images(&self, request: Request<ReleaseImagesRequest>) -> Reply<ReleaseImagesResponse> {
+        let service = self.node.service(&request.get_ref().service.parse()?);
+        detached(async move { service.release_images().await.map_err(internal) }).await?;
+        Ok(Response::new(ReleaseImagesResponse {}))
+    }
+
     async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResult> {
         let service = self.node.deployed(&request.get_ref().service.parse()?).ok();
         self.node.router.probe(request.into_inner(), service).await.map(Response::new)
@@ -113,6 +120,7 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
     let mut reported = node.host.reported.subscribe();
     let mut problems = node.runtime_problems.subscribe();
     let mut routing = node.router.report.subscribe();
+    let mut findings = node.findings.subscribe();
     let mut has_rerouted = true;
     // The master places by what the runtimes can do, so they get a moment to say.
     let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
@@ -130,7 +138,7 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             snapshot: changed.is_none(),
             services: services.iter().map(|service| service.snapshot().report()).collect(),
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
-            degraded: node.is_degraded(),
+            problems: node.problems(),
             data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
             resources: changed.is_none().then(|| node.machine.resources()),
             routing: (std::mem::take(&mut has_rerouted) || changed.is_none())
@@ -143,6 +151,7 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
                 Err(RecvError::Lagged(_) | RecvError::Closed) => None,
             },
             _ = problems.changed() => Some(BTreeSet::new()),
+            _ = findings.changed() => Some(BTreeSet::new()),
             _ = routing.changed() => {
                 has_rerouted = true;
                 Some(BTreeSet::new())

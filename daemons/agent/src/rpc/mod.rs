@@ -1,10 +1,10 @@
 //! The agent's two faces: `mcp.v1` for operators, and `mcp.internal.v1` for the master.
 
 mod containers;
-mod files;
 mod images;
 mod internal;
 mod overview;
+pub mod pieces;
 mod public;
 mod purge;
 
@@ -24,7 +24,7 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
     let api = Arc::new(Api { node: node.clone() });
     let routes = Routes::new(agent::McpAgentServiceServer::from_arc(api.clone()))
         .add_service(NodeServer::from_arc(api));
-    let routes = [containers::serve, files::serve, images::serve, crate::data::serve]
+    let routes = [containers::serve, images::serve, crate::data::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &node));
     port.serve(routes, agent::SERVICE_NAME, node.trust.clone()).await

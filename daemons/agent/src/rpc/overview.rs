@@ -5,10 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
 use mcp_proto::{
-    names::or_empty,
     node::NodeStatus,
-    spec::RuntimeKind,
-    v1::{FleetUpdate, NodeInfo, NodeResources, NodeRoutes, PlacementView, ServiceView, SnapshotStart},
+    v1::{
+        FleetUpdate, NodeInfo, NodeProblem, NodeResources, NodeRoutes, PlacementView, ServiceView,
+        SnapshotStart,
+    },
 };
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
@@ -43,7 +44,7 @@ fn service(node: &Node, snapshot: &Snapshot) -> Option<ServiceView> {
 fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, NodeResources)) -> FleetUpdate {
     let name = node.host.owner.node.to_string();
     let services: Vec<_> = node.services().iter().filter_map(|it| service(node, &it.snapshot())).collect();
-    let engine_problem = node.runtime_problems.borrow().get(&RuntimeKind::Container).cloned();
+    let problems = node.problems();
     let info = NodeInfo {
         name: name.clone(),
         role: node.host.config.master.role.to_string(),
@@ -54,7 +55,8 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
         services: services.len().try_into().unwrap_or(i32::MAX),
         version: mcp_proto::VERSION.into(),
         resources: Some(resources),
-        problem: or_empty(engine_problem.filter(|_| node.is_degraded())),
+        problem: NodeProblem::summary(&problems),
+        problems,
         ..NodeInfo::default()
     };
     FleetUpdate {

@@ -179,7 +179,7 @@ impl McpAgentService for Api {
     }
 
     async fn health_check(&self, _: Request<v1::HealthCheckRequest>) -> Reply<v1::HealthCheckResponse> {
-        let status = if self.node.is_degraded() { "degraded" } else { "healthy" };
+        let status = if self.node.problems().is_empty() { "healthy" } else { "degraded" };
         Ok(Response::new(v1::HealthCheckResponse {
             status: status.into(),
             containers: self.node.running_instances(),

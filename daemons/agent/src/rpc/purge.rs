@@ -30,6 +30,7 @@ pub async fn run(node: Arc<Node>, request: PurgeRequest) -> Result<PurgeResponse
             if request.data {
                 data::erase(&node, &service.name).await?;
             }
+            service.release_images().await.map_err(internal)?;
             service.forget().await.map_err(internal)
         };
         purged.error = purge.await.err().map(|status| status.message().to_owned()).unwrap_or_default();

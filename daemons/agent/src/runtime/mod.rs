@@ -2,9 +2,10 @@
 //! restarts anything by itself: that is the agent's job.
 
 pub mod engine;
+mod pidfd;
 pub mod process;
 
-use std::{convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use futures_util::{future::BoxFuture, stream::BoxStream};
@@ -12,6 +13,8 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use mcp_proto::{
     names::{ComponentName, NodeName, ServiceName},
+    pid::ProcessStat,
+    size::Size,
     spec::{ComponentSpec, RuntimeKind},
     v1::{LogLine, TerminalSize, exec_output::Output},
 };
@@ -110,14 +113,51 @@ pub struct Instance {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Created,
-    Running {
-        since: Timestamp,
-    },
+    Running { since: Timestamp },
     Paused,
-    /// Death by a signal is 128 plus its number. `None`: the status was lost.
-    Exited {
-        code: Option<i32>,
+    Exited(Exit),
+}
+
+/// How an instance ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Exit {
+    /// Death by a signal is 128 plus its number.
+    Status(i32),
+    OutOfMemory {
+        limit: Option<Size>,
     },
+    Unseen,
+}
+
+impl Exit {
+    const KILLED: i32 = 128 + 9;
+
+    /// A negative status is one that was lost.
+    pub fn of_status(status: i32) -> Self {
+        if status < 0 { Self::Unseen } else { Self::Status(status) }
+    }
+
+    pub fn status(self) -> i32 {
+        match self {
+            Self::Status(status) => status,
+            Self::OutOfMemory { .. } => Self::KILLED,
+            Self::Unseen => -1,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status @ 129..=159) => write!(f, "killed by signal {}", status - 128),
+            Self::Status(status) => write!(f, "exited with status {status}"),
+            Self::OutOfMemory { limit: Some(limit) } => write!(f, "ran out of memory (its limit is {limit})"),
+            Self::OutOfMemory { limit: None } => {
+                f.write_str("ran out of memory (it has no limit of its own)")
+            }
+            Self::Unseen => f.write_str("ended unseen"),
+        }
+    }
 }
 
 impl Phase {
@@ -126,11 +166,27 @@ impl Phase {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Usage {
     /// Since it was started.
     pub cpu: Duration,
     pub memory_bytes: u64,
+}
+
+impl From<ProcessStat> for Usage {
+    fn from(stat: ProcessStat) -> Self {
+        Self {
+            cpu: Duration::from_millis(stat.cpu_ticks * 1000 / rustix::param::clock_ticks_per_second()),
+            memory_bytes: stat.resident_pages * rustix::param::page_size() as u64,
+        }
+    }
+}
+
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.cpu += other.cpu;
+        self.memory_bytes += other.memory_bytes;
+    }
 }
 
 /// A reason to look again.
@@ -182,7 +238,8 @@ pub trait Runtime: Send + Sync {
 
     async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>>;
 
-    async fn usage(&self, id: &InstanceId) -> Result<Usage>;
+    /// Of those that can be measured. They are asked for together, since that costs far less.
+    async fn usage(&self, ids: &[InstanceId]) -> BTreeMap<InstanceId, Usage>;
 
     /// Output from the start of the Unix second `since`. Following ends when the instance does, and
     /// may miss its last lines: read again without following.

@@ -5,31 +5,41 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use anyhow::{Context, Result, bail};
-use mcp_chassis::database::lock;
+use anyhow::{Context, Result, bail, ensure};
 use mcp_proto::{
     assignment::TrialMode,
     spec::{ComponentSpec, ImageRef},
     store::{ImagePin, ImagePins},
     v1::{Outcome, Step},
 };
-use tracing::info;
 
 use super::{Progress, Service};
 use crate::{
+    host::Host,
+    pruning,
     registry::Holding,
     runtime::engine::{Engine, Image},
 };
 
 fn pin_of(image: Image, reference: &ImageRef, pulled: bool) -> ImagePin {
-    // The engine may have put a registry's name in front of what was written.
-    let is_its =
-        |digest: &String| digest.split('@').next().is_some_and(|name| name.ends_with(reference.repository()));
-    let digest = image.repo_digests.into_iter().find(is_its).filter(|it| !it.starts_with("localhost/"));
-    ImagePin { id: image.id, digest: digest.unwrap_or_default(), pulled }
+    let with_full_name = |digest: &String| {
+        let found: ImageRef = digest.parse().ok()?;
+        // Podman may have found a short name in any of its registries.
+        let is_its = found.full_repository() == reference.full_repository()
+            || (reference.registry().is_none()
+                && found.repository().ends_with(&format!("/{}", reference.repository())));
+        (is_its && found.registry() != Some("localhost"))
+            .then(|| format!("{}@{}", found.full_repository(), found.selector()))
+    };
+    ImagePin {
+        digest: image.repo_digests.iter().find_map(with_full_name).unwrap_or_default(),
+        id: image.id,
+        pulled,
+    }
 }
 
 struct Fetch<'a> {
+    host: &'a Host,
     engine: &'a Engine,
     spec: &'a ComponentSpec,
     reference: &'a ImageRef,
@@ -45,12 +55,13 @@ impl Fetch<'_> {
     async fn pull(&self, reference: &ImageRef) -> Result<ImagePin> {
         self.has_pulled.store(true, Ordering::Relaxed);
         let pulled = self.engine.pull(reference, &|detail| self.report(Outcome::Running, detail)).await?;
+        pruning::note_arrival(self.host, &pulled.id).await;
         Ok(pin_of(pulled, reference, true))
     }
 
     async fn exactly(&self, pin: &ImagePin) -> Result<ImagePin> {
-        if self.engine.image(&pin.id).await?.is_some() {
-            return Ok(pin.clone());
+        if let Some(here) = self.engine.image(&pin.id).await? {
+            return Ok(ImagePin { id: here.id, ..pin.clone() });
         }
         let gone = format!("the image that {} named then is not on this node", self.reference);
         let Ok(digest) = pin.digest.parse() else {
@@ -97,8 +108,14 @@ impl Service {
         progress: Progress<'_>,
     ) -> Result<Option<ImagePin>> {
         let Some(reference) = &spec.image else { return Ok(None) };
-        let fetch =
-            Fetch { engine: self.host.engine()?, spec, reference, progress, has_pulled: false.into() };
+        let fetch = Fetch {
+            host: &self.host,
+            engine: self.host.engine()?,
+            spec,
+            reference,
+            progress,
+            has_pulled: false.into(),
+        };
         let fetched = match (mode, before) {
             (TrialMode::Pull, _) | (_, None) => fetch.by_tag(before, mode == TrialMode::Pull).await,
             // A database must not be upgraded just because its tag has moved.
@@ -124,18 +141,34 @@ impl Service {
             .collect()
     }
 
-    /// Removes those that no service on this node has used of late.
-    pub(super) async fn prune(&self, mut ids: BTreeSet<String>) {
-        for routed in lock(&self.host.holdings).values() {
-            let recent = routed.holding.used_images.iter().map(|pins| &pins.by_component);
-            for pin in recent.chain([&routed.holding.assignment.images]).flat_map(|pins| pins.values()) {
-                ids.remove(&pin.id);
-            }
-        }
-        let Ok(engine) = self.host.engine() else { return };
-        for id in ids {
-            let refusal = engine.remove_image(&id).await.err().map(|error| format!("{error:#}"));
-            info!(service = %self.name, id, refusal, "pruning an image");
-        }
+    /// For a service that is purged. No revision of it will run again.
+    pub async fn release_images(&self) -> Result<()> {
+        let _one_order = self.one_order.lock().await;
+        let mut state = self.lock_for_order().await;
+        ensure!(state.holding.assignment.spec.is_none(), "it has been deployed again");
+        let mut holding = Holding { used_images: Vec::new(), ..state.holding.clone() };
+        holding.assignment.images.clear();
+        self.store(&mut state, holding).await?;
+        pruning::note_trial(&self.host, &self.name, &BTreeSet::new()).await;
+        pruning::sweep(&self.host).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn a_pin_has_the_digest_under_its_full_name_however_the_engine_shortens_that() {
+    let sum = format!("sha256:{}", "5".repeat(64));
+    for (written, reported, wanted) in [
+        ("docker.io/library/nginx:1", "nginx", Some("docker.io/library/nginx")),
+        ("docker.io/nginx:1", "docker.io/library/nginx", Some("docker.io/library/nginx")),
+        ("docker.io/me/app", "me/app", Some("docker.io/me/app")),
+        ("nginx", "quay.io/team/nginx", Some("quay.io/team/nginx")),
+        ("app", "docker.io/me/webapp", None),
+        ("wiki:v1", "localhost/wiki", None),
+    ] {
+        let image = Image { repo_digests: vec![format!("{reported}@{sum}")], ..Image::default() };
+        let wanted = wanted.map(|name| format!("{name}@{sum}")).unwrap_or_default();
+        assert_eq!(pin_of(image, &written.parse().unwrap(), true).digest, wanted, "{written}");
     }
 }

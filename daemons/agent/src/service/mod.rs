@@ -23,7 +23,6 @@ use mcp_proto::{
 pub use orders::Terms;
 pub use report::{Seen, Snapshot};
 use supervision::Supervision;
-pub use supervision::describe_exit;
 use tokio::{
     sync::{Mutex, Notify, watch},
     time::{Instant, sleep_until},
@@ -39,8 +38,8 @@ use crate::{
     runtime::Instance,
 };
 
-/// Catches whatever an event failed to announce.
-const RESYNC: Duration = Duration::from_secs(60);
+/// Catches whatever a runtime failed to announce. A look costs podman as much as listing every container.
+const RESYNC: Duration = Duration::from_secs(3600);
 const RETRY: Duration = Duration::from_secs(2);
 
 /// Takes the steps of an order as they happen.

@@ -12,7 +12,7 @@ use mcp_proto::{
 use tokio::time::timeout;
 
 use super::{Failure, Progress, Service, State, supervision::Supervision};
-use crate::{launch, registry::Holding};
+use crate::{launch, pruning, registry::Holding};
 
 /// What comes with an order.
 #[derive(Default)]
@@ -126,6 +126,7 @@ impl Service {
         self.cancelled.send_if_modified(|it| it.take_if(|it| Some(*it) == terms.operation).is_some());
         self.host.keep_ports(&self.name, self.snapshot.borrow().holding.ports());
         self.look_again();
+        pruning::sweep(&self.host).await;
         outcome
     }
 
@@ -152,7 +153,15 @@ impl Service {
                 .iter()
                 .for_each(|name| renew_secrets(&mut next, name, terms));
         }
+        // A copy that catches up with a deploy has had no trial to count it as a revision.
+        let is_another = next.assignment.spec.is_some() && next.assignment.images != before.assignment.images;
+        let aged = is_another.then(|| self.age_images(&mut next));
+        let image_ids = next.assignment.images.values().map(|pin| pin.id.clone()).collect();
         self.store(&mut state, next).await?;
+        if let Some(aged) = aged {
+            pruning::note_trial(&self.host, &self.name, &image_ids).await;
+            pruning::note_aged(&self.host, &self.name, &aged).await;
+        }
         self.drain(&before, progress).await;
         let mut replaced = self.observe(&mut state, &[]).await?;
         replaced.retain(|old| {

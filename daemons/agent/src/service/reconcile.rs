@@ -296,13 +296,15 @@ impl Service {
             Some(instance) => instance.id,
             None => {
                 runtime.check(&launch).await?;
-                match runtime.create(&launch, &launch.name).await {
+                let id = match runtime.create(&launch, &launch.name).await {
                     // An engine that has lost its database may still hold the name in its storage.
                     Err(error) if error.to_string().contains("already in use") => {
                         runtime.create(&launch, &launch.passing_name()).await?
                     }
                     created => created?,
-                }
+                };
+                self.router.admit(&launch).await;
+                id
             }
         };
         runtime.start(&id).await.map(|()| id)

@@ -8,6 +8,7 @@ use std::{
 use mcp_proto::{
     internal::ServiceReport,
     names::{ComponentName, or_empty},
+    spec::RuntimeKind,
     v1::{ComponentInfo, ComponentState, ServiceInfo},
 };
 use tokio::{sync::watch, time::Instant};
@@ -16,7 +17,7 @@ use super::{Service, State};
 use crate::{
     health::{Monitor, Vitals},
     registry::Holding,
-    runtime::{Instance, Phase, Usage},
+    runtime::{Instance, InstanceId, Phase, Usage},
 };
 
 static SEQUENCE: AtomicU64 = AtomicU64::new(1);
@@ -84,6 +85,11 @@ impl Snapshot {
             (spec.name.clone(), Seen { info, instance, sample: None })
         });
         Self { holding: state.holding.clone(), components: components.collect(), sequence: 0 }
+    }
+
+    pub fn running(&self, runtime: RuntimeKind) -> Vec<InstanceId> {
+        let instances = self.components.values().filter(|it| it.is_running()).flat_map(|it| &it.instance);
+        instances.filter(|it| it.runtime == runtime).map(|it| it.id.clone()).collect()
     }
 
     pub fn is_deployed(&self) -> bool {
@@ -170,14 +176,12 @@ impl Service {
         });
     }
 
-    /// Measures what is running. CPU is the time used since the last call, over the time that passed.
-    pub async fn measure(&self) {
+    /// Takes its share of figures that were measured at `now`. CPU is the time used since the last call, over the
+    /// time that passed.
+    pub fn take_usage(&self, usages: &BTreeMap<InstanceId, Usage>, now: Instant) {
         let components = self.snapshot().components.clone();
         for (name, before) in components.iter().filter(|(_, seen)| seen.is_running()) {
-            let Some(instance) = &before.instance else { continue };
-            let Ok(runtime) = self.host.runtime(instance.runtime) else { continue };
-            let Ok(usage) = runtime.usage(&instance.id).await else { continue };
-            let now = Instant::now();
+            let Some(&usage) = before.instance.as_ref().and_then(|it| usages.get(&it.id)) else { continue };
             let cpu = before.sample.map(|(then, used)| {
                 (usage.cpu.saturating_sub(used.cpu).div_duration_f64(now - then) * 1000.0).round() as u32
             });

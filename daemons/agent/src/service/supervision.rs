@@ -5,7 +5,10 @@ use std::time::Duration;
 use mcp_proto::{spec::RestartPolicy, v1::ComponentState};
 use tokio::time::Instant;
 
-use crate::{health::Vitals, runtime::Phase};
+use crate::{
+    health::Vitals,
+    runtime::{Exit, Phase},
+};
 
 /// Long enough for a `podman rm -f` to finish, and for an operator to see that something died.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -13,8 +16,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// A component that stays up this long is forgiven its failures.
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 const CRASH_LOOP_FAILURES: u32 = 3;
-/// Stands for an exit status that was lost.
-const LOST_STATUS: i32 = -1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -52,18 +53,10 @@ pub struct Supervision {
     unhealthy: Option<String>,
 }
 
-pub fn describe_exit(code: Option<i32>) -> String {
-    match code.filter(|code| *code != LOST_STATUS) {
-        Some(code @ 129..=159) => format!("killed by signal {}", code - 128),
-        Some(code) => format!("exited with status {code}"),
-        None => "ended unseen".into(),
-    }
-}
-
-pub fn restarts_after(policy: RestartPolicy, code: Option<i32>) -> bool {
+pub fn restarts_after(policy: RestartPolicy, exit: Exit) -> bool {
     match policy {
         RestartPolicy::Always | RestartPolicy::UnlessStopped => true,
-        RestartPolicy::OnFailure => code != Some(0),
+        RestartPolicy::OnFailure => exit != Exit::Status(0),
         RestartPolicy::No => false,
     }
 }
@@ -90,11 +83,11 @@ impl Supervision {
         if matches!(self.stage, Stage::Up { since } if now >= since + STABLE_AFTER) {
             self.failures = 0;
         }
-        let code = match phase {
-            Some(Phase::Exited { code }) => code,
-            _ => None,
+        let exit = match phase {
+            Some(Phase::Exited(exit)) => exit,
+            _ => Exit::Unseen,
         };
-        let has_ended = matches!(phase, Some(Phase::Exited { .. })) || matches!(self.stage, Stage::Up { .. });
+        let has_ended = matches!(phase, Some(Phase::Exited(_))) || matches!(self.stage, Stage::Up { .. });
         match self.stage {
             Stage::Up { .. } if alive => Verdict::Leave,
             _ if alive => {
@@ -103,13 +96,13 @@ impl Supervision {
             }
             Stage::Pausing { until } if now < until => Verdict::Leave,
             Stage::Due | Stage::Pausing { .. } => Verdict::Start,
-            _ if has_ended && !restarts_after(policy, code) => {
+            _ if has_ended && !restarts_after(policy, exit) => {
                 *self = Self::default();
-                Verdict::Finish(code.unwrap_or(LOST_STATUS))
+                Verdict::Finish(exit.status())
             }
             Stage::Unseen => Verdict::Start,
             Stage::Up { .. } => {
-                self.failed(phase.map_or("removed from outside".into(), |_| describe_exit(code)), now);
+                self.failed(phase.map_or("removed from outside".into(), |_| exit.to_string()), now);
                 Verdict::Leave
             }
         }
@@ -199,8 +192,9 @@ impl Supervision {
             (Some(Phase::Running { .. }), _) => (ComponentState::Running, String::new()),
             (Some(Phase::Paused), _) => (ComponentState::Paused, "through the engine".into()),
             _ if !wanted => (ComponentState::Stopped, String::new()),
-            (_, Some(0)) => (ComponentState::Exited, describe_exit(finished)),
-            (_, Some(_)) => (ComponentState::Failed, describe_exit(finished)),
+            (_, Some(0)) => (ComponentState::Exited, Exit::Status(0).to_string()),
+            (Some(Phase::Exited(exit)), Some(_)) => (ComponentState::Failed, exit.to_string()),
+            (_, Some(status)) => (ComponentState::Failed, Exit::of_status(status).to_string()),
             _ if let Some(obstacle) = &self.obstacle => {
                 (ComponentState::Starting, format!("waiting for {obstacle}"))
             }
@@ -221,7 +215,7 @@ mod tests {
     const RUNNING: Option<Phase> = Some(Phase::Running { since: jiff::Timestamp::UNIX_EPOCH });
 
     fn exited(code: i32) -> Option<Phase> {
-        Some(Phase::Exited { code: Some(code) })
+        Some(Phase::Exited(Exit::Status(code)))
     }
 
     /// Crashes it now, waits until it may start, and returns the pause.

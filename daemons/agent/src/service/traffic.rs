@@ -16,7 +16,7 @@ use crate::{
     host::Host,
     registry::Holding,
     routing::{Gate, Routed},
-    runtime::Instance,
+    runtime::{Exit, Instance},
 };
 
 /// Lets the router, and the engine, know what the service now holds.
@@ -70,7 +70,8 @@ impl Service {
         }
         let mut holding = state.holding.clone();
         for name in instances.iter().map(|instance| &instance.component) {
-            if state.holding.spec_of(name).is_some_and(|spec| !restarts_after(spec.restart, Some(0))) {
+            if state.holding.spec_of(name).is_some_and(|spec| !restarts_after(spec.restart, Exit::Status(0)))
+            {
                 holding.components.entry(name.clone()).or_default().interrupted = true;
             }
         }

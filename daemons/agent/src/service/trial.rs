@@ -21,15 +21,15 @@ use super::{
     Failure, Progress, Service, State, Terms,
     preparation::{overlaps, targets},
     serving,
-    supervision::{Supervision, describe_exit, restarts_after},
+    supervision::{Supervision, restarts_after},
 };
 use crate::{
     health::{self, Check, Monitor, Vitals},
     launch, logs,
     mounts::MadeFolders,
-    provisions,
+    provisions, pruning,
     registry::Holding,
-    runtime::{Instance, InstanceId, Phase, Runtime},
+    runtime::{Exit, Instance, InstanceId, Phase, Runtime},
 };
 
 const LAST_LINES: u32 = 10;
@@ -73,6 +73,9 @@ impl Service {
             Ok((turn, self.prepare(&trial, terms, progress).await?))
         };
         let (_turn, next) = self.unless_cancelled(terms, prepare).await?;
+
+        let image_ids = next.assignment.images.values().map(|pin| pin.id.clone()).collect();
+        pruning::note_trial(&self.host, &self.name, &image_ids).await;
 
         let mut state = self.lock_for_order().await;
         if trial.mode == TrialMode::Adopt {
@@ -235,6 +238,7 @@ impl<'a> Attempt<'a> {
                     .create(&launch, &if is_taken { launch.passing_name() } else { launch.name.clone() })
                     .await?;
                 self.created.push((spec, runtime.clone(), id.clone()));
+                self.service.router.admit(&launch).await;
                 id
             }
         };
@@ -277,19 +281,19 @@ impl<'a> Attempt<'a> {
     async fn has_finished(&self, candidate: &Candidate<'_>) -> Result<bool, Failure> {
         let ending = match candidate.runtime.inspect(&candidate.monitor.instance).await?.map(|it| it.phase) {
             Some(Phase::Running { .. } | Phase::Paused) => return Ok(false),
-            Some(Phase::Exited { code: Some(0) })
-                if !restarts_after(candidate.spec.restart, Some(0)) && candidate.spec.routes.is_empty() =>
+            Some(Phase::Exited(exit @ Exit::Status(0)))
+                if !restarts_after(candidate.spec.restart, exit) && candidate.spec.routes.is_empty() =>
             {
                 return Ok(true);
             }
-            Some(Phase::Exited { code: Some(0) }) if candidate.step() == "start" => {
+            Some(Phase::Exited(Exit::Status(0))) if candidate.step() == "start" => {
                 "ended as soon as it started; for a job that runs once, set restart = \"on-failure\"".into()
             }
-            Some(Phase::Exited { code }) if candidate.is_job => describe_exit(code),
-            Some(Phase::Exited { code }) if candidate.step() == "start" => {
-                format!("{} as soon as it started", describe_exit(code))
+            Some(Phase::Exited(exit)) if candidate.is_job => exit.to_string(),
+            Some(Phase::Exited(exit)) if candidate.step() == "start" => {
+                format!("{exit} as soon as it started")
             }
-            Some(Phase::Exited { code }) => format!("{} while starting", describe_exit(code)),
+            Some(Phase::Exited(exit)) => format!("{exit} while starting"),
             Some(Phase::Created) | None => "was removed as soon as it started".into(),
         };
         Err(self.failure(candidate, &ending).await)
@@ -339,7 +343,7 @@ impl<'a> Attempt<'a> {
         service.set_gates(state);
         service.drain(&self.before, self.progress).await;
         service.tidy(service.reconcile(state, &|_| {})).await;
-        service.prune(aged).await;
+        pruning::note_aged(&service.host, &service.name, &aged).await;
         Ok(())
     }
 

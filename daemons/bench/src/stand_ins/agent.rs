@@ -18,8 +18,8 @@ use mcp_proto::{
     assignment::{Order, Pins},
     internal::{
         ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
-        ProbeResult, PublishRequest, RoutingReport, ServiceReport, WatchRequest, apply_event::Event,
-        node_server::Node,
+        ProbeResult, PublishRequest, ReleaseImagesRequest, ReleaseImagesResponse, RoutingReport,
+        ServiceReport, WatchRequest, apply_event::Event, node_server::Node,
     },
     names::or_empty,
     spec::{ComponentSpec, RuntimeKind, digest},
@@ -122,6 +122,10 @@ impl Agent {
 impl Node for Agent {
     type ApplyStream = Stream<ApplyEvent>;
     type WatchStream = Stream<NodeUpdate>;
+
+    async fn release_images(&self, _: Request<ReleaseImagesRequest>) -> Reply<ReleaseImagesResponse> {
+        Ok(Response::new(ReleaseImagesResponse {}))
+    }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Self::ApplyStream> {
         let order =

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use mcp_proto::v1::{Alert, CertificateInfo};
+use mcp_proto::v1::{Alert, CertificateInfo, NodeProblem};
 
 use crate::fleet::{Fleet, Link, NodeState};
 
@@ -37,7 +37,8 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
     if let Link::Down { why, .. } = &node.link {
         raise(NODE_DOWN, name.as_str(), "", format!("{name} is down: {why}"));
     }
-    if let Some(why) = node.ailment() {
+    if !node.ailments().is_empty() {
+        let why = NodeProblem::summary(node.ailments());
         raise(NODE_DEGRADED, name.as_str(), "", format!("{name} is degraded: {why}"));
     }
     if let Some(disk) = node.resources.filter(|it| it.disk_total_bytes > 0 && it.disk_free_bytes > 0) {

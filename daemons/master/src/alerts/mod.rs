@@ -13,7 +13,7 @@ use mcp_proto::v1::{Event, Severity};
 use tokio::{sync::mpsc, time::sleep};
 use tracing::warn;
 
-use crate::{events, master::Master, snapshots};
+use crate::{events, fleet::Fleet, master::Master, snapshots};
 
 /// Some conditions turn on the clock, so they are looked at on a timer and not on each change.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -51,6 +51,9 @@ async fn watch(master: &Master, pagers: [mpsc::Sender<News>; 2]) -> Infallible {
     loop {
         let services = master.read(|fleet| fleet.services.len()).try_into().unwrap_or(u32::MAX);
         sleep(LOOK_EVERY + MORE_FOR_EACH_SERVICE * services).await;
+        if master.read(Fleet::has_untold_losses) {
+            master.observe(Fleet::tell_losses);
+        }
         let now = Timestamp::now();
         let mut found = master.read(|fleet| conditions::current(fleet, config.disk_percent, now));
         let overdue = master.read(|fleet| snapshots::overdue(fleet, &master.config, now));

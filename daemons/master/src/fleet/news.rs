@@ -1,6 +1,9 @@
 //! Taking in what nodes say, and noting which rows that changes.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use mcp_proto::{
@@ -9,10 +12,28 @@ use mcp_proto::{
     v1::NodeResources,
 };
 
-use super::{Fleet, Link};
+use super::{Fleet, Link, NodeState, node::Absence};
 use crate::events;
 
+/// An agent that is back within this was only restarted, which is no event.
+const RESTART_TAKES: Duration = Duration::from_secs(5);
+
+fn is_newly_lost(node: &NodeState) -> bool {
+    node.absence == Absence::Untold && node.down_since.is_some_and(|since| since.elapsed() >= RESTART_TAKES)
+}
+
 impl Fleet {
+    pub fn has_untold_losses(&self) -> bool {
+        self.nodes.values().any(is_newly_lost)
+    }
+
+    pub fn tell_losses(&mut self) {
+        for (name, node) in self.nodes.iter_mut().filter(|(_, node)| is_newly_lost(node)) {
+            node.absence = Absence::Told;
+            self.touched.events.push(events::of_link(name, &node.link));
+        }
+    }
+
     /// False if there is no such node.
     pub fn heartbeat(&mut self, name: &NodeName, resources: NodeResources, now: Timestamp) -> bool {
         let Some(node) = self.nodes.get_mut(name) else { return false };
@@ -28,9 +49,13 @@ impl Fleet {
     pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
         let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
         // A node that is slower to start than the master was never lost. One that stays away is an alert.
-        let is_lost = link != Link::Up && (node.was_lost || node.link == Link::Up);
-        if std::mem::replace(&mut node.was_lost, is_lost) != is_lost {
-            self.touched.events.push(events::of_link(name, &link));
+        match (&link, node.absence) {
+            (Link::Up, Absence::Told) => self.touched.events.push(events::of_link(name, &link)),
+            (Link::Down { .. }, _) if node.link == Link::Up => node.absence = Absence::Untold,
+            _ => {}
+        }
+        if link == Link::Up {
+            node.absence = Absence::None;
         }
         node.down_since = (link != Link::Up).then(|| node.down_since.unwrap_or_else(Instant::now));
         node.link = link;
@@ -60,7 +85,8 @@ impl Fleet {
         let runtimes =
             update.runtimes.into_iter().filter_map(|(kind, problem)| Some((kind.parse().ok()?, problem)));
         node.runtimes = runtimes.collect();
-        if std::mem::replace(&mut node.degraded, update.degraded) != update.degraded {
+        if node.problems != update.problems {
+            node.problems = update.problems;
             self.touched.nodes.insert(name.clone());
         }
         update.services.into_iter().for_each(|report| self.report(name, report));
@@ -73,7 +99,6 @@ impl Fleet {
             .get_mut(name)
             .filter(|node| node.routing.sequence <= report.sequence && node.routing != report)
         {
-            self.touched.nodes.extend((node.routing.proxy_error != report.proxy_error).then(|| name.clone()));
             node.routing = report;
             self.touched.routes.insert(name.clone());
         }

@@ -15,7 +15,7 @@ use mcp_proto::{
     names::ServiceName,
     node::NodeStatus,
     spec::RuntimeKind,
-    v1::NodeResources,
+    v1::{NodeCheck, NodeProblem, NodeResources},
 };
 
 use crate::desired::NodeRecord;
@@ -30,6 +30,14 @@ pub enum Link {
     Down { why: String, last_heard: Option<Timestamp> },
 }
 
+/// What the timeline has been told of a node that was being watched.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Absence {
+    None,
+    Untold,
+    Told,
+}
+
 #[derive(Debug)]
 pub struct NodeState {
     pub record: NodeRecord,
@@ -38,7 +46,7 @@ pub struct NodeState {
     pub address_in_use: Option<Address>,
     /// Although it can't be watched, it sends heartbeats or answers probes.
     pub is_vouched_for: bool,
-    pub(super) was_lost: bool,
+    pub(super) absence: Absence,
     /// Since when this master has been unable to watch it.
     pub down_since: Option<Instant>,
     pub data_root: PathBuf,
@@ -51,7 +59,7 @@ pub struct NodeState {
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
-    pub degraded: bool,
+    pub(super) problems: Vec<NodeProblem>,
     pub reports: BTreeMap<ServiceName, ServiceReport>,
     /// The services that have a placement on it.
     pub placed: BTreeSet<ServiceName>,
@@ -67,7 +75,7 @@ impl NodeState {
             link: Link::Untried,
             address_in_use: None,
             is_vouched_for: false,
-            was_lost: false,
+            absence: Absence::None,
             down_since: None,
             data_root: PathBuf::new(),
             heartbeat_interval: UNDECLARED_INTERVAL,
@@ -75,7 +83,7 @@ impl NodeState {
             routing: RoutingReport::default(),
             resources: None,
             runtimes: BTreeMap::new(),
-            degraded: false,
+            problems: Vec::new(),
             reports: BTreeMap::new(),
         }
     }
@@ -89,10 +97,13 @@ impl NodeState {
         }
     }
 
-    /// Why a node that answers can't do all its work.
-    pub fn ailment(&self) -> Option<&String> {
-        let engine = self.runtimes.get(&RuntimeKind::Container).filter(|_| self.degraded);
-        engine.or(Some(&self.routing.proxy_error)).filter(|why| !why.is_empty() && self.link == Link::Up)
+    /// What keeps a node that answers from doing all its work.
+    pub fn ailments(&self) -> &[NodeProblem] {
+        if self.link == Link::Up { &self.problems } else { &[] }
+    }
+
+    pub fn ailment(&self, check: NodeCheck) -> Option<&NodeProblem> {
+        self.ailments().iter().find(|problem| problem.check() == check)
     }
 
     /// The highest that the node has accepted.

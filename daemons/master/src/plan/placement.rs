@@ -1,5 +1,5 @@
 //! Choosing a service's nodes: its pin, else the master node for `core`, else where it or its data is,
-//! else the fit node with the fewest services, ties by name.
+//! else the fit node with the fewest services, ties by name. A degraded node comes last.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,7 @@ use mcp_proto::{
     size::Size,
     spec::{PortMapping, RuntimeKind, ServiceSpec, Tier},
     text::suggest,
-    v1::NodeAction,
+    v1::{NodeAction, NodeCheck, NodeProblem},
 };
 use tonic::Status;
 
@@ -27,6 +27,7 @@ pub enum Unfit {
     ShortOfCpu { needed: u64, free: u64 },
     Unreachable(String),
     Runtime(RuntimeKind, String),
+    Degraded(NodeProblem),
     PortTaken { port: PortMapping, by: ServiceName },
 }
 
@@ -47,6 +48,7 @@ impl fmt::Display for Unfit {
             Self::Unreachable(why) => write!(f, "is unreachable ({why})"),
             Self::Runtime(_, why) if why.starts_with("does not") => f.write_str(why),
             Self::Runtime(kind, why) => write!(f, "can't run a {kind} ({why})"),
+            Self::Degraded(problem) => write!(f, "is degraded ({problem})"),
             Self::PortTaken { port, by } => {
                 write!(f, "has port {} in use by {by} (change `ports`)", port.host)
             }
@@ -111,8 +113,15 @@ impl Fleet {
         if node.record.is_draining && !is_here {
             return Err(Unfit::Draining);
         }
+        if let Some(problem) = node.ailment(NodeCheck::DataRoot).filter(|_| !is_here) {
+            return Err(Unfit::Degraded(problem.clone()));
+        }
         self.has_room(node, spec)?;
         for kind in spec.runtimes() {
+            if let Some(problem) = node.ailment(NodeCheck::Engine).filter(|_| kind == RuntimeKind::Container)
+            {
+                return Err(Unfit::Runtime(kind, problem.to_string()));
+            }
             match node.runtimes.get(&kind).map(String::as_str) {
                 Some("") => {}
                 why => return Err(Unfit::Runtime(kind, why.unwrap_or("it has not said that it can").into())),
@@ -206,7 +215,10 @@ impl Fleet {
         let (mut fit, mut refused) = (Vec::new(), Vec::new());
         for (name, node) in self.nodes.iter().filter(|(name, _)| may_take(name)) {
             match if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { self.fits(node, spec) } {
-                Ok(()) => fit.push((BTreeSet::from_iter(self.specs_on(node).map(|it| &it.name)).len(), name)),
+                Ok(()) => {
+                    let services = BTreeSet::from_iter(self.specs_on(node).map(|it| &it.name)).len();
+                    fit.push((!node.ailments().is_empty(), services, name));
+                }
                 Err(unfit) => refused.push(Choice::new(name, NodeAction::None, unfit)),
             }
         }
@@ -220,7 +232,7 @@ impl Fleet {
                 .iter()
                 .map(|it| format!("{} {}", it.node, it.reason))
                 .chain(taken)
-                .chain(fit.iter().map(|(_, name)| format!("{name} can take one")));
+                .chain(fit.iter().map(|(.., name)| format!("{name} can take one")));
             let why = if self.nodes.is_empty() {
                 "no agent has registered".into()
             } else {
@@ -232,15 +244,17 @@ impl Fleet {
             }));
         }
         fit.sort();
-        let passed_over = fit.split_off(count).into_iter().map(|(services, name)| {
+        let passed_over = fit.split_off(count).into_iter().map(|(is_degraded, services, name)| {
             let reason = if count == 0 {
                 "is not needed".into()
+            } else if is_degraded {
+                "is degraded (see `mcp node list`)".into()
             } else {
                 format!("has no fewer services ({services})")
             };
             Choice::new(name, NodeAction::None, reason)
         });
-        let chosen = fit.into_iter().map(|(services, name)| {
+        let chosen = fit.into_iter().map(|(_, services, name)| {
             Choice::run(name, format!("has room, and the fewest services ({services})"))
         });
         Ok((chosen.collect(), passed_over.chain(refused).collect()))

@@ -231,6 +231,10 @@ impl Preview<'_> {
         );
         let deferred = self.intent.rollout.legs.iter().filter(|leg| leg.state == LegState::Deferred);
         warnings.extend(deferred.map(|leg| format!("{}, and is updated when it answers", leg.error)));
+        for (name, _) in self.intent.rollout.trials() {
+            let problems = self.fleet.nodes.get(name).into_iter().flat_map(|node| node.ailments());
+            warnings.extend(problems.map(|problem| format!("{name} is degraded: {problem}")));
+        }
         for ComponentSpec { name, volumes, files, ports, .. } in &self.spec.components {
             let mounts = || volumes.iter().map(|it| &*it.container).chain(files.keys().map(Path::new));
             let declared = self.facts.images.get(name).into_iter().flat_map(|image| &image.volumes);

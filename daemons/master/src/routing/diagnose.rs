@@ -3,7 +3,7 @@
 //! Every hop is tested by itself, from the nearest node, so that a broken one does not make those before
 //! it look broken too.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::future::join_all;
 use mcp_proto::{
@@ -11,13 +11,13 @@ use mcp_proto::{
     internal::{ProbeRequest, ProbeResult, node_client::NodeClient},
     names::{ComponentName, Hostname, NodeName, ServiceName},
     spec::ServedName,
-    v1::{ComponentState, Diagnosis, Hop, Outcome, RequestPath},
+    v1::{ComponentState, Diagnosis, Hop, NodeCheck, NodeProblem, Outcome, RequestPath},
 };
 use tokio::{net::TcpStream, time::timeout};
 use tonic::Status;
 
 use super::public_dns;
-use crate::{link, master::Master};
+use crate::{fleet::NodeState, link, master::Master};
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(12);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
@@ -48,7 +48,34 @@ pub async fn diagnose(master: &Master, service: &ServiceName) -> Result<Diagnosi
         let title = format!("{service}/{} (no route)", component.name);
         paths.push(RequestPath { title, hops: vec![inquiry.state(&component.name)] });
     }
+    paths.extend(master.read(|fleet| {
+        let placed = fleet
+            .services
+            .get(service)
+            .into_iter()
+            .flat_map(|it| it.deployed())
+            .map(|(node, _)| node.clone());
+        let edges = fleet.published(service).public_routes.into_values().map(|route| route.edge);
+        let involved = BTreeSet::from_iter(placed.chain(edges));
+        Vec::from_iter(involved.iter().filter_map(|name| own_findings(fleet.nodes.get(name)?)))
+    }));
     Ok(Diagnosis { paths })
+}
+
+/// What the node has found wrong with itself, other than with its proxy, which is a hop of each route.
+fn own_findings(node: &NodeState) -> Option<RequestPath> {
+    let hop = |problem: &NodeProblem| {
+        let (name, NodeProblem { what, fix, .. }) = (problem.check().to_string(), problem);
+        match problem.check() {
+            NodeCheck::Proxy => None,
+            NodeCheck::Names | NodeCheck::Address => Some(Hop::broken(&name, what, fix)),
+            NodeCheck::Engine | NodeCheck::DataRoot | NodeCheck::Isolation | NodeCheck::Unknown => {
+                Some(Hop::warning(&name, what, fix))
+            }
+        }
+    };
+    let hops = Vec::from_iter(node.ailments().iter().filter_map(hop));
+    (!hops.is_empty()).then(|| RequestPath { title: format!("the node {}", node.record.name), hops })
 }
 
 impl Inquiry<'_> {

@@ -47,7 +47,7 @@ pub async fn copy(
 ) -> Result<v1::ImageInfo, Status> {
     let original = inspect(master, from.as_str(), image).await?;
     let original = original.ok_or_else(|| Status::not_found(format!("{from} does not have {image}")))?;
-    if let Some(same) = inspect(master, to.as_str(), image).await?.filter(|it| it.id == original.id) {
+    if let Some(same) = inspect(master, to.as_str(), image).await?.filter(|it| it.is_known_as(&original.id)) {
         return Ok(same);
     }
     let source = Passage::for_bulk(master, from.as_str()).await?;

@@ -10,6 +10,7 @@ use mcp_proto::{
         archive_piece::Piece, data_client::DataClient, unpack_input::Input,
     },
     names::{NodeName, ServiceName},
+    spec::RuntimeKind,
     v1::{Outcome, SnapshotConfig, SnapshotInfo, Step},
 };
 use tokio::sync::mpsc;
@@ -99,7 +100,11 @@ impl<'a> Archive<'a> {
     ) -> Result<Self> {
         let opened = bulk_data(master, node)
             .await?
-            .archive(ArchiveRequest { service: service.to_string(), snapshot })
+            .archive(ArchiveRequest {
+                service: service.to_string(),
+                snapshot,
+                has_processes: has_processes(master, service.as_str()),
+            })
             .await;
         let pieces = opened.map_err(|status| failure(node, status))?.into_inner();
         Ok(Self { node, pieces, meter: Meter { name: step, progress, reported: None } })
@@ -175,7 +180,11 @@ pub async fn copy(
             }
         }
     };
-    let start = UnpackStart { service: service.to_string(), set_aside_existing };
+    let start = UnpackStart {
+        service: service.to_string(),
+        set_aside_existing,
+        has_processes: has_processes(master, service.as_str()),
+    };
     let ((archive, end), _) = unpack(master, to, start, feed).await?;
     archive.conclude(&end);
     Ok(())
@@ -201,9 +210,19 @@ pub async fn unpack_snapshot(
         intake.send(Input::Sha256(snapshot.sha256.clone())).await;
         Ok(meter)
     };
-    let start = UnpackStart { service: snapshot.service.clone(), set_aside_existing };
+    let start = UnpackStart {
+        service: snapshot.service.clone(),
+        set_aside_existing,
+        has_processes: has_processes(master, &snapshot.service),
+    };
     let (mut meter, old) = unpack(master, node, start, feed).await?;
     let detail = if old.is_empty() { old } else { format!("the old data is in {old}") };
     meter.report(Outcome::Ok, detail, total, total);
     Ok(())
+}
+
+fn has_processes(master: &Master, service: &str) -> bool {
+    master.read(|fleet| {
+        fleet.services.get(service).is_some_and(|it| it.spec.runtimes().contains(&RuntimeKind::Process))
+    })
 }

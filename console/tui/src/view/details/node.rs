@@ -23,7 +23,7 @@ const MOST_SERVICES: usize = 100;
 pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
     let (theme, health) = (sheet.theme, node_health(node));
     let lead = vec![
-        theme.span(health.role(), format!("{} {}", health.glyph(), node.status)),
+        theme.span(health.role(), format!("{} {}", health.glyph(), node.condition())),
         theme.span(Role::Text, " · "),
     ];
     let facts = [node.role.as_str(), &node.address, &node.arch, &node.version];
@@ -32,7 +32,11 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         Role::Text,
         &Vec::from_iter(facts.into_iter().filter(|it| !it.is_empty())).join(" · "),
     );
-    sheet.field("problem", health.role(), &node.problem);
+    sheet.field("problem", health.role(), if node.problems.is_empty() { &node.problem } else { "" });
+    for problem in &node.problems {
+        sheet.field("problem", health.role(), &problem.what);
+        sheet.field("to mend", Role::Text, &problem.fix);
+    }
     sheet.field("draining", Role::Warning, if node.draining { "nothing new is placed on it" } else { "" });
     sheet.field("heartbeat", Role::Text, or_empty(node.last_heartbeat.map(|beat| moment(model, beat))));
 

@@ -46,7 +46,7 @@ impl Router {
         request: ProbeRequest,
         service: Option<Arc<Service>>,
     ) -> Result<ProbeResult, Status> {
-        let site = self.site().await.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        let site = self.site().map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
         let (roots_pem, zone) = {
             let stored = self.stored.lock().await;
             (table::backend_roots(&site, &stored), stored.zone())

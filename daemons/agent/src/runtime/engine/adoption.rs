@@ -9,9 +9,8 @@ use mcp_proto::{names::ServiceName, store::Adoption};
 
 use super::{
     Engine,
-    model::{self, Container, Labels},
+    model::{self, Labels},
 };
-use crate::runtime::Instance;
 
 /// By container id.
 pub type Adopted = BTreeMap<String, (ServiceName, Adoption)>;
@@ -32,11 +31,6 @@ impl Engine {
             labels.insert(model::FINGERPRINT.into(), adoption.fingerprint.clone());
         }
         labels
-    }
-
-    pub(super) fn instance(&self, container: Container) -> Option<Instance> {
-        let labels = self.labels_of(container.id(), container.labels());
-        self.owner.owns(&labels).then(|| container.into_instance(labels)).flatten()
     }
 
     /// Returns its whole id and its image's, if it runs and is nobody's.

@@ -22,7 +22,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::{io::AsyncRead, net::UnixStream, time::timeout};
+use tokio::{io::AsyncRead, net::UnixStream, sync::watch, time::timeout};
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
@@ -30,6 +30,9 @@ use tokio_util::{
 
 /// A busy engine can be this slow and still be working.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// A ping waits for no lock in the engine.
+const PING_PATIENCE: Duration = Duration::from_secs(10);
+const SILENT: &str = "the container engine does not answer";
 const LARGEST_REPLY: usize = 16 << 20;
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -44,6 +47,14 @@ fn out_of_reach(socket: &Path) -> String {
 
 pub struct Api {
     socket: OnceLock<PathBuf>,
+    /// It left the last ping unanswered.
+    is_hung: watch::Sender<bool>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Product {
+    Podman { version: (u32, u32) },
+    Docker,
 }
 
 /// The engine answered, and said no.
@@ -94,7 +105,7 @@ pub struct Call<'a> {
 
 impl Api {
     pub fn new(socket: Option<PathBuf>) -> Self {
-        Self { socket: socket.map_or_else(OnceLock::new, OnceLock::from) }
+        Self { socket: socket.map_or_else(OnceLock::new, OnceLock::from), is_hung: watch::Sender::new(false) }
     }
 
     /// Once found it never changes, so that a second engine is never taken for an emptied first.
@@ -111,6 +122,19 @@ impl Api {
     async fn connect(&self) -> Result<UnixStream> {
         let socket = self.socket()?;
         mcp_chassis::sockets::connect_unix(socket).await.with_context(|| out_of_reach(socket))
+    }
+
+    pub async fn ping(&self) -> Result<Product> {
+        let answer = timeout(PING_PATIENCE, self.call(Method::GET, "/_ping", &[]).ask(&[])).await;
+        self.is_hung.send_replace(answer.is_err());
+        let response = answer.context(SILENT)??;
+        let Some(version) = response.headers().get("libpod-api-version") else { return Ok(Product::Docker) };
+        let mut numbers = version.to_str()?.split('.').map(|number| number.parse().unwrap_or(0));
+        Ok(Product::Podman { version: (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) })
+    }
+
+    pub async fn is_rootless(&self) -> Result<bool> {
+        Ok(self.connect().await?.peer_cred()?.uid() != 0)
     }
 
     /// Paths carry no API version: podman and Docker have none in common that will last.
@@ -153,7 +177,17 @@ impl Call<'_> {
         Ok(TokioIo::new(hyper::upgrade::on(response).await?))
     }
 
+    /// A question is given up as soon as the engine is known to hang. An order is not, since it may yet be obeyed.
     async fn exchange(self, headers: &[(header::HeaderName, &str)]) -> Result<Response<Incoming>> {
+        let (mut is_hung, is_question) = (self.api.is_hung.subscribe(), self.method == Method::GET);
+        tokio::select! {
+            biased;
+            () = async { drop(is_hung.wait_for(|is_hung| *is_hung).await) }, if is_question => bail!(SILENT),
+            answer = self.ask(headers) => answer,
+        }
+    }
+
+    async fn ask(self, headers: &[(header::HeaderName, &str)]) -> Result<Response<Incoming>> {
         let (stream, socket) = (self.api.connect().await?, self.api.socket()?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
@@ -167,8 +201,7 @@ impl Call<'_> {
             None => request.body(whole(Bytes::new())),
         };
         let answer = timeout(self.patience, sender.send_request(request?)).await;
-        let response =
-            answer.context("the container engine does not answer")?.with_context(|| out_of_reach(socket))?;
+        let response = answer.context(SILENT)?.with_context(|| out_of_reach(socket))?;
         let status = response.status();
         if status.is_success() || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::SWITCHING_PROTOCOLS)
         {
@@ -201,7 +234,7 @@ impl Call<'_> {
     /// For a GET whose reply has no end, and may be a flood.
     pub async fn reader_in_gulps(self) -> Result<impl AsyncRead + Send + Unpin + use<>> {
         let opened = timeout(self.patience, super::gulps::get(self.api.connect().await?, &self.uri)).await;
-        opened.context("the container engine does not answer")?
+        opened.context(SILENT)?
     }
 
     /// A reply of one JSON value a line. Lines of another shape are passed over.

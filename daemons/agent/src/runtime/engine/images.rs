@@ -3,7 +3,10 @@
 mod credentials;
 mod failure;
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -28,6 +31,37 @@ use super::{
 /// each name, so it moves on with the name and keeps no old image alive.
 const SENT: &str = "localhost/mcp-sent";
 
+/// An image's tags in this repository are its ids in other engines. Docker's containerd store numbers an image by
+/// its manifest, and the others by its configuration.
+const ALIAS: &str = "localhost/mcp-alias";
+
+fn is_id(name: &str) -> bool {
+    name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn tags_in<'a>(repository: &'a str, tags: &'a [String]) -> impl Iterator<Item = &'a str> {
+    tags.iter().filter_map(move |tag| tag.strip_prefix(repository)?.strip_prefix(':'))
+}
+
+/// Whether none of an image's tags looks like someone else's reason to keep it.
+fn is_only_ours(tags: &[String]) -> bool {
+    let marks = Vec::from_iter(tags_in(SENT, tags));
+    // The engine may have put something before the name that was marked.
+    let is_marked = |tag: &&String| {
+        let names = ["", "localhost/", "docker.io/", "docker.io/library/"]
+            .map(|added| [tag.strip_prefix(added).map(String::from), Some(format!("{added}{tag}"))]);
+        names
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(|it| it.parse())
+            .any(|it| marks.contains(&&*mark_of(&it)))
+    };
+    let others = tags.iter().filter(|tag| !is_marked(tag)).filter_map(|tag| Some(tag.rsplit_once(':')?.0));
+    let repositories = BTreeSet::from_iter(others.filter(|repository| ![SENT, ALIAS].contains(repository)));
+    repositories.len() <= usize::from(marks.is_empty())
+}
+
 fn mark_of(name: &ImageRef) -> String {
     spec::digest(format!("{}:{}", name.repository(), name.selector()).as_bytes())
 }
@@ -38,17 +72,20 @@ pub type Image = ImageInfo;
 impl Engine {
     pub(super) async fn image_document(&self, name: &str) -> Result<Option<Value>> {
         // Podman fails, and not with "not found", on a bare id that it does not have.
-        let is_id = name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let path = format!("/images/{}{name}/json", if is_id { "sha256:" } else { "" });
+        let path = format!("/images/{}{name}/json", if is_id(name) { "sha256:" } else { "" });
         found(self.api.call(Method::GET, &path, &[]).json().await)
     }
 
-    /// `name` is a reference or an id.
+    /// `name` is a reference, or an id here or where the image came from.
     pub(crate) async fn image(&self, name: &str) -> Result<Option<Image>> {
-        let Some(image) = self.image_document(name).await? else { return Ok(None) };
+        let document = match self.image_document(name).await? {
+            None if is_id(name) => self.image_document(&format!("{ALIAS}:{name}")).await?,
+            document => document,
+        };
+        let Some(image) = document else { return Ok(None) };
         let text = |key| image[key].as_str().unwrap_or_default().to_owned();
         let list = |key| Vec::<String>::deserialize(&image[key]).unwrap_or_default();
-        let sent = list("RepoTags").iter().any(|tag| tag.rsplit_once(':').is_some_and(|it| it.0 == SENT));
+        let sent = tags_in(SENT, &list("RepoTags")).next().is_some();
         Ok(Some(Image {
             id: bare_id(&text("Id")),
             architecture: text("Architecture"),
@@ -62,6 +99,7 @@ impl Engine {
             size: image["Size"].as_u64().unwrap_or_default(),
             created_at: text("Created"),
             sent,
+            aliases: tags_in(ALIAS, &list("RepoTags")).map(Into::into).collect(),
         }))
     }
 
@@ -70,7 +108,7 @@ impl Engine {
     pub(crate) async fn pull(&self, image: &ImageRef, progress: &(dyn Fn(String) + Sync)) -> Result<Image> {
         let name = image.to_string();
         let before = self.image(&name).await?;
-        let registry = credentials::registry_of(image);
+        let registry = image.registry();
         // A public image that happens to have a sent one's short name must not take its place.
         if let Some(own) =
             before.as_ref().filter(|it| registry == Some("localhost") || (it.sent && registry.is_none()))
@@ -121,12 +159,35 @@ impl Engine {
         let id = told.filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit())).unwrap_or(&expected.id);
         let loaded = self.image(id).await?.with_context(|| format!("the archive does not hold {shown}"))?;
         check_architecture(&shown, &loaded)?;
+        for alias in expected.aliases.iter().chain([&expected.id]).filter(|it| is_id(it) && **it != loaded.id)
+        {
+            self.tag_image(&loaded.id, ALIAS, alias).await?;
+        }
         let Some(name) = name else { return Ok(loaded) };
         if expected.sent {
             self.tag_image(&loaded.id, SENT, &mark_of(name)).await?;
         }
         self.name_image(&loaded.id, name).await?;
         Ok(Image { sent: expected.sent, ..loaded })
+    }
+
+    /// Returns false while a container uses it. One that someone else has named is left, and is theirs.
+    pub(crate) async fn remove_image(&self, id: &str) -> Result<bool> {
+        let Some(image) = self.image_document(id).await? else { return Ok(true) };
+        if self.all_containers().await?.iter().any(|container| bare_id(&container.image_id) == id) {
+            return Ok(false);
+        }
+        let tags = Vec::<String>::deserialize(&image["RepoTags"]).unwrap_or_default();
+        if !is_only_ours(&tags) {
+            return Ok(true);
+        }
+        // An engine removes no image that has several tags, unless forced, and then podman removes containers too.
+        for tag in tags.iter().skip(1) {
+            if self.image(tag).await?.is_some_and(|still| still.id == id) {
+                self.forget_image(tag).await;
+            }
+        }
+        found(self.api.call(Method::DELETE, &format!("/images/sha256:{id}"), &[]).done().await).map(|_| true)
     }
 
     /// An archive with no names in it.

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod api;
+mod cgroup;
 mod exec;
 mod following;
 mod frames;
@@ -11,15 +12,21 @@ mod model;
 mod networks;
 mod seeding;
 pub mod strangers;
+mod subnets;
+mod tracker;
+mod users;
+mod watching;
 
 use std::{
+    collections::BTreeMap,
     convert::Infallible,
+    net::IpAddr,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 pub(crate) use api::usual_sockets;
 use api::{Api, Call, found};
 use futures_util::{StreamExt, TryStreamExt};
@@ -27,15 +34,14 @@ use http::Method;
 pub(crate) use images::Image;
 use mcp_chassis::database::lock;
 use mcp_proto::names::ServiceName;
-use model::{COMPONENT, Container, Event, Identified, NETWORK, SERVICE};
+use model::{COMPONENT, Container, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
-use tokio::io::AsyncRead;
+pub(crate) use subnets::Pool;
+use tokio::{io::AsyncRead, sync::Notify};
 use tokio_util::codec::FramedRead;
+use tracker::Tracker;
 
-use super::{Instance, InstanceId, Launch, LogStream, Notice, Owner, Runtime, Usage};
-
-/// Events that change what a container is doing. Podman says `remove` where Docker says `destroy`.
-const TELLING_EVENTS: [&str; 8] = ["start", "die", "died", "remove", "destroy", "pause", "unpause", "rename"];
+use super::{Instance, InstanceId, Launch, LogStream, Notice, Owner, Phase, Runtime, Usage};
 
 /// A pull may be silent for long. Whoever asked for it sets the real limit.
 const PULL_PATIENCE: Duration = Duration::from_secs(3600);
@@ -45,8 +51,20 @@ pub struct Engine {
     /// `None`: where podman and Docker keep registry credentials.
     auth_file: Option<PathBuf>,
     owner: Owner,
+    pool: Pool,
     networking: tokio::sync::RwLock<()>,
+    creating_network: tokio::sync::Mutex<()>,
+    /// A bridge may have come or gone, or the namespace that holds them.
+    pub(crate) rewired: Notify,
     adopted: Mutex<adoption::Adopted>,
+    tracker: Tracker,
+    podman_info: Mutex<Option<networks::PodmanInfo>>,
+}
+
+/// A running container that was told where to ask for names.
+pub(crate) struct Resident {
+    pub pid: u32,
+    pub name_server: IpAddr,
 }
 
 impl Engine {
@@ -56,13 +74,18 @@ impl Engine {
             api: Arc::new(Api::new(socket)),
             auth_file: None,
             owner,
+            pool: Pool::default(),
             networking: tokio::sync::RwLock::default(),
+            creating_network: tokio::sync::Mutex::default(),
+            rewired: Notify::new(),
             adopted: Mutex::default(),
+            tracker: Tracker::new(),
+            podman_info: Mutex::default(),
         }
     }
 
-    pub(crate) fn with_auth_file(self, auth_file: Option<PathBuf>) -> Self {
-        Self { auth_file, ..self }
+    pub(crate) fn with_settings(self, auth_file: Option<PathBuf>, pool: Pool) -> Self {
+        Self { auth_file, pool, ..self }
     }
 
     fn on(&self, method: Method, id: &InstanceId, action: &str, query: &[(&str, &str)]) -> Call<'_> {
@@ -73,17 +96,36 @@ impl Engine {
         found(self.api.call(Method::GET, &format!("/containers/{id_or_name}/json"), &[]).json().await)
     }
 
-    /// The engine refuses if a container uses it, or if it has several tags.
-    pub(crate) async fn remove_image(&self, id: &str) -> Result<()> {
-        found(self.api.call(Method::DELETE, &format!("/images/sha256:{id}"), &[]).done().await).map(drop)
+    async fn labelled(&self, labels: model::Labels, also_stopped: bool) -> Result<Vec<InstanceId>> {
+        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let query =
+            [("all", &*also_stopped.to_string()), ("filters", &json!({ "label": labels }).to_string())];
+        let listed: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
+        Ok(listed.into_iter().map(|container| InstanceId(container.id)).collect())
     }
 
-    /// `None` for another engine.
-    async fn podman_version(&self) -> Result<Option<Vec<u32>>> {
-        let version: Value = self.api.call(Method::GET, "/version", &[]).json().await?;
-        let numbers =
-            version["Version"].as_str().unwrap_or_default().split('.').map_while(|it| it.parse().ok());
-        Ok((version["Components"][0]["Name"] == "Podman Engine").then(|| numbers.collect()))
+    /// Those of this node, other than adopted ones.
+    pub(crate) async fn running(&self) -> Result<Vec<InstanceId>> {
+        self.labelled(self.owner.labels(), false).await
+    }
+
+    /// `None` also if its process can't be seen from here.
+    pub(crate) async fn resident(&self, id: &InstanceId) -> Result<Option<Resident>> {
+        let is_adopted = lock(&self.adopted).contains_key(&id.0);
+        let container = self.container(&id.0).await?.filter(|it| matches!(it.phase(), Phase::Running { .. }));
+        let container = container.filter(|it| !is_adopted && cgroup::Cgroup::of(it.pid(), id).is_some());
+        Ok(container.and_then(|it| Some(Resident { pid: it.pid(), name_server: it.name_server()? })))
+    }
+
+    async fn stats(&self, id: &InstanceId) -> Option<Usage> {
+        let query = [("stream", "false"), ("one-shot", "true")];
+        let stats: Value = self.on(Method::GET, id, "/stats", &query).json().await.ok()?;
+        let figure = |path| stats.pointer(path).and_then(Value::as_u64);
+        let cache = figure("/memory_stats/stats/inactive_file").unwrap_or_default();
+        Some(Usage {
+            cpu: Duration::from_nanos(figure("/cpu_stats/cpu_usage/total_usage")?),
+            memory_bytes: figure("/memory_stats/usage")?.saturating_sub(cache),
+        })
     }
 
     fn ask_for_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Call<'_> {
@@ -121,6 +163,7 @@ fn explain_start(error: anyhow::Error) -> anyhow::Error {
 #[tonic::async_trait]
 impl Runtime for Engine {
     async fn check(&self, launch: &Launch) -> Result<()> {
+        self.check_ports(launch).await?;
         let Some(holder) = self.container(&launch.name).await? else { return Ok(()) };
         let labels = self.labels_of(holder.id(), holder.labels());
         let label = |key| labels.get(key).map_or("", String::as_str);
@@ -140,9 +183,7 @@ impl Runtime for Engine {
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
         let _networks_stay = self.networking.read().await;
-        let network = launch.spec.network.as_deref().unwrap_or("bridge");
-        self.ensure_network(network).await?;
-        let (attachment, mut launch) = (self.attachment(network, launch).await?, launch.clone());
+        let (attachment, mut launch) = (self.attach(launch).await?, launch.clone());
         // By its tag if that is right, so that the engine's own listing shows it.
         if let (Some(image), Some(id)) = (&launch.spec.image, &launch.image_id)
             && self.image(&image.to_string()).await?.is_some_and(|tagged| tagged.id == *id)
@@ -156,10 +197,14 @@ impl Runtime for Engine {
     }
 
     async fn start(&self, id: &InstanceId) -> Result<()> {
-        self.on(Method::POST, id, "/start", &[]).done().await.map_err(explain_start)
+        self.tracker.expect(id);
+        let started = self.on(Method::POST, id, "/start", &[]).done().await;
+        self.rewired.notify_one();
+        started.map_err(explain_start)
     }
 
     async fn stop(&self, id: &InstanceId, patience: Duration) -> Result<()> {
+        self.tracker.forget(id);
         let seconds = patience.as_millis().div_ceil(1000).to_string();
         let stop = async || {
             found(self.on(Method::POST, id, "/stop", &[("t", &seconds)]).allowing(patience).done().await)
@@ -177,7 +222,9 @@ impl Runtime for Engine {
         // A forced removal would wait out the container's stop timeout.
         self.stop(id, Duration::ZERO).await?;
         let network = self.container(&id.0).await?.and_then(|container| container.labels().remove(NETWORK));
-        found(self.on(Method::DELETE, id, "", &[("force", "1")]).done().await)?;
+        // An unmapped VOLUME goes with its container, unless that was someone else's first.
+        let with_volumes = (!lock(&self.adopted).contains_key(&id.0)).to_string();
+        found(self.on(Method::DELETE, id, "", &[("force", "1"), ("v", &with_volumes)]).done().await)?;
         if let Some(network) = network {
             // One that stays is only untidy.
             let _ = self.drop_network(&network).await;
@@ -190,34 +237,42 @@ impl Runtime for Engine {
     }
 
     async fn inspect(&self, id: &InstanceId) -> Result<Option<Instance>> {
-        Ok(self.container(&id.0).await?.and_then(|container| self.instance(container)))
+        let Some(mut container) = self.container(&id.0).await? else {
+            self.tracker.forget(id);
+            return Ok(None);
+        };
+        let Some(service) = self.service_of(container.id(), container.labels()) else { return Ok(None) };
+        match container.phase() {
+            Phase::Running { since } => self.tracker.follow(id, service, container.pid(), since),
+            Phase::Exited(_) if self.tracker.conclude(id) => container.note_oom_kill(),
+            Phase::Created | Phase::Paused | Phase::Exited(_) => {}
+        }
+        let labels = self.labels_of(container.id(), container.labels());
+        Ok(container.into_instance(labels))
     }
 
     async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>> {
         let mut labels = self.owner.labels();
         labels.insert(SERVICE.into(), service.to_string());
-        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let query = [("all", "1"), ("filters", &json!({ "label": labels }).to_string())];
-        let listed: Vec<Identified> = self.api.call(Method::GET, "/containers/json", &query).json().await?;
+        let listed = self.labelled(labels, true).await?;
         let adopted = Vec::from_iter(
             lock(&self.adopted).iter().filter(|(_, (owner, _))| owner == service).map(|(id, _)| id.clone()),
         );
         let mut instances = Vec::new();
-        for id in listed.into_iter().map(|container| container.id).chain(adopted) {
-            instances.extend(self.inspect(&InstanceId(id)).await?);
+        for id in listed.into_iter().chain(adopted.into_iter().map(InstanceId)) {
+            instances.extend(self.inspect(&id).await?);
         }
         Ok(instances)
     }
 
-    async fn usage(&self, id: &InstanceId) -> Result<Usage> {
-        let query = [("stream", "false"), ("one-shot", "true")];
-        let stats: Value = self.on(Method::GET, id, "/stats", &query).json().await?;
-        let figure = |path| stats.pointer(path).and_then(Value::as_u64);
-        let cache = figure("/memory_stats/stats/inactive_file").unwrap_or_default();
-        Ok(Usage {
-            cpu: Duration::from_nanos(figure("/cpu_stats/cpu_usage/total_usage").context("no CPU figure")?),
-            memory_bytes: figure("/memory_stats/usage").context("no memory figure")?.saturating_sub(cache),
-        })
+    async fn usage(&self, ids: &[InstanceId]) -> BTreeMap<InstanceId, Usage> {
+        let mut usages = self.tracker.usage(ids);
+        for id in ids {
+            if !usages.contains_key(id) {
+                usages.extend(self.stats(id).await.map(|usage| (id.clone(), usage)));
+            }
+        }
+        usages
     }
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
@@ -245,26 +300,13 @@ impl Runtime for Engine {
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {
-        let networks: Vec<Value> = self.api.call(Method::GET, "/networks", &[]).json().await?;
+        let networks = self.all_networks(self.api.ping().await?).await?.into_iter();
         // Other drivers share a network with machines that are not this node's containers.
-        let bridges = networks.iter().filter(|network| network["Driver"] == "bridge");
-        let ranges = bridges.filter_map(|network| network["IPAM"]["Config"].as_array()).flatten();
-        Ok(ranges.filter_map(|range| range["Subnet"].as_str()?.parse().ok()).collect())
+        Ok(networks.filter(|it| it.is_bridge).flat_map(|it| it.subnets).map(|it| it.subnet).collect())
     }
 
     async fn watch(&self, notify: &(dyn Fn(Notice) + Sync)) -> Result<Infallible> {
-        let query = [("filters", r#"{"type":["container"]}"#)];
-        let mut events = self.api.call(Method::GET, "/events", &query).json_lines::<Event>().await?;
-        notify(Notice::Watching);
-        while let Some(Event { action, actor }) = events.try_next().await? {
-            let labels = self.labels_of(&actor.id, actor.attributes);
-            if TELLING_EVENTS.contains(&action.as_str())
-                && self.owner.owns(&labels)
-                && let Some(Ok(service)) = labels.get(SERVICE).map(|service| service.parse())
-            {
-                notify(Notice::Changed(service));
-            }
-        }
-        bail!("the container engine hung up")
+        lock(&self.podman_info).take();
+        self.keep_watch(notify).await
     }
 }

@@ -1,17 +1,18 @@
 //! The parts of the Engine API's documents that we read and write.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
 
 use jiff::Timestamp;
 use mcp_proto::{
     names::or_empty,
+    size::Size,
     spec::{Device, RuntimeKind},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::networks::{Attachment, is_user_defined};
-use crate::runtime::{Instance, InstanceId, Launch, Owner, Phase};
+use crate::runtime::{Exit, Instance, InstanceId, Launch, Owner, Phase};
 
 pub const NETWORK: &str = "mcp.network";
 pub const FLEET: &str = "mcp.fleet";
@@ -19,6 +20,9 @@ const NODE: &str = "mcp.node";
 pub const SERVICE: &str = "mcp.service";
 pub const COMPONENT: &str = "mcp.component";
 pub const FINGERPRINT: &str = "mcp.fingerprint";
+
+/// A short run may be recorded as ended before it is recorded as started.
+const SKEW: Duration = Duration::from_secs(60);
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -47,13 +51,38 @@ pub struct Container {
     image: String,
     state: State,
     config: Config,
+    #[serde(default)]
+    host_config: HostConfig,
+}
+
+/// A row of the list of containers.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Listed {
+    pub id: String,
+    pub names: Option<Vec<String>>,
+    pub image: String,
+    #[serde(rename = "ImageID")]
+    pub image_id: String,
+    pub state: String,
+    pub labels: Option<Labels>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct HostConfig {
+    memory: u64,
+    dns: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct State {
     status: String,
+    pid: u32,
     exit_code: i32,
+    #[serde(rename = "OOMKilled")]
+    oom_killed: bool,
     started_at: String,
     finished_at: String,
 }
@@ -62,6 +91,8 @@ struct State {
 #[serde(rename_all = "PascalCase")]
 struct Config {
     labels: Option<Labels>,
+    #[serde(default)]
+    user: String,
 }
 
 /// Engines disagree on whether an image's id starts with its algorithm.
@@ -86,6 +117,38 @@ impl Container {
         self.state.finished_at.parse().ok()
     }
 
+    /// As its definition or its image has it.
+    pub fn user(&self) -> &str {
+        &self.config.user
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.state.pid
+    }
+
+    /// The first that it was given.
+    pub fn name_server(&self) -> Option<IpAddr> {
+        self.host_config.dns.as_ref()?.first()?.parse().ok()
+    }
+
+    /// For what the kernel knows and the engine missed.
+    pub fn note_oom_kill(&mut self) {
+        self.state.oom_killed = true;
+    }
+
+    fn exit(&self) -> Exit {
+        let State { exit_code, oom_killed, started_at, .. } = &self.state;
+        let earliest_end = started_at.parse().and_then(|start: Timestamp| start.checked_sub(SKEW)).ok();
+        match *exit_code {
+            Exit::KILLED if *oom_killed => {
+                Exit::OutOfMemory { limit: Some(Size(self.host_config.memory)).filter(|it| it.0 > 0) }
+            }
+            // After a loss of power, podman gives an earlier run's status.
+            0 if self.finished_at() < earliest_end => Exit::Unseen,
+            status => Exit::of_status(status),
+        }
+    }
+
     pub fn phase(&self) -> Phase {
         match self.state.status.as_str() {
             "running" | "stopping" => {
@@ -93,7 +156,7 @@ impl Container {
             }
             "paused" => Phase::Paused,
             "created" | "configured" | "initialized" => Phase::Created,
-            _ => Phase::Exited { code: Some(self.state.exit_code).filter(|code| *code >= 0) },
+            _ => Phase::Exited(self.exit()),
         }
     }
 

@@ -20,6 +20,7 @@ use tokio_util::io::ReaderStream;
 use super::{
     Engine, PULL_PATIENCE,
     model::{self, Identified},
+    users,
 };
 use crate::runtime::{InstanceId, Launch};
 
@@ -57,15 +58,11 @@ impl Engine {
             spool.flush().await?;
             let (spool, into) = (spool.into_std().await, tempfile::tempfile_in(parent)?);
             let (path, name) = (volume.container.clone(), PathBuf::from(name));
-            let (archive, is_blank) =
-                tokio::task::spawn_blocking(move || extract(&spool, &path, &name, into)).await??;
-            let target = self.on(
-                Method::PUT,
-                &id,
-                "/archive",
-                &[("path", STAGE), ("copyUIDGID", &is_blank.to_string())],
-            );
-            target
+            let user = self.container(&id.0).await?.context("its container is gone")?.user().to_owned();
+            let archive =
+                tokio::task::spawn_blocking(move || extract(&spool, &path, &name, &user, into)).await??;
+            // The archive has the owners: Docker before 28 can't look a numeric user up by itself.
+            self.on(Method::PUT, &id, "/archive", &[("path", STAGE), ("copyUIDGID", "false")])
                 .with_tar_stream(ReaderStream::new(tokio::fs::File::from_std(archive)))
                 .allowing(PULL_PATIENCE)
                 .done()
@@ -101,10 +98,11 @@ fn resolve(path: &Path, links: &BTreeMap<PathBuf, PathBuf>) -> Option<PathBuf> {
     None
 }
 
-/// An archive of the image's folder at `path`, called `name`. Also says whether it had to make that folder up.
-fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(File, bool)> {
+/// An archive of the image's folder at `path`, called `name`. If there is none, of an empty one of `user`'s.
+fn extract(image: &File, path: &Path, name: &Path, user: &str, into: File) -> Result<File> {
     let (mut links, mut places) = (BTreeMap::new(), BTreeMap::new());
-    image.rewind()?;
+    let mut cursor = image;
+    cursor.rewind()?;
     for entry in tar::Archive::new(image).entries_with_seek()? {
         let entry = entry?;
         match entry.link_name()?.filter(|_| entry.header().entry_type() == EntryType::Symlink) {
@@ -116,8 +114,14 @@ fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(Fi
     let renamed =
         |path: &Path| Some(name.iter().chain(plain(path).strip_prefix(&top).ok()?).collect::<PathBuf>());
 
+    let read = |&(position, size): &(u64, u64)| {
+        let mut data = vec![0; size.try_into()?];
+        image.read_exact_at(&mut data, position)?;
+        anyhow::Ok(data)
+    };
+
     let (mut copy, mut is_blank) = (tar::Builder::new(into), true);
-    image.rewind()?;
+    cursor.rewind()?;
     for entry in tar::Archive::new(image).entries_with_seek()? {
         let mut entry = entry?;
         let Some(path) = renamed(&entry.path()?) else { continue };
@@ -132,11 +136,9 @@ fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(Fi
                 copy.append_link(&mut header, path, inside)?
             }
             (EntryType::Link, Some(outside)) => {
-                let (position, size) = *places.get(&plain(&outside)).context("a hard link leads nowhere")?;
-                let mut data = vec![0; size.try_into()?];
-                image.read_exact_at(&mut data, position)?;
+                let data = read(places.get(&plain(&outside)).context("a hard link leads nowhere")?)?;
                 header.set_entry_type(EntryType::Regular);
-                header.set_size(size);
+                header.set_size(data.len() as u64);
                 copy.append_data(&mut header, path, &data[..])?;
             }
             (_, Some(target)) => copy.append_link(&mut header, path, target)?,
@@ -144,7 +146,15 @@ fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(Fi
         }
     }
     if is_blank {
+        let [passwd, groups] = ["etc/passwd", "etc/group"].map(|list| {
+            let place = resolve(list.as_ref(), &links).and_then(|path| places.get(&path));
+            place.and_then(|place| read(place).ok()).unwrap_or_default()
+        });
+        let (uid, gid) =
+            users::ids(user, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&groups))?;
         let mut header = tar::Header::new_gnu();
+        header.set_uid(uid);
+        header.set_gid(gid);
         header.set_entry_type(EntryType::Directory);
         header.set_mode(0o755);
         header.set_size(0);
@@ -153,5 +163,5 @@ fn extract(mut image: &File, path: &Path, name: &Path, into: File) -> Result<(Fi
     }
     let mut file = copy.into_inner()?;
     file.rewind()?;
-    Ok((file, is_blank))
+    Ok(file)
 }

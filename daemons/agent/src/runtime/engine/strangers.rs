@@ -11,29 +11,17 @@ use mcp_proto::{
     v1::{ComponentSpec, Orphan},
 };
 use portrait::Portrait;
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
     Engine,
-    model::{FLEET, Labels, SERVICE, bare_id},
+    model::{FLEET, Listed, SERVICE, bare_id},
 };
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase", default)]
-struct Listed {
-    id: String,
-    names: Option<Vec<String>>,
-    image: String,
-    state: String,
-    labels: Option<Labels>,
-}
 
 impl Engine {
     /// Every container that is not another node's or another fleet's.
     pub(crate) async fn unclaimed_containers(&self) -> Result<Vec<Orphan>> {
-        let listed: Vec<Listed> =
-            self.api.call(Method::GET, "/containers/json", &[("all", "1")]).json().await?;
+        let listed = self.all_containers().await?;
         let row = |container: Listed| {
             let mut labels = container.labels.unwrap_or_default();
             let is_ours = self.owner.owns(&labels);

@@ -23,7 +23,10 @@ use rustix::{
 use tokio::{io::AsyncRead, net::unix::pipe, process::Child};
 use tokio_util::io::ReaderStream;
 
-use super::{folder::Recipe, supervisor::signal_group};
+use super::{
+    folder::Recipe,
+    supervisor::{drop_capabilities, signal_group},
+};
 use crate::runtime::{Command, Session};
 
 /// `mcp-agent attach -- CMD`: becomes the command, in a session of its own whose terminal is its
@@ -31,6 +34,7 @@ use crate::runtime::{Command, Session};
 pub fn attach(cmd: &[OsString]) -> Result<()> {
     let (program, arguments) = cmd.split_first().context("there is no command")?;
     rustix::process::setsid()?;
+    drop_capabilities()?;
     let _ = rustix::process::ioctl_tiocsctty(io::stdin());
     let error = std::process::Command::new(program).args(arguments).exec();
     eprintln!("cannot run {program:?}: {error}");

@@ -19,23 +19,17 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use exec::attach;
 use folder::{Folder, Recipe, Run};
-use mcp_proto::{
-    files,
-    names::ServiceName,
-    pid::{ProcessId, ProcessStat},
-    spec::RuntimeKind,
-};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
+use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind};
+use rustix::process::Signal;
 pub(crate) use supervisor::supervise;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
-    net::unix::pipe,
     process::Command,
     sync::broadcast,
     time::timeout,
 };
 
-use super::{Instance, InstanceId, Launch, LogStream, Notice, Phase, Runtime, Usage};
+use super::{Exit, Instance, InstanceId, Launch, LogStream, Notice, Phase, Runtime, Usage, pidfd::ended};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Only a process stuck in the kernel outlives SIGKILL by this long.
@@ -46,22 +40,6 @@ pub struct Processes {
     /// The `mcp-agent` program.
     supervisor: PathBuf,
     changed: broadcast::Sender<ServiceName>,
-}
-
-/// Returns once the process has ended.
-async fn ended(process: &ProcessId) {
-    let pid = process.pid.try_into().ok().and_then(Pid::from_raw);
-    let handle = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    // Tokio's one safe way to await any descriptor is to call it a pipe.
-    if let Some(Ok(handle)) = handle.map(pipe::Receiver::from_owned_fd_unchecked)
-        && process.is_alive()
-    {
-        let _ = handle.readable().await;
-    }
-    // For kernels before 5.3, which have no pidfd.
-    while process.is_alive() {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
 }
 
 fn children(folder: &Path) -> Result<Vec<String>> {
@@ -210,7 +188,9 @@ impl Runtime for Processes {
                 if run.leader.is_alive() {
                     supervisor::signal_group(run.leader.pid, Signal::KILL);
                 }
-                Phase::Exited { code: folder.run()?.and_then(|last| last.exit_code) }
+                Phase::Exited(
+                    folder.run()?.and_then(|last| last.exit_code).map_or(Exit::Unseen, Exit::Status),
+                )
             }
         };
         let Recipe { name, component, fingerprint, .. } = recipe;
@@ -226,16 +206,14 @@ impl Runtime for Processes {
         Ok(instances)
     }
 
-    async fn usage(&self, id: &InstanceId) -> Result<Usage> {
-        let group = self.folder(id).run()?.context("it has not run")?.leader.pid;
-        let pids = children(Path::new("/proc"))?.into_iter().filter_map(|name| name.parse().ok());
-        let members = pids.filter_map(ProcessStat::of).filter(|stat| stat.group == group);
-        let (ticks, pages) =
-            members.fold((0, 0), |sum, stat| (sum.0 + stat.cpu_ticks, sum.1 + stat.resident_pages));
-        Ok(Usage {
-            cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
-            memory_bytes: pages * rustix::param::page_size() as u64,
-        })
+    async fn usage(&self, ids: &[InstanceId]) -> BTreeMap<InstanceId, Usage> {
+        let mut groups = BTreeMap::<u32, Usage>::new();
+        let pids = children(Path::new("/proc")).into_iter().flatten().filter_map(|name| name.parse().ok());
+        for stat in pids.filter_map(ProcessStat::of) {
+            *groups.entry(stat.group).or_default() += Usage::from(stat);
+        }
+        let of_group = |id: &InstanceId| groups.get(&self.folder(id).run().ok()??.leader.pid).copied();
+        ids.iter().filter_map(|id| Some((id.clone(), of_group(id)?))).collect()
     }
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {

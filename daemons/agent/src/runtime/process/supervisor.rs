@@ -37,6 +37,11 @@ pub fn signal_group(leader: u32, signal: Signal) {
     }
 }
 
+/// Those that the agent's unit has for a rootful engine would make every process root.
+pub fn drop_capabilities() -> Result<()> {
+    rustix::thread::clear_ambient_capability_set().context("cannot drop the agent's capabilities")
+}
+
 pub fn supervise(folder: &Path) -> Result<()> {
     let folder = Folder(folder.to_owned());
     let started = start(&folder);
@@ -54,6 +59,7 @@ pub fn supervise(folder: &Path) -> Result<()> {
 fn start(folder: &Folder) -> Result<(Run, mpsc::Receiver<()>)> {
     process::setsid().context("cannot leave the agent's session")?;
     process::set_child_subreaper(Some(process::getpid()))?;
+    drop_capabilities()?;
     let recipe = folder.recipe()?.context("there is nothing to run")?;
     let (program, arguments) = recipe.cmd.split_first().context("there is no command")?;
     let log = Arc::new(Mutex::new(Writer::open(folder.clone())?));

@@ -22,12 +22,6 @@ pub struct Login {
     pub header: String,
 }
 
-/// The host that the name begins with, if it does.
-pub fn registry_of(image: &ImageRef) -> Option<&str> {
-    let (first, _) = image.repository().split_once('/')?;
-    (first == "localhost" || first.contains(['.', ':'])).then_some(first)
-}
-
 /// In podman's order.
 fn usual_files() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -57,7 +51,7 @@ fn scope(key: &str) -> String {
 fn entry<'a>(document: &'a Value, image: &ImageRef) -> Option<&'a Value> {
     let repository = image.repository();
     let wanted =
-        scope(&registry_of(image).map_or_else(|| format!("{HUB}/{repository}"), |_| repository.into()));
+        scope(&image.registry().map_or_else(|| format!("{HUB}/{repository}"), |_| repository.into()));
     let has_secret =
         |entry: &Value| ["auth", "password", "identitytoken"].iter().any(|key| entry[key].is_string());
     let entries = document["auths"].as_object()?.iter().map(|(key, entry)| (scope(key), entry));
@@ -81,7 +75,7 @@ fn header(entry: &Value, registry: &str) -> Option<String> {
 
 /// Looks only in `named`, if there is one.
 pub fn find(named: Option<&Path>, image: &ImageRef) -> Result<Option<Login>> {
-    let registry = registry_of(image).unwrap_or(HUB);
+    let registry = image.registry().unwrap_or(HUB);
     for file in named.map_or_else(usual_files, |file| vec![file.to_owned()]) {
         let text = match files::read_text(&file) {
             Ok(text) if !text.trim().is_empty() => text,

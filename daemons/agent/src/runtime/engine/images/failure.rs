@@ -5,14 +5,19 @@ use std::path::Path;
 use mcp_proto::{spec::ImageRef, v1::ImageInfo};
 use tonic::Code;
 
-use super::{Engine, credentials::registry_of};
-use crate::machine::architecture;
+use super::Engine;
+use crate::{machine::architecture, runtime::engine::api::Refusal};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]
 struct Failure(Code, String);
 
 impl Engine {
+    /// Whether the engine answered, and said no.
+    pub(crate) fn is_refusal(error: &anyhow::Error) -> bool {
+        error.is::<Refusal>()
+    }
+
     /// What kind of failure an error of a pull or a load is.
     pub(crate) fn code_of(error: &anyhow::Error) -> Code {
         error.downcast_ref().map_or(Code::FailedPrecondition, |Failure(code, _)| *code)
@@ -47,10 +52,16 @@ pub fn of_pull(image: &ImageRef, login: Option<&Path>, error: &anyhow::Error) ->
         "access denied",
         "resource is denied",
     ]);
-    let (code, why) = match (registry_of(image), login) {
+    let is_wrong_password = login.is_some() && mentions(&["username/password", "username or password"]);
+    let (code, why) = match (image.registry(), login) {
         _ if mentions(&["no matching manifest", "no image found in"]) => (
             Code::InvalidArgument,
             format!("it has no build for the architecture {}; {}", architecture(), rebuild()),
+        ),
+        // Docker Hub answers so for a repository that does not exist, whoever asks.
+        _ if is_refusal && image.is_on_docker_hub() && !is_wrong_password => (
+            Code::NotFound,
+            "the repository was not found, or is private; check its name, or log in on the node".into(),
         ),
         (registry, Some(file)) if is_refusal => (
             Code::PermissionDenied,
@@ -68,11 +79,6 @@ pub fn of_pull(image: &ImageRef, login: Option<&Path>, error: &anyhow::Error) ->
                  `podman login {registry}` there as the agent's user, or set [agent] auth_file"
             ),
         ),
-        // Docker Hub answers so for a repository that does not exist.
-        (None, None) if is_refusal => (
-            Code::NotFound,
-            "the repository was not found, or is private; check its name, or log in on the node".into(),
-        ),
         (Some("localhost"), _) if mentions(&["pinging container registry", "dial tcp"]) => (
             Code::NotFound,
             "it is not on the node, and names no registry; check its name and tag, or build it where you run mcp".into(),
@@ -87,4 +93,32 @@ pub fn of_pull(image: &ImageRef, login: Option<&Path>, error: &anyhow::Error) ->
         ),
     };
     Failure(code, format!("cannot pull {image}: {why}")).into()
+}
+
+#[cfg(test)]
+#[test]
+fn docker_hubs_one_denial_means_not_found_unless_it_blames_the_password() {
+    let by_docker = "pull access denied for me/app, repository does not exist or may require 'docker login': denied: \
+                     requested access to the resource is denied";
+    let by_containerd = "pull access denied, repository does not exist or may require authorization: server message: \
+                         insufficient_scope: authorization failed";
+    let by_podman = "reading manifest v1 in docker.io/me/app: requested access to the resource is denied";
+    let login = Some(Path::new("auth.json"));
+    let code = |image: &str, login, said: &str| {
+        Engine::code_of(&of_pull(&image.parse().unwrap(), login, &anyhow::anyhow!("{said}")))
+    };
+    for said in [by_docker, by_containerd, by_podman] {
+        for image in ["me/app:v1", "docker.io/me/app:v1"] {
+            assert_eq!(
+                [code(image, None, said), code(image, login, said)],
+                [Code::NotFound; 2],
+                "{image}: {said}"
+            );
+        }
+        assert_eq!(code("r.example.test/me/app:v1", None, said), Code::PermissionDenied);
+    }
+    assert_eq!(
+        code("docker.io/me/app", login, "unauthorized: incorrect username or password"),
+        Code::PermissionDenied
+    );
 }

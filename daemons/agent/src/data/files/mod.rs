@@ -2,7 +2,7 @@
 
 mod beneath;
 mod folder;
-pub(super) mod pieces;
+mod transfer;
 
 use std::{pin::pin, sync::Arc};
 
@@ -18,12 +18,22 @@ use mcp_proto::v1::{
     pull_file_response::Part as Pulled,
     push_file_request::Part as Pushed,
 };
-use pieces::Piece;
-use tokio::{fs::File, io::AsyncWriteExt, task::spawn_blocking};
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 use tracing::info;
 
-use crate::{machine, mounts::MountRules, node::Node};
+use transfer::Opening;
+pub use transfer::Transfer;
+
+use super::{
+    chore::{Job, Worker},
+    failed,
+};
+use crate::{
+    machine,
+    mounts::MountRules,
+    node::Node,
+    rpc::pieces::{self, Piece},
+};
 
 /// How much is written between two looks at the disk's free space.
 const ROOM_CHECK: usize = 16 << 20;
@@ -37,6 +47,12 @@ pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
 impl Files {
     fn place(&self, location: Option<v1::FileLocation>) -> Result<Place, Status> {
         Place::find(&MountRules::of(&self.0.host.config), &location.unwrap_or_default())
+    }
+
+    async fn begin(&self, transfer: Transfer) -> Result<(Worker, Opening), Status> {
+        let mut worker = Worker::start(&Job::File(transfer), &self.0.host.config).await.map_err(failed)?;
+        let opening = worker.receive::<Opening>().await.map_err(failed)?.accepted()?;
+        Ok((worker, opening))
     }
 }
 
@@ -55,7 +71,7 @@ impl McpFileService for Files {
         };
         let place = self.place(start.location)?;
         let (path, mode) = (place.path().display().to_string(), start.facts.unwrap_or_default().mode);
-        let (draft, file) = place.draft()?;
+        let (mut worker, _) = self.begin(Transfer::Push { place, mode }).await?;
 
         let write = async {
             let mut pieces = pin!(pieces::receive(messages, |message| match message.part? {
@@ -63,7 +79,7 @@ impl McpFileService for Files {
                 Pushed::End(count) => Some(Piece::End(count)),
                 Pushed::Start(_) => None,
             }));
-            let (mut file, mut unchecked) = (File::from_std(file), 0);
+            let mut unchecked = 0;
             while let Some(data) = pieces.try_next().await? {
                 // A small file is let in even so: it may be what mends a full node.
                 unchecked += data.len();
@@ -71,14 +87,15 @@ impl McpFileService for Files {
                     unchecked = 0;
                     machine::check_room(&self.0.host.config)?;
                 }
-                file.write_all(&data).await?;
+                if !data.is_empty() {
+                    worker.send(&data).await?;
+                }
             }
-            file.flush().await?;
-            let file = file.into_std().await;
-            anyhow::Ok(spawn_blocking(move || draft.commit(&file, mode)).await??)
+            worker.send(&Vec::new()).await
         };
-        write
-            .await
+        let sent = write.await;
+        // Also after a failure, so that the draft is gone before the caller hears of it.
+        sent.and(worker.finish().await)
             .map_err(|error| Status::failed_precondition(format!("cannot write {path}: {error:#}")))?;
         info!(caller, ?path, "file pushed");
         Ok(Response::new(v1::PushFileResponse { path }))
@@ -87,18 +104,22 @@ impl McpFileService for Files {
     async fn pull_file(&self, request: Request<v1::PullFileRequest>) -> Reply<Self::PullFileStream> {
         let caller = access::caller(&request)?.name;
         let place = self.place(request.into_inner().location)?;
-        let (file, mode, size) = place.open()?;
-        info!(caller, path = ?place.path(), "file pulled");
+        let path = place.path();
+        let (mut worker, Opening { mode, size, .. }) = self.begin(Transfer::Pull(place)).await?;
+        info!(caller, ?path, "file pulled");
         Ok(Response::new(stream(async move |feed| {
-            feed.send(v1::PullFileResponse { part: Some(Pulled::Start(v1::FileFacts { mode, size })) })
-                .await?;
-            let write = |piece| v1::PullFileResponse {
-                part: Some(match piece {
-                    Piece::Data(data) => Pulled::Data(data),
-                    Piece::End(count) => Pulled::End(count),
-                }),
-            };
-            pieces::send(File::from_std(file), &feed, write).await
+            let send = async |part| feed.send(v1::PullFileResponse { part: Some(part) }).await;
+            send(Pulled::Start(v1::FileFacts { mode, size })).await?;
+            let mut count = 0;
+            loop {
+                let data: Vec<u8> =
+                    worker.receive().await.map_err(|error| failed(error.context("cannot read it all")))?;
+                if data.is_empty() {
+                    return send(Pulled::End(count)).await;
+                }
+                count += data.len() as u64;
+                send(Pulled::Data(data)).await?;
+            }
         })))
     }
 }

@@ -19,6 +19,7 @@ use rustix::{
     },
     io::Errno,
 };
+use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::beneath::{MOST_LINKS, beneath};
@@ -27,6 +28,7 @@ use crate::mounts::MountRules;
 const PERMISSIONS: u32 = 0o777;
 
 /// A file's place in a data folder.
+#[derive(Serialize, Deserialize)]
 pub struct Place {
     root: PathBuf,
     /// Relative, with names only.
@@ -42,7 +44,7 @@ fn outside(path: &Path, root: &Path) -> Status {
     ))
 }
 
-/// An agent that is not root may not, and then the file is its own.
+/// An agent with no engine may not, and then the file is its own.
 fn give_to_owner_of(file: impl AsFd, model: &Stat) {
     let _ = fchown(file, Some(Uid::from_raw(model.st_uid)), Some(Gid::from_raw(model.st_gid)));
 }
