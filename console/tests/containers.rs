@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, Podman, until, until_eq};
+use mcp_testkit::{Engine, Fleet, until, until_eq};
 
 use crate::driver::{Operator, open};
 
@@ -11,7 +11,7 @@ const GREETER: &str = "echo run $(cat /proc/sys/kernel/random/uuid) begins; exec
 #[test]
 #[ignore = "needs podman and root"]
 fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
-    let podman = Podman::start();
+    let podman = Engine::podman();
     let fleet = Fleet::on(&podman);
     let state = || podman.inspect("wiki", "web")["State"].clone();
     let mut console = open(&fleet);
@@ -54,7 +54,7 @@ fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
 #[test]
 #[ignore = "needs podman and root"]
 fn a_container_killed_or_removed_behind_the_agents_back_shows_and_comes_back() {
-    let podman = Podman::start();
+    let podman = Engine::podman();
     let fleet = Fleet::on(&podman);
     let ways: [(&str, &[&str]); 2] = [("killed", &["kill"]), ("removed", &["rm", "--force", "--time=0"])];
     for (service, _) in ways {

@@ -1,6 +1,6 @@
 //! The console starting, and stopping, the local fleet.
 
-use mcp_testkit::{Fleet, Podman, Signal, Terminal, is_alive, signal, until_eq};
+use mcp_testkit::{Engine, Fleet, Signal, Terminal, is_alive, signal, until_eq};
 
 use crate::driver::{Operator, beside, open_with};
 
@@ -45,7 +45,7 @@ fn with_no_engine_it_shows_three_nodes_and_logs_and_stops_the_fleet_on_quit() {
 #[test]
 #[ignore = "needs podman and root"]
 fn with_podman_the_examples_are_containers() {
-    let podman = Podman::start();
+    let podman = Engine::podman();
     let mut fleet = Fleet::prepare();
     fleet.set_env("CONTAINER_HOST", format!("unix://{}", podman.socket().display()));
     watch_the_examples_and_quit(&fleet, "containers");

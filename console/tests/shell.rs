@@ -1,6 +1,6 @@
 //! A shell in a component, from the console and from `mcp`.
 
-use mcp_testkit::{Fleet, Podman, Terminal};
+use mcp_testkit::{Engine, Fleet, Terminal};
 
 use crate::driver::{IDLE, Operator, fleet_running, open};
 
@@ -38,7 +38,7 @@ fn a_shell_gets_every_key_and_resize_and_its_status_is_shown() {
 #[test]
 #[ignore = "needs podman and root"]
 fn a_shell_in_a_container_does_too() {
-    let podman = Podman::start();
+    let podman = Engine::podman();
     let fleet = Fleet::on(&podman);
     fleet.deploy("app", &fleet.component("main", IDLE));
     use_a_shell_from_the_console(&fleet);

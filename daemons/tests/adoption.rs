@@ -6,7 +6,7 @@ use mcp_proto::{
     spec::ServiceSpec,
     v1::{self, mcp_container_service_client::McpContainerServiceClient},
 };
-use mcp_testkit::{Fleet, IMAGE, Podman, until};
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until};
 use serde_json::{Value, json};
 
 use crate::IDLE;
@@ -26,24 +26,22 @@ fn orphans(fleet: &Fleet) -> v1::ListOrphansResponse {
 
 /// `options` are words, and `image` is followed by a command that idles.
 #[track_caller]
-fn run_by_hand(podman: &Podman, options: &str) -> String {
+fn run_by_hand(engine: &Engine, options: &str) -> String {
     let options = Vec::from_iter(options.split_whitespace());
-    podman.run(&[&["run", "--detach"], &options[..], &[IMAGE, "sh", "-c", IDLE]].concat()).ok().trim().into()
+    engine.run(&[&["run", "--detach"], &options[..], &[IMAGE, "sh", "-c", IDLE]].concat()).ok().trim().into()
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn orphans_are_the_unmanaged_and_the_forgotten_and_a_lost_node_hides_no_other() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(orphans_are_the_unmanaged_and_the_forgotten_and_a_lost_node_hides_no_other);
+fn orphans_are_the_unmanaged_and_the_forgotten_and_a_lost_node_hides_no_other(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     fleet.deploy("wiki", &format!("node = 'hub'\n{}", fleet.component("web", IDLE)));
-    let labels = podman.inspect("wiki", "web")["Config"]["Labels"].clone();
+    let labels = engine.inspect("wiki", "web")["Config"]["Labels"].clone();
     let ours = labels["mcp.fleet"].as_str().unwrap();
     for (name, fleet) in [("forgotten", ours), ("theirs", "elsewhere")] {
         let labels = format!("-l=mcp.fleet={fleet} -l=mcp.node=hub -l=mcp.service=old -l=mcp.component=web");
-        run_by_hand(&podman, &format!("--name={name} --network=none {labels}"));
+        run_by_hand(engine, &format!("--name={name} --network=none {labels}"));
     }
-    podman.run(&["create", "--name=stray", IMAGE, "true"]).ok();
+    engine.run(&["create", "--name=stray", IMAGE, "true"]).ok();
 
     fleet.kill("worker/agent");
     let listed = until(|| orphans(&fleet), |listed| listed.problems.keys().eq(["worker"]));
@@ -53,19 +51,17 @@ fn orphans_are_the_unmanaged_and_the_forgotten_and_a_lost_node_hides_no_other() 
     assert_eq!(rows, [["forgotten", "old", "running", IMAGE], ["stray", "", "created", IMAGE]]);
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest);
+fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let data = fleet.dir().join("hub/data/shop");
     fs::create_dir_all(&data).unwrap();
-    podman.run(&["network", "create", "back"]).ok();
-    run_by_hand(&podman, "--name=shop");
-    run_by_hand(&podman, "--name=shopping --network=none");
-    podman.run(&["create", "--name=shop-old", IMAGE, "true"]).ok();
+    engine.run(&["network", "create", "back"]).ok();
+    run_by_hand(engine, "--name=shop");
+    run_by_hand(engine, "--name=shopping --network=none");
+    engine.run(&["create", "--name=shop-old", IMAGE, "true"]).ok();
     let db = run_by_hand(
-        &podman,
+        engine,
         &format!(
             "--name=shop-db --network=back -e A=b=c -p 127.0.0.1:8080:80 -p 5353:53/udp -v {}:/data:ro -u 0:5 \
              --memory=64m --cpus=0.5 --cap-add=NET_ADMIN --sysctl net.core.somaxconn=99 --device=/dev/zero:/dev/z \
@@ -74,7 +70,7 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest() {
             data.display()
         ),
     );
-    podman.run(&["exec", &db, "touch", "/www/upload", "/tmp/lock"]).ok();
+    engine.run(&["exec", &db, "touch", "/www/upload", "/tmp/lock"]).ok();
 
     let request = v1::DescribeContainersRequest { node: "hub".into(), service: "shop".into() };
     let described =
@@ -112,25 +108,22 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest() {
         ]
     );
 
-    run_by_hand(&podman, "--name=mail --network=none -v letters:/mail");
+    run_by_hand(engine, "--name=mail --network=none -v letters:/mail");
     fleet.mcp(&["adopt", "mail", "-n", "hub"]).fails_with("recreating it would lose the data at /mail");
     fleet.mcp(&["adopt", "shoping", "-n", "hub"]).fails_with("did you mean \"shopping\"?");
     assert_eq!(fleet.mcp(&["ps", "--json"]).json(), json!([]));
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn adopted_containers_go_on_running_and_their_definition_recreates_them() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(adopted_containers_go_on_running_and_their_definition_recreates_them);
+fn adopted_containers_go_on_running_and_their_definition_recreates_them(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let data = fleet.dir().join("worker/data/wiki");
     fs::create_dir_all(&data).unwrap();
     fs::write(data.join("page"), "kept").unwrap();
-    let web =
-        run_by_hand(&podman, &format!("--name=wiki-web -e WORD=hi -v {}:/data -w /bin", data.display()));
-    let solo = run_by_hand(&podman, "--name=solo --network=none");
+    let web = run_by_hand(engine, &format!("--name=wiki-web -e WORD=hi -v {}:/data -w /bin", data.display()));
+    let solo = run_by_hand(engine, "--name=solo --network=none");
     let started =
-        |id: &str| podman.run(&["inspect", "--format={{.State.Running}} {{.State.StartedAt}}", id]).ok();
+        |id: &str| engine.run(&["inspect", "--format={{.State.Running}} {{.State.StartedAt}}", id]).ok();
     let before = [&web, &solo].map(|id| started(id));
 
     let adopted = fleet.mcp(&["adopt", "wiki", "-n", "worker"]);
@@ -146,7 +139,7 @@ fn adopted_containers_go_on_running_and_their_definition_recreates_them() {
     fleet.mcp(&["deploy", "wiki"]).ok();
     assert_eq!([&web, &solo].map(|id| started(id)), before);
 
-    podman.run(&["rm", "--force", "--time=0", &web]).ok();
+    engine.remove(&web);
     until(
         || fleet.mcp(&["exec", "wiki", "--", "sh", "-c", "echo $WORD; cat /data/page"]),
         |ran| ran.stdout == "hi\nkept",

@@ -5,7 +5,7 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
 };
 
-use mcp_testkit::{Fleet, Hosts, IMAGE, Podman, until_eq};
+use mcp_testkit::{Engine, Fleet, Hosts, IMAGE, on_each_engine, until_eq};
 use serde_json::json;
 
 use crate::{IDLE, hosts::container, secrets, visitor::INTERNAL};
@@ -14,21 +14,18 @@ fn shell(fleet: &Fleet, target: &str, script: &str) -> String {
     fleet.mcp(&["exec", target, "--", "sh", "-c", script]).ok()
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_named_volume_starts_with_the_images_contents_and_owner_and_only_once);
+fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let prepare = "mkdir -p /data/sub /cache; echo seed >/data/sub/file; chown -R 70:71 /data; chmod 750 /data; \
         mkdir /var; ln -s ../far /var/link; mkdir /far; chown 8 /far; echo shared >/shared; ln /shared /data/sub/hard; chown 5:6 /shared";
-    podman.run(&["run", "--name=base", "--network=none", IMAGE, "sh", "-c", prepare]).ok();
-    podman
+    engine.run(&["run", "--name=base", "--network=none", IMAGE, "sh", "-c", prepare]).ok();
+    engine
         .run(&[
             "commit",
-            "--quiet",
-            "--change=USER=70",
-            "--change=VOLUME=/data",
-            "--change=VOLUME=/cache",
+            "--change=USER 70",
+            "--change=VOLUME /data",
+            "--change=VOLUME /cache",
             "base",
             "localhost/db:v1",
         ])
@@ -65,17 +62,15 @@ fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once() {
         "shared\n5:6\n70:71\n8:0\n"
     );
     assert!(fleet.mcp(&["exec", "db", "--", "touch", "/www/x"]).stderr.contains("Read-only"));
-    assert_eq!(podman.inspect("db", "db")["NetworkSettings"]["Ports"]["53/udp"][0]["HostPort"], "5353");
+    assert_eq!(engine.inspect("db", "db")["NetworkSettings"]["Ports"]["53/udp"][0]["HostPort"], "5353");
     fleet.deploy("db", &db("b"));
     assert_eq!(shell(&fleet, "db", "cat /data/sub/file"), "changed\n");
-    assert_eq!(podman.containers("db").len(), 1);
+    assert_eq!(engine.containers("db").len(), 1);
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn files_secrets_limits_and_options_reach_the_container() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(files_secrets_limits_and_options_reach_the_container);
+fn files_secrets_limits_and_options_reach_the_container(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let conf = fleet.dir().join("services/conf.d");
     fs::create_dir_all(conf.join("deep")).unwrap();
     fs::write(conf.join("deep/é.conf"), "setting\n").unwrap();
@@ -97,7 +92,7 @@ fn files_secrets_limits_and_options_reach_the_container() {
     let limits = "cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes cpu.max cpu/cpu.cfs_quota_us 2>/dev/null | cut -d' ' -f1";
     assert_eq!(shell(&fleet, "app", limits), "33554432\n25000\n");
     assert!(fleet.mcp(&["exec", "app", "--", "touch", "/etc/app/run"]).stderr.contains("Read-only"));
-    let host = podman.inspect("app", "app")["HostConfig"].clone();
+    let host = engine.inspect("app", "app")["HostConfig"].clone();
     assert_eq!((&host["CapAdd"], &host["LogConfig"]["Size"]), (&json!(["CAP_NET_ADMIN"]), &json!("1.049MB")));
     fleet.mcp(&["stop", "app"]).ok();
     assert_eq!(fleet.mcp(&["logs", "app"]).ok(), "first second\nquit\n");
@@ -110,7 +105,7 @@ fn files_secrets_limits_and_options_reach_the_container() {
         0,
         "its secret is gone from the node"
     );
-    assert_eq!(podman.run(&["network", "ls", "--quiet"]).ok(), "podman\n");
+    assert_eq!(engine.run(&["network", "ls", "--quiet", "--filter=name=mcp"]).ok(), "");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! One suite that both runtimes must pass.
+//! One suite that processes, podman and Docker must all pass.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use mcp_agent::runtime::{
     Exit, InstanceId, Launch, Notice, Owner, Phase, Runtime, engine::Engine, process::Processes,
 };
 use mcp_proto::{definition::Definition, v1::LogSource};
-use mcp_testkit::{DEADLINE, IMAGE, Podman, program};
+use mcp_testkit::{DEADLINE, IMAGE, program};
 use tokio::{sync::mpsc, time::timeout};
 
 use crate::IDLE;
@@ -18,22 +18,21 @@ struct Subject {
     reopened: Arc<dyn Runtime>,
     key: String,
     dir: tempfile::TempDir,
-    _podman: Option<Podman>,
+    _engine: Option<mcp_testkit::Engine>,
 }
 
 impl Subject {
     fn processes() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let open = || Arc::new(Processes::new(dir.path().join("processes"), program("mcp-agent")));
-        Self { runtime: open(), reopened: open(), key: "runtime = 'process'".into(), dir, _podman: None }
+        Self { runtime: open(), reopened: open(), key: "runtime = 'process'".into(), dir, _engine: None }
     }
 
-    fn containers() -> Self {
-        let podman = Podman::start();
+    fn containers(engine: mcp_testkit::Engine) -> Self {
         let owner = Owner { fleet: None, node: "oak".parse().unwrap() };
-        let open = || Arc::new(Engine::new(Some(podman.socket()), owner.clone()));
+        let open = || Arc::new(Engine::new(Some(engine.socket()), owner.clone()));
         let (runtime, reopened, dir) = (open(), open(), tempfile::tempdir().unwrap());
-        Self { runtime, reopened, key: format!("image = '{IMAGE}'"), dir, _podman: Some(podman) }
+        Self { runtime, reopened, key: format!("image = '{IMAGE}'"), dir, _engine: Some(engine) }
     }
 
     fn launch(&self, cmd: &[&str]) -> Launch {
@@ -170,8 +169,14 @@ macro_rules! contract {
 
             #[test]
             #[ignore = "needs root and podman"]
-            fn as_a_container() {
-                check(super::Subject::containers());
+            fn on_podman() {
+                check(super::Subject::containers(mcp_testkit::Engine::podman()));
+            }
+
+            #[test]
+            #[ignore = "needs root and Docker"]
+            fn on_docker() {
+                check(super::Subject::containers(mcp_testkit::Engine::docker()));
             }
         }
     )+};

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use mcp_testkit::{Fleet, Podman, Terminal, program, run, until, until_eq};
+use mcp_testkit::{Engine, Fleet, Terminal, on_each_engine, program, run, until, until_eq};
 
 use crate::IDLE;
 
@@ -64,8 +64,7 @@ fn commands_and_shells_run_beside_a_process() {
     check(&Fleet::of_processes());
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn commands_and_shells_run_in_a_container() {
-    check(&Fleet::on(&Podman::start()));
+on_each_engine!(commands_and_shells_run_in_a_container);
+fn commands_and_shells_run_in_a_container(engine: &mut Engine) {
+    check(&Fleet::on(engine));
 }

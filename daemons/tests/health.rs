@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, IMAGE, Podman, until, until_eq};
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
 use tonic_health::ServingStatus;
 
 use crate::{
@@ -11,17 +11,15 @@ use crate::{
     visitor::visit,
 };
 
-#[test]
-#[ignore = "needs root, podman and curl"]
-fn a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted);
+fn a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let script = format!("test -e /sick || echo ok >/www/health; {}", serving());
     let check =
         "[components.health]\nhttp = '/health'\ninterval = '100ms'\nretries = 2\nstart_within = '2s'\n";
     fleet.deploy("site", &(site(IMAGE, "v1", &script) + check));
-    let container = podman.containers("site").remove(0);
-    podman.run(&["exec", &container, "sh", "-c", "touch /sick; rm /www/health"]);
+    let container = engine.containers("site").remove(0);
+    engine.run(&["exec", &container, "sh", "-c", "touch /sick; rm /www/health"]);
 
     fleet.until_state("site", "web", "unhealthy");
     assert!(!visit(&fleet, SITE).starts_with("v1"));
@@ -33,7 +31,7 @@ fn a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted() {
     until(|| fleet.mcp(&["ps", "--json"]).ok(), |listed| listed.contains("pausing 2s"));
 
     until_eq(
-        || podman.run(&["exec", &container, "sh", "-c", "rm -f /sick; echo ok >/www/health"]).code,
+        || engine.run(&["exec", &container, "sh", "-c", "rm -f /sick; echo ok >/www/health"]).code,
         Some(0),
     );
     fleet.until_state("site", "web", "running");
@@ -41,11 +39,9 @@ fn a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted() {
     until(events, |events| events.contains("resolved: site/web"));
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_port_that_no_route_leads_to_can_be_checked() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_port_that_no_route_leads_to_can_be_checked);
+fn a_port_that_no_route_leads_to_can_be_checked(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let db = |port: u16| {
         fleet.component("db", &serving())
             + &format!("health = {{ tcp = true, port = {port}, start_within = '2s' }}")

@@ -7,23 +7,23 @@ use mcp_proto::v1::{
     self, load_image_request::Part as Loaded, mcp_image_service_client::McpImageServiceClient,
     save_image_response::Part as Saved,
 };
-use mcp_testkit::{Background, Fleet, IMAGE, Podman, Ran, run, until, until_eq};
+use mcp_testkit::{Background, Engine, Fleet, IMAGE, Ran, run, until, until_eq};
 
 use crate::IDLE;
 
-const REGISTRY: &str = Podman::REGISTRY;
+const REGISTRY: &str = Engine::REGISTRY;
 const OTHER_ARCHITECTURE: &str = "s390x";
 
 /// In the order in which they are dropped.
 struct Workshop {
     fleet: Fleet,
-    operator: Podman,
-    node: Podman,
+    operator: Engine,
+    node: Engine,
 }
 
 impl Workshop {
     fn open() -> Self {
-        let node = Podman::start();
+        let node = Engine::podman();
         Self { operator: node.beside(), fleet: Fleet::on(&node), node }
     }
 
@@ -231,7 +231,7 @@ fn a_private_registry_serves_a_node_that_has_logged_in_and_each_failure_names_it
 #[test]
 #[ignore = "needs root and podman"]
 fn what_a_node_saves_can_be_loaded_but_only_whole() {
-    let podman = Podman::start();
+    let podman = Engine::podman();
     let fleet = Fleet::on(&podman);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let mut master = McpImageServiceClient::new(runtime.block_on(fleet.dial("master", "token")));

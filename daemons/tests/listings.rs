@@ -1,6 +1,6 @@
 //! `list` and `status`.
 
-use mcp_testkit::{Fleet, IMAGE, Podman, until, until_eq};
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
 use serde_json::Value;
 
 use crate::IDLE;
@@ -69,13 +69,11 @@ fn list_and_status_set_what_is_wanted_beside_what_is_seen() {
     assert!(ran.stderr.contains("warning: worker is unreachable") && ran.ok().contains("wiki"));
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn status_shows_a_container_that_is_nobodys_and_prune_leaves_it_running() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(status_shows_a_container_that_is_nobodys_and_prune_leaves_it_running);
+fn status_shows_a_container_that_is_nobodys_and_prune_leaves_it_running(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     fleet.deploy("wiki", &fleet.component("web", IDLE));
-    podman.run(&["run", "--detach", "--name", "by-hand", IMAGE, "sh", "-c", IDLE]).ok();
+    engine.run(&["run", "--detach", "--name", "by-hand", IMAGE, "sh", "-c", IDLE]).ok();
     fleet.mcp(&["sync", "--prune", "--force", "--yes"]).ok();
     let orphans = |words: &[&str]| {
         columns(&fleet.mcp(&[&["status", "--json"], words].concat()).json()["orphans"], &["name", "state"])

@@ -2,7 +2,7 @@
 
 use std::{fs, io::Write};
 
-use mcp_testkit::{Fleet, Podman, until, until_eq};
+use mcp_testkit::{Engine, Fleet, on_each_engine, until, until_eq};
 
 use crate::IDLE;
 
@@ -70,10 +70,9 @@ fn a_crashing_process_loses_no_line() {
     a_crashing_components_last_lines_all_arrive(&Fleet::of_processes());
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_crashing_container_loses_no_line() {
-    a_crashing_components_last_lines_all_arrive(&Fleet::on(&Podman::start()));
+on_each_engine!(a_crashing_container_loses_no_line);
+fn a_crashing_container_loses_no_line(engine: &mut Engine) {
+    a_crashing_components_last_lines_all_arrive(&Fleet::on(engine));
 }
 
 #[test]
@@ -81,10 +80,9 @@ fn a_process_is_followed_through_restarts() {
     following_goes_on_through_every_kind_of_restart_with_no_line_twice(&mut Fleet::of_processes());
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_container_is_followed_through_restarts() {
-    following_goes_on_through_every_kind_of_restart_with_no_line_twice(&mut Fleet::on(&Podman::start()));
+on_each_engine!(a_container_is_followed_through_restarts);
+fn a_container_is_followed_through_restarts(engine: &mut Engine) {
+    following_goes_on_through_every_kind_of_restart_with_no_line_twice(&mut Fleet::on(engine));
 }
 
 #[test]

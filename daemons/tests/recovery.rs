@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use mcp_testkit::{Background, Fleet, Podman, Signal, run, signal, until, until_eq};
+use mcp_testkit::{Background, Engine, Fleet, Signal, on_each_engine, run, signal, until, until_eq};
 use serde_json::json;
 
 use crate::{IDLE, visitor::reconfigure};
@@ -77,11 +77,9 @@ fn a_restarted_master_restarts_nothing_and_raises_no_alarm() {
     assert_eq!((fleet.row("app", "web"), fleet.mcp(&["events"]).ok()), (row, events));
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn after_the_engine_loses_its_database_services_come_back_in_order_with_no_master() {
-    let mut podman = Podman::start();
-    let mut fleet = Fleet::on(&podman);
+on_each_engine!(after_the_engine_loses_its_database_services_come_back_in_order_with_no_master);
+fn after_the_engine_loses_its_database_services_come_back_in_order_with_no_master(engine: &mut Engine) {
+    let mut fleet = Fleet::on(engine);
     let sequence = "\n[[boot.sequence]]\nname = 'first'\nservices = ['db']\nhealth = 'tcp'\n\
                     [[boot.sequence]]\nname = 'never'\nservices = ['deaf']\nhealth = 'tcp'\ntimeout = '1s'\n";
     reconfigure(&mut fleet, "hub/agent", |config| config + sequence);
@@ -101,9 +99,9 @@ fn after_the_engine_loses_its_database_services_come_back_in_order_with_no_maste
         if is_reboot {
             fleet.kill("hub/agent");
         }
-        podman.lose_database();
+        engine.lose_database();
         fs::remove_file(&order).unwrap();
-        podman.start_service();
+        engine.start_service();
         agent = is_reboot.then(|| start_agent(&fleet, "hub"));
         until_eq(|| fs::read_to_string(&order).unwrap_or_default(), "db\nlistening\ndeaf\napp\n");
     }

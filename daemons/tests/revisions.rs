@@ -7,7 +7,7 @@ use mcp_proto::{
     definition::Definition,
     v1::{OperationKind, SubmitOperationRequest, mcp_master_service_client::McpMasterServiceClient},
 };
-use mcp_testkit::{Fleet, IMAGE, Podman};
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine};
 use serde_json::json;
 
 use crate::{
@@ -28,14 +28,12 @@ fn component(fleet: &Fleet, name: &str, keys: &str) -> String {
     fleet.component(name, IDLE).replace(IMAGE, TAG) + keys + "\n"
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_rollback_runs_the_image_and_the_configuration_of_then_and_sync_leaves_it() {
-    let podman = Podman::start();
-    let mut fleet = Fleet::on(&podman);
+on_each_engine!(a_rollback_runs_the_image_and_the_configuration_of_then_and_sync_leaves_it);
+fn a_rollback_runs_the_image_and_the_configuration_of_then_and_sync_leaves_it(engine: &mut Engine) {
+    let mut fleet = Fleet::on(engine);
     reconfigure(&mut fleet, "worker/agent", |it| it.replace("[agent]", "[agent]\nkept_revisions = 2"));
     let release = |name: &str| {
-        podman.import(TAG, name);
+        engine.import(TAG, name);
         fs::write(fleet.dir().join("services/app.conf"), format!(" conf-{name}")).unwrap();
         let keys = format!("env = ['MODE={name}']\nfiles = {{ '/etc/app.conf' = 'app.conf' }}");
         fleet.define("app", &format!("node = 'worker'{}", component(&fleet, "web", &keys)));
@@ -64,38 +62,33 @@ fn a_rollback_runs_the_image_and_the_configuration_of_then_and_sync_leaves_it() 
     assert_ne!(history[0]["images"], history[1]["images"]);
 
     // A container that is lost comes back as it was, whatever the tag names now.
-    podman.run(&["rm", "--force", "--time=0", &podman.containers("app")[0]]).ok();
+    engine.remove(&engine.containers("app")[0]);
     mcp_testkit::until_eq(|| page(&fleet, "app"), "one conf-one one\n");
     assert!(fleet.mcp(&["sync"]).stdout.contains("rolled back"));
     assert_eq!(page(&fleet, "app"), "one conf-one one\n");
 
     release("three");
     fleet.mcp(&["deploy", "app"]).ok();
-    let has = |index: usize| {
-        podman.run(&["image", "exists", &history[index]["images"][0]["id"].as_str().unwrap()[7..]]).code
-            == Some(0)
-    };
+    let has = |index: usize| engine.has("image", &history[index]["images"][0]["id"].as_str().unwrap()[7..]);
     assert_eq!([has(0), has(1)], [true, false], "only the images of the last two revisions are kept");
     fleet.mcp(&["rollback", "app", "--to", "2"]).fails_with("is not on this node");
     fleet.mcp(&["rollback", "app", "--to", "9"]).fails_with("has no revision 9");
     assert_eq!(page(&fleet, "app"), "three conf-three three\n");
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_tag_that_has_moved_replaces_a_component_with_volumes_only_when_asked() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_tag_that_has_moved_replaces_a_component_with_volumes_only_when_asked);
+fn a_tag_that_has_moved_replaces_a_component_with_volumes_only_when_asked(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let stack = |mode: &str| {
         component(&fleet, "web", "")
             + &component(&fleet, "db", &format!("volumes = ['./db:/db']\nenv = ['MODE={mode}']"))
     };
-    podman.import(TAG, "one");
+    engine.import(TAG, "one");
     fleet.deploy("app", &stack("a"));
     assert_eq!(fleet.mcp(&["plan", "app"]).ok(), "app: no changes\n");
-    let database = podman.inspect("app", "db")["Id"].clone();
+    let database = engine.inspect("app", "db")["Id"].clone();
 
-    podman.import(TAG, "two");
+    engine.import(TAG, "two");
     let plan = fleet.mcp(&["plan", "app", "--json"]).json();
     assert_eq!(
         plan["components"],
@@ -103,7 +96,7 @@ fn a_tag_that_has_moved_replaces_a_component_with_volumes_only_when_asked() {
     );
     assert!(plan["warnings"][0].as_str().unwrap().contains("only with --pull"));
     fleet.mcp(&["deploy", "app"]).ok();
-    assert_eq!((page(&fleet, "app/web"), &podman.inspect("app", "db")["Id"]), ("two \n".into(), &database));
+    assert_eq!((page(&fleet, "app/web"), &engine.inspect("app", "db")["Id"]), ("two \n".into(), &database));
 
     fleet.deploy("app", &stack("b"));
     assert_eq!(page(&fleet, "app/db"), "one b\n", "an edit of the component itself does not upgrade it");

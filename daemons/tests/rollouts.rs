@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, IMAGE, Podman, until, until_eq};
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
 
 use crate::{
     IDLE,
@@ -15,8 +15,8 @@ fn load(fleet: &Fleet) -> Load {
 }
 
 fn twenty_deploys_fail_no_request(strategy: &str) {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+    let engine = Engine::podman();
+    let fleet = Fleet::on(&engine);
     let script = serving().replace("exit 0", "echo bye; exit 0");
     let deploy = |version: &str| {
         fleet.deploy("site", &format!("strategy = '{strategy}'\n{}", site(IMAGE, version, &script)))
@@ -33,8 +33,8 @@ fn twenty_deploys_fail_no_request(strategy: &str) {
     fleet.mcp(&["restart", "site"]).ok();
     let failures = load.failures();
     assert!(failures.is_empty(), "{failures:#?}");
-    assert_eq!(podman.containers("site").len(), 1);
-    assert!(podman.inspect("site", "web")["Name"].as_str().unwrap().ends_with("-site-web"));
+    assert_eq!(engine.containers("site").len(), 1);
+    assert!(engine.inspect("site", "web")["Name"].as_str().unwrap().ends_with("-site-web"));
 }
 
 #[test]
@@ -49,14 +49,12 @@ fn twenty_recreating_deploys_under_load_fail_no_request() {
     twenty_deploys_fail_no_request("recreate");
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_deploy_that_fails_says_why_and_leaves_the_old_version_serving);
+fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let worker = |version: &str| fleet.component("jobs", IDLE) + &format!("env = ['V={version}']\n");
     fleet.deploy("site", &(worker("1") + &site(IMAGE, "v1", &serving())));
-    let (load, before) = (load(&fleet), podman.containers("site"));
+    let (load, before) = (load(&fleet), engine.containers("site"));
 
     let sick = site(IMAGE, "v2", &serving()) + "[components.health]\nhttp = '/missing'\nstart_within = '1s'";
     let faults = [
@@ -72,7 +70,7 @@ fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving() {
             fleet.define("site", &format!("strategy = '{strategy}'\n{}{web}", worker("2")));
             fleet.mcp(&["deploy", "site"]).fails_with(cause);
             load.expect("v1");
-            assert_eq!(podman.containers("site"), before, "the component that was fine is put back too");
+            assert_eq!(engine.containers("site"), before, "the component that was fine is put back too");
         }
     }
     assert_eq!(fleet.row("site", "jobs")["state"], "running");
@@ -84,17 +82,15 @@ fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving() {
     until(|| stuck.stderr(), |told| told.contains("start web: ok"));
     assert!(fleet.mcp(&["cancel", "site"]).ok().contains("it was cancelled"));
     stuck.finish().fails_with("it was cancelled");
-    assert_eq!(podman.containers("site"), before);
+    assert_eq!(engine.containers("site"), before);
     fleet.mcp(&["cancel", "site"]).fails_with("no operation under way");
     let failures = load.failures();
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_front_that_has_looked_its_backend_up_once_fails_no_request_while_that_is_replaced() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_front_that_has_looked_its_backend_up_once_fails_no_request_while_that_is_replaced);
+fn a_front_that_has_looked_its_backend_up_once_fails_no_request_while_that_is_replaced(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let front = "exec nc -ll -p 80 -e nc $(nslookup app. | awk '/^Address/ { at = $2 } END { print at }') 80";
     let stack = |version: &str, script: &str| {
         let app = fleet.component("app", script)

@@ -2,7 +2,7 @@
 
 use std::{fs, net::TcpListener, process::Command};
 
-use mcp_testkit::{Background, Fleet, Podman, run, until, until_eq};
+use mcp_testkit::{Background, Engine, Fleet, on_each_engine, run, until, until_eq};
 use serde_json::json;
 
 use crate::{
@@ -16,11 +16,9 @@ use crate::{
 const SHOP: &str = "shop.example.test";
 const NODES: [&str; 3] = ["hub", "worker", "edge"];
 
-#[test]
-#[ignore = "needs root, podman, curl, dig and openssl"]
-fn a_container_is_published_and_stays_so_with_master_and_agents_dead() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_container_is_published_and_stays_so_with_master_and_agents_dead);
+fn a_container_is_published_and_stays_so_with_master_and_agents_dead(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let httpd = fleet.component("web", &format!("httpd -p 80 -h /www; {IDLE}"));
     fleet.define("shop", &format!("node = 'worker'\n{httpd}{}container_port = 80", public(SHOP)));
     let deploy = fleet.mcp(&["deploy", "shop"]);
@@ -83,12 +81,10 @@ fn a_container_is_published_and_stays_so_with_master_and_agents_dead() {
     serves();
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_container_finds_names_through_its_node_and_has_the_fleets_root() {
-    let podman = Podman::start();
+on_each_engine!(a_container_finds_names_through_its_node_and_has_the_fleets_root);
+fn a_container_finds_names_through_its_node_and_has_the_fleets_root(engine: &mut Engine) {
     run(Command::new("ip").args(["address", "add", "100.64.0.1/32", "dev", "lo"])).ok();
-    let (outside, mut fleet) = (NameServer::start(), Fleet::on(&podman));
+    let (outside, mut fleet) = (NameServer::start(), Fleet::on(engine));
     outside.point("elsewhere.example", &["192.0.2.7"]);
     let dns = format!("listen = {}", fleet.node("hub")["dns"]);
     reconfigure(&mut fleet, "hub/agent", |config| {
@@ -98,7 +94,7 @@ fn a_container_finds_names_through_its_node_and_has_the_fleets_root() {
     fleet.deploy("app", &format!("node = 'hub'\n{}", fleet.component("web", IDLE)));
 
     let inside =
-        |command: &[&str]| podman.run(&[&["exec", &podman.containers("app")[0]], command].concat()).stdout;
+        |command: &[&str]| engine.run(&[&["exec", &engine.containers("app")[0]], command].concat()).stdout;
     assert!(
         inside(&["cat", "/etc/resolv.conf"])
             .lines()

@@ -1,8 +1,8 @@
-//! A whole stack from a compose file: nginx, an app, a schema job and PostgreSQL, on real podman.
+//! A whole stack from a compose file: nginx, an app, a schema job and PostgreSQL, on real engines.
 
 use std::{fs, process::Command};
 
-use mcp_testkit::{Fleet, Podman, program, run, until, until_eq};
+use mcp_testkit::{Brand, Engine, Fleet, on_each_engine, program, run, until, until_eq};
 
 use crate::{
     compose::{fixture, with_route},
@@ -21,31 +21,31 @@ exec postgres -c listen_addresses='*' -c unix_socket_directories=/tmp -c fsync=o
 "#;
 
 /// Busybox with `programs`, once `setup` has run in it with this machine's /usr at /host.
-fn make_image(podman: &Podman, name: &str, programs: &[&str], setup: &str, changes: &[&str]) {
+fn make_image(engine: &Engine, name: &str, programs: &[&str], setup: &str, changes: &[&str]) {
     let (base, image) = (format!("localhost/{name}:base"), format!("localhost/{name}:v1"));
-    podman.import_with(&base, "", programs);
+    engine.import_with(&base, "", programs);
     let setup = format!(
         "chmod 755 /; chmod 1777 /tmp; mkdir -p /etc; rm -f /etc/passwd /etc/group
          printf '%s\\n' root:x:0:0::/:/bin/sh postgres:x:70:70::/:/bin/sh nobody:x:99:99::/: > /etc/passwd
          printf '%s\\n' root:x:0: postgres:x:70: nogroup:x:99: > /etc/group
          {setup}"
     );
-    podman
+    engine
         .run(&["run", "--name", name, "--network=none", "-v/usr:/host:ro", &base, "sh", "-ec", &setup])
         .ok();
     let changes = changes.iter().flat_map(|change| ["--change", change]);
-    podman.run(&["commit", "-q"].into_iter().chain(changes).chain([name, &image]).collect::<Vec<_>>()).ok();
-    podman.run(&["rm", name]).ok();
+    engine.run(&["commit"].into_iter().chain(changes).chain([name, &image]).collect::<Vec<_>>()).ok();
+    engine.run(&["rm", name]).ok();
 }
 
-fn make_images(podman: &Podman) {
+pub fn make_images(engine: &Engine) {
     let versions = fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path());
     let home = versions.filter(|home| home.join("bin/initdb").exists()).max().unwrap();
     let (version, home) = (home.file_name().unwrap().display(), home.display());
     let path = format!("ENV PATH=/bin:{home}/bin");
 
-    make_image(podman, "nginx", &["/usr/sbin/nginx"], "mkdir -p /var/lib/nginx /var/log/nginx", &[]);
-    make_image(podman, "app", &[&format!("{home}/bin/psql")], "mkdir -p /site/cgi-bin", &[&path]);
+    make_image(engine, "nginx", &["/usr/sbin/nginx"], "mkdir -p /var/lib/nginx /var/log/nginx", &[]);
+    make_image(engine, "app", &[&format!("{home}/bin/psql")], "mkdir -p /site/cgi-bin", &[&path]);
 
     let parts = ["bin/postgres", "bin/initdb", "bin/pg_isready", "lib/plpgsql.so", "lib/dict_snowball.so"];
     let setup = format!(
@@ -56,15 +56,15 @@ fn make_images(podman: &Podman) {
     );
     let changes = [&path, "ENV PGDATA=/var/lib/postgresql/data", "USER postgres", "CMD [\"/bin/start\"]"];
     let parts = parts.map(|part| format!("{home}/{part}"));
-    make_image(podman, "postgres", &parts.each_ref().map(String::as_str), &setup, &changes);
+    make_image(engine, "postgres", &parts.each_ref().map(String::as_str), &setup, &changes);
 }
 
-#[test]
-#[ignore = "needs root, podman, curl, nginx and PostgreSQL"]
-fn an_imported_stack_is_served_and_its_rows_outlive_a_redeploy_a_rollback_and_the_engine() {
-    let mut podman = Podman::start();
-    make_images(&podman);
-    let fleet = Fleet::on(&podman);
+on_each_engine!(an_imported_stack_is_served_and_its_rows_outlive_a_redeploy_a_rollback_and_the_engine);
+fn an_imported_stack_is_served_and_its_rows_outlive_a_redeploy_a_rollback_and_the_engine(
+    engine: &mut Engine,
+) {
+    make_images(engine);
+    let fleet = Fleet::on(engine);
     let import = |greeting: &str| {
         let mut mcp = fleet.command("mcp");
         let imported = run(mcp.env("GREETING", greeting).arg("import").arg(fixture("shop/compose.yaml")));
@@ -73,7 +73,7 @@ fn an_imported_stack_is_served_and_its_rows_outlive_a_redeploy_a_rollback_and_th
         imported.stderr
     };
     let order = |item| curl(&fleet, edge(&fleet), SHOP, &["--data", item]).ok();
-    let database = |podman: &Podman| podman.inspect("shop", "db")["Id"].as_str().unwrap().to_owned();
+    let database = |engine: &Engine| engine.inspect("shop", "db")["Id"].as_str().unwrap().to_owned();
 
     // The operator pastes the command that the import gave.
     let notes = import("hello");
@@ -90,29 +90,31 @@ fn an_imported_stack_is_served_and_its_rows_outlive_a_redeploy_a_rollback_and_th
     fleet.mcp(&["deploy", "shop"]).ok();
     assert_eq!(order("apple"), "hello: apple\n");
     assert!(curl(&fleet, edge(&fleet), SHOP, &["-i"]).ok().to_lowercase().contains("x-front: nginx"));
-    let first = database(&podman);
-    assert_eq!(podman.run(&["exec", &first, "stat", "-c%U", "/proc/1"]).ok(), "postgres\n");
+    let first = database(engine);
+    assert_eq!(engine.run(&["exec", &first, "stat", "-c%U", "/proc/1"]).ok(), "postgres\n");
 
     // Another image for the database too, so that its container is replaced both ways.
     import("welcome");
-    podman.run(&["tag", "localhost/postgres:v1", "localhost/postgres:v2"]).ok();
+    engine.run(&["tag", "localhost/postgres:v1", "localhost/postgres:v2"]).ok();
     fleet.edit("services/shop.toml", |text| text.replace("postgres:v1", "postgres:v2"));
     fleet.mcp(&["deploy", "shop"]).ok();
-    let second = database(&podman);
+    let second = database(engine);
     assert_ne!(second, first);
     until_eq(|| visit(&fleet, SHOP), "welcome: apple");
     assert_eq!(order("bread"), "welcome: apple bread\n");
 
     fleet.mcp(&["rollback", "shop"]).ok();
-    assert_ne!(database(&podman), second);
+    assert_ne!(database(engine), second);
     until_eq(|| visit(&fleet, SHOP), "hello: apple bread");
     assert_eq!(order("cheese"), "hello: apple bread cheese\n");
 
     // As when Docker restarts, every container goes down with the engine.
-    podman.kill_service();
-    podman.run(&["kill", "--all"]).ok();
-    until(|| podman.run(&["ps", "--quiet"]).ok(), String::is_empty);
-    podman.start_service();
+    engine.kill_service();
+    if engine.brand == Brand::Podman {
+        engine.run(&["kill", "--all"]).ok();
+        until(|| engine.run(&["ps", "--quiet"]).ok(), String::is_empty);
+    }
+    engine.start_service();
     until_eq(|| visit(&fleet, SHOP), "hello: apple bread cheese");
     assert_eq!(order("dates"), "hello: apple bread cheese dates\n");
 }

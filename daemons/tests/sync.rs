@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, IMAGE, Podman, Ran, until, until_eq};
+use mcp_testkit::{Engine, Fleet, IMAGE, Ran, on_each_engine, until, until_eq};
 use serde_json::Value;
 
 use crate::IDLE;
@@ -197,14 +197,12 @@ fn sync_queues_past_a_nodes_bound_keeps_a_rollback_and_hands_out_a_changed_secre
     until_says(&fleet, "a", "v2");
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_tag_that_has_moved_on_the_node_is_a_change() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_tag_that_has_moved_on_the_node_is_a_change);
+fn a_tag_that_has_moved_on_the_node_is_a_change(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     fleet.deploy("wiki", &fleet.component("web", &format!("cat /www/index.html; echo; {IDLE}")));
     assert_eq!(sync(&fleet, &[]), "wiki unchanged");
-    podman.import(IMAGE, "moved");
+    engine.import(IMAGE, "moved");
     assert_eq!(sync(&fleet, &[]), "wiki deploy ok");
     until_says(&fleet, "wiki", "moved");
     assert_eq!(sync(&fleet, &[]), "wiki unchanged");

@@ -131,7 +131,7 @@ impl Authority {
     }
 }
 
-/// Stands in for public DNS, on loopback.
+/// Stands in for public DNS.
 pub struct NameServer {
     pub address: SocketAddr,
     records: Arc<Mutex<BTreeMap<String, Vec<Ipv4Addr>>>>,
@@ -139,7 +139,11 @@ pub struct NameServer {
 
 impl NameServer {
     pub fn start() -> Self {
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        Self::start_at((Ipv4Addr::LOCALHOST, 0).into())
+    }
+
+    pub fn start_at(address: SocketAddr) -> Self {
+        let socket = UdpSocket::bind(address).unwrap();
         let server = Self { address: socket.local_addr().unwrap(), records: Arc::default() };
         let records = server.records.clone();
         thread::spawn(move || {
@@ -185,6 +189,6 @@ impl NameServer {
 impl Drop for NameServer {
     fn drop(&mut self) {
         // An empty datagram ends its thread.
-        let _ = UdpSocket::bind("127.0.0.1:0").and_then(|socket| socket.send_to(&[], self.address));
+        let _ = UdpSocket::bind((self.address.ip(), 0)).and_then(|socket| socket.send_to(&[], self.address));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use mcp_testkit::{Fleet, Podman, run, until};
+use mcp_testkit::{Engine, Fleet, on_each_engine, run, until};
 use serde_json::Value;
 
 use crate::{
@@ -94,7 +94,7 @@ fn a_worker_outside_the_overlay_is_named() {
 #[test]
 #[ignore = "needs root, podman and iptables"]
 fn a_firewall_between_the_nodes_is_named() {
-    let _own_network = Podman::start();
+    let _own_network = Engine::podman();
     let fleet = published();
     let rule = ["OUTPUT", "-p", "tcp", "-d", ip(&fleet, "worker"), "--dport", "8443", "-j", "DROP"];
     run(Command::new("iptables").arg("-A").args(rule)).ok();
@@ -116,11 +116,9 @@ fn a_component_that_is_stopped_or_does_not_listen_is_named() {
     assert!(names(&fleet, "container port").contains("set mode = \"l7\""));
 }
 
-#[test]
-#[ignore = "needs root and podman"]
-fn a_container_that_listens_on_another_port_is_named() {
-    let podman = Podman::start();
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_container_that_listens_on_another_port_is_named);
+fn a_container_that_listens_on_another_port_is_named(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
     let httpd = fleet.component("web", &format!("httpd -p 80 -h /www; {IDLE}")) + &public(SHOP);
     fleet.deploy("shop", &(httpd.clone() + UNCHECKED));
     assert!(names(&fleet, "container port").contains("set `container_port`"));

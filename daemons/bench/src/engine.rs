@@ -9,12 +9,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use mcp_testkit::{Fleet, IMAGE, Podman};
+use mcp_testkit::{Fleet, IMAGE};
 use serde_json::{Value, json};
 
 use crate::{http1, sampling::PATIENCE};
 
-pub struct Engine<'a>(pub &'a Podman);
+pub struct Engine<'a>(pub &'a mcp_testkit::Engine);
 
 pub struct Container {
     pub id: String,

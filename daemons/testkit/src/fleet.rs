@@ -14,7 +14,7 @@ use mcp_proto::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Background, IMAGE, Podman, Ran, Signal, is_alive, program, run, signal, until, until_eq};
+use crate::{Background, Engine, IMAGE, Ran, Signal, is_alive, program, run, signal, until, until_eq};
 
 pub struct Fleet {
     home: TempDir,
@@ -45,10 +45,10 @@ impl Fleet {
         fleet
     }
 
-    /// With no examples. Drop it before `podman`.
-    pub fn on(podman: &Podman) -> Self {
+    /// With no examples. Drop it before `engine`.
+    pub fn on(engine: &Engine) -> Self {
         let mut fleet = Self::prepare();
-        fleet.set_env("CONTAINER_HOST", format!("unix://{}", podman.socket().display()));
+        fleet.set_env("CONTAINER_HOST", format!("unix://{}", engine.socket().display()));
         fleet.runtime_key = format!("image = '{IMAGE}'");
         fleet.up_with(&["--no-examples", "--runtime", "engine"]);
         fleet

@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Background, Podman, Ran, program, run, until};
+use crate::{Background, Engine, Ran, program, run, until};
 
 const NAMES: [(&str, &str); 3] = [("oak", "master"), ("elm", "worker"), ("gate", "edge")];
 
@@ -23,7 +23,7 @@ fn shell(script: &str) {
 pub struct Host {
     /// By program. Dropped, and so killed, before podman.
     daemons: BTreeMap<&'static str, Background>,
-    pub podman: Podman,
+    pub podman: Engine,
     pub dir: PathBuf,
     /// Its own on the overlay, and its fallback.
     pub addresses: [String; 2],
@@ -83,7 +83,7 @@ impl Hosts {
         let mut hosts = Self { all: BTreeMap::new(), home: tempfile::tempdir().unwrap(), outer_network };
         for (number, (name, _)) in (1..).zip(NAMES) {
             let (podman, addresses) =
-                (Podman::start(), [64, 65].map(|network| format!("100.{network}.0.{number}")));
+                (Engine::podman(), [64, 65].map(|network| format!("100.{network}.0.{number}")));
             let [own, fallback] = &addresses;
             shell(&format!(
                 "ip link add eth0 type veth peer name {name} netns {switch_path}; ip link set eth0 up

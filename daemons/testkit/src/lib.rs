@@ -2,10 +2,11 @@
 
 #![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a failure here fails a test")]
 
+mod engine;
 mod fleet;
 mod hosts;
-mod podman;
 mod process;
+mod rig;
 mod terminal;
 
 use std::{
@@ -13,12 +14,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use engine::{Brand, Engine, IMAGE};
 pub use fleet::Fleet;
 pub use hosts::{Host, Hosts};
-pub use podman::{IMAGE, Podman};
 pub use process::{Background, Ran, free_port, is_alive, program, run, signal};
+pub use rig::{Debian, Machine, Rig, Wiring};
 pub use rustix::process::Signal;
 pub use terminal::Terminal;
+
+/// Where `deploy/test-images` keeps what it makes.
+const CACHE: &str = "/var/cache/mcp-test";
 
 /// Generous, because tests share two cores. A test that passes never waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -26,8 +31,17 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 /// Looks until `is_wanted` likes what it sees, and returns that. Past the deadline it fails with the
 /// last thing seen.
 #[track_caller]
-pub fn until<T: Debug>(mut look: impl FnMut() -> T, mut is_wanted: impl FnMut(&T) -> bool) -> T {
-    let deadline = Instant::now() + DEADLINE;
+pub fn until<T: Debug>(look: impl FnMut() -> T, is_wanted: impl FnMut(&T) -> bool) -> T {
+    until_within(DEADLINE, look, is_wanted)
+}
+
+#[track_caller]
+pub fn until_within<T: Debug>(
+    time: Duration,
+    mut look: impl FnMut() -> T,
+    mut is_wanted: impl FnMut(&T) -> bool,
+) -> T {
+    let deadline = Instant::now() + time;
     loop {
         let seen = look();
         if is_wanted(&seen) {

@@ -5,13 +5,14 @@ use std::{
     net::TcpListener,
     path::PathBuf,
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use mcp_proto::pid::ProcessId;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-use crate::until;
+use crate::{DEADLINE, until_within};
 
 /// One of MCP's programs, as built for this test run.
 pub fn program(name: &str) -> PathBuf {
@@ -97,9 +98,17 @@ impl Background {
     }
 
     #[track_caller]
-    pub fn finish(mut self) -> Ran {
-        let (status, _) =
-            until(|| (self.child.try_wait().unwrap(), self.stderr()), |(status, _)| status.is_some());
+    pub fn finish(self) -> Ran {
+        self.finish_within(DEADLINE)
+    }
+
+    #[track_caller]
+    pub fn finish_within(mut self, time: Duration) -> Ran {
+        let (status, _) = until_within(
+            time,
+            || (self.child.try_wait().unwrap(), self.stderr()),
+            |(status, _)| status.is_some(),
+        );
         Ran { code: status.and_then(|status| status.code()), stdout: self.stdout(), stderr: self.stderr() }
     }
 }

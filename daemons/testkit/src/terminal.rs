@@ -7,11 +7,12 @@ use std::{
     process::Command,
     sync::{Arc, Mutex},
     thread,
+    time::Duration,
 };
 
 use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system};
 
-use crate::until;
+use crate::{DEADLINE, until, until_within};
 
 struct Output {
     parser: vt100::Parser,
@@ -46,6 +47,9 @@ impl Terminal {
     pub fn start(command: &Command, columns: u16, rows: u16) -> Self {
         let mut builder = CommandBuilder::new(command.get_program());
         builder.args(command.get_args());
+        if let Some(folder) = command.get_current_dir() {
+            builder.cwd(folder);
+        }
         builder.env("TERM", "xterm-256color");
         builder.env("LANG", "C.UTF-8");
         ["LC_ALL", "LC_CTYPE", "NO_COLOR", "COLORTERM", "TMUX"]
@@ -111,7 +115,13 @@ impl Terminal {
     /// Waits for one line that holds all of these.
     #[track_caller]
     pub fn until_line(&self, words: &[&str]) -> String {
-        self.until(|text| text.lines().any(|line| words.iter().all(|word| line.contains(word))))
+        self.until_line_within(DEADLINE, words)
+    }
+
+    #[track_caller]
+    pub fn until_line_within(&self, time: Duration, words: &[&str]) -> String {
+        let has_all = |line: &str| words.iter().all(|word| line.contains(word));
+        until_within(time, || Screen(self.text()), |screen| screen.0.lines().any(has_all)).0
     }
 
     /// Whether the terminal echoes and reads whole lines, as a shell expects to find it.

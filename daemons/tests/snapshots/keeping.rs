@@ -14,7 +14,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use mcp_testkit::{Fleet, Podman, run, until, until_eq};
+use mcp_testkit::{Engine, Fleet, on_each_engine, run, until, until_eq};
 use rusqlite::Connection;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
@@ -147,12 +147,10 @@ fn rows(database: &Path) -> i64 {
     rows
 }
 
-#[test]
-#[ignore = "needs root, podman, sqlite3, tar and zstd"]
-fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_whole() {
-    let podman = Podman::start();
-    podman.import_with("localhost/sql:v1", "", &["/usr/bin/sqlite3"]);
-    let fleet = Fleet::on(&podman);
+on_each_engine!(a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_whole);
+fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_whole(engine: &mut Engine) {
+    engine.import_with("localhost/sql:v1", "", &["/usr/bin/sqlite3"]);
+    let fleet = Fleet::on(engine);
     let folder = data_root(&fleet, "hub").join("app/db");
     fs::create_dir_all(&folder).unwrap();
     std::os::unix::fs::chown(&folder, Some(1234), Some(567)).unwrap();

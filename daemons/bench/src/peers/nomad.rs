@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use mcp_testkit::{IMAGE, Podman};
+use mcp_testkit::{Engine, IMAGE};
 use serde_json::{Value, json};
 
 use crate::{
@@ -43,7 +43,7 @@ fn ask(path: &str) -> Result<Value> {
 }
 
 impl Nomad {
-    pub fn start(podman: &Podman) -> Result<Self> {
+    pub fn start(podman: &Engine) -> Result<Self> {
         let server = start_agent("server", SERVER_PORT, "server { enabled = true, bootstrap_expect = 1 }")?;
         wait("Nomad's leader", || ask("/v1/status/leader"))?;
         // Without the denylist it would look for a cloud's metadata service.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mcp_testkit::{Fleet, Podman, Signal, signal};
+use mcp_testkit::{Fleet, Signal, signal};
 
 use crate::{
     engine::{self, Arrivals, Engine},
@@ -18,7 +18,7 @@ const ENGINE_POLL: Duration = Duration::from_millis(250);
 const QUIET: Duration = Duration::from_millis(150);
 
 pub fn run(size: &Size, report: &mut Report) -> Result<()> {
-    let podman = Podman::start();
+    let podman = mcp_testkit::Engine::podman();
     let (fleet, engine) = (Fleet::on(&podman), Engine(&podman));
     let (mut pipe, echo) = Pipe::deploy(&fleet, &engine, "echo")?;
     engine::define(&fleet, "victim", &["sleep", "86400"], "restart = 'no'");

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use mcp_testkit::{Fleet, Podman};
+use mcp_testkit::Fleet;
 
 use crate::{
     engine::Engine,
@@ -65,7 +65,7 @@ impl Tally {
 }
 
 pub fn run(size: &Size, report: &mut Report) -> Result<()> {
-    let podman = Podman::start();
+    let podman = mcp_testkit::Engine::podman();
     let (fleet, engine) = (Fleet::on(&podman), Engine(&podman));
     let (count, rounds) = (size.of(200_000) as u64, size.of(3));
     let (mut ours, mut bare) = (Tally::default(), Tally::default());

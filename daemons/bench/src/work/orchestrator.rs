@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use mcp_testkit::{Fleet, Podman};
+use mcp_testkit::Fleet;
 
 use crate::{
     engine::{self, Engine},
@@ -29,12 +29,12 @@ const SLEEPER: &[&str] = &["sleep", "86400"];
 struct Both {
     nomad: Nomad,
     fleet: Fleet,
-    podman: Podman,
+    podman: mcp_testkit::Engine,
 }
 
 impl Both {
     fn start() -> Result<Self> {
-        let podman = Podman::start();
+        let podman = mcp_testkit::Engine::podman();
         Ok(Self { fleet: Fleet::on(&podman), nomad: Nomad::start(&podman)?, podman })
     }
 

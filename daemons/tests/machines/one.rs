@@ -1,0 +1,204 @@
+//! One machine that is all of a fleet, and what goes wrong on it.
+
+use std::fs;
+
+use mcp_testkit::{Debian, Machine, Rig, Terminal, Wiring, program, until, until_eq};
+
+use super::{PAGE, component, look_up, until_page, until_well};
+use crate::{
+    IDLE,
+    isolation::{assert_apart, listener},
+    visitor::NameServer,
+};
+
+const HELLO: &str = "hello.example.net";
+
+fn install(rig: &Rig, oak: &Machine, options: &str) {
+    let printed = rig.follow_with(options, "One machine", &[oak]);
+    assert!(printed.ends_with(PAGE), "{printed}");
+    until_well(rig, oak);
+}
+
+/// Waits until oak reports a problem with this check, and returns what is wrong and how to mend it.
+#[track_caller]
+fn until_problem(rig: &Rig, check: &str) -> [String; 2] {
+    let node = until(|| rig.node("oak"), |node| node["problems"][0]["check"] == check);
+    ["what", "fix"].map(|key| node["problems"][0][key].as_str().unwrap().to_owned())
+}
+
+fn a_data_root_that_is_closed_is_shown_everywhere(rig: &Rig, oak: &Machine) {
+    oak.sh("chmod 755 /srv").ok();
+    let [what, fix] = until_problem(rig, "data root");
+    assert_eq!(what, "cannot write in /srv: permission denied");
+    rig.define("late", &(component("web", IDLE) + "volumes = ['./data:/data']"));
+    for command in [&["node", "list"][..], &["plan", "late"], &["why", "hello"], &["events"]] {
+        let said = || Some(rig.mcp(command)).map(|ran| ran.stdout + &ran.stderr).unwrap();
+        until(said, |said| said.contains(&what) && said.contains(&fix));
+    }
+    let mut console = Terminal::start(&rig.command(program("mcp-console")), 220, 50);
+    console.until_line(&["oak", "degraded"]);
+    console.press("1\r");
+    console.until_line(&["to mend", "install-agent"]);
+    assert_eq!(oak.sh("mcp-agent doctor").code, Some(1));
+
+    oak.sh("/usr/share/metacircular/install-agent").ok();
+    until_well(rig, oak);
+    rig.mcp(&["deploy", "late"]).ok();
+}
+
+fn a_hung_engine_is_reported_with_a_fix_that_works(rig: &Rig, oak: &Machine) {
+    oak.sh("kill -STOP $(systemctl --user -M mcp@ show -P MainPID podman.service)").ok();
+    let [_, fix] = until_problem(rig, "engine");
+    until(|| rig.list(&["ps"]), |rows| rows.iter().all(|row| row["state"] == "unknown"));
+    oak.sh(fix.split('`').nth(1).unwrap()).ok();
+    until_well(rig, oak);
+    until(|| rig.list(&["ps"]), |rows| rows.iter().all(|row| row["state"] == "running"));
+}
+
+/// The database would end at once, and only on its own signal. What depends on it is slow, and one part never ends.
+fn a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig: &Rig, oak: &mut Machine) {
+    let part = |name: &str, trap: &str, keys: &str| {
+        let script = format!("{trap}; echo ready; while :; do sleep 600 & wait; done");
+        component(name, &script) + "volumes = ['./log:/log']\n" + keys
+    };
+    let db = part("db", "trap 'echo db >>/log/ends; exit' USR1", "stop_signal = 'SIGUSR1'\n");
+    let app = part("app", "trap 'sleep 2; echo app >>/log/ends; exit' TERM", "depends_on = ['db']\n");
+    let deaf = part("deaf", "trap '(sleep 30; echo deaf >>/log/ends) &' TERM", "");
+    rig.deploy("stack", &(db + &app.replace("'1s'", "'30s'") + &deaf));
+    until_eq(|| rig.mcp(&["logs", "stack"]).ok().matches("ready").count(), 3);
+
+    oak.shut_down();
+    assert_eq!(fs::read_to_string(oak.path("/srv/stack/log/ends")).unwrap(), "app\ndb\n");
+    oak.boot();
+    until(|| rig.list(&["ps"]), |rows| !rows.is_empty() && rows.iter().all(|row| row["state"] == "running"));
+}
+
+/// A health check of each kind runs meanwhile, and is the clock.
+fn an_idle_node_writes_nothing_to_the_journal(rig: &Rig, oak: &Machine) {
+    let keys = "volumes = ['./data:/data']\nhealth = { exec = ['sh', '-c', 'echo >>/data/checks'], interval = '1s' }";
+    rig.deploy("checked", &(component("web", IDLE) + keys));
+    let checks = || fs::read(oak.path("/srv/checked/data/checks")).unwrap().len();
+    let wait_for = |more: usize| {
+        let start = checks();
+        until(checks, |now| *now >= start + more);
+    };
+    wait_for(3);
+    oak.sh("journalctl --sync; journalctl --quiet --lines=1 --cursor-file=/run/cursor").ok();
+    wait_for(12);
+    assert_eq!(oak.sh("journalctl --sync; journalctl --quiet --cursor-file=/run/cursor").ok(), "");
+    rig.mcp(&["undeploy", "checked"]).ok();
+    oak.until_prints("pgrep --count --full '^/usr/bin/conmon .*--exec-attach' || true", "0");
+}
+
+fn one_rootless_machine(debian: Debian) {
+    let rig = Rig::new(Wiring::Overlay);
+    let mut oak = rig.machine("oak", 1, debian);
+    install(&rig, &oak, "");
+    let driver = "cd /; runuser -u mcp -- env XDG_RUNTIME_DIR=/run/user/$(id -u mcp) podman info -f {{.Store.GraphDriverName}}";
+    assert_eq!(oak.sh(driver).ok(), "overlay\n");
+    // In a sticky folder that others may write in, `fs.protected_regular` would refuse even root.
+    assert_eq!(
+        oak.sh("echo >>/etc/mcp/mcp-agent.toml; stat -c %a /etc/mcp /etc/mcp/node").ok(),
+        "755\n755\n"
+    );
+
+    an_idle_node_writes_nothing_to_the_journal(&rig, &oak);
+    a_data_root_that_is_closed_is_shown_everywhere(&rig, &oak);
+    a_hung_engine_is_reported_with_a_fix_that_works(&rig, &oak);
+    a_shutdown_keeps_to_each_components_order_signal_and_timeout(&rig, &mut oak);
+
+    oak.cut_power();
+    oak.boot();
+    until_page(&rig, &oak, HELLO, PAGE);
+    until_well(&rig, &oak);
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn rootless_on_debian_12() {
+    one_rootless_machine(Debian::Bookworm);
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn rootless_on_debian_13() {
+    one_rootless_machine(Debian::Trixie);
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn a_node_whose_containers_resolve_no_name_says_why() {
+    let rig = Rig::new(Wiring::OneNic);
+    let mut oak = rig.machine("oak", 1, Debian::Trixie);
+    install(&rig, &oak, "");
+    oak.sh("sed -i /slirp4netns/d ~mcp/.config/containers/containers.conf.d/50-mcp.conf").ok();
+    oak.reboot();
+    let [what, fix] = until_problem(&rig, "names");
+    assert!(what.contains("pasta") && fix.contains("install-agent"), "{what}; {fix}");
+    assert!(rig.mcp(&["why", "hello"]).stdout.contains(&what));
+
+    oak.sh("/usr/share/metacircular/install-agent").ok();
+    oak.reboot();
+    until(
+        || look_up(&rig, "hello", "hello.svc.mcp.internal"),
+        |said| said.contains("Address: 192.168.1.1\n"),
+    );
+    until_well(&rig, &oak);
+}
+
+/// systemd-resolved's own address is on loopback, where containers can't reach it.
+fn names_resolve_with_systemd_resolved(debian: Debian, options: &str) -> (Machine, Rig) {
+    let rig = Rig::new(Wiring::Overlay);
+    let outside = NameServer::start_at((rig.gateway(), 53).into());
+    outside.point("outside.example.org", &["192.0.2.7"]);
+    let oak = rig.machine("oak", 1, debian);
+    oak.write("/etc/systemd/resolved.conf.d/upstream.conf", &format!("[Resolve]\nDNS={}\n", rig.gateway()));
+    oak.sh("apt-get install -y systemd-resolved; systemctl start systemd-resolved; grep 127.0.0.53 /etc/resolv.conf").ok();
+    install(&rig, &oak, options);
+
+    // Its first act is a question, which must not come before the proxy knows its subnet.
+    let first_act = format!("nslookup -type=a outside.example.org. >/tmp/first; {}", listener());
+    rig.deploy("own", &component("web", &first_act));
+    until(|| rig.mcp(&["exec", "own", "--", "cat", "/tmp/first"]).stdout, |said| said.contains("192.0.2.7"));
+    rig.deploy("shared", &(component("web", IDLE) + "network = 'host'"));
+    for service in ["own", "shared"] {
+        let said = look_up(&rig, service, "hello.svc.mcp.internal");
+        assert!(said.contains("Address: 100.64.0.1\n"), "{service}: {said}");
+    }
+
+    oak.sh("systemctl stop mcp-proxy").ok();
+    until(|| look_up(&rig, "own", "outside.example.org"), |said| said.contains("192.0.2.7"));
+    let [_, fix] = until_problem(&rig, "proxy");
+    oak.sh(fix.split('`').nth(1).unwrap()).ok();
+    until_well(&rig, &oak);
+    (oak, rig)
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn rootless_with_systemd_resolved() {
+    names_resolve_with_systemd_resolved(Debian::Trixie, "");
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn docker_with_systemd_resolved_and_a_shutdown() {
+    let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Trixie, "--engine docker");
+    a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig, oak);
+}
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn rootful_podman_with_systemd_resolved_closed_folders_and_a_shutdown() {
+    let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Bookworm, "--engine rootful-podman");
+    let script = format!("chmod 700 /data; test -e /data/row || echo first >/data/row; {}", listener());
+    rig.deploy("closed", &(component("web", &script) + "user = '70:70'\nvolumes = ['data:/data']"));
+    until_eq(|| rig.mcp(&["pull", "closed", "data/row", "-"]).stdout, "first\n");
+    rig.sh("mcp snapshot closed; echo second >row; mcp push row closed data/row").ok();
+    assert_eq!(rig.mcp(&["exec", "closed", "--", "cat", "/data/row"]).ok(), "second\n");
+
+    a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig, oak);
+    rig.mcp(&["snapshot", "restore", "closed", "--yes"]).ok();
+    assert_eq!(rig.mcp(&["exec", "closed", "--", "cat", "/data/row"]).ok(), "first\n");
+    assert_apart(|it| rig.mcp(it), &["own", "closed"]);
+}
