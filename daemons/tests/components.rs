@@ -5,7 +5,7 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
 };
 
-use mcp_testkit::{Engine, Fleet, Hosts, IMAGE, on_each_engine, until_eq};
+use mcp_testkit::{Brand, Engine, Fleet, Hosts, IMAGE, on_each_engine, until_eq};
 use serde_json::json;
 
 use crate::{IDLE, hosts::container, secrets, visitor::INTERNAL};
@@ -93,7 +93,11 @@ fn files_secrets_limits_and_options_reach_the_container(engine: &mut Engine) {
     assert_eq!(shell(&fleet, "app", limits), "33554432\n25000\n");
     assert!(fleet.mcp(&["exec", "app", "--", "touch", "/etc/app/run"]).stderr.contains("Read-only"));
     let host = engine.inspect("app", "app")["HostConfig"].clone();
-    assert_eq!((&host["CapAdd"], &host["LogConfig"]["Size"]), (&json!(["CAP_NET_ADMIN"]), &json!("1.049MB")));
+    let (capability, log_size, wanted) = match engine.brand {
+        Brand::Podman => ("CAP_NET_ADMIN", &host["LogConfig"]["Size"], "1.049MB"),
+        Brand::Docker => ("NET_ADMIN", &host["LogConfig"]["Config"]["max-size"], "1048576"),
+    };
+    assert_eq!((&host["CapAdd"], log_size), (&json!([capability]), &json!(wanted)));
     fleet.mcp(&["stop", "app"]).ok();
     assert_eq!(fleet.mcp(&["logs", "app"]).ok(), "first second\nquit\n");
 

@@ -2,7 +2,7 @@
 
 use std::{fs, net::TcpListener, process::Command};
 
-use mcp_testkit::{Engine, Fleet, IMAGE, free_port, on_each_engine, run, until, until_eq};
+use mcp_testkit::{Brand, Engine, Fleet, IMAGE, free_port, on_each_engine, run, until, until_eq};
 use serde_json::{Value, json};
 
 use crate::IDLE;
@@ -165,7 +165,9 @@ fn while_the_engine_is_silent_nothing_is_called_running(engine: &mut Engine) {
     until(|| fleet.mcp(&["node", "list"]).stderr, |warnings| warnings.contains("hub is degraded"));
     engine.start_service();
     fleet.until_state("app", "web", "running");
-    assert_eq!(run_of(engine, "app", "web"), before);
+    let after = run_of(engine, "app", "web");
+    // Docker stops its containers when it stops.
+    assert_eq!((after.0, after.1 == before.1), (before.0, engine.brand == Brand::Podman));
 }
 
 #[test]

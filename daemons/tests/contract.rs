@@ -125,7 +125,9 @@ async fn an_exit_is_announced_with_its_status_and_all_its_output(subject: &Subje
         }
     }
     let wanted = [&b"a b\n"[..], &[0; 40_000], b"\n\xffend"].concat();
-    assert!(subject.output(&id, LogSource::Stdout).await.starts_with(&wanted));
+    let output = subject.output(&id, LogSource::Stdout).await;
+    let without_zeros = Vec::from_iter(output.iter().copied().filter(|byte| *byte != 0));
+    assert!(output.starts_with(&wanted), "{} bytes: {}", output.len(), without_zeros.escape_ascii());
     assert_eq!(subject.output(&id, LogSource::Stderr).await, b"oops\n");
     watching.abort();
 }

@@ -24,8 +24,8 @@ fn listed(engine: &Engine, arguments: &[&str]) -> Vec<String> {
 #[ignore = "needs root and Docker"]
 fn docker_runs_a_hundred_services_in_our_range_and_again_after_its_restart() {
     let mut docker = Engine::docker();
-    // The machine's own network, where the range would begin.
-    run(Command::new("ip").args(["route", "add", "10.216.0.0/24", "dev", "lo"])).ok();
+    // The machine's own network, which takes half of the range.
+    run(Command::new("ip").args(["route", "add", "10.216.0.0/15", "dev", "lo"])).ok();
     let fleet = Fleet::on(&docker);
     for number in 0..100 {
         fleet.deploy(&format!("s{number}"), &on_hub(&fleet, IDLE));
@@ -34,7 +34,7 @@ fn docker_runs_a_hundred_services_in_our_range_and_again_after_its_restart() {
     let ours: Vec<_> = routes.lines().filter(|route| route.contains(" dev br-")).collect();
     assert_eq!(ours.len(), 100, "{routes}");
     assert!(
-        ours.iter().all(|route| route.starts_with("10.216.") && !route.starts_with("10.216.0.")),
+        ours.iter().all(|route| route.starts_with("10.218.") || route.starts_with("10.219.")),
         "{routes}"
     );
 
@@ -133,6 +133,10 @@ fn a_volume_at_a_path_that_the_image_lacks_is_the_users_whom_it_lacks_too(engine
     fleet.deploy("app", &(on_hub(&fleet, IDLE) + "user = '1000:1001'\nvolumes = ['data:/var/lib/app']"));
     let script = "touch /var/lib/app/file && stat -c %u:%g /var/lib/app";
     assert_eq!(fleet.mcp(&["exec", "app", "--", "sh", "-c", script]).ok(), "1000:1001\n");
+    // Docker reports the option by which SELinux would label it.
+    let mounts = engine.inspect("app", "web")["Mounts"].clone();
+    let volume = mounts.as_array().unwrap().iter().find(|it| it["Destination"] == "/var/lib/app").unwrap();
+    assert!(engine.brand == Brand::Podman || volume["Mode"] == "z", "{volume}");
 }
 
 on_each_engine!(a_port_on_the_ipv6_loopback_answers_or_is_refused);

@@ -32,6 +32,7 @@ mod mcns;
 mod members;
 mod metrics;
 mod moves;
+mod nodes;
 mod recovery;
 mod released;
 mod replicas;

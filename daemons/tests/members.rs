@@ -12,7 +12,7 @@ use crate::{
     visitor::{Authority, curl_trusting, ip, public, reconfigure, web},
 };
 
-fn last_word(line: Ran) -> String {
+pub fn last_word(line: Ran) -> String {
     line.ok().split_whitespace().last().unwrap().to_owned()
 }
 
@@ -22,13 +22,13 @@ fn node(fleet: &Fleet, name: &str) -> Value {
 }
 
 /// A further node, on the fleet's own network.
-struct Joiner<'a> {
+pub struct Joiner<'a> {
     fleet: &'a Fleet,
     dir: PathBuf,
 }
 
 impl<'a> Joiner<'a> {
-    fn new(fleet: &'a Fleet, folder: &str) -> Self {
+    pub fn new(fleet: &'a Fleet, folder: &str) -> Self {
         Self { fleet, dir: fleet.home().join(folder) }
     }
 
@@ -38,7 +38,7 @@ impl<'a> Joiner<'a> {
         command
     }
 
-    fn join(&self, invite: &str, ip: &str) -> Ran {
+    pub fn join(&self, invite: &str, ip: &str) -> Ran {
         let mut join = self.command("mcp-agent", "join");
         let joined = run(join
             .args([invite, "--address", &format!("{ip}:9444"), "--state-dir"])
@@ -61,7 +61,7 @@ impl<'a> Joiner<'a> {
         }
     }
 
-    fn start(&self, name: &str) -> Background {
+    pub fn start(&self, name: &str) -> Background {
         Background::start(&mut self.command(name, "server"))
     }
 }

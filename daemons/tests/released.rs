@@ -133,6 +133,11 @@ fn open(set: &Path) {
     drop((agents, proxies));
 
     fleet.summary = run(command("mcp").args(["local", "up", "--no-examples", "--json"])).json();
+    // A node's version is that of the agent that runs now.
+    let mut expected = expected;
+    for node in expected["master"]["node list"].as_array_mut().unwrap() {
+        node["version"] = mcp_proto::VERSION.into();
+    }
     until_answered(&fleet, &expected["master"]);
     // The deploy that was under way is carried through.
     until_eq(|| answer(&fleet, "history late")[0]["revision"].clone(), 1);

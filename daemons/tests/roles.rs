@@ -25,7 +25,7 @@ const WANTED: [(&str, &str); 7] = [
     ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate"),
-    ("m", "Apply Cancel Watch Publish Probe Survey Archive Unpack SetAside Erase"),
+    ("m", "Apply Cancel Watch Publish Probe Survey Archive Unpack SetAside Erase ReleaseImages"),
 ];
 
 fn every_call() -> Vec<String> {

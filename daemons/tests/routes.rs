@@ -95,17 +95,10 @@ fn a_container_finds_names_through_its_node_and_has_the_fleets_root(engine: &mut
 
     let inside =
         |command: &[&str]| engine.run(&[&["exec", &engine.containers("app")[0]], command].concat()).stdout;
-    assert!(
-        inside(&["cat", "/etc/resolv.conf"])
-            .lines()
-            .find(|line| line.starts_with("nameserver"))
-            .unwrap()
-            .ends_with("100.64.0.1")
-    );
     for (name, address) in
         [("other.svc.mcp.internal", ip(&fleet, "worker")), ("elsewhere.example", "192.0.2.7")]
     {
-        until(|| inside(&["nslookup", "-type=a", name, "100.64.0.1"]), |answer| answer.contains(address));
+        until(|| inside(&["nslookup", "-type=a", &format!("{name}.")]), |answer| answer.contains(address));
     }
     assert_eq!(inside(&["cat", "/run/mcp/ca.pem"]), fs::read_to_string(fleet.dir().join("ca.pem")).unwrap());
 

@@ -1,7 +1,8 @@
 //! The node's own address on the overlay.
 //!
-//! It is the one that leads to the master. While the overlay is down, the default route leads there too, from a
-//! public address, so a new address is believed only once the master has answered it. It is kept across restarts.
+//! It is the one that leads to the master. While the overlay is down, the default route leads there too, from
+//! another address. So a public one is never believed, and a new one only once the master has answered it. It is kept
+//! across restarts.
 
 use std::{
     fs,
@@ -10,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mcp_chassis::sockets;
 use mcp_proto::{dial::Address, files};
 use tokio::{
@@ -44,6 +45,13 @@ fn source(config: &AgentConfig) -> Source<'_> {
         (None, Some(ip), _) => Source::Configured(SocketAddr::new(ip, listen.port).into()),
         (None, None, Some(master)) => Source::RouteTo(master),
         (None, None, None) => Source::None,
+    }
+}
+
+pub fn is_private(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
+        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
     }
 }
 
@@ -98,7 +106,14 @@ impl OwnAddress {
         if known == Some(ip) && self.file.exists() {
             return Ok(Some(Found::Presumed(ip)));
         }
-        match timeout(CONNECT_LIMIT, TcpStream::connect(target)).await {
+        ensure!(
+            is_private(ip) || config.is_on_overlay(ip),
+            "the way to the master at {master} is from {ip}, which is public and outside [edge] overlay_networks"
+        );
+        let answer = timeout(CONNECT_LIMIT, TcpStream::connect(target)).await;
+        // A connection that began before the overlay came up is completed over it, from the old address.
+        ensure!(route_to(master).await?.0 == ip, "the way to the master at {master} has just changed");
+        match answer {
             Ok(Ok(_)) => Ok(Some(Found::Proven(ip))),
             _ if known.is_none_or(|known| known == ip) && config.is_on_overlay(ip) => {
                 Ok(Some(Found::Presumed(ip)))

@@ -89,6 +89,19 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
     Ok(clock.and_then(ClockId::now).with_context(|| format!("process {pid} has gone"))?.into())
 }
 
+/// Of the sandbox's processes, and of the children that they have waited for. This program is left out too.
+pub fn cpu_time_of_all_but(others: &[u32]) -> Result<Duration> {
+    const TICK: Duration = Duration::from_millis(10);
+    let with_children = |pid: u32| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        // After the name, cutime and cstime are the 14th and 15th fields.
+        let ticks = stat.rsplit_once(')')?.1.split_whitespace().skip(13).take(2).flat_map(str::parse::<u32>);
+        Some(cpu_time(pid).ok()? + TICK * ticks.sum())
+    };
+    let is_counted = |pid: &u32| !others.contains(pid) && *pid != std::process::id();
+    Ok(all()?.into_iter().filter(is_counted).filter_map(with_children).sum())
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     /// Of one core.

@@ -77,7 +77,10 @@ enum Command {
 pub fn main() -> ExitCode {
     let Arguments { config, command } = Arguments::parse();
     daemon::exit(match command {
-        Command::Server => daemon::run(serve(&config)),
+        Command::Server => {
+            daemon::raise_file_limit();
+            daemon::run(serve(&config))
+        }
         Command::Version => {
             println!("mcp-master {}", mcp_proto::VERSION);
             Ok(())

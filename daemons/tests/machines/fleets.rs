@@ -106,6 +106,13 @@ fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: 
     until_page(&rig, &gate, SHOP, "hello: apple bread\n");
     [&oak, &elm, &gate].into_iter().for_each(|machine| until_well(&rig, machine));
 
+    if wiring != Wiring::OneNic {
+        // The master answers by the public network too. The node must keep to its private address all the same.
+        let detour = format!("{} via {}", oak.address(), oak.public_address());
+        elm.sh(&format!("ip route add {detour}; systemctl restart mcp-agent; ip route delete {detour}")).ok();
+        assert_eq!(fs::read_to_string(elm.path("/var/lib/mcp-agent/address")).unwrap(), "100.64.0.2\n");
+        until_well(&rig, &elm);
+    }
     for (machine, [one, two]) in [&oak, &elm].into_iter().zip(before) {
         let services = [one, two, deploy_listener(&rig, machine, 3), deploy_listener(&rig, machine, 4)];
         rig.mcp(&["restart", &services[0]]).ok();
@@ -119,7 +126,7 @@ fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: 
     rig.mcp(&["migrate", "shop", "--to", &home]).ok();
     until_page(&rig, &gate, SHOP, "hello: apple bread\n");
     for machine in [&oak, &elm, &gate] {
-        until_eq(|| machine.sh("systemctl --failed --plain --no-legend 'mcp-*'").ok(), "");
+        until_eq(|| machine.sh("systemctl list-units --failed --plain --no-legend 'mcp-*'").ok(), "");
     }
 }
 

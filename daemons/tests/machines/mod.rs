@@ -41,7 +41,7 @@ fn until_page(rig: &Rig, edge: &Machine, hostname: &str, page: &str) {
 fn until_well(rig: &Rig, machine: &Machine) {
     until(
         || rig.node(&machine.name),
-        |node| node["healthy"] == true && node["problems"] == serde_json::json!([]),
+        |node| node["status"] == "healthy" && node["problems"] == serde_json::json!([]),
     );
 }
 

@@ -73,21 +73,31 @@ fn a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig: &Rig, oak: 
     until(|| rig.list(&["ps"]), |rows| !rows.is_empty() && rows.iter().all(|row| row["state"] == "running"));
 }
 
-/// A health check of each kind runs meanwhile, and is the clock.
+/// A container's loop is the clock, and counts past the period of every check of the node's.
 fn an_idle_node_writes_nothing_to_the_journal(rig: &Rig, oak: &Machine) {
-    let keys = "volumes = ['./data:/data']\nhealth = { exec = ['sh', '-c', 'echo >>/data/checks'], interval = '1s' }";
-    rig.deploy("checked", &(component("web", IDLE) + keys));
-    let checks = || fs::read(oak.path("/srv/checked/data/checks")).unwrap().len();
-    let wait_for = |more: usize| {
-        let start = checks();
-        until(checks, |now| *now >= start + more);
-    };
-    wait_for(3);
+    let keys = "volumes = ['./data:/data']\nhealth = { tcp = true, interval = '1s' }\nports = ['127.0.0.1:9000:9000']";
+    rig.deploy(
+        "clock",
+        &(component("web", "httpd -p 9000; while echo >>/data/ticks; do sleep 1; done") + keys),
+    );
+    let until_ticks =
+        |count| until(|| fs::read(oak.path("/srv/clock/data/ticks")).unwrap().len(), |now| *now >= count);
+    until_ticks(2);
+    // Debian starts these for root, and they say so when they end for lack of work.
+    oak.sh("systemctl stop podman.service netavark-dhcp-proxy.service");
     oak.sh("journalctl --sync; journalctl --quiet --lines=1 --cursor-file=/run/cursor").ok();
-    wait_for(12);
+    until_ticks(35);
     assert_eq!(oak.sh("journalctl --sync; journalctl --quiet --cursor-file=/run/cursor").ok(), "");
+}
+
+/// Podman's default would keep each check's two processes for five minutes.
+fn health_checks_leave_no_processes(rig: &Rig, oak: &Machine) {
+    let monitors = "pgrep --count --full '^/usr/bin/conmon .*--exec-attach' || true";
+    rig.deploy("checked", &(component("web", IDLE) + "health = { exec = ['true'], interval = '1s' }"));
+    assert_ne!(oak.sh(monitors).ok(), "0\n");
+    rig.mcp(&["stop", "checked"]).ok();
+    oak.until_prints(monitors, "0");
     rig.mcp(&["undeploy", "checked"]).ok();
-    oak.until_prints("pgrep --count --full '^/usr/bin/conmon .*--exec-attach' || true", "0");
 }
 
 fn one_rootless_machine(debian: Debian) {
@@ -103,6 +113,7 @@ fn one_rootless_machine(debian: Debian) {
     );
 
     an_idle_node_writes_nothing_to_the_journal(&rig, &oak);
+    health_checks_leave_no_processes(&rig, &oak);
     a_data_root_that_is_closed_is_shown_everywhere(&rig, &oak);
     a_hung_engine_is_reported_with_a_fix_that_works(&rig, &oak);
     a_shutdown_keeps_to_each_components_order_signal_and_timeout(&rig, &mut oak);
@@ -190,7 +201,7 @@ fn docker_with_systemd_resolved_and_a_shutdown() {
 #[test]
 #[ignore = "needs root and the test images"]
 fn rootful_podman_with_systemd_resolved_closed_folders_and_a_shutdown() {
-    let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Bookworm, "--engine rootful-podman");
+    let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Trixie, "--engine rootful-podman");
     let script = format!("chmod 700 /data; test -e /data/row || echo first >/data/row; {}", listener());
     rig.deploy("closed", &(component("web", &script) + "user = '70:70'\nvolumes = ['data:/data']"));
     until_eq(|| rig.mcp(&["pull", "closed", "data/row", "-"]).stdout, "first\n");

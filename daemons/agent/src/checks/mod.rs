@@ -20,7 +20,7 @@ use rustix::{
 };
 use tokio::time::sleep;
 
-use crate::{config::AgentConfig, machine, node::Node};
+use crate::{address::is_private, config::AgentConfig, machine, node::Node};
 
 const DATA_ROOT_EVERY: Duration = Duration::from_secs(5);
 const ADDRESS_EVERY: Duration = Duration::from_secs(15);
@@ -76,13 +76,6 @@ pub fn data_root(config: &AgentConfig) -> Result<(), NodeProblem> {
 pub fn unknown_address(error: &anyhow::Error) -> NodeProblem {
     let what = format!("this node does not know its own address: {error:#}");
     NodeProblem::new(NodeCheck::Address, what, "bring the overlay up, or set [agent] address")
-}
-
-pub fn is_private(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
-        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
-    }
 }
 
 pub fn outside_overlay(ip: IpAddr) -> NodeProblem {

@@ -24,6 +24,7 @@ pub const NOMAD: Tool = tool("nomad", "conda-forge's nomad", "version");
 pub const CADDY: Tool = tool("caddy", "conda-forge's caddy", "version");
 pub const NGINX: Tool = tool("nginx", "Debian's nginx-light", "-v");
 pub const WRK: Tool = tool("wrk", "Debian's wrk", "-v");
+pub const DOCKER: Tool = tool("dockerd", "deploy/test-images", "--version");
 pub const PODMAN: Tool = tool("podman", "Debian's podman", "--version");
 pub const RUNC: Tool = tool("runc", "Debian's runc", "--version");
 pub const BUSYBOX: Tool = tool("busybox", "Debian's busybox-static", "--help");

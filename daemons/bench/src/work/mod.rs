@@ -4,6 +4,7 @@ mod console;
 mod flood;
 mod latency;
 mod logs;
+mod node;
 mod orchestrator;
 mod proxy;
 mod scale;
@@ -12,7 +13,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::{
-    peers::{API_SERVER, BUSYBOX, CADDY, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK},
+    peers::{API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK},
     report::Report,
     sampling::Size,
 };
@@ -35,6 +36,8 @@ pub enum Benchmark {
     Logs,
     /// The idle master and agent, against Nomad's
     Memory,
+    /// An idle node's CPU, with 100 containers on each engine and with 300 processes
+    Node,
     /// The proxy's CPU for each request, against nginx and Caddy
     Proxy,
     /// 100 nodes and 5,000 services, against 10 and 500
@@ -52,6 +55,7 @@ impl Benchmark {
             Self::Idle | Self::Flood | Self::Scale => &[],
             Self::Deploy | Self::Ps | Self::Memory => &[NOMAD, PODMAN, RUNC, BUSYBOX],
             Self::Latency | Self::Logs => &[PODMAN, RUNC, BUSYBOX],
+            Self::Node => &[PODMAN, DOCKER, RUNC, BUSYBOX],
             Self::Proxy => &[NGINX, CADDY, WRK],
         }
     }
@@ -66,6 +70,7 @@ impl Benchmark {
             Self::Latency => latency::run(size, report),
             Self::Logs => logs::run(size, report),
             Self::Memory => orchestrator::memory(size, report),
+            Self::Node => node::run(size, report),
             Self::Proxy => proxy::run(size, report),
             Self::Scale => scale::run(size, report),
         }

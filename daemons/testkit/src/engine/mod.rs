@@ -103,9 +103,12 @@ impl Engine {
         setns(&self.outer_network, CloneFlags::CLONE_NEWNET).unwrap();
     }
 
-    /// Stops every container and deletes podman's own database, as after a crash that it did not survive.
+    /// Stops every container and deletes the engine's records of them, as after a crash that it did not survive.
     pub fn lose_database(&mut self) {
         self.kill_service();
+        if self.brand == Brand::Docker {
+            return fs::remove_dir_all(self.dir.path().join("root/containers")).unwrap();
+        }
         self.run(&["stop", "--all", "--time=0"]).ok();
         for database in ["root/libpod/bolt_state.db", "root/db.sql"] {
             let _ = fs::remove_file(self.dir.path().join(database));

@@ -202,7 +202,8 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         if std::thread::panicking() && self.booted.is_some() {
-            let journal = self.command("journalctl --no-pager -n 25 -u 'mcp-*' -o short-precise").output();
+            let journal =
+                self.command("journalctl -u 'mcp-*' -o cat | grep -v ' INFO ' | tail -n 15").output();
             let text = journal.map(|output| output.stdout).unwrap_or_default();
             eprintln!("--- {}\n{}", self.name, String::from_utf8_lossy(&text));
         }

@@ -11,7 +11,11 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{api::Api, explain_start, model::Identified};
+use super::{
+    api::{Api, Product},
+    explain_start,
+    model::Identified,
+};
 use crate::runtime::{Command, InstanceId, Session};
 
 #[derive(Default, Deserialize)]
@@ -116,6 +120,12 @@ pub async fn start(api: &Arc<Api>, container: &InstanceId, command: Command) -> 
     let attached =
         api.call(Method::POST, &format!("{}/start", exec.path), &[]).with_json(&request).hijack().await;
     let (reader, writer) = tokio::io::split(attached.map_err(explain_start).context("cannot run it")?);
+    // Docker before 23 ignores `ConsoleSize`.
+    if let Some(size) = command.terminal
+        && api.ping().await? == Product::Docker
+    {
+        exec.resize(size).await;
+    }
 
     let output =
         stream::unfold((reader, Line(Some(exec.clone()))), move |(mut reader, mut line)| async move {

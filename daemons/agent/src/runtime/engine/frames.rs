@@ -6,22 +6,27 @@ use jiff::Timestamp;
 use mcp_proto::v1::{LogLine, LogSource};
 use tokio_util::codec::Decoder;
 
+use super::api::Product;
+
 const HEADER: usize = 8;
+const DOCKERS_PIECE: usize = 16 << 10;
 /// Engines split lines at 8 or 16 KiB, so a frame near this size means that we lost our place.
 const LARGEST_FRAME: usize = 1 << 20;
 
 /// Yields all the whole frames that have arrived, so that a busy log moves in batches.
-pub struct Frames;
+pub struct Frames(pub Product);
 
-fn line(stream: u8, payload: &[u8]) -> Option<LogLine> {
+fn line(product: Product, stream: u8, payload: &[u8]) -> Option<LogLine> {
     let (stamp, text) = payload.split_at(payload.iter().position(|byte| *byte == b' ')?);
     let time: Timestamp = str::from_utf8(stamp).ok()?.parse().ok()?;
     let whole = text[1..].strip_suffix(b"\n");
+    // Docker 20.10 leaves the newline off a long line's last piece, which is the only short one.
+    let is_last = product == Product::Docker && text[1..].len() < DOCKERS_PIECE;
     Some(LogLine {
         unix_nanos: time.as_nanosecond().try_into().ok()?,
         source: if stream == 2 { LogSource::Stderr } else { LogSource::Stdout }.into(),
         text: whole.unwrap_or(&text[1..]).to_vec(),
-        continues: whole.is_none(),
+        continues: whole.is_none() && !is_last,
     })
 }
 
@@ -36,7 +41,7 @@ impl Decoder for Frames {
             ensure!(length <= LARGEST_FRAME, "the container engine's log stream is not framed");
             let Some(payload) = buffer.get(HEADER..HEADER + length) else { break };
             let said = || format!("the container engine said: {}", String::from_utf8_lossy(payload));
-            lines.push(line(stream, payload).with_context(said)?);
+            lines.push(line(self.0, stream, payload).with_context(said)?);
             buffer.advance(HEADER + length);
         }
         Ok((!lines.is_empty()).then_some(lines))
@@ -59,7 +64,9 @@ mod tests {
         let (mut buffer, mut lines) = (BytesMut::new(), Vec::new());
         for byte in wire {
             buffer.extend([byte]);
-            lines.extend(Frames.decode(&mut buffer).unwrap().unwrap_or_default());
+            lines.extend(
+                Frames(Product::Podman { version: (4, 3) }).decode(&mut buffer).unwrap().unwrap_or_default(),
+            );
         }
         let read: Vec<_> =
             lines.iter().map(|l| (l.unix_nanos, l.source(), &l.text[..], l.continues)).collect();

@@ -28,7 +28,7 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 pub(crate) use api::usual_sockets;
-use api::{Api, Call, found};
+use api::{Api, Call, Product, found};
 use futures_util::{StreamExt, TryStreamExt};
 use http::Method;
 pub(crate) use images::Image;
@@ -134,8 +134,8 @@ impl Engine {
     }
 }
 
-fn log_lines(reply: impl AsyncRead + Send + 'static) -> LogStream {
-    FramedRead::with_capacity(reply, frames::Frames, 64 << 10).boxed()
+fn log_lines(product: Product, reply: impl AsyncRead + Send + 'static) -> LogStream {
+    FramedRead::with_capacity(reply, frames::Frames(product), 64 << 10).boxed()
 }
 
 /// Puts the cause and the fix in place of the engine's layers of wording, where we know them.
@@ -191,8 +191,8 @@ impl Runtime for Engine {
             launch.image_id = None;
         }
         let call = self.api.call(Method::POST, "/containers/create", &[("name", name)]);
-        let created: Identified =
-            call.with_json(&model::create_request(&launch, &attachment, &self.owner)).json().await?;
+        let request = model::create_request(&launch, &attachment, &self.owner, self.api.ping().await?);
+        let created: Identified = call.with_json(&request).json().await?;
         Ok(InstanceId(created.id))
     }
 
@@ -277,13 +277,14 @@ impl Runtime for Engine {
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
         let run = if follow { following::Run::of(&self.api, id).await? } else { None };
+        let product = self.api.ping().await?;
         let call = self.ask_for_logs(
             id,
             &[("since", &since.max(0).to_string()), ("follow", &run.is_some().to_string())],
         );
         Ok(match run {
-            Some(run) => run.guard(log_lines(call.reader_in_gulps().await?)),
-            None => log_lines(call.reader().await?),
+            Some(run) => run.guard(log_lines(product, call.reader_in_gulps().await?)),
+            None => log_lines(product, call.reader().await?),
         })
     }
 
@@ -291,7 +292,7 @@ impl Runtime for Engine {
     async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64> {
         let tail = (u64::from(lines) + 1).to_string();
         let reply = self.ask_for_logs(id, &[("tail", &tail)]).reader().await?;
-        let first = log_lines(reply).try_next().await?.unwrap_or_default();
+        let first = log_lines(self.api.ping().await?, reply).try_next().await?.unwrap_or_default();
         Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
     }
 

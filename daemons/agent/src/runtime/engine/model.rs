@@ -11,6 +11,7 @@ use mcp_proto::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::api::Product;
 use super::networks::{Attachment, is_user_defined};
 use crate::runtime::{Exit, Instance, InstanceId, Launch, Owner, Phase};
 
@@ -214,7 +215,18 @@ fn endpoints(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
     json!({ network: endpoint })
 }
 
-pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
+fn log_config(most: Size, product: Product) -> Value {
+    let most = most.0.to_string();
+    match product {
+        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": most } }),
+        // Docker's json-file mangles what is not UTF-8, and each character that straddles a cut in a long line.
+        Product::Docker => {
+            json!({ "Type": "local", "Config": { "max-size": most, "max-file": "1", "compress": "false" } })
+        }
+    }
+}
+
+pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Product) -> Value {
     let spec = &launch.spec;
     let mut labels = labels(launch, owner, &launch.fingerprint);
     labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
@@ -259,7 +271,7 @@ pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner) -
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
             // The engine's own restarts have no back-off.
             "RestartPolicy": { "Name": "no" },
-            "LogConfig": { "Type": "json-file", "Config": { "max-size": spec.log_max_size.0.to_string() } },
+            "LogConfig": log_config(spec.log_max_size, product),
         },
     })
 }
