@@ -132,6 +132,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = isolation::keep(&node) => match never {},
         never = pruning::keep(&node.host) => match never {},
         never = metrics::keep(&node) => match never {},
+        never = uplink.announce_ready() => match never {},
         never = uplink.run() => match never {},
     }
 }

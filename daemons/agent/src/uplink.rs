@@ -11,6 +11,7 @@ use mcp_proto::{
     tls,
     v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
 };
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -18,6 +19,7 @@ use crate::{config::AgentConfig, credentials, machine, node::Node};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
+const FIRST_TRY: Duration = Duration::from_secs(3);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 /// Reads the token and the CA anew, so that replacing their files needs no restart.
@@ -52,6 +54,7 @@ pub async fn call<T>(reply: impl Future<Output = Result<tonic::Response<T>, toni
 
 pub struct Uplink {
     node: Arc<Node>,
+    has_tried: Notify,
 }
 
 impl Uplink {
@@ -62,19 +65,30 @@ impl Uplink {
             is_whole,
             "[master] address needs [master] token_path, the file with this agent's token"
         );
-        Ok(Self { node })
+        Ok(Self { node, has_tried: Notify::new() })
+    }
+
+    /// Tells systemd once the master knows the node, so that a deploy may follow `systemctl start`. A master that is
+    /// away does not hold up the boot.
+    pub async fn announce_ready(&self) -> Infallible {
+        let _ = tokio::time::timeout(FIRST_TRY, self.has_tried.notified()).await;
+        mcp_chassis::daemon::announce_ready();
+        pending().await
     }
 
     pub async fn run(&self) -> Infallible {
         if self.node.host.config.master.address.is_none() {
             info!("no master is configured; running alone");
+            self.has_tried.notify_one();
             return pending().await;
         }
         let retries =
             ExponentialBuilder::new().with_max_delay(LONGEST_RETRY).with_jitter().without_max_times();
         let mut pauses = retries.build();
         loop {
-            let error = match self.register().await {
+            let registered = self.register().await;
+            self.has_tried.notify_one();
+            let error = match registered {
                 Ok(master) => {
                     pauses = retries.build();
                     // A master that lost its database refuses the heartbeat, which leads back to registering.

@@ -106,7 +106,6 @@ impl Port {
             .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
             .http2_max_header_list_size(LARGEST_HEADERS)
             .serve_with_incoming(Guard { inner: routes.prepare(), trust }, ReceiverStream::new(connections));
-        crate::daemon::announce_ready();
         tokio::select! {
             outcome = serving => Ok(outcome?),
             outcome = self.accept(sender) => outcome,

@@ -47,7 +47,7 @@ fn a_data_root_that_is_closed_is_shown_everywhere(rig: &Rig, oak: &Machine) {
 }
 
 fn a_hung_engine_is_reported_with_a_fix_that_works(rig: &Rig, oak: &Machine) {
-    oak.sh("kill -STOP $(systemctl --user -M mcp@ show -P MainPID podman.service)").ok();
+    oak.sh("pkill -STOP --uid mcp --exact podman").ok();
     let [_, fix] = until_problem(rig, "engine");
     until(|| rig.list(&["ps"]), |rows| rows.iter().all(|row| row["state"] == "unknown"));
     oak.sh(fix.split('`').nth(1).unwrap()).ok();

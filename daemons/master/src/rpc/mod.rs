@@ -47,6 +47,7 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let routes = [containers::serve, files::serve, images::serve, crate::snapshots::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
+    mcp_chassis::daemon::announce_ready();
     tokio::select! {
         outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
         never = watch::tell_figures(&master) => match never {},
