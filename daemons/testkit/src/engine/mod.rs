@@ -147,7 +147,8 @@ impl Engine {
             Brand::Podman => self.command(&["system", "service", "--time=0", &address]),
             Brand::Docker => docker::daemon(self.dir.path()),
         };
-        let service = Background::start(&mut command);
+        // After a kill for memory, conmon leaves a file in its current folder.
+        let service = Background::start(command.current_dir(self.dir.path()));
         let is_listening = || std::os::unix::net::UnixStream::connect(self.socket()).is_ok();
         until(|| (is_listening(), service.stderr()), |(is_up, _)| *is_up);
         self.service = Some(service);
