@@ -61,7 +61,7 @@ async fn engine(config: &AgentConfig, engine: &Engine) -> Finding {
     match engine.podman_info().await {
         Ok(Some(podman)) if podman.uses_vfs => wrong(
             "podman stores images with vfs, which makes a whole copy for each container",
-            "undeploy this node's services, run `podman system reset` as this user, and then install-agent",
+            "drain this node, and change to overlay as docs/changelog.md says under 0.2.0",
         ),
         Ok(_) => Ok("it answers".into()),
         Err(_) if !config.needs_engine() => Ok("there is none, and this node needs none".into()),

@@ -12,6 +12,8 @@ use tokio::time::sleep;
 use crate::{host::Host, namespace::Errand, node::Node};
 
 const RETRY: Duration = Duration::from_secs(10);
+/// A reload of the machine's firewall may delete every table.
+const RENEW: Duration = Duration::from_secs(60);
 
 /// One transaction, which replaces the table.
 fn commands(table: &str, bridges: &[String]) -> String {
@@ -48,7 +50,7 @@ pub async fn keep(node: &Node) -> Infallible {
     loop {
         tokio::select! {
             () = engine.rewired.notified() => {}
-            () = sleep(RETRY), if has_failed => {}
+            () = sleep(if has_failed { RETRY } else { RENEW }) => {}
         }
         let outcome = apply(&node.host).await;
         // The first failure may be that of a namespace that has just gone, with its last container.

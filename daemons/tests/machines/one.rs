@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mcp_testkit::{Debian, Machine, Rig, Terminal, Wiring, program, until, until_eq};
+use mcp_testkit::{DEADLINE, Debian, Machine, Rig, Terminal, Wiring, program, until, until_eq, until_within};
 
 use super::{PAGE, component, look_up, until_page, until_well};
 use crate::{
@@ -46,8 +46,8 @@ fn a_data_root_that_is_closed_is_shown_everywhere(rig: &Rig, oak: &Machine) {
     rig.mcp(&["deploy", "late"]).ok();
 }
 
-fn a_hung_engine_is_reported_with_a_fix_that_works(rig: &Rig, oak: &Machine) {
-    oak.sh("pkill -STOP --uid mcp --exact podman").ok();
+fn a_hung_engine_is_reported_with_a_fix_that_works(rig: &Rig, oak: &Machine, program: &str) {
+    oak.sh(&format!("pkill -STOP --exact {program}")).ok();
     let [_, fix] = until_problem(rig, "engine");
     until(|| rig.list(&["ps"]), |rows| rows.iter().all(|row| row["state"] == "unknown"));
     oak.sh(fix.split('`').nth(1).unwrap()).ok();
@@ -115,7 +115,7 @@ fn one_rootless_machine(debian: Debian) {
     an_idle_node_writes_nothing_to_the_journal(&rig, &oak);
     health_checks_leave_no_processes(&rig, &oak);
     a_data_root_that_is_closed_is_shown_everywhere(&rig, &oak);
-    a_hung_engine_is_reported_with_a_fix_that_works(&rig, &oak);
+    a_hung_engine_is_reported_with_a_fix_that_works(&rig, &oak, "podman");
     a_shutdown_keeps_to_each_components_order_signal_and_timeout(&rig, &mut oak);
 
     oak.cut_power();
@@ -193,23 +193,38 @@ fn rootless_with_systemd_resolved() {
 
 #[test]
 #[ignore = "needs root and the test images"]
-fn docker_with_systemd_resolved_and_a_shutdown() {
+fn docker() {
     let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Trixie, "--engine docker");
+    a_hung_engine_is_reported_with_a_fix_that_works(rig, oak, "dockerd");
+
+    // Docker cuts a line every 16 KiB, here in the middle of a character, and each release ends the pieces in its own way.
+    let line = format!("x{}", "é".repeat(20_000));
+    rig.deploy(
+        "wordy",
+        &component("web", &format!("printf x; yes é | head -n 20000 | tr -d '\\n'; echo; {IDLE}")),
+    );
+    until(|| rig.mcp(&["logs", "wordy"]).stdout, |log| *log == format!("{line}\nready\n"));
     a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig, oak);
 }
 
 #[test]
 #[ignore = "needs root and the test images"]
-fn rootful_podman_with_systemd_resolved_closed_folders_and_a_shutdown() {
+fn rootful_podman() {
     let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Trixie, "--engine rootful-podman");
     let script = format!("chmod 700 /data; test -e /data/row || echo first >/data/row; {}", listener());
     rig.deploy("closed", &(component("web", &script) + "user = '70:70'\nvolumes = ['data:/data']"));
     until_eq(|| rig.mcp(&["pull", "closed", "data/row", "-"]).stdout, "first\n");
+    oak.sh("touch /srv/closed/roots").ok();
     rig.sh("mcp snapshot closed; echo second >row; mcp push row closed data/row").ok();
     assert_eq!(rig.mcp(&["exec", "closed", "--", "cat", "/data/row"]).ok(), "second\n");
 
     a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig, oak);
     rig.mcp(&["snapshot", "restore", "closed", "--yes"]).ok();
-    assert_eq!(rig.mcp(&["exec", "closed", "--", "cat", "/data/row"]).ok(), "first\n");
+    let look = ["exec", "closed", "--", "sh", "-c", "cat /data/row; stat -c %u:%g /data/row"];
+    assert_eq!(rig.mcp(&look).ok(), "first\n70:70\n");
+    assert_eq!(oak.sh("stat -c %U /srv/closed /srv/closed/roots").ok(), "mcp\nroot\n");
     assert_apart(|it| rig.mcp(it), &["own", "closed"]);
+    a_hung_engine_is_reported_with_a_fix_that_works(rig, oak, "podman");
+    oak.sh("nft delete table inet mcp").ok();
+    until_within(2 * DEADLINE, || oak.sh("nft list table inet mcp"), |ran| ran.code == Some(0));
 }

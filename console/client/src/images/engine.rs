@@ -150,9 +150,13 @@ impl LocalEngine {
         self.run("build", arguments, said).await
     }
 
-    pub async fn pull(&self, name: &ImageRef) -> Option<LocalImage> {
-        self.run("pull", vec![name.to_string().into()], |_| {}).await.ok()?;
-        self.image(name).await
+    /// `None` only if the registry says that it has no such tag, or none for this account.
+    pub async fn pull(&self, name: &ImageRef) -> Result<Option<LocalImage>> {
+        match self.run("pull", vec![name.to_string().into()], |_| {}).await {
+            Ok(()) => self.image(name).await.map(Some).context("it was pulled, and is not here"),
+            Err(error) if is_absence(&error.to_string()) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     pub async fn push(&self, name: &ImageRef, registry: &str, said: impl FnMut(&str)) -> Result<()> {
@@ -173,6 +177,31 @@ impl LocalEngine {
     pub fn save(&self, id: &str) -> Result<Child> {
         let saving = self.command(&["save", id]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         saving.with_context(|| format!("cannot run {} save", self.name))
+    }
+}
+
+/// Both engines end with the same status for every failure, and pass on the registry's own words.
+fn is_absence(said: &str) -> bool {
+    ["manifest unknown", "access denied", "access to the resource is denied"]
+        .iter()
+        .any(|it| said.contains(it))
+        || said.trim_end().ends_with(": not found") && !said.contains("no match for platform")
+}
+
+#[cfg(test)]
+#[test]
+fn only_the_registrys_own_word_means_that_a_tag_is_free() {
+    for (said, wanted) in [
+        ("reading manifest v1 in docker.io/me/app: manifest unknown", true),
+        ("reading manifest v1 in docker.io/me/app: requested access to the resource is denied", true),
+        ("pull access denied for me/app, repository does not exist or may require 'docker login'", true),
+        ("failed to resolve reference \"docker.io/me/app:v1\": docker.io/me/app:v1: not found", true),
+        ("no match for platform in manifest: not found", false),
+        ("no matching manifest for linux/arm64 in the manifest list entries", false),
+        ("toomanyrequests: You have reached your pull rate limit", false),
+        ("dial tcp: i/o timeout", false),
+    ] {
+        assert_eq!(is_absence(said), wanted, "{said}");
     }
 }
 

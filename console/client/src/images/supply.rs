@@ -169,8 +169,10 @@ impl Errand<'_> {
         }
         // To a node that has not logged in, Docker Hub shows a private image as missing. A push would overwrite it.
         if local.is_none() && registry.is_some() && image.is_on_docker_hub() && trouble.is_none() {
-            local = engine.pull(image).await;
-            trouble = local.as_ref().map(|_| "may not pull it; log in to docker.io there".into());
+            let pulled = engine.pull(image).await;
+            trouble =
+                (!matches!(pulled, Ok(None))).then(|| "may not pull it; log in to docker.io there".into());
+            local = pulled.ok().flatten();
         }
         let local = match (local, recipe) {
             (Some(local), _) => local,

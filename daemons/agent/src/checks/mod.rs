@@ -20,7 +20,7 @@ use rustix::{
 };
 use tokio::time::sleep;
 
-use crate::{address::is_private, config::AgentConfig, machine, node::Node};
+use crate::{address::is_private, config::AgentConfig, machine, node::Node, runtime::engine::usual_sockets};
 
 const DATA_ROOT_EVERY: Duration = Duration::from_secs(5);
 const ADDRESS_EVERY: Duration = Duration::from_secs(15);
@@ -31,8 +31,10 @@ fn user() -> String {
 }
 
 pub fn engine_problem(config: &AgentConfig, why: impl std::fmt::Display) -> NodeProblem {
-    let is_docker = config.agent.engine_socket.as_ref().is_some_and(|socket| socket.ends_with("docker.sock"));
-    let restart = match (is_docker, geteuid().is_root()) {
+    let sockets = config.agent.engine_socket.clone().map_or_else(usual_sockets, |socket| vec![socket]);
+    let socket =
+        sockets.iter().find(|socket| socket.exists()).or(sockets.first()).cloned().unwrap_or_default();
+    let restart = match (socket.ends_with("docker.sock"), socket.starts_with("/run/podman")) {
         (true, _) => "systemctl restart docker".into(),
         (false, true) => "systemctl restart podman.socket podman.service".into(),
         (false, false) => format!("systemctl --user -M {}@ restart podman.socket podman.service", user()),

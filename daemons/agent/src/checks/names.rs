@@ -74,12 +74,15 @@ pub async fn check(
     zone: &str,
     resolver: IpAddr,
 ) -> Result<bool, NodeProblem> {
-    let mut failure = None;
-    for id in ids.iter().take(MOST_TRIED) {
+    let mut failures = Vec::new();
+    for id in ids {
+        if failures.len() == MOST_TRIED {
+            break;
+        }
         let Ok(Some(resident)) = engine.resident(id).await else { continue };
         match (Errand::Resolve { zone: zone.into() }).run(resident.pid).await {
             Ok(()) => return Ok(true),
-            Err(error) => failure = Some((resident.name_server, error)),
+            Err(error) => failures.push((resident.name_server, error)),
         }
     }
     let problem = |why: String, fix: String| {
@@ -89,7 +92,7 @@ pub async fn check(
             fix,
         ))
     };
-    match failure {
+    match failures.pop() {
         _ if is_hidden_by_pasta(engine, resolver).await => problem(
             format!("podman's pasta hides {resolver} from them"),
             "run install-agent, which selects slirp4netns, and reboot".into(),

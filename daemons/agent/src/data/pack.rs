@@ -256,6 +256,9 @@ impl Packer<'_> {
         // The agent made the data folder itself, and has to be able to write in it on any node.
         let root = if path == Path::new(".") { Owner::of_agent() } else { self.root };
         let (mut header, owner) = (plain_header(kind, &name, target, length), Owner::of(metadata, root));
+        if path != Path::new(".") {
+            owner.name_root(&mut header)?;
+        }
         header.set_mode(metadata.mode() & 0o7777);
         header.set_uid(owner.user.into());
         header.set_gid(owner.group.into());

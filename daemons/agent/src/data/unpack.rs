@@ -123,7 +123,7 @@ impl Attributes {
         let header = entry.header();
         let changed = exact.unwrap_or(i128::from(header.mtime()?) * 1_000_000_000);
         Ok(Self {
-            owner: Owner { user: header.uid()?.try_into()?, group: header.gid()?.try_into()? }.on_disk(root),
+            owner: Owner::on_disk(header, root, Owner::of_agent())?,
             mode: Some(header.mode()? & 0o7777).filter(|_| !header.entry_type().is_symlink()),
             changed: Timespec {
                 tv_sec: changed.div_euclid(1_000_000_000).try_into()?,
@@ -164,10 +164,8 @@ impl Tree<'_> {
     }
 
     fn add(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
-        let (name, kind) = (inside(name)?, entry.header().entry_type());
-        // The data folder itself is the agent's.
-        let attributes =
-            Attributes::of(entry, if name.parent().is_none() { Owner::of_agent() } else { self.root })?;
+        let (name, kind, attributes) =
+            (inside(name)?, entry.header().entry_type(), Attributes::of(entry, self.root)?);
         let Some(parent) = name.parent() else {
             ensure!(kind.is_dir(), "the top of the archive is not a folder");
             self.open[0].1 = Some(attributes);

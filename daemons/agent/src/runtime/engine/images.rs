@@ -3,10 +3,7 @@
 mod credentials;
 mod failure;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-};
+use std::{collections::BTreeMap, io};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -58,8 +55,7 @@ fn is_only_ours(tags: &[String]) -> bool {
             .any(|it| marks.contains(&&*mark_of(&it)))
     };
     let others = tags.iter().filter(|tag| !is_marked(tag)).filter_map(|tag| Some(tag.rsplit_once(':')?.0));
-    let repositories = BTreeSet::from_iter(others.filter(|repository| ![SENT, ALIAS].contains(repository)));
-    repositories.len() <= usize::from(marks.is_empty())
+    others.filter(|repository| ![SENT, ALIAS].contains(repository)).count() <= usize::from(marks.is_empty())
 }
 
 fn mark_of(name: &ImageRef) -> String {
