@@ -18,7 +18,7 @@ use crate::runtime::Notice;
 /// Events that change what a container is doing. Podman says `remove` where Docker says `destroy`.
 const TELLING_EVENTS: [&str; 8] = ["start", "die", "died", "remove", "destroy", "pause", "unpause", "rename"];
 const PING_EVERY: Duration = Duration::from_secs(5);
-/// Listing 100 containers takes podman a third of a second of CPU.
+/// Rare, because listing every container is the dearest thing that an idle node asks of podman.
 const LIST_EVERY: Duration = Duration::from_secs(120);
 
 impl Engine {
