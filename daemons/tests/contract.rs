@@ -6,7 +6,8 @@ use futures_util::TryStreamExt;
 use mcp_agent::runtime::{
     Exit, InstanceId, Launch, Notice, Owner, Phase, Runtime, engine::Engine, process::Processes,
 };
-use mcp_proto::{definition::Definition, v1::LogSource};
+use mcp_definition::Definition;
+use mcp_proto::v1::LogSource;
 use mcp_testkit::{DEADLINE, IMAGE, program};
 use tokio::{sync::mpsc, time::timeout};
 

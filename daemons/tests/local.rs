@@ -107,9 +107,6 @@ fn the_manuals_definitions_are_valid() {
     ];
     for page in pages {
         let example = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
-        assert_eq!(
-            mcp_proto::definition::Definition::parse("example".as_ref(), example).unwrap().warnings,
-            []
-        );
+        assert_eq!(mcp_definition::Definition::parse("example".as_ref(), example).unwrap().warnings, []);
     }
 }

@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use mcp_definition::Definition;
 use mcp_proto::{
     PLAN_CHANGED,
-    definition::Definition,
     v1::{OperationKind, SubmitOperationRequest, mcp_master_service_client::McpMasterServiceClient},
 };
 use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine};

@@ -2,12 +2,9 @@
 
 use std::{fs, process::Command};
 
-use mcp_proto::{
-    definition::Definition,
-    v1::{
-        self, mcp_agent_service_client::McpAgentServiceClient,
-        mcp_master_service_client::McpMasterServiceClient,
-    },
+use mcp_definition::Definition;
+use mcp_proto::v1::{
+    self, mcp_agent_service_client::McpAgentServiceClient, mcp_master_service_client::McpMasterServiceClient,
 };
 use mcp_testkit::{Fleet, Ran, run, until};
 use tonic::Code;

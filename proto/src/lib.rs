@@ -1,30 +1,15 @@
 //! The contract between MCP's programs: the wire, the validated values that cross it, how to dial it,
 //! and the conventions for files that clients and daemons share.
 
-pub mod assignment;
-#[cfg(test)]
-mod compatibility;
-pub mod config;
-pub mod definition;
-pub mod dial;
-pub mod duration;
-pub mod files;
-pub mod invite;
-mod keyword;
-pub mod names;
-pub mod node;
-pub mod pid;
-#[cfg(test)]
-mod properties;
-pub mod publication;
-pub mod size;
-pub mod spec;
-mod states;
-pub mod text;
-pub mod tls;
+mod model;
+mod net;
+mod support;
+mod wire;
 
-pub use keyword::BadValue;
-pub use wire::{internal::v1 as internal, store::v1 as store, v1};
+pub use model::{assignment, duration, keyword::BadValue, names, node, publication, size, spec};
+pub use net::{dial, invite, tls};
+pub use support::{config, diagnostic::Diagnostic, files, pid, text};
+pub use wire::{internal, store, v1};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -40,20 +25,3 @@ pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/
 
 /// The descriptors of every package.
 pub const ALL_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/all.bin"));
-
-#[allow(clippy::all, clippy::allow_attributes_without_reason, reason = "generated")]
-mod wire {
-    pub mod v1 {
-        tonic::include_proto!("mcp.v1");
-    }
-    pub mod internal {
-        pub mod v1 {
-            tonic::include_proto!("mcp.internal.v1");
-        }
-    }
-    pub mod store {
-        pub mod v1 {
-            tonic::include_proto!("mcp.store.v1");
-        }
-    }
-}

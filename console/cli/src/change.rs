@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use mcp_client::{Client, actions::Action};
+use mcp_client::{Client, actions::changes::Action};
 use mcp_proto::v1::{Operation, Outcome, Step};
 use serde_json::{Value, json};
 

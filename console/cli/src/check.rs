@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use mcp_proto::{definition::Definition, names::ServiceName};
+use mcp_definition::Definition;
+use mcp_proto::names::ServiceName;
 
 use crate::{Globals, arguments::Format, output};
 

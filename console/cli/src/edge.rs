@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use mcp_client::{Client, fleet::Fleet, format::span, routes::Route};
+use mcp_client::{Client, actions::routes::Route, format::span, model::fleet::Fleet};
 use mcp_proto::{
     names::{Hostname, NodeName},
     node::CertificateSource,

@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use anyhow::Result;
-use mcp_client::{Client, Error, fleet::Event};
+use mcp_client::{Client, Error, model::fleet::Event};
 use mcp_proto::{names::ServiceName, text::printable, v1::Severity};
 use serde_json::{Value, json};
 

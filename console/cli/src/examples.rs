@@ -6,8 +6,8 @@ use std::{
 };
 
 use clap::{Command, CommandFactory, error::ErrorKind};
-use mcp_client::config::OperatorConfig;
-use mcp_proto::definition::Definition;
+use mcp_client::workspace::config::OperatorConfig;
+use mcp_definition::Definition;
 
 use crate::arguments::Arguments;
 

@@ -32,7 +32,9 @@ use std::{fmt, io, path::PathBuf, process::ExitCode};
 use anyhow::{Result, anyhow, ensure};
 use arguments::{Arguments, Command, OnNode, Switch};
 use clap::Parser;
-use mcp_client::{Client, actions::Action, config::OperatorConfig, survey::Survey};
+use mcp_client::{
+    Client, actions::changes::Action, model::survey::Survey, workspace::config::OperatorConfig,
+};
 use mcp_proto::{config::Loaded, names::NodeName, v1::OperationKind};
 use serde_json::json;
 

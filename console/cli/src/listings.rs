@@ -4,8 +4,8 @@ use anyhow::Result;
 use jiff::Timestamp;
 use mcp_client::{
     Client,
-    fleet::{Component, Fleet, Node, Placement, Service},
     format::{percent, span},
+    model::fleet::{Component, Fleet, Node, Placement, Service},
 };
 use mcp_proto::{node::NodeStatus, v1::NodeProblem};
 use serde_json::{Value, json};

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use mcp_client::{
     Client,
-    config::OperatorConfig,
+    actions::routes::shell_word,
     local::{LocalFleet, UpOptions},
-    routes::shell_word,
+    workspace::config::OperatorConfig,
 };
 use serde_json::json;
 

@@ -5,8 +5,9 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use anyhow::Result;
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use mcp_client::{
-    Client, ansi,
-    logs::{Line, LogItem, LogQuery},
+    Client,
+    actions::logs::{Line, LogItem, LogQuery},
+    ansi,
 };
 use mcp_proto::{
     duration::Period,

@@ -8,9 +8,11 @@ use std::{
 use anyhow::{Result, ensure};
 use mcp_client::{
     Client,
-    config::{self, OperatorConfig},
-    members::{self, Invitee},
-    node_entries,
+    actions::members::{self, Invitee},
+    workspace::{
+        config::{self, OperatorConfig},
+        node_entries,
+    },
 };
 use mcp_proto::{dial::Address, duration::Period, names::NodeName, node::NodeRole, text::suggest, v1::User};
 use serde_json::{Value, json};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, process::ExitCode};
 use anyhow::{Result, anyhow, ensure};
 use mcp_client::{
     Client,
-    moves::{Emptying, Migration},
+    actions::moves::{Emptying, Migration},
 };
 use mcp_proto::{
     names::{NodeName, ServiceName},

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use mcp_client::{
     Client,
-    containers::{Orphan, Orphans},
-    fleet::{Component, Event, Fleet, Placement},
-    survey::{Standing, Survey},
+    actions::containers::{Orphan, Orphans},
+    model::{
+        fleet::{Component, Event, Fleet, Placement},
+        survey::{Standing, Survey},
+    },
 };
 use mcp_proto::names::{ComponentName, NodeName, ServiceName};
 use serde::Serialize;

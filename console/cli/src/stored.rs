@@ -6,8 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use mcp_client::{Client, editor, export::Stored};
-use mcp_proto::{definition::Definition, names::ServiceName};
+use mcp_client::{
+    Client,
+    workspace::{editor, export::Stored},
+};
+use mcp_definition::Definition;
+use mcp_proto::names::ServiceName;
 use serde_json::json;
 
 use crate::{

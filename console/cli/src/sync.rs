@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap};
 
 use anyhow::{Result, ensure};
-use mcp_client::sync::{Item, News, Options, SyncPlan, Verdict};
+use mcp_client::actions::sync::{Item, News, Options, SyncPlan, Verdict};
 use mcp_proto::{
     names::ServiceName,
     v1::{Operation, OperationKind, Outcome},

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mcp_client::{
     Client,
-    files::{Copied, Download, RemoteFile},
+    actions::files::{Copied, Download, RemoteFile},
     format::bytes,
 };
 use mcp_proto::{

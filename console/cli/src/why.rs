@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mcp_client::{Client, routes::first_broken};
+use mcp_client::{Client, actions::routes::first_broken};
 use mcp_proto::{
     names::ServiceName,
     v1::{Hop, Outcome, RequestPath},

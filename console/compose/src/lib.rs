@@ -29,7 +29,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use component::Stack;
 use document::{Document, Key};
-use mcp_proto::{definition::Definition, names::ServiceName};
+use mcp_definition::Definition;
+use mcp_proto::names::ServiceName;
 use mounts::Storage;
 use names::{Names, label};
 use variables::{Values, Variables};

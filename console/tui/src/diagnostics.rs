@@ -1,7 +1,7 @@
 //! The console's own log, which goes to a file and never to the screen.
 
 use anyhow::Result;
-use mcp_client::config::state_folder;
+use mcp_client::workspace::config::state_folder;
 use mcp_proto::files;
 use tracing_appender::{
     non_blocking::{NonBlockingBuilder, WorkerGuard},

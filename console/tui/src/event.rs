@@ -3,10 +3,8 @@
 use jiff::Timestamp;
 use mcp_client::{
     Error,
-    fleet::{self, Change},
-    logs::LogQuery,
-    moves::Moved,
-    sync::Item,
+    actions::{logs::LogQuery, moves::Moved, sync::Item},
+    model::fleet::{self, Change},
 };
 use mcp_proto::{
     names::{NodeName, SecretName, ServiceName, Target},
@@ -16,7 +14,7 @@ use ratatui::layout::{Position, Size};
 
 use crate::{
     keymap::Key,
-    model::{DefinitionFile, Hidden, Intent, LogLine, Order, Question, Report, Ticket},
+    model::{Confirmation, DefinitionFile, Hidden, LogLine, Question, Report, Request, Ticket},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -43,11 +41,11 @@ pub enum Event {
     Definitions(Vec<(ServiceName, Option<DefinitionFile>)>),
     Log(StreamId, LogNews),
     /// The dialog that the question was for.
-    Answered(Ticket, Result<Intent, String>),
+    Answered(Ticket, Result<Confirmation, String>),
     /// The steps taken on this machine. `None`: the master has the operation now.
     Preparing(ServiceName, Option<Box<Operation>>),
-    Performed(Order, Box<Result<Operation, Error>>),
-    Synced(Vec<(Order, Result<Operation, Error>)>),
+    Performed(Request, Box<Result<Operation, Error>>),
+    Synced(Vec<(Request, Result<Operation, Error>)>),
     /// What a drain is doing.
     Emptying(NodeName, String),
     Drained(NodeName, Result<Vec<(ServiceName, Moved)>, Error>),
@@ -76,7 +74,7 @@ pub enum LogNews {
 #[derive(Debug, Clone)]
 pub enum Effect {
     Ask(Ticket, Question),
-    Perform(Order),
+    Perform(Request),
     Sync(Vec<Item>),
     Drain(NodeName),
     Resume(NodeName),

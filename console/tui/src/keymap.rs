@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use mcp_client::config::Keys;
+use mcp_client::workspace::config::Keys;
 use mcp_proto::text::suggest;
 
 use crate::commands::{Command, actions};

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use mcp_client::{
-    config::{OperatorConfig, default_file, user_folders},
     local::{LocalFleet, UpOptions},
+    workspace::config::{OperatorConfig, default_file, user_folders},
 };
 use mcp_proto::{config::Loaded, text::printable_lines};
 

@@ -1,4 +1,4 @@
-//! What all of a node's services share: its configuration, registry, runtimes and ports.
+//! What all of a node's services share: its configuration, store, runtimes and ports.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,15 +14,15 @@ use mcp_proto::{names::ServiceName, spec::RuntimeKind};
 use tokio::sync::{Notify, Semaphore, broadcast, watch};
 
 use crate::{
-    address::OwnAddress,
     config::AgentConfig,
-    registry::Registry,
+    machine::address::OwnAddress,
     routing::Holdings,
     runtime::{
         Owner, Runtime,
         engine::{Engine, Pool},
         process::Processes,
     },
+    store::Store,
 };
 
 /// Ends where Linux begins to pick ports for outgoing connections.
@@ -33,7 +33,7 @@ pub const BACKEND_IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
 pub struct Host {
     pub config: AgentConfig,
-    pub registry: Registry,
+    pub store: Store,
     pub owner: Owner,
     pub runtimes: BTreeMap<RuntimeKind, Arc<dyn Runtime>>,
     /// The container runtime again, for what only an engine does.
@@ -62,7 +62,7 @@ pub fn engine_of(config: &AgentConfig, owner: &Owner) -> Engine {
 
 impl Host {
     pub fn open(config: AgentConfig) -> anyhow::Result<Self> {
-        let registry = Registry::open(&config.database.path)?;
+        let store = Store::open(&config.database.path)?;
         let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
         let mut runtimes = BTreeMap::<_, Arc<dyn Runtime>>::new();
         let engine = config.allows(RuntimeKind::Container).then(|| Arc::new(engine_of(&config, &owner)));
@@ -78,7 +78,7 @@ impl Host {
             deploy_turns: Semaphore::new(config.agent.max_parallel_deploys.get().min(Semaphore::MAX_PERMITS)),
             address: OwnAddress::open(&config),
             config,
-            registry,
+            store,
             owner,
             runtimes,
             engine,

@@ -1,36 +1,17 @@
 //! `mcp-agent`: stores what its node should run and keeps it so, with or without a master.
 
-mod address;
-mod as_unit;
-mod boot;
-mod checks;
-mod component_tls;
+mod api;
+mod commands;
 mod config;
-mod credentials;
 mod data;
-mod doctor;
-mod exec;
-mod health;
 mod host;
-mod isolation;
-mod join;
-mod launch;
-mod local;
 mod logs;
 mod machine;
-mod metrics;
-mod mounts;
-mod namespace;
 mod node;
-mod provisions;
-mod pruning;
-mod registry;
 mod routing;
-mod rpc;
 pub mod runtime;
 mod service;
-mod shutdown;
-mod uplink;
+mod store;
 
 use std::{
     path::{Path, PathBuf},
@@ -40,7 +21,12 @@ use std::{
 use clap::{Parser, Subcommand};
 use mcp_chassis::{daemon, serve::Port};
 
-use crate::{config::AgentConfig, node::Node};
+use crate::{
+    commands::{as_unit, doctor, join, local, shutdown},
+    config::AgentConfig,
+    node::{Node, boot, checks, heartbeat, isolation, metrics, namespace},
+    service::pruning,
+};
 
 const USUAL_CONFIG: &str = "/etc/mcp/mcp-agent.toml";
 
@@ -75,12 +61,12 @@ enum Command {
     Inside {
         pid: u32,
         #[command(subcommand)]
-        errand: namespace::Errand,
+        work: namespace::Inside,
     },
     #[command(hide = true)]
-    Data(data::Chore),
+    Data(data::HelperCommand),
     #[command(hide = true, subcommand)]
-    Local(local::Chore),
+    Local(local::Command),
     #[command(hide = true)]
     Example { program: local::Example },
 }
@@ -110,9 +96,9 @@ pub fn main() -> ExitCode {
         }),
         Command::Supervise { folder } => runtime::process::supervise(&folder),
         Command::Attach { cmd } => runtime::process::attach(&cmd),
-        Command::Inside { pid, errand } => errand.run_inside(pid),
-        Command::Data(chore) => chore.run(),
-        Command::Local(chore) => daemon::run(chore.run(&config)),
+        Command::Inside { pid, work } => work.run_inside(pid),
+        Command::Data(command) => command.run(),
+        Command::Local(command) => daemon::run(command.run(&config)),
         Command::Example { program } => daemon::run(program.run()),
     })
 }
@@ -122,9 +108,9 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     daemon::raise_file_limit();
     let port = Port::open(&config.server)?;
     let node = Node::open(config).await?;
-    let uplink = uplink::Uplink::new(node.clone())?;
+    let uplink = heartbeat::Uplink::new(node.clone())?;
     tokio::select! {
-        outcome = rpc::serve(port, node.clone()) => outcome,
+        outcome = api::serve(port, node.clone()) => outcome,
         never = node.keep() => match never {},
         never = node.router.keep() => match never {},
         never = boot::keep(&node) => match never {},

@@ -26,7 +26,7 @@ use mcp_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::authority::LEAF_LIFE;
+use crate::store::keys::LEAF_LIFE;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MasterConfig {

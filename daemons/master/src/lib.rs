@@ -1,39 +1,18 @@
 //! `mcp-master`: stores what should run, places it, runs operations, and keeps one live view of the fleet.
 
-mod alerts;
-mod authority;
-mod backup;
+mod access;
+mod agents;
+mod api;
+mod commands;
 mod config;
-mod desired;
-mod events;
-mod facts;
-mod failover;
-mod fleet;
-mod legs;
-mod link;
-mod master;
-mod membership;
-mod metrics;
-mod migration;
+mod leader;
+mod model;
 mod operations;
-mod orders;
 mod plan;
-mod provision;
-mod purge;
-mod relay;
-mod revisions;
-mod rollout;
-mod routing;
-mod rpc;
-mod secrets;
-mod setup;
-mod snapshots;
+mod state;
 mod store;
-mod supply;
-mod tasks;
 #[cfg(test)]
 mod testing;
-mod view;
 
 use std::{
     path::{Path, PathBuf},
@@ -43,7 +22,16 @@ use std::{
 use clap::{Parser, Subcommand};
 use mcp_chassis::{daemon, serve::Port};
 
-use crate::{config::MasterConfig, master::Master};
+use crate::{
+    agents::pool,
+    api::metrics,
+    commands::{backup, init, local},
+    config::MasterConfig,
+    leader::{alerts, failover},
+    model::events,
+    operations::snapshots,
+    state::Master,
+};
 
 const USUAL_CONFIG: &str = "/etc/mcp/mcp-master.toml";
 
@@ -63,7 +51,7 @@ enum Command {
     /// Run the master
     Server,
     /// Make a new fleet's configuration and keys, and invite its first admin. Run again, it only invites
-    Init(setup::Init),
+    Init(init::Init),
     /// Write the configuration, the database and the keys to one file. The master may be running
     Backup { file: PathBuf },
     /// Put a backup in place. The master must be stopped
@@ -71,7 +59,7 @@ enum Command {
     /// Print the version
     Version,
     #[command(hide = true)]
-    Provision(provision::Request),
+    Provision(local::Request),
 }
 
 pub fn main() -> ExitCode {
@@ -95,14 +83,14 @@ pub fn main() -> ExitCode {
 async fn serve(config: &Path) -> anyhow::Result<()> {
     let config = MasterConfig::load(config)?;
     let (master, observed) = Master::open(config).await?;
-    setup::renew_own(&master.config, &master.authority);
+    init::renew_own(&master.config, &master.authority);
     let port = Port::open(&master.config.server)?;
-    link::start_all(&master);
+    pool::start_all(&master);
     operations::resume_all(&master);
     tokio::select! {
-        outcome = rpc::serve(port, master.clone()) => outcome,
+        outcome = api::serve(port, master.clone()) => outcome,
         never = events::keep(&master, observed) => match never {},
-        never = setup::keep_own(&master.config, &master.authority) => match never {},
+        never = init::keep_own(&master.config, &master.authority) => match never {},
         never = alerts::keep(&master) => match never {},
         never = failover::keep(&master) => match never {},
         never = snapshots::keep(&master) => match never {},

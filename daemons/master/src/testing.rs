@@ -1,19 +1,21 @@
 //! Fleets as plain values, for the tests of what the master decides.
 
 use jiff::Timestamp;
+use mcp_definition::Definition;
 use mcp_proto::{
     assignment::Change,
-    definition::Definition,
     internal::{NodeUpdate, ServiceReport},
     spec::ServiceSpec,
     v1::{ComponentInfo, ComponentState, Operation, ServiceInfo},
 };
 
 use crate::{
-    desired::{NodeRecord, OperationRecord, Write},
-    fleet::{Fleet, Link},
+    model::{
+        fleet::{Fleet, Link},
+        records::{NodeRecord, OperationRecord, Write},
+        rollout::{Ending, TaskState},
+    },
     plan::{Intent, Request},
-    rollout::{Ending, LegState},
 };
 
 pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
@@ -80,15 +82,15 @@ impl Fleet {
         self.launch(self.intent(change, target).unwrap())
     }
 
-    /// Its legs end so, and any further ones are done.
-    pub fn end(&mut self, begun: &OperationRecord, endings: &[LegState]) -> Operation {
+    /// Its tasks end so, and any further ones are done.
+    pub fn end(&mut self, begun: &OperationRecord, endings: &[TaskState]) -> Operation {
         let (mut record, mut endings) = (begun.clone(), endings.iter());
-        while let Some(leg) = record.rollout.pending() {
-            let images = leg.trial.as_ref().map(|trial| trial.assignment.images.clone()).unwrap_or_default();
+        while let Some(task) = record.rollout.pending() {
+            let images = task.trial.as_ref().map(|trial| trial.assignment.images.clone()).unwrap_or_default();
             let ending = endings
                 .next()
-                .map_or(Ending::new(LegState::Done, ""), |state| Ending::new(*state, "no luck"));
-            record = self.after_leg(&record, &Ending { images, ..ending });
+                .map_or(Ending::new(TaskState::Done, ""), |state| Ending::new(*state, "no luck"));
+            record = self.after_task(&record, &Ending { images, ..ending });
         }
         self.conclude(&record, NOW).into_iter().for_each(|write| self.apply(write));
         let finished = self.finish(&self.operations[&begun.service], NOW);

@@ -18,7 +18,7 @@ use rustls::{
 };
 use tracing::{info, warn};
 
-use crate::{failure::Complaint, pair::Pair};
+use crate::{failure::Complaint, key_pair::LoadedKeyPair};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reread {
@@ -31,9 +31,9 @@ pub struct Certificate {
     files: KeyFiles,
     /// What it must cover. `None`: it is a client's.
     name: Option<Hostname>,
-    served: ArcSwapOption<Pair>,
+    served: ArcSwapOption<LoadedKeyPair>,
     /// What the files held when they last read cleanly. It may be waiting for its first valid second.
-    on_disk: Mutex<Option<([Stamp; 2], Arc<Pair>)>>,
+    on_disk: Mutex<Option<([Stamp; 2], Arc<LoadedKeyPair>)>>,
     error: Mutex<Complaint>,
 }
 
@@ -71,22 +71,22 @@ impl Certificate {
         }
     }
 
-    fn read(&self, reread: Reread) -> anyhow::Result<Arc<Pair>> {
+    fn read(&self, reread: Reread) -> anyhow::Result<Arc<LoadedKeyPair>> {
         // Stamped before reading, so that a write in between is seen next time.
         let stamps = [stamp(&self.files.chain_path), stamp(&self.files.key_path)];
         let mut on_disk = lock(&self.on_disk);
         let pair = match on_disk.take() {
             Some((known, pair)) if known == stamps && reread == Reread::IfChanged => pair,
-            _ => Pair::read(&self.files, self.name.as_ref(), self.served.load().as_deref())?.into(),
+            _ => LoadedKeyPair::read(&self.files, self.name.as_ref(), self.served.load().as_deref())?.into(),
         };
         *on_disk = Some((stamps, pair.clone()));
         Ok(pair)
     }
 
     /// Serves `offered` unless that would be a step down, and says what is wrong with it.
-    fn consider(&self, offered: Arc<Pair>) -> Option<String> {
+    fn consider(&self, offered: Arc<LoadedKeyPair>) -> Option<String> {
         let (now, path) = (Timestamp::now(), &self.files.chain_path);
-        let harm = |pair: &Pair| pair.flaw(now).map(|flaw| flaw.harm);
+        let harm = |pair: &LoadedKeyPair| pair.flaw(now).map(|flaw| flaw.harm);
         let served = self.served.load_full();
         let is_worse = served.as_ref().is_some_and(|served| harm(&offered) > harm(served));
         if !is_worse {

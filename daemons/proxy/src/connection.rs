@@ -21,11 +21,11 @@ use tokio::{
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use crate::{
-    backend::{Backend, Backends, Flight, Roster},
+    backend::{Backend, Backends, InFlight, Roster},
+    client_hello::{self, PeekedHello},
     config::Limits,
     dns,
     failure::{Cause, Failure, Tally},
-    hello::{self, Hello},
     hold::{self, Hold},
     route::{Handling, Route, Termination},
     table::Table,
@@ -181,7 +181,7 @@ pub fn take_tls(shared: &Arc<Shared>, tcp: TcpStream) {
 
 /// Holds nothing of the table, so that a long connection keeps no old route alive.
 enum Opened {
-    Passed { near: TcpStream, far: TcpStream, flight: Flight },
+    Passed { near: TcpStream, far: TcpStream, flight: InFlight },
     Terminated { tls: Box<TlsStream<TcpStream>>, name: String, proof: Option<EdgeProof> },
 }
 
@@ -229,7 +229,7 @@ async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
     if let Some(error) = failure {
         route.tally.record(&Cause::Misconfigured.because(error), Some(client.ip));
     }
-    let _ = tcp.write_all(&hello::INTERNAL_ERROR).await;
+    let _ = tcp.write_all(&client_hello::INTERNAL_ERROR).await;
     None
 }
 
@@ -240,8 +240,8 @@ fn too_slow() -> Failure {
 async fn choose(
     tcp: &mut TcpStream,
     client: &Client,
-) -> Result<Option<(Hello, String, Arc<Route>)>, Failure> {
-    let Some(hello) = Hello::read(tcp).await? else { return Ok(None) };
+) -> Result<Option<(PeekedHello, String, Arc<Route>)>, Failure> {
+    let Some(hello) = PeekedHello::read(tcp).await? else { return Ok(None) };
     let detail = match hello.name() {
         Some(name) => match client.route(&name) {
             Some(route) => return Ok(Some((hello, name, route))),
@@ -249,17 +249,17 @@ async fn choose(
         },
         None => "the client sent no server name".to_owned(),
     };
-    let _ = tcp.write_all(&hello::UNRECOGNIZED_NAME).await;
+    let _ = tcp.write_all(&client_hello::UNRECOGNIZED_NAME).await;
     Err(Cause::UnknownName.because(detail))
 }
 
 /// The first backend that takes the hello. Records each that does not.
 async fn connect(
-    hello: &Hello,
+    hello: &PeekedHello,
     backends: &Backends,
     route: &Route,
     client: &Client,
-) -> Option<(TcpStream, Flight)> {
+) -> Option<(TcpStream, InFlight)> {
     let Limits { connect_timeout: limit, head_start, .. } = client.shared.limits;
     let mut turn = backends.turn(|failure| route.record(failure, client));
     loop {
@@ -272,7 +272,11 @@ async fn connect(
     }
 }
 
-async fn greet(backend: &Arc<Backend>, far: &mut TcpStream, hello: &Hello) -> Result<Flight, Failure> {
+async fn greet(
+    backend: &Arc<Backend>,
+    far: &mut TcpStream,
+    hello: &PeekedHello,
+) -> Result<InFlight, Failure> {
     let flight = backend.board()?;
     far.write_all(&hello.raw).await.map_err(|error| Cause::Terminated.because(error))?;
     Ok(flight)
@@ -280,7 +284,7 @@ async fn greet(backend: &Arc<Backend>, far: &mut TcpStream, hello: &Hello) -> Re
 
 async fn terminate(
     tcp: TcpStream,
-    hello: Hello,
+    hello: PeekedHello,
     name: String,
     route: &Termination,
 ) -> Result<Opened, Failure> {

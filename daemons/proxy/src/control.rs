@@ -24,8 +24,8 @@ use tracing::info;
 use crate::{
     config::ProxyConfig,
     connection::Shared,
-    keeper::{Call, Keeper},
     metrics,
+    reload::{Call, Reloader},
 };
 
 const WAITING_CALLS: usize = 16;
@@ -43,15 +43,15 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
         sockets::listen_unix(path).await.with_context(|| format!("cannot listen on {}", path.display()))?;
     info!(version = mcp_proto::VERSION, socket = %path.display(), "proxy started");
 
-    let keeper =
-        Keeper::new(config.proxy.state_path(), Shared::new(config.limits, config.metrics.listen.is_some()));
-    let shared = keeper.shared();
+    let reloader =
+        Reloader::new(config.proxy.state_path(), Shared::new(config.limits, config.metrics.listen.is_some()));
+    let shared = reloader.shared();
     mcp_chassis::daemon::announce_ready();
     let (calls, inbox) = mpsc::channel(WAITING_CALLS);
-    let service = ProxyServer::new(Control { calls, changes: keeper.changes(), shared: shared.clone() })
+    let service = ProxyServer::new(Control { calls, changes: reloader.changes(), shared: shared.clone() })
         .max_decoding_message_size(LARGEST_TABLE);
     tokio::select! {
-        outcome = keeper.run(inbox) => outcome,
+        outcome = reloader.run(inbox) => outcome,
         never = metrics::keep(&config.metrics, &shared) => match never {},
         outcome = Server::builder().serve_with_incoming(service, UnixListenerStream::new(socket)) => {
             outcome.context("the control socket failed")

@@ -3,17 +3,17 @@
 
 mod backend;
 mod certificate;
+mod client_hello;
 mod config;
 mod connection;
 mod control;
 mod dns;
 mod failure;
-mod hello;
 mod hold;
-mod keeper;
+mod key_pair;
 mod metrics;
-mod pair;
 mod ports;
+mod reload;
 mod route;
 mod table;
 #[cfg(test)]

@@ -7,7 +7,7 @@ mod secret;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use mcp_client::{Client, actions::Action, format};
+use mcp_client::{Client, actions::changes::Action, format};
 use mcp_proto::{
     names::{ServiceName, Target},
     v1::{OperationKind, Outcome, Revision, RevisionImage},

@@ -1,7 +1,7 @@
 //! `plan`.
 
 use anyhow::{Result, ensure};
-use mcp_client::{Client, actions::Action};
+use mcp_client::{Client, actions::changes::Action};
 use mcp_proto::{
     names::Target,
     v1::{FieldChange, NodeAction, OperationKind, Plan},

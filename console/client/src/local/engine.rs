@@ -59,7 +59,7 @@ async fn start_podman(dir: &Path, how: Service) -> Result<PathBuf> {
 
     // The address is a URI, so only a short and plain path can be given as it is.
     let is_plain =
-        |path: &&str| path.len() <= LONGEST_SOCKET_PATH && crate::routes::shell_word(path) == **path;
+        |path: &&str| path.len() <= LONGEST_SOCKET_PATH && crate::actions::routes::shell_word(path) == **path;
     let address = socket.to_str().filter(is_plain).unwrap_or("/proc/self/cwd/api.sock");
     let mut command = Command::new(daemon::on_path("podman").context("podman is not installed")?);
     command.args(["system", "service", "--time=0", &format!("unix://{address}")]).current_dir(&daemon.folder);

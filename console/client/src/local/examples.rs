@@ -14,7 +14,7 @@ use super::{
     daemon,
     layout::{Plan, quoted},
 };
-use crate::{Client, actions::Action, fleet::Service};
+use crate::{Client, actions::changes::Action, model::fleet::Service};
 
 /// In each, `@run NAME` stands for the lines that run that program.
 const HELLO: &str = r#"# A web server, published through the edge with a certificate.

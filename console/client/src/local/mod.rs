@@ -17,7 +17,11 @@ use layout::{ALLOWED_DOMAIN, NODES, Plan, ZONE};
 use mcp_proto::{files, node::NodeStatus, v1::ComponentState};
 use serde::Serialize;
 
-use crate::{Client, config, config::OperatorConfig, fleet::Component};
+use crate::{
+    Client,
+    model::fleet::Component,
+    workspace::config::{self, OperatorConfig},
+};
 
 const SETTLING: std::time::Duration = std::time::Duration::from_secs(15);
 

@@ -1,7 +1,7 @@
 //! A dialog: something to confirm, a list to choose from, or the wait for either.
 
-use mcp_client::{
-    actions::Action,
+use mcp_client::actions::{
+    changes::Action,
     moves::Destination,
     sync::{Item, Verdict},
 };
@@ -15,7 +15,7 @@ use super::{Hidden, Question, Ticket};
 /// It holds its targets by name, so that no change to the rows can alter what it does.
 #[derive(Debug)]
 pub struct Dialog {
-    pub intent: Intent,
+    pub confirmation: Confirmation,
     /// Whether Enter would confirm. It never starts so.
     pub is_armed: bool,
     /// The chosen entry of a menu, or the first line in view of anything else.
@@ -25,7 +25,7 @@ pub struct Dialog {
 }
 
 #[derive(Debug, Clone)]
-pub enum Intent {
+pub enum Confirmation {
     Waiting(Ticket, Question),
     Refused(Question, String),
     Choose(Menu),
@@ -79,7 +79,7 @@ impl Menu {
     }
 }
 
-impl Intent {
+impl Confirmation {
     /// Whether there is anything to say yes to.
     pub fn can_be_confirmed(&self) -> bool {
         match self {
@@ -100,12 +100,14 @@ impl Intent {
     }
 }
 
-impl From<Intent> for Dialog {
-    fn from(intent: Intent) -> Self {
-        let position = match &intent {
-            Intent::Choose(Menu::Revisions(_, all)) => all.iter().position(|it| !it.current).unwrap_or(0),
+impl From<Confirmation> for Dialog {
+    fn from(confirmation: Confirmation) -> Self {
+        let position = match &confirmation {
+            Confirmation::Choose(Menu::Revisions(_, all)) => {
+                all.iter().position(|it| !it.current).unwrap_or(0)
+            }
             _ => 0,
         };
-        Self { intent, is_armed: false, position, parent: None }
+        Self { confirmation, is_armed: false, position, parent: None }
     }
 }

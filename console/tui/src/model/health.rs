@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use mcp_client::{
-    fleet::Node,
-    routes::{Certificate, Route},
+    actions::routes::{Certificate, Route},
+    model::fleet::Node,
 };
 use mcp_proto::{
     node::NodeStatus,

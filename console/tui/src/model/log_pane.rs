@@ -30,7 +30,7 @@ pub struct Stream {
 
 /// The bottom of the view.
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Place {
+struct Cursor {
     line: usize,
     /// Of a wrapped line.
     rows_below: usize,
@@ -38,7 +38,7 @@ struct Place {
 
 #[derive(Debug)]
 struct Pause {
-    place: Place,
+    place: Cursor,
     arrived: Scrollback,
     /// The line that a search led to.
     found: Option<usize>,
@@ -111,15 +111,16 @@ impl LogPane {
         self.shown(..).map(|(_, line)| line)
     }
 
-    fn place(&self) -> Place {
-        let end = Place { line: self.scrollback.lines.len().saturating_sub(1), rows_below: 0 };
+    fn place(&self) -> Cursor {
+        let end = Cursor { line: self.scrollback.lines.len().saturating_sub(1), rows_below: 0 };
         self.pause.as_ref().map_or(end, |pause| pause.place)
     }
 
     /// The lines from the bottom of the view upwards, each with whether a search led to it, and how many
     /// of their rows lie below the view.
     pub fn upwards(&self) -> (impl Iterator<Item = (&LogLine, bool)>, usize) {
-        let (Place { line, rows_below }, found) = (self.place(), self.pause.as_ref().and_then(|it| it.found));
+        let (Cursor { line, rows_below }, found) =
+            (self.place(), self.pause.as_ref().and_then(|it| it.found));
         (self.shown(..=line).rev().map(move |(position, line)| (line, found == Some(position))), rows_below)
     }
 
@@ -127,7 +128,7 @@ impl LogPane {
         self.pause_at(self.place());
     }
 
-    fn pause_at(&mut self, place: Place) -> &mut Pause {
+    fn pause_at(&mut self, place: Cursor) -> &mut Pause {
         let pause =
             self.pause.get_or_insert_with(|| Pause { place, arrived: Scrollback::default(), found: None });
         pause.place = place;
@@ -146,7 +147,7 @@ impl LogPane {
 
     /// Up pauses, and stops where the first line is at the top. Down past the end follows again.
     pub fn scroll(&mut self, rows: isize, page: usize, height: Height) {
-        let Place { line, rows_below } = self.place();
+        let Cursor { line, rows_below } = self.place();
         let place = match rows {
             ..0 => self.place_above(line, rows_below.saturating_add(rows.unsigned_abs()), page, height),
             0.. => self.place_below(line, rows_below, rows.unsigned_abs(), height),
@@ -157,25 +158,25 @@ impl LogPane {
         }
     }
 
-    fn place_above(&self, start: usize, mut rows: usize, page: usize, height: Height) -> Option<Place> {
+    fn place_above(&self, start: usize, mut rows: usize, page: usize, height: Height) -> Option<Cursor> {
         let highest = self.place_at_top(page, height)?;
         if rows < isize::MAX.unsigned_abs() {
             for (line, text) in self.shown(highest.line..=start).rev() {
                 match rows.checked_sub(height(text)) {
                     Some(rest) => rows = rest,
                     None if line == highest.line && rows > highest.rows_below => break,
-                    None => return Some(Place { line, rows_below: rows }),
+                    None => return Some(Cursor { line, rows_below: rows }),
                 }
             }
         }
         Some(highest)
     }
 
-    fn place_at_top(&self, page: usize, height: Height) -> Option<Place> {
+    fn place_at_top(&self, page: usize, height: Height) -> Option<Cursor> {
         let (mut filled, mut place) = (0, None);
         for (line, text) in self.shown(..) {
             filled += height(text);
-            place = Some(Place { line, rows_below: filled.saturating_sub(page.max(1)) });
+            place = Some(Cursor { line, rows_below: filled.saturating_sub(page.max(1)) });
             if filled >= page {
                 break;
             }
@@ -183,16 +184,16 @@ impl LogPane {
         place
     }
 
-    fn place_below(&self, line: usize, rows_below: usize, rows: usize, height: Height) -> Option<Place> {
+    fn place_below(&self, line: usize, rows_below: usize, rows: usize, height: Height) -> Option<Cursor> {
         if rows == isize::MAX.unsigned_abs() {
             return None;
         }
-        let (mut place, mut later) = (Place { line, rows_below }, self.shown(line + 1..));
+        let (mut place, mut later) = (Cursor { line, rows_below }, self.shown(line + 1..));
         while place.rows_below < rows {
             let (line, text) = later.next()?;
-            place = Place { line, rows_below: place.rows_below + height(text) };
+            place = Cursor { line, rows_below: place.rows_below + height(text) };
         }
-        Some(Place { rows_below: place.rows_below - rows, ..place })
+        Some(Cursor { rows_below: place.rows_below - rows, ..place })
     }
 
     pub fn pattern(&self) -> &Pattern {
@@ -226,7 +227,7 @@ impl LogPane {
         let Some((line, text)) = found else { return false };
         let first_row = height(text).saturating_sub(1);
         let centred = (0..=page / 2).rev().find_map(|rows| self.place_below(line, first_row, rows, height));
-        let Place { line: bottom, rows_below } = centred.unwrap_or(Place { line, rows_below: 0 });
+        let Cursor { line: bottom, rows_below } = centred.unwrap_or(Cursor { line, rows_below: 0 });
         let place = self.place_above(bottom, rows_below, page, height).unwrap_or(self.place());
         self.pause_at(place).found = Some(line);
         true
@@ -236,7 +237,7 @@ impl LogPane {
     pub fn realign(&mut self, page: usize, height: Height) {
         if self.pause.is_some() {
             let line = self.place().line;
-            self.pause_at(self.place_above(line, 0, page, height).unwrap_or(Place { line, rows_below: 0 }));
+            self.pause_at(self.place_above(line, 0, page, height).unwrap_or(Cursor { line, rows_below: 0 }));
         }
     }
 }

@@ -4,34 +4,34 @@ mod dialog;
 mod health;
 mod list;
 mod log_pane;
-mod order;
 mod overlay;
 mod report;
+mod request;
 mod rows;
 mod scrollback;
 mod service;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-pub use dialog::{Dialog, Intent, Menu, Proposal};
+pub use dialog::{Confirmation, Dialog, Menu, Proposal};
 pub use health::{Health, expiry_health, node_health, route_health, severity_health};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};
 pub use log_pane::{LogPane, StreamState};
 use mcp_client::{
-    config::OperatorConfig,
-    fleet::{self, Alert, Fleet},
+    actions::routes::Route,
     format::span,
-    routes::Route,
+    model::fleet::{self, Alert, Fleet},
+    workspace::config::OperatorConfig,
 };
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
     v1::Operation,
 };
-pub use order::{Hidden, Order, Question, Ticket, noun};
-pub use overlay::{Choice, Page, Prompt, Purpose, Shelf, Suggestion, Topic};
+pub use overlay::{Choice, Page, Prompt, Purpose, SnapshotList, Suggestion, Topic};
 use ratatui::layout::Size;
 pub use report::Report;
+pub use request::{Hidden, Question, Request, Ticket, noun};
 pub use scrollback::{LogLine, Pattern};
 pub use service::{DefinitionFile, ServiceRow, State};
 
@@ -127,7 +127,7 @@ pub struct Model {
     pub samples: BTreeMap<NodeName, VecDeque<Sample>>,
     pub events: VecDeque<fleet::Event>,
     pub events_error: Option<String>,
-    pub shelf: Option<Shelf>,
+    pub snapshot_list: Option<SnapshotList>,
     /// The actions that this console has sent off, each with its steps until the master has it.
     pub preparing: BTreeMap<ServiceName, Option<Box<Operation>>>,
     /// The drains that this console is driving, each with what it is doing.
@@ -177,7 +177,7 @@ impl Model {
             samples: BTreeMap::new(),
             events: VecDeque::new(),
             events_error: None,
-            shelf: None,
+            snapshot_list: None,
             preparing: BTreeMap::new(),
             emptying: BTreeMap::new(),
             tally: Tally::default(),

@@ -31,7 +31,7 @@ impl From<Topic> for Page {
 
 /// The snapshots of the service whose details are open.
 #[derive(Debug)]
-pub struct Shelf {
+pub struct SnapshotList {
     pub service: ServiceName,
     /// Its last operation when they were asked for. Each snapshot is one, so a later one makes them stale.
     pub after: Option<u64>,

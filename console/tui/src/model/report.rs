@@ -6,7 +6,7 @@ use mcp_proto::{
     v1::{Operation, Outcome},
 };
 
-use super::{Health, Order};
+use super::{Health, Request};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Report {
@@ -24,10 +24,10 @@ impl Report {
     }
 
     /// `None` if all went well.
-    pub fn of(order: &Order, result: Result<Operation, Error>) -> Option<Self> {
+    pub fn of(request: &Request, result: Result<Operation, Error>) -> Option<Self> {
         let report = |health, ending: &str, cause: String| Self {
-            service: Some(order.service().clone()),
-            ..Self::new(health, format!("{order} {ending}"), cause)
+            service: Some(request.service().clone()),
+            ..Self::new(health, format!("{request} {ending}"), cause)
         };
         match result {
             Err(error @ Error::Unreachable { .. }) => Some(report(

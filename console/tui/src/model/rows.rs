@@ -1,6 +1,6 @@
 //! Which rows each pane shows, and in what order.
 
-use mcp_client::{fleet::Node, routes::Route};
+use mcp_client::{actions::routes::Route, model::fleet::Node};
 use mcp_proto::names::{Target, or_empty};
 
 use super::{

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::VecDeque, ops::Range, sync::Arc};
 
 use jiff::Timestamp;
-use mcp_client::{ansi, format::bytes, logs::Line};
+use mcp_client::{actions::logs::Line, ansi, format::bytes};
 use mcp_proto::v1::LogSource;
 
 pub const MOST_LINES: usize = 20_000;

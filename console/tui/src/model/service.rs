@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use mcp_client::fleet::{Component, Placement, Service};
+use mcp_client::model::fleet::{Component, Placement, Service};
+use mcp_definition::{Definition, Diagnostic};
 use mcp_proto::{
-    definition::{Definition, Diagnostic},
     names::{ComponentName, ServiceName, or_empty},
     v1::{ComponentState, Operation, OperationKind, Outcome},
 };

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use mcp_client::folder::{Folder, Stamp};
+use mcp_client::workspace::folder::{Folder, Stamp};
 use mcp_proto::names::ServiceName;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::{sync::mpsc::Sender, task::spawn_blocking, time::sleep};

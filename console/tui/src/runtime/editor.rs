@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use mcp_client::{editor, folder::Folder};
+use mcp_client::workspace::{editor, folder::Folder};
 use mcp_proto::{files, names::ServiceName};
 
 use crate::model::DefinitionFile;

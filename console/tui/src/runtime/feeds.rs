@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use mcp_client::{
     Client, Error,
-    logs::{Line, LogItem, LogQuery},
+    actions::logs::{Line, LogItem, LogQuery},
 };
 use mcp_proto::v1::LogSource;
 use tokio::{sync::mpsc::Sender, task::JoinSet, time::sleep};

@@ -2,7 +2,7 @@
 
 mod definitions;
 mod editor;
-mod errands;
+mod effects;
 mod feeds;
 mod pace;
 mod signals;
@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, io, pin::Pin, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use mcp_client::{Client, config::state_folder};
+use mcp_client::{Client, workspace::config::state_folder};
 use mcp_proto::{
     files,
     names::{NodeName, or_empty},
@@ -57,8 +57,8 @@ struct Console {
     news: mpsc::Sender<Event>,
     log_news: mpsc::Sender<Event>,
     /// Each ends with an event.
-    errands: JoinSet<Event>,
-    /// Those among the errands, so that resuming a node can end its drain.
+    effects: JoinSet<Event>,
+    /// Those among the effects, so that resuming a node can end its drain.
     drains: BTreeMap<NodeName, AbortHandle>,
     log_streams: JoinSet<()>,
     loan: Option<Loan>,
@@ -72,14 +72,14 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
     let _feeds = feeds::start(&client, &news);
     let mut keyboard = Keyboard::new().context("cannot read the terminal")?;
     let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
-    let (errands, drains, log_streams) = (JoinSet::new(), BTreeMap::new(), JoinSet::new());
+    let (effects, drains, log_streams) = (JoinSet::new(), BTreeMap::new(), JoinSet::new());
     let mut console = Console {
         model,
         client,
         screen,
         news,
         log_news,
-        errands,
+        effects,
         drains,
         log_streams,
         loan: None,
@@ -116,7 +116,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
                 console.screen.forget();
                 Event::Resize(terminal::size())
             }
-            Some(ended) = console.errands.join_next() => match ended {
+            Some(ended) = console.effects.join_next() => match ended {
                 Ok(event) => event,
                 Err(_) => continue,
             },
@@ -140,7 +140,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
     };
     console.loan = None;
     terminal::release();
-    let _ = timeout(LAST_WORDS, async { while console.errands.join_next().await.is_some() {} }).await;
+    let _ = timeout(LAST_WORDS, async { while console.effects.join_next().await.is_some() {} }).await;
     Ok(ending)
 }
 
@@ -186,38 +186,38 @@ impl Console {
     fn carry_out(&mut self, effect: Effect) -> io::Result<()> {
         let client = self.client.clone();
         match effect {
-            Effect::Ask(ticket, question) => drop(self.errands.spawn(async move {
+            Effect::Ask(ticket, question) => drop(self.effects.spawn(async move {
                 Event::Answered(
                     ticket,
-                    errands::answer(&client, question).await.map_err(|error| error.to_string()),
+                    effects::answer(&client, question).await.map_err(|error| error.to_string()),
                 )
             })),
-            Effect::Perform(order) => {
-                drop(self.errands.spawn(errands::perform(client, order, self.news.clone())))
+            Effect::Perform(request) => {
+                drop(self.effects.spawn(effects::perform(client, request, self.news.clone())))
             }
-            Effect::Sync(items) => drop(self.errands.spawn(errands::sync(client, items, self.news.clone()))),
+            Effect::Sync(items) => drop(self.effects.spawn(effects::sync(client, items, self.news.clone()))),
             Effect::Drain(node) => {
                 self.drains.insert(
                     node.clone(),
-                    self.errands.spawn(errands::drain(client, node, self.news.clone())),
+                    self.effects.spawn(effects::drain(client, node, self.news.clone())),
                 );
             }
             Effect::Resume(node) => {
                 self.drains.remove(&node).inspect(AbortHandle::abort);
-                self.errands.spawn(errands::resume(client, node));
+                self.effects.spawn(effects::resume(client, node));
             }
             Effect::SetSecret(name, value) => {
-                drop(self.errands.spawn(errands::set_secret(client, name, value)))
+                drop(self.effects.spawn(effects::set_secret(client, name, value)))
             }
-            Effect::ListSnapshots(service) => drop(self.errands.spawn(async move {
+            Effect::ListSnapshots(service) => drop(self.effects.spawn(async move {
                 let result = client.snapshots(Some(&service)).await.map_err(|error| error.to_string());
                 Event::Snapshots(service, result)
             })),
-            Effect::Diagnose(service) => drop(self.errands.spawn(async move {
+            Effect::Diagnose(service) => drop(self.effects.spawn(async move {
                 let result = client.diagnose(&service).await.map_err(|error| error.to_string());
                 Event::Diagnosed(service, result)
             })),
-            Effect::Save { name, text } => drop(self.errands.spawn_blocking(move || {
+            Effect::Save { name, text } => drop(self.effects.spawn_blocking(move || {
                 Event::Saved(save(&name, &text).map_err(|error| format!("{error:#}")))
             })),
             Effect::OpenLog(id, query) => {

@@ -2,7 +2,7 @@
 
 use mcp_client::{
     Error,
-    fleet::{Change, Fleet, Rows},
+    model::fleet::{Change, Fleet, Rows},
 };
 use mcp_proto::v1::{Outcome, Step};
 use ratatui::layout::Position;
@@ -10,7 +10,7 @@ use ratatui::layout::Position;
 use super::{Console, answers, fleet};
 use crate::{
     event::{Effect, Event, Input},
-    model::{Order, Question},
+    model::{Question, Request},
     update::update,
 };
 
@@ -97,7 +97,7 @@ fn nothing_is_sent_or_kept_for_later_while_the_link_is_lost() {
 
 #[test]
 fn refusals_and_warnings_stay_until_dismissed_one_by_one() {
-    let action = Order::Act(answers::deploy("wiki"));
+    let action = Request::Act(answers::deploy("wiki"));
     let mut warned = fleet::deploy(Outcome::Ok);
     warned.record(Step::new("dns", None, Outcome::Warning, "it resolves nowhere"));
     let mut console = console();

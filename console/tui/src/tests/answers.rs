@@ -1,7 +1,7 @@
 //! What the master might answer about `wiki`.
 
-use mcp_client::{
-    actions::Action,
+use mcp_client::actions::{
+    changes::Action,
     moves::{Destination, Migration},
 };
 use mcp_proto::v1::{
@@ -10,7 +10,7 @@ use mcp_proto::v1::{
 };
 
 use super::{ago, fleet};
-use crate::model::{Intent, Menu, Proposal};
+use crate::model::{Confirmation, Menu, Proposal};
 
 pub fn change(component: &str, field: &str, before: Option<&str>, after: Option<&str>) -> FieldChange {
     let [before, after] = [before, after].map(|side| side.map(Into::into));
@@ -62,11 +62,11 @@ pub fn deploy(service: &str) -> Action {
     Action::new(OperationKind::Deploy, service.parse().unwrap())
 }
 
-pub fn planned(action: Action, plan: Result<Plan, String>) -> Intent {
-    Intent::Planned { proposals: vec![Proposal { action, plan }], again: false }
+pub fn planned(action: Action, plan: Result<Plan, String>) -> Confirmation {
+    Confirmation::Planned { proposals: vec![Proposal { action, plan }], again: false }
 }
 
-pub fn history() -> Intent {
+pub fn history() -> Confirmation {
     let revision = |number: u64| Revision {
         number,
         author: ["ada", "grace"][number as usize % 2].into(),
@@ -80,18 +80,18 @@ pub fn history() -> Intent {
         restores: if number == 3 { 1 } else { 0 },
         current: number == 4,
     };
-    Intent::Choose(Menu::Revisions("wiki".parse().unwrap(), (1..=4).rev().map(revision).collect()))
+    Confirmation::Choose(Menu::Revisions("wiki".parse().unwrap(), (1..=4).rev().map(revision).collect()))
 }
 
 pub fn migration(to: &str) -> Migration {
     Migration { from: "oak".parse().ok(), to: to.parse().ok(), ..Migration::of("wiki".parse().unwrap()) }
 }
 
-pub fn destinations() -> Intent {
+pub fn destinations() -> Confirmation {
     let moving = Plan { downtime: "it is down while its data is copied from oak".into(), ..Plan::default() };
     let plans = [("elm", Ok(moving)), ("gate", Err("gate is an edge, which takes no moved service".into()))];
     let destination = |(to, plan)| Destination { migration: migration(to), plan, obstacle: None };
-    Intent::Choose(Menu::Destinations("wiki".parse().unwrap(), plans.map(destination).into()))
+    Confirmation::Choose(Menu::Destinations("wiki".parse().unwrap(), plans.map(destination).into()))
 }
 
 pub fn copying() -> Operation {
@@ -121,8 +121,8 @@ pub fn snapshots() -> Vec<SnapshotInfo> {
     [("20260301T021210Z", 3600), ("20260226T031210Z", 3 * 86_400)].map(snapshot).into()
 }
 
-pub fn secrets() -> Intent {
-    Intent::Choose(Menu::Secrets(vec![SecretInfo {
+pub fn secrets() -> Confirmation {
+    Confirmation::Choose(Menu::Secrets(vec![SecretInfo {
         name: "db-password".into(),
         updated_at: ago(60).to_string(),
         updated_by: "ada".into(),

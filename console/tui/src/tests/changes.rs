@@ -1,6 +1,6 @@
 //! Plans, rollbacks, moves, snapshots, drains and secrets.
 
-use mcp_client::{Error, actions::Action, fleet::Service};
+use mcp_client::{Error, actions::changes::Action, model::fleet::Service};
 use mcp_proto::v1::{ComponentState, Operation, OperationKind, Outcome, Plan, Step};
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     event::{Effect, Event, Input},
-    model::{Intent, Menu, Order, Proposal, Question},
+    model::{Confirmation, Menu, Proposal, Question, Request},
 };
 
 fn console() -> Console {
@@ -21,8 +21,8 @@ fn wiki_with(operation: Operation) -> Service {
     Service { operation: Some(operation.into()), ..fleet::service("wiki", "oak", &["web"]) }
 }
 
-fn confirmed(service: &str, token: &str) -> Order {
-    Order::Act(Action { plan_token: Some(token.into()), ..deploy(service) })
+fn confirmed(service: &str, token: &str) -> Request {
+    Request::Act(Action { plan_token: Some(token.into()), ..deploy(service) })
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn only_a_plan_that_is_on_screen_can_be_confirmed_and_its_token_goes_along() {
         .hides("is an edge")
         .press("G")
         .shows("is an edge");
-    assert_eq!(console.press("y").orders(), [confirmed("wiki", "new")]);
+    assert_eq!(console.press("y").requests(), [confirmed("wiki", "new")]);
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn an_empty_plan_says_so_and_a_direct_console_asks_for_none() {
     console.press("d").answer(planned(deploy("wiki"), Ok(Plan { empty: true, ..plan("") })));
     console.shows("No changes").press("esc").model.settings.config.direct = true;
     console.press("b").shows("rollback needs the master").press("d").shows("wiki.toml has changed");
-    assert_eq!(console.press("y").orders(), [Order::Act(deploy("wiki"))]);
+    assert_eq!(console.press("y").requests(), [Request::Act(deploy("wiki"))]);
 }
 
 #[test]
@@ -63,9 +63,9 @@ fn a_changed_plan_is_asked_about_again_but_never_in_place_of_another_dialog() {
         Proposal { action: deploy("wiki"), plan: Ok(plan("new")) },
         Proposal { action: deploy("blog"), plan: Err("no node has room".into()) },
     ];
-    console.answer(Intent::Planned { proposals, again: true }).shows("The plan changed");
+    console.answer(Confirmation::Planned { proposals, again: true }).shows("The plan changed");
     console.shows("Deploy 1 of 2 services?").shows("no node has room").press("y");
-    assert_eq!(console.orders(), [confirmed("wiki", "new")]);
+    assert_eq!(console.requests(), [confirmed("wiki", "new")]);
 
     console.press("s").end(confirmed("wiki", "new"), changed()).shows("Stop wiki?");
     console.press("esc").shows("deploy wiki was not begun");
@@ -98,8 +98,8 @@ fn the_history_offers_the_revision_before_and_declining_returns_to_it() {
         .shows("Roll back wiki to revision 2?")
         .press("y");
     assert_eq!(
-        console.hides("History").orders(),
-        [Order::Act(Action { plan_token: Some("back".into()), ..action })]
+        console.hides("History").requests(),
+        [Request::Act(Action { plan_token: Some("back".into()), ..action })]
     );
 }
 
@@ -133,11 +133,11 @@ fn a_refused_node_cannot_be_chosen_and_data_in_the_way_offers_force() {
         (answers::migration("elm"), "elm already has data; let `mcp migrate --force` set it aside");
     let failed = || Ok(Operation { error: error.into(), ..fleet::deploy(Outcome::Failed) });
     console
-        .end(Order::Migrate(plain.clone()), failed())
+        .end(Request::Migrate(plain.clone()), failed())
         .shows("the data that elm has is set aside")
         .press("y");
-    let forced = Order::Migrate(mcp_client::moves::Migration { force: true, ..plain.clone() });
-    assert_eq!(console.orders(), [Order::Migrate(plain), forced.clone()]);
+    let forced = Request::Migrate(mcp_client::actions::moves::Migration { force: true, ..plain.clone() });
+    assert_eq!(console.requests(), [Request::Migrate(plain), forced.clone()]);
     console.end(forced, failed()).shows("migrate wiki to elm failed");
 }
 
@@ -151,11 +151,11 @@ fn details_list_snapshots_afresh_after_each_operation_and_a_restore_names_one() 
     assert_eq!(asked(&console), 1);
     assert_eq!(asked(console.change(wiki_with(fleet::deploy(Outcome::Ok))).wait(5)), 2);
     let wiki = || "wiki".parse().unwrap();
-    console.press("R").answer(Intent::Choose(Menu::Snapshots(wiki(), answers::snapshots())));
+    console.press("R").answer(Confirmation::Choose(Menu::Snapshots(wiki(), answers::snapshots())));
     console.press("j enter").shows("replaced by what it was 3d ago").press("y");
     assert_eq!(
-        console.orders(),
-        [Order::Snapshot(wiki()), Order::Restore(wiki(), "20260226T031210Z".into())]
+        console.requests(),
+        [Request::Snapshot(wiki()), Request::Restore(wiki(), "20260226T031210Z".into())]
     );
 }
 

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use mcp_client::{
-    fleet::{Alert, Change, Component, Event, Fleet, Node, Placement, Rows, Service},
-    routes::{Certificate, Route},
+    actions::routes::{Certificate, Route},
+    model::fleet::{Alert, Change, Component, Event, Fleet, Node, Placement, Rows, Service},
 };
+use mcp_definition::Definition;
 use mcp_proto::{
-    definition::Definition,
     names::ServiceName,
     node::{CertificateSource, NodeRole, NodeStatus},
     spec::RouteMode,

@@ -11,9 +11,9 @@ mod screens;
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use mcp_client::{
     Error,
-    config::OperatorConfig,
-    fleet::{Change, Rows, Service},
-    logs::Line,
+    actions::logs::Line,
+    model::fleet::{Change, Rows, Service},
+    workspace::config::OperatorConfig,
 };
 use mcp_proto::v1::{LogSource, Operation};
 use ratatui::layout::Size;
@@ -22,7 +22,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::{
     event::{Effect, Event, Input, LogNews},
     keymap::Keymap,
-    model::{Intent, LogLine, Model, Order, Question, Settings},
+    model::{Confirmation, LogLine, Model, Question, Request, Settings},
     theme::{Depth, Themes},
     update::update,
     view::view,
@@ -101,12 +101,12 @@ impl Console {
     }
 
     /// To the last question.
-    fn answer(&mut self, intent: Intent) -> &mut Self {
-        self.send(Event::Answered(self.model.last_ticket, Ok(intent)))
+    fn answer(&mut self, confirmation: Confirmation) -> &mut Self {
+        self.send(Event::Answered(self.model.last_ticket, Ok(confirmation)))
     }
 
-    fn end(&mut self, order: Order, result: Result<Operation, Error>) -> &mut Self {
-        self.send(Event::Performed(order, Box::new(result)))
+    fn end(&mut self, request: Request, result: Result<Operation, Error>) -> &mut Self {
+        self.send(Event::Performed(request, Box::new(result)))
     }
 
     fn question(&self) -> Question {
@@ -117,17 +117,17 @@ impl Console {
         self.effects.iter().rev().find_map(question).unwrap()
     }
 
-    fn orders(&self) -> Vec<Order> {
-        let order = |effect: &Effect| match effect {
-            Effect::Perform(order) => Some(order.clone()),
+    fn requests(&self) -> Vec<Request> {
+        let request = |effect: &Effect| match effect {
+            Effect::Perform(request) => Some(request.clone()),
             _ => None,
         };
-        self.effects.iter().filter_map(order).collect()
+        self.effects.iter().filter_map(request).collect()
     }
 
     /// What it has asked the master to do, as "stop wiki".
     fn performed(&self) -> Vec<String> {
-        self.orders().iter().map(Order::to_string).collect()
+        self.requests().iter().map(Request::to_string).collect()
     }
 
     fn screen(&self) -> String {

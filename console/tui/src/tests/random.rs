@@ -2,7 +2,7 @@
 
 use mcp_client::{
     Error,
-    fleet::{Change, Rows},
+    model::fleet::{Change, Rows},
 };
 use mcp_proto::{
     text::is_unprintable,
@@ -20,7 +20,7 @@ use super::{Console, ago, answers, fleet, line};
 use crate::{
     commands::actions,
     event::{Event, Input, LogNews},
-    model::Order,
+    model::Request,
     view::view,
 };
 
@@ -54,7 +54,7 @@ fn input() -> impl Strategy<Value = Input> {
 }
 
 fn news(text: String, name: &str, choice: u8) -> Event {
-    let (service, action) = (name.parse().unwrap(), Order::Act(answers::deploy(name)));
+    let (service, action) = (name.parse().unwrap(), Request::Act(answers::deploy(name)));
     let rows = |rows| Event::Fleet(Change::Rows(rows));
     match choice {
         0 => Event::LinkLost(text),
@@ -112,7 +112,7 @@ fn no_keys_news_or_size_cause_a_panic_or_put_a_control_character_on_screen() {
         for event in events {
             match event {
                 Event::Log(_, news) => console.tell(news),
-                Event::Answered(_, Ok(intent)) => console.answer(intent),
+                Event::Answered(_, Ok(confirmation)) => console.answer(confirmation),
                 event => console.send(event),
             };
             let cells = view(&console.model).cells;

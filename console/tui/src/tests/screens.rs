@@ -1,12 +1,12 @@
 //! Whole screens, as snapshots.
 
-use mcp_client::fleet::{Change, Service};
+use mcp_client::model::fleet::{Change, Service};
 use mcp_proto::v1::{LogSource, Outcome};
 
 use super::{Console, answers, fleet, line};
 use crate::{
     event::{Event, LogNews},
-    model::Order,
+    model::Request,
 };
 
 const PHONE: (u16, u16) = (40, 12);
@@ -55,7 +55,7 @@ fn a_lost_link_shows_its_cause_and_the_age_of_the_data() {
 #[test]
 fn a_failed_deploy_shows_its_cause_and_last_lines() {
     check("failed-deploy", &[PHONE, STANDARD, LARGE], |console| {
-        let action = Order::Act(answers::deploy("wiki"));
+        let action = Request::Act(answers::deploy("wiki"));
         console.change(deploying(Outcome::Failed)).end(action, Ok(fleet::deploy(Outcome::Failed)))
     });
 }

@@ -1,6 +1,6 @@
 //! Commands that change something.
 
-use mcp_client::{actions::Action, sync::Verdict};
+use mcp_client::actions::{changes::Action, sync::Verdict};
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
     v1::OperationKind,
@@ -14,8 +14,8 @@ use crate::{
     commands::Command,
     event::Effect,
     model::{
-        DefinitionFile, Health, Intent, Link, Menu, Model, Order, Page, Pane, Proposal, Question, Report,
-        Row, Topic, noun,
+        Confirmation, DefinitionFile, Health, Link, Menu, Model, Page, Pane, Proposal, Question, Report,
+        Request, Row, Topic, noun,
     },
 };
 
@@ -27,9 +27,9 @@ pub fn is_live(model: &mut Model) -> bool {
     model.link == Link::Live
 }
 
-pub fn offer(model: &mut Model, intent: Intent) {
+pub fn offer(model: &mut Model, confirmation: Confirmation) {
     if is_live(model) {
-        model.dialog = Some(intent.into());
+        model.dialog = Some(confirmation.into());
     }
 }
 
@@ -54,7 +54,7 @@ pub fn ask_about(model: &mut Model, question: fn(ServiceName) -> Question) -> Op
 
 pub fn propose_snapshot(model: &mut Model) {
     if let Some(service) = need_deployed(model) {
-        offer(model, Intent::Snapshot(service));
+        offer(model, Confirmation::Snapshot(service));
     }
 }
 
@@ -62,7 +62,7 @@ pub fn propose_cancel(model: &mut Model) {
     let Some(Target { service, .. }) = need_target(model) else { return };
     let row = model.whole_service(&service);
     match row.deployed.and_then(|it| it.running_operation()).cloned() {
-        Some(operation) => offer(model, Intent::Cancel(service, Box::new(operation))),
+        Some(operation) => offer(model, Confirmation::Cancel(service, Box::new(operation))),
         None if row.preparation.is_some() => model.notify(
             Health::Warning,
             format!("the master does not have the deploy of {service} yet; quitting ends it"),
@@ -71,9 +71,9 @@ pub fn propose_cancel(model: &mut Model) {
     }
 }
 
-pub fn propose_for_node(model: &mut Model, intent: fn(NodeName) -> Intent) {
+pub fn propose_for_node(model: &mut Model, confirmation: fn(NodeName) -> Confirmation) {
     match model.current_row() {
-        Some(Row::Node(node)) => offer(model, intent(node)),
+        Some(Row::Node(node)) => offer(model, confirmation(node)),
         _ => model.notify(Health::Warning, "select a node first"),
     }
 }
@@ -107,12 +107,12 @@ fn propose_for(model: &mut Model, kind: OperationKind, mut targets: Vec<Target>)
         && targets.len() == 1
         && model.service_row(&first).mistake().is_some()
     {
-        model.dialog = Some(Intent::EditAgain(first.service).into());
+        model.dialog = Some(Confirmation::EditAgain(first.service).into());
     } else if kind == OperationKind::Deploy && !model.settings.config.direct {
         let actions = targets.into_iter().map(|target| Action::new(kind, target)).collect();
         return dialog::ask(model, Question::Plans { actions, again: false });
     } else {
-        offer(model, Intent::Operate(kind, targets));
+        offer(model, Confirmation::Operate(kind, targets));
     }
     None
 }
@@ -127,22 +127,23 @@ fn begin(model: &mut Model, service: &ServiceName, is_action: bool) {
     }
 }
 
-pub fn carry_out(model: &mut Model, intent: Intent) -> Vec<Effect> {
-    let as_planned =
-        |Proposal { action, plan }| Some(Order::Act(Action { plan_token: Some(plan.ok()?.token), ..action }));
-    let orders = match intent {
-        Intent::EditAgain(service) => return vec![Effect::Edit(service)],
-        Intent::Quit => return vec![Effect::Quit],
+pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
+    let as_planned = |Proposal { action, plan }| {
+        Some(Request::Act(Action { plan_token: Some(plan.ok()?.token), ..action }))
+    };
+    let requests = match confirmation {
+        Confirmation::EditAgain(service) => return vec![Effect::Edit(service)],
+        Confirmation::Quit => return vec![Effect::Quit],
         _ if !is_live(model) => Vec::new(),
-        Intent::Waiting(..) | Intent::Refused(..) | Intent::Choose(_) => Vec::new(),
-        Intent::Operate(kind, targets) => {
-            targets.into_iter().map(|it| Order::Act(Action::new(kind, it))).collect()
+        Confirmation::Waiting(..) | Confirmation::Refused(..) | Confirmation::Choose(_) => Vec::new(),
+        Confirmation::Operate(kind, targets) => {
+            targets.into_iter().map(|it| Request::Act(Action::new(kind, it))).collect()
         }
-        Intent::Planned { proposals, .. } => proposals.into_iter().filter_map(as_planned).collect(),
-        Intent::Move(destination) => vec![Order::Migrate(destination.migration)],
-        Intent::Snapshot(service) => vec![Order::Snapshot(service)],
-        Intent::Restore(service, snapshot) => vec![Order::Restore(service, snapshot.id)],
-        Intent::Cancel(service, shown) => {
+        Confirmation::Planned { proposals, .. } => proposals.into_iter().filter_map(as_planned).collect(),
+        Confirmation::Move(destination) => vec![Request::Migrate(destination.migration)],
+        Confirmation::Snapshot(service) => vec![Request::Snapshot(service)],
+        Confirmation::Restore(service, snapshot) => vec![Request::Restore(service, snapshot.id)],
+        Confirmation::Cancel(service, shown) => {
             let running = model.fleet.services.get(&service).and_then(|it| it.running_operation());
             if running.is_none_or(|running| running.id != shown.id) {
                 model.notify(
@@ -151,26 +152,26 @@ pub fn carry_out(model: &mut Model, intent: Intent) -> Vec<Effect> {
                 );
                 return Vec::new();
             }
-            vec![Order::Cancel(service)]
+            vec![Request::Cancel(service)]
         }
-        Intent::Drain(node) if model.emptying.contains_key(&node) => Vec::new(),
-        Intent::Drain(node) => {
+        Confirmation::Drain(node) if model.emptying.contains_key(&node) => Vec::new(),
+        Confirmation::Drain(node) => {
             model.emptying.insert(node.clone(), "draining".into());
             return vec![Effect::Drain(node)];
         }
-        Intent::Resume(node) => {
+        Confirmation::Resume(node) => {
             model.emptying.remove(&node);
             return vec![Effect::Resume(node)];
         }
-        Intent::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
-        Intent::Sync(items) => {
+        Confirmation::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
+        Confirmation::Sync(items) => {
             let changed = items.iter().filter(|item| matches!(item.verdict, Verdict::Change(_)));
             changed.for_each(|item| begin(model, &item.service, true));
             return vec![Effect::Sync(items)];
         }
     };
-    orders.iter().for_each(|order| begin(model, order.service(), matches!(order, Order::Act(_))));
-    orders.into_iter().map(Effect::Perform).collect()
+    requests.iter().for_each(|request| begin(model, request.service(), matches!(request, Request::Act(_))));
+    requests.into_iter().map(Effect::Perform).collect()
 }
 
 pub fn edit(model: &mut Model) -> Option<Effect> {
@@ -206,7 +207,7 @@ pub fn after_edit(
     reveal(model, Pane::Services, &Row::Service(service.clone().into()));
     let row = model.whole_service(&service);
     if row.mistake().is_some() {
-        model.dialog = Some(Intent::EditAgain(service).into());
+        model.dialog = Some(Confirmation::EditAgain(service).into());
     } else if row.deployed.is_none() || row.is_edited() || row.is_unmanaged() {
         return propose_for(model, OperationKind::Deploy, vec![service.into()]);
     } else {
@@ -232,7 +233,7 @@ pub fn shell(model: &mut Model) -> Option<Effect> {
         if copies.len() < 2 {
             return Some(Effect::Shell(target, None));
         }
-        model.dialog = Some(Intent::Choose(Menu::Copies(target, copies)).into());
+        model.dialog = Some(Confirmation::Choose(Menu::Copies(target, copies)).into());
     }
     None
 }

@@ -1,7 +1,7 @@
 //! A dialog's keys, and the questions that fill one.
 
 use crossterm::event::KeyCode;
-use mcp_client::actions::Action;
+use mcp_client::actions::changes::Action;
 use mcp_proto::v1::OperationKind;
 
 use super::{changes, may_change, prompt};
@@ -9,7 +9,7 @@ use crate::{
     commands::{Command, Motion},
     event::Effect,
     keymap::Key,
-    model::{Dialog, Intent, Menu, Model, Question, Ticket},
+    model::{Confirmation, Dialog, Menu, Model, Question, Ticket},
     view,
 };
 
@@ -19,22 +19,22 @@ pub fn ask(model: &mut Model, question: Question) -> Option<Effect> {
         return None;
     }
     model.last_ticket.0 += 1;
-    open_over(model, Intent::Waiting(model.last_ticket, question.clone()));
+    open_over(model, Confirmation::Waiting(model.last_ticket, question.clone()));
     Some(Effect::Ask(model.last_ticket, question))
 }
 
-fn open_over(model: &mut Model, intent: Intent) {
-    let parent = model.dialog.take().filter(|dialog| matches!(dialog.intent, Intent::Choose(_)));
-    model.dialog = Some(Dialog { parent: parent.map(Box::new), ..intent.into() });
+fn open_over(model: &mut Model, confirmation: Confirmation) {
+    let parent = model.dialog.take().filter(|dialog| matches!(dialog.confirmation, Confirmation::Choose(_)));
+    model.dialog = Some(Dialog { parent: parent.map(Box::new), ..confirmation.into() });
 }
 
-pub fn receive(model: &mut Model, ticket: Ticket, answer: Result<Intent, String>) {
+pub fn receive(model: &mut Model, ticket: Ticket, answer: Result<Confirmation, String>) {
     if let Some(dialog) = &mut model.dialog
-        && let Intent::Waiting(awaited, question) = &dialog.intent
+        && let Confirmation::Waiting(awaited, question) = &dialog.confirmation
         && *awaited == ticket
     {
-        let intent = answer.unwrap_or_else(|why| Intent::Refused(question.clone(), why));
-        *dialog = Dialog { parent: dialog.parent.take(), ..intent.into() };
+        let confirmation = answer.unwrap_or_else(|why| Confirmation::Refused(question.clone(), why));
+        *dialog = Dialog { parent: dialog.parent.take(), ..confirmation.into() };
     }
 }
 
@@ -48,13 +48,13 @@ pub fn go(model: &mut Model, motion: Motion) {
 pub fn press(model: &mut Model, key: Key) -> Vec<Effect> {
     let Some(dialog) = &mut model.dialog else { return Vec::new() };
     let (is_menu, can_confirm) =
-        (matches!(dialog.intent, Intent::Choose(_)), dialog.intent.can_be_confirmed());
+        (matches!(dialog.confirmation, Confirmation::Choose(_)), dialog.confirmation.can_be_confirmed());
     match key {
         Key::Plain(KeyCode::Enter) if is_menu => return Vec::from_iter(choose(model)),
         Key::Plain(code @ (KeyCode::Char('y' | 'Y') | KeyCode::Enter))
             if can_confirm && (code != KeyCode::Enter || dialog.is_armed) =>
         {
-            let confirmed = model.dialog.take().map(|dialog| changes::carry_out(model, dialog.intent));
+            let confirmed = model.dialog.take().map(|dialog| changes::carry_out(model, dialog.confirmation));
             return confirmed.unwrap_or_default();
         }
         Key::Plain(KeyCode::Char('n' | 'N' | 'q') | KeyCode::Esc | KeyCode::Enter) => {
@@ -73,16 +73,20 @@ pub fn press(model: &mut Model, key: Key) -> Vec<Effect> {
 }
 
 fn choose(model: &mut Model) -> Option<Effect> {
-    let Some(Dialog { intent: Intent::Choose(menu), position, .. }) = &model.dialog else { return None };
+    let Some(Dialog { confirmation: Confirmation::Choose(menu), position, .. }) = &model.dialog else {
+        return None;
+    };
     let next = match menu {
         Menu::Revisions(service, revisions) => {
             let revision = Some(revisions.get(*position)?.number);
             let action = Action { revision, ..Action::new(OperationKind::Rollback, service.clone().into()) };
             return ask(model, Question::Plans { actions: vec![action], again: false });
         }
-        Menu::Destinations(_, destinations) => Intent::Move(Box::new(destinations.get(*position)?.clone())),
+        Menu::Destinations(_, destinations) => {
+            Confirmation::Move(Box::new(destinations.get(*position)?.clone()))
+        }
         Menu::Snapshots(service, snapshots) => {
-            Intent::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
+            Confirmation::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
         }
         Menu::Copies(target, nodes) => {
             let shell = Effect::Shell(target.clone(), Some(nodes.get(*position)?.clone()));

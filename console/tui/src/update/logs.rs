@@ -1,7 +1,7 @@
 //! The log pane: which streams it wants, what they bring, and its own keys.
 
 use jiff::SignedDuration;
-use mcp_client::logs::LogQuery;
+use mcp_client::actions::logs::LogQuery;
 use mcp_proto::names::Target;
 
 use super::{navigate, prompt};

@@ -3,19 +3,19 @@
 mod changes;
 mod command_line;
 mod dialog;
+mod fleet;
 mod input;
 mod logs;
 mod navigate;
-mod news;
 mod outcomes;
 mod prompt;
 
-pub use news::MOST_EVENTS;
+pub use fleet::MOST_EVENTS;
 
 use crate::{
     commands::Command,
     event::{Effect, Event},
-    model::{Health, Intent, Link, Model, Page, Pane, Question, Row, Shelf, Topic},
+    model::{Confirmation, Health, Link, Model, Page, Pane, Question, Row, SnapshotList, Topic},
     view::Layout,
 };
 
@@ -32,7 +32,7 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             model.size = size;
             logs::realign(model);
         }
-        Event::Fleet(change) => news::apply(model, change),
+        Event::Fleet(change) => fleet::apply(model, change),
         Event::LinkLost(why) => {
             let since = if let Link::Lost { since, .. } = model.link { since } else { model.now };
             model.link = Link::Lost { since, why };
@@ -40,10 +40,10 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
         Event::History(Ok(events)) => {
             model.events.clear();
             model.events_error = None;
-            news::record(model, events);
+            fleet::record(model, events);
         }
         Event::History(Err(why)) => model.events_error = Some(why),
-        Event::Happened(events) => news::record(model, events),
+        Event::Happened(events) => fleet::record(model, events),
         Event::Definitions(files) => {
             for (name, file) in files {
                 match file {
@@ -60,9 +60,9 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             model.preparing.entry(service).and_modify(|known| *known = steps);
             model.is_outdated = true;
         }
-        Event::Performed(order, result) => {
+        Event::Performed(request, result) => {
             model.is_outdated = true;
-            return Vec::from_iter(outcomes::conclude(model, &order, *result));
+            return Vec::from_iter(outcomes::conclude(model, &request, *result));
         }
         Event::Synced(endings) => outcomes::after_sync(model, endings),
         Event::Emptying(node, doing) => drop(model.emptying.entry(node).and_modify(|known| *known = doing)),
@@ -70,8 +70,10 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
         Event::Settled(Ok(news)) => model.notify(Health::Good, news),
         Event::Settled(Err(report)) => model.report(report),
         Event::Snapshots(service, snapshots) => {
-            if let Some(shelf) = model.shelf.as_mut().filter(|shelf| shelf.service == service) {
-                shelf.snapshots = Some(snapshots);
+            if let Some(snapshot_list) =
+                model.snapshot_list.as_mut().filter(|snapshot_list| snapshot_list.service == service)
+            {
+                snapshot_list.snapshots = Some(snapshots);
             }
         }
         Event::Edited(service, result) => return Vec::from_iter(changes::after_edit(model, service, result)),
@@ -107,19 +109,20 @@ fn prepare_frame(model: &mut Model) -> Vec<Effect> {
 
 fn keep_shelf(model: &mut Model) -> Option<Effect> {
     let Some(Page { topic: Topic::Details(Row::Service(target)), .. }) = &model.page else {
-        model.shelf = None;
+        model.snapshot_list = None;
         return None;
     };
     let service = model.fleet.services.get(&target.service)?;
     let after = service.operation.as_ref().map(|operation| operation.id);
-    let known = model.shelf.as_ref().filter(|shelf| shelf.service == service.name);
-    let is_fresh = known.is_some_and(|shelf| shelf.after == after || service.running_operation().is_some());
+    let known = model.snapshot_list.as_ref().filter(|snapshot_list| snapshot_list.service == service.name);
+    let is_fresh = known
+        .is_some_and(|snapshot_list| snapshot_list.after == after || service.running_operation().is_some());
     if is_fresh || model.link != Link::Live || model.settings.config.direct {
         return None;
     }
-    let snapshots = known.and_then(|shelf| shelf.snapshots.clone());
+    let snapshots = known.and_then(|snapshot_list| snapshot_list.snapshots.clone());
     let after = after.filter(|_| service.running_operation().is_none());
-    model.shelf = Some(Shelf { service: service.name.clone(), after, snapshots });
+    model.snapshot_list = Some(SnapshotList { service: service.name.clone(), after, snapshots });
     Some(Effect::ListSnapshots(service.name.clone()))
 }
 
@@ -166,8 +169,8 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Restore => return changes::ask_about(model, Question::Snapshots),
         Command::Cancel => changes::propose_cancel(model),
         Command::Snapshot => changes::propose_snapshot(model),
-        Command::Drain => changes::propose_for_node(model, Intent::Drain),
-        Command::Resume => changes::propose_for_node(model, Intent::Resume),
+        Command::Drain => changes::propose_for_node(model, Confirmation::Drain),
+        Command::Resume => changes::propose_for_node(model, Confirmation::Resume),
         Command::Sync => return dialog::ask(model, Question::Sync),
         Command::Secrets => return dialog::ask(model, Question::Secrets),
         Command::Edit => return changes::edit(model),
@@ -185,7 +188,7 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Redraw => return Some(Effect::Redraw),
         Command::Suspend => return Some(Effect::Suspend),
         Command::Quit if !model.emptying.is_empty() || model.services_in_preparation().next().is_some() => {
-            model.dialog = Some(Intent::Quit.into())
+            model.dialog = Some(Confirmation::Quit.into())
         }
         Command::Quit => return Some(Effect::Quit),
     }

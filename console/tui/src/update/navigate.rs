@@ -101,9 +101,9 @@ pub fn sort(model: &mut Model, change: impl FnOnce(&mut List)) {
     change(model.list_mut(model.focus));
     model.refresh_rows();
     let list = model.list(model.focus);
-    let order =
+    let request =
         format!("sorted by {}{}", list.sort().word(), if list.is_reversed { ", reversed" } else { "" });
-    model.notify(Health::Idle, order);
+    model.notify(Health::Idle, request);
 }
 
 pub fn mark(model: &mut Model) {

@@ -2,8 +2,10 @@
 
 use mcp_client::{
     Error,
-    actions::Action,
-    moves::{Destination, Moved},
+    actions::{
+        changes::Action,
+        moves::{Destination, Moved},
+    },
 };
 use mcp_proto::{
     names::{NodeName, ServiceName},
@@ -14,7 +16,7 @@ use super::dialog;
 use crate::{
     commands::Command,
     event::Effect,
-    model::{Dialog, Health, Intent, Model, Order, Question, Report, noun},
+    model::{Confirmation, Dialog, Health, Model, Question, Report, Request, noun},
 };
 
 /// A dialog that opens by itself must not take the keys meant for another, or for the prompt.
@@ -22,30 +24,30 @@ fn may_interrupt(model: &Model) -> bool {
     model.dialog.is_none() && model.prompt.is_none()
 }
 
-pub fn conclude(model: &mut Model, order: &Order, result: Result<Operation, Error>) -> Option<Effect> {
-    if matches!(order, Order::Act(_)) {
-        model.preparing.remove(order.service());
+pub fn conclude(model: &mut Model, request: &Request, result: Result<Operation, Error>) -> Option<Effect> {
+    if matches!(request, Request::Act(_)) {
+        model.preparing.remove(request.service());
     }
-    match (order, &result) {
-        (Order::Act(action), Err(Error::PlanChanged(_))) => return ask_again(model, order, action),
-        (Order::Cancel(service), Ok(operation)) => {
+    match (request, &result) {
+        (Request::Act(action), Err(Error::PlanChanged(_))) => return ask_again(model, request, action),
+        (Request::Cancel(service), Ok(operation)) => {
             after_cancel(model, service, operation);
             return None;
         }
         (_, Ok(operation)) if was_cancelled_by(operation, &model.fleet.caller) => return None,
-        (Order::Migrate(migration), _) if may_interrupt(model) => {
+        (Request::Migrate(migration), _) if may_interrupt(model) => {
             let cause = result.as_ref().map_or_else(ToString::to_string, |operation| operation.error.clone());
             if let Some(migration) = migration.retry_after(&cause) {
                 let retry = Destination { migration, plan: Ok(Plan::default()), obstacle: Some(cause) };
-                model.dialog = Some(Intent::Move(Box::new(retry)).into());
+                model.dialog = Some(Confirmation::Move(Box::new(retry)).into());
                 return None;
             }
         }
         _ => {}
     }
-    match Report::of(order, result) {
+    match Report::of(request, result) {
         Some(report) => model.report(report),
-        None => model.notify(Health::Good, format!("{order}: done")),
+        None => model.notify(Health::Good, format!("{request}: done")),
     }
     None
 }
@@ -67,10 +69,10 @@ fn after_cancel(model: &mut Model, service: &ServiceName, operation: &Operation)
 }
 
 /// Of deploys that were confirmed together, several may come back, and they share a dialog again.
-fn ask_again(model: &mut Model, order: &Order, action: &Action) -> Option<Effect> {
-    let others = match model.dialog.as_ref().map(|Dialog { intent, .. }| intent) {
-        Some(Intent::Waiting(_, Question::Plans { actions, again: true })) => Some(actions.clone()),
-        Some(Intent::Planned { proposals, again: true }) => {
+fn ask_again(model: &mut Model, request: &Request, action: &Action) -> Option<Effect> {
+    let others = match model.dialog.as_ref().map(|Dialog { confirmation, .. }| confirmation) {
+        Some(Confirmation::Waiting(_, Question::Plans { actions, again: true })) => Some(actions.clone()),
+        Some(Confirmation::Planned { proposals, again: true }) => {
             Some(proposals.iter().map(|it| it.action.clone()).collect())
         }
         _ => may_interrupt(model).then(Vec::new),
@@ -88,7 +90,7 @@ fn ask_again(model: &mut Model, order: &Order, action: &Action) -> Option<Effect
             Command::Operate(action.kind)
         });
         let cause = format!("Its plan has changed since you confirmed it. {key} shows the new one.");
-        let report = Report::new(Health::Warning, format!("{order} was not begun"), cause);
+        let report = Report::new(Health::Warning, format!("{request} was not begun"), cause);
         model.report(Report { service: Some(action.target.service.clone()), ..report });
     }
     asked
@@ -111,11 +113,11 @@ pub fn after_drain(model: &mut Model, node: &NodeName, result: Result<Vec<(Servi
     }
 }
 
-pub fn after_sync(model: &mut Model, endings: Vec<(Order, Result<Operation, Error>)>) {
+pub fn after_sync(model: &mut Model, endings: Vec<(Request, Result<Operation, Error>)>) {
     let (all, mut troubled) = (endings.len(), 0);
-    for (order, result) in endings {
-        model.preparing.remove(order.service());
-        if let Some(report) = Report::of(&order, result) {
+    for (request, result) in endings {
+        model.preparing.remove(request.service());
+        if let Some(report) = Report::of(&request, result) {
             troubled += usize::from(report.health != Health::Warning);
             model.report(report);
         }

@@ -11,7 +11,7 @@ use super::{changes, command_line, logs};
 use crate::{
     event::Effect,
     keymap::Key,
-    model::{Health, Hidden, Intent, Model, Pane, Prompt, Purpose},
+    model::{Confirmation, Health, Hidden, Model, Pane, Prompt, Purpose},
 };
 
 /// Longer than any name or sensible search, and short enough to match against at every key.
@@ -154,7 +154,7 @@ fn accept(model: &mut Model) -> Option<Effect> {
         Purpose::SecretValue(name) => match prompt.input.value() {
             "" => model.prompt = Some(prompt),
             value if value.len() > LONGEST_SECRET => refuse_secret(model, name),
-            value => changes::offer(model, Intent::SetSecret(name.clone(), Hidden(value.into()))),
+            value => changes::offer(model, Confirmation::SetSecret(name.clone(), Hidden(value.into()))),
         },
         Purpose::CommandLine { suggestions, chosen } => match suggestions.get(*chosen) {
             Some(_) if text.is_empty() && *chosen == 0 => {}

@@ -1,7 +1,7 @@
 //! The Events pane: what is wrong now, then what has happened, from the newest back.
 
 use jiff::Timestamp;
-use mcp_client::fleet::Event;
+use mcp_client::model::fleet::Event;
 use ratatui::layout::Rect;
 
 use super::{

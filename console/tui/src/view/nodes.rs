@@ -1,6 +1,6 @@
 //! The Nodes pane.
 
-use mcp_client::{fleet::Node, format::percent};
+use mcp_client::{format::percent, model::fleet::Node};
 use mcp_proto::node::NodeStatus;
 use ratatui::layout::Rect;
 

@@ -1,6 +1,6 @@
 //! The Edge routes pane.
 
-use mcp_client::{format::span, routes::Route};
+use mcp_client::{actions::routes::Route, format::span};
 use mcp_proto::{names::or_empty, node::CertificateSource};
 use ratatui::layout::Rect;
 

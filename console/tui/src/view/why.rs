@@ -1,6 +1,6 @@
 //! The page that answers "why": the first broken hop and its remedy, then every hop.
 
-use mcp_client::routes::first_broken;
+use mcp_client::actions::routes::first_broken;
 use mcp_proto::{
     names::ServiceName,
     v1::{Diagnosis, Hop},

@@ -13,11 +13,15 @@ use mcp_proto::{
     v1::{ComponentState, ExecStart, exec_output::Output},
 };
 use tokio::{io::AsyncWriteExt, net::TcpStream};
-
 use tokio_util::either::Either;
 use tonic::transport::Endpoint;
 
-use crate::{component_tls, exec, host::BACKEND_IP, node::Node, runtime::Session, service::Snapshot};
+use crate::{
+    host::BACKEND_IP,
+    node::{Node, exec},
+    runtime::Session,
+    service::{ServiceStatus, health::tls},
+};
 
 /// How much of a failed command's output is shown.
 const LAST_WORDS: usize = 500;
@@ -49,7 +53,7 @@ impl Hook {
 
     /// In `component`, or else the first. Returns what was done.
     pub async fn run(self, node: &Node, service: &ServiceName, component: &str) -> Result<String> {
-        let Ok(seen) = node.deployed(service).map(|it| it.snapshot().clone()) else {
+        let Ok(seen) = node.deployed(service).map(|it| it.status().clone()) else {
             return Ok(format!("skipped, since {service} is not deployed"));
         };
         let named = ComponentName::optional(component)?;
@@ -109,7 +113,7 @@ struct SnapshotReply {
 }
 
 /// That of its first route, else its first published port; and whether it speaks TLS there.
-fn address_of(seen: &Snapshot, spec: &ComponentSpec) -> Option<(SocketAddr, bool)> {
+fn address_of(seen: &ServiceStatus, spec: &ComponentSpec) -> Option<(SocketAddr, bool)> {
     let Some(route) = spec.routes.first() else {
         let port = spec.ports.iter().find(|port| port.protocol == Protocol::Tcp)?;
         let ip = port.address.filter(|ip| !ip.is_unspecified()).unwrap_or(BACKEND_IP.into());
@@ -119,9 +123,9 @@ fn address_of(seen: &Snapshot, spec: &ComponentSpec) -> Option<(SocketAddr, bool
     Some(((BACKEND_IP, port.try_into().ok()?).into(), route.mode == RouteMode::L4 || route.backend_tls))
 }
 
-async fn call(seen: &Snapshot, spec: &ComponentSpec, method: &str) -> Result<()> {
+async fn call(seen: &ServiceStatus, spec: &ComponentSpec, method: &str) -> Result<()> {
     let (address, has_tls) = address_of(seen, spec).context("it has no route or port to be called at")?;
-    let tls = component_tls::connector(&["h2"])?;
+    let tls = tls::connector(&["h2"])?;
     let connector = tower::service_fn(move |_| {
         let tls = tls.clone();
         async move {

@@ -1,24 +1,26 @@
 //! A service's data folder: measuring, archiving, replacing and removing it, and its single files.
 //!
-//! The agent decides, and stops and starts the service. The files are touched only by a chore, which is
+//! The agent decides, and stops and starts the service. The files are touched only by a helper, which is
 //! another process, since under a rootless engine it has to be in the engine's user namespace.
 
-mod chore;
+pub mod chunks;
 mod databases;
 mod exclude;
 mod files;
+mod helper;
 mod hook;
+mod layout;
 mod owners;
 mod pack;
-mod place;
 mod unpack;
 mod walk;
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use chore::Chore;
-use chore::{Job, Work, Worker};
+pub use helper::HelperCommand;
+use helper::{Helper, Job, Work};
+use layout::Layout;
 use mcp_chassis::stream::{Reply, Stream, detached};
 use mcp_proto::{
     internal::{
@@ -33,14 +35,13 @@ use mcp_proto::{
     v1::{Outcome, SnapshotConfig, Step},
 };
 use pack::Manner;
-use place::Place;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 use tracing::warn;
 
 use crate::{
-    mounts::{MadeFolders, MountRules},
+    machine::mounts::{MadeFolders, MountRules},
     node::Node,
     service::Service,
 };
@@ -55,13 +56,13 @@ pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
 
 /// What an agent that was killed had begun.
 async fn clear_leftovers(node: Arc<Node>) {
-    let benches = fs::read_dir(node.host.config.agent.data_root.join(place::BENCHES));
-    for bench in benches.into_iter().flatten().flatten() {
+    let leftovers = fs::read_dir(node.host.config.agent.data_root.join(layout::STAGING));
+    for staging in leftovers.into_iter().flatten().flatten() {
         let clear = async {
-            Folder::of(&node, &bench.file_name().to_string_lossy())?.begin(Work::Tidy).await?.finish().await
+            Folder::of(&node, &staging.file_name().to_string_lossy())?.begin(Work::Tidy).await?.finish().await
         };
         if let Err(error) = clear.await {
-            warn!(path = %bench.path().display(), error = format!("{error:#}"), "cannot clear leftovers");
+            warn!(path = %staging.path().display(), error = format!("{error:#}"), "cannot clear leftovers");
         }
     }
 }
@@ -74,7 +75,7 @@ fn failed(error: anyhow::Error) -> Status {
 struct Folder {
     node: Arc<Node>,
     name: ServiceName,
-    place: Place,
+    layout: Layout,
 }
 
 struct Outlet(mpsc::Sender<Result<ArchivePiece, Status>>);
@@ -100,7 +101,7 @@ impl Outlet {
 impl Folder {
     fn of(node: &Arc<Node>, service: &str) -> Result<Self> {
         let name = service.parse()?;
-        Ok(Self { place: Place::of(&node.host.config, &name)?, node: node.clone(), name })
+        Ok(Self { layout: Layout::of(&node.host.config, &name)?, node: node.clone(), name })
     }
 
     /// If this node has ever had it.
@@ -109,11 +110,11 @@ impl Folder {
     }
 
     fn is_running(&self) -> bool {
-        self.service().is_some_and(|it| it.snapshot().components.values().any(|seen| seen.is_running()))
+        self.service().is_some_and(|it| it.status().components.values().any(|seen| seen.is_running()))
     }
 
-    async fn begin(&self, work: Work) -> Result<Worker> {
-        Worker::start(&Job::Folder { place: self.place.clone(), work }, &self.node.host.config).await
+    async fn begin(&self, work: Work) -> Result<Helper> {
+        Helper::start(&Job::Folder { layout: self.layout.clone(), work }, &self.node.host.config).await
     }
 
     /// Returns what came of `work`, and why the service did not start again, if it didn't. It must not be
@@ -145,10 +146,10 @@ impl Folder {
 
     async fn pack(&self, manner: Manner, outlet: &Outlet) -> Result<ArchiveEnd> {
         let relay = async {
-            let mut worker = self.begin(Work::Pack(manner)).await?;
+            let mut helper = self.begin(Work::Pack(manner)).await?;
             loop {
-                match worker.receive::<ArchivePiece>().await?.piece.context("an empty piece")? {
-                    Piece::End(end) => return worker.finish().await.map(|()| end),
+                match helper.receive::<ArchivePiece>().await?.piece.context("an empty piece")? {
+                    Piece::End(end) => return helper.finish().await.map(|()| end),
                     piece => outlet.send(piece).await?,
                 }
             }
@@ -185,23 +186,23 @@ impl Folder {
         self.pack(manner, outlet).await
     }
 
-    /// Returns the chore, which has the new folder ready and waits for the word to swap it in.
-    async fn stage(&self, set_aside_existing: bool, mut inputs: Streaming<UnpackInput>) -> Result<Worker> {
-        let mut worker = self.begin(Work::Unpack { set_aside_existing }).await?;
+    /// Returns the helper, which has the new folder ready and waits for the word to swap it in.
+    async fn stage(&self, set_aside_existing: bool, mut inputs: Streaming<UnpackInput>) -> Result<Helper> {
+        let mut helper = self.begin(Work::Unpack { set_aside_existing }).await?;
         loop {
             let next = inputs.message().await.ok().flatten().context("the archive was cut short")?;
-            worker.send(&next).await?;
+            helper.send(&next).await?;
             if matches!(next.input, Some(Input::Sha256(_))) {
-                return worker.receive::<()>().await.map(|()| worker);
+                return helper.receive::<()>().await.map(|()| helper);
             }
         }
     }
 
-    async fn swap(self, mut worker: Worker, given_up: CancellationToken) -> Result<SetAsideResponse> {
+    async fn swap(self, mut helper: Helper, given_up: CancellationToken) -> Result<SetAsideResponse> {
         let work = async {
             ensure!(!given_up.is_cancelled(), "the master gave up");
-            worker.send(&()).await?;
-            let old = worker.answer().await?;
+            helper.send(&()).await?;
+            let old = helper.answer().await?;
             self.make_volumes();
             Ok(old)
         };
@@ -213,7 +214,7 @@ impl Folder {
 
     /// The archive may be older than a volume. One that can't be made is reported by the start that needs it.
     fn make_volumes(&self) {
-        let spec = self.service().and_then(|service| service.snapshot().holding.assignment.spec.clone());
+        let spec = self.service().and_then(|service| service.status().holding.assignment.spec.clone());
         let rules = MountRules::of(&self.node.host.config);
         for volume in spec.iter().flat_map(|spec| &spec.components).flat_map(|component| &component.volumes) {
             let _ = rules.resolve(&self.name, &volume.host).map(|path| MadeFolders::default().ensure(&path));
@@ -248,14 +249,14 @@ impl Data for Api {
     type ArchiveStream = Stream<ArchivePiece>;
 
     async fn survey(&self, request: Request<DataRequest>) -> Reply<DataSurvey> {
-        let worker = self.folder(&request.get_ref().service)?.begin(Work::Survey).await.map_err(failed)?;
-        worker.answer().await.map(Response::new).map_err(failed)
+        let helper = self.folder(&request.get_ref().service)?.begin(Work::Survey).await.map_err(failed)?;
+        helper.answer().await.map(Response::new).map_err(failed)
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Reply<Self::ArchiveStream> {
         let ArchiveRequest { service, snapshot, has_processes } = request.into_inner();
         let mut folder = self.folder(&service)?;
-        folder.place.has_processes = has_processes;
+        folder.layout.has_processes = has_processes;
         let (sender, receiver) = mpsc::channel(4);
         // It outlives its reader, so that a service that it stopped is started again.
         tokio::spawn(async move {
@@ -273,11 +274,11 @@ impl Data for Api {
             return Err(Status::invalid_argument("the first message must be `start`"));
         };
         let mut folder = self.folder(&start.service)?;
-        folder.place.has_processes = start.has_processes;
-        let worker = folder.stage(start.set_aside_existing, inputs).await.map_err(failed)?;
+        folder.layout.has_processes = start.has_processes;
+        let helper = folder.stage(start.set_aside_existing, inputs).await.map_err(failed)?;
         let given_up = CancellationToken::new();
         let _while_awaited = given_up.clone().drop_guard();
-        detached(async { folder.swap(worker, given_up).await.map(Response::new).map_err(failed) }).await
+        detached(async { folder.swap(helper, given_up).await.map(Response::new).map_err(failed) }).await
     }
 
     async fn set_aside(&self, request: Request<DataRequest>) -> Reply<SetAsideResponse> {

@@ -21,10 +21,11 @@ use serde::{Deserialize, Serialize};
 use tar::{EntryType, Header};
 
 use super::{
-    chore, databases,
+    databases,
     exclude::Excludes,
+    helper,
+    layout::Layout,
     owners::Owner,
-    place::Place,
     walk::{self, Found, Then},
 };
 
@@ -44,7 +45,7 @@ pub enum Manner {
 }
 
 fn send(piece: Piece) -> io::Result<()> {
-    chore::send(&ArchivePiece { piece: Some(piece) })
+    helper::send(&ArchivePiece { piece: Some(piece) })
 }
 
 struct ToAgent(digest::Context);
@@ -82,7 +83,7 @@ impl Read for Metered<'_> {
 }
 
 struct Packer<'a> {
-    place: &'a Place,
+    layout: &'a Layout,
     root: Owner,
     manner: Manner,
     excludes: Excludes,
@@ -94,8 +95,8 @@ struct Packer<'a> {
     warnings: BTreeMap<&'static str, String>,
 }
 
-pub fn pack(place: &Place, manner: Manner) -> Result<()> {
-    let top = &place.contents;
+pub fn pack(layout: &Layout, manner: Manner) -> Result<()> {
+    let top = &layout.contents;
     let metadata = fs::metadata(top).with_context(|| format!("cannot read {}", top.display()))?;
     let excludes = match &manner {
         Manner::Verbatim => Excludes::new(&[])?,
@@ -110,8 +111,8 @@ pub fn pack(place: &Place, manner: Manner) -> Result<()> {
     compressor.include_checksum(true)?;
     let (tar, linked, warnings) = (tar::Builder::new(compressor), HashMap::new(), BTreeMap::new());
     let mut packer = Packer {
-        place,
-        root: Owner::standing_for_root(place.has_processes),
+        layout,
+        root: Owner::standing_for_root(layout.has_processes),
         manner,
         excludes,
         tar,
@@ -125,7 +126,7 @@ pub fn pack(place: &Place, manner: Manner) -> Result<()> {
     let ToAgent(hash) =
         packer.tar.into_inner()?.finish()?.into_inner().map_err(|error| error.into_error())?;
     Ok(send(Piece::End(ArchiveEnd {
-        sha256: chore::in_hex(hash),
+        sha256: helper::in_hex(hash),
         data_bytes: packer.meter.progress.done,
         warnings: packer.warnings.into_values().collect(),
     }))?)
@@ -191,10 +192,10 @@ impl Packer<'_> {
     }
 
     fn add_sqlite(&mut self, found: &Found, file: &File, metadata: &Metadata) -> Result<()> {
-        let bench = self.place.bench()?;
-        self.place.check_room(metadata.len()).context("there is no room for a consistent copy")?;
-        let copy = bench.path.join("sqlite");
-        let Err(error) = databases::copy_sqlite(&self.place.contents.join(found.path), &copy) else {
+        let staging = self.layout.staging()?;
+        self.layout.check_room(metadata.len()).context("there is no room for a consistent copy")?;
+        let copy = staging.path.join("sqlite");
+        let Err(error) = databases::copy_sqlite(&self.layout.contents.join(found.path), &copy) else {
             return self.add_contents(found.path, metadata, &File::open(copy)?);
         };
         // A damaged or locked database is no reason to have no snapshot.
@@ -277,7 +278,7 @@ pub fn plain_header(kind: EntryType, name: &[u8], target: &[u8], length: u64) ->
     header.set_gid(0);
     let fields = header.as_old_mut();
     for (field, text) in [(&mut fields.name, name), (&mut fields.linkname, target)] {
-        field.iter_mut().zip(text).for_each(|(place, byte)| *place = *byte);
+        field.iter_mut().zip(text).for_each(|(layout, byte)| *layout = *byte);
     }
     header
 }

@@ -19,9 +19,9 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use tar::{Entry, EntryType};
 
 use super::{
-    chore,
+    helper,
+    layout::{Layout, remove},
     owners::Owner,
-    place::{Place, remove},
 };
 
 const DAMAGED: &str = "the archive is damaged or cut short";
@@ -41,7 +41,7 @@ struct FromAgent {
 impl Read for FromAgent {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.promised.is_none() && self.piece.position() == self.piece.get_ref().len() as u64 {
-            match chore::receive::<UnpackInput>()?.input {
+            match helper::receive::<UnpackInput>()?.input {
                 Some(Input::Data(data)) => {
                     self.hash.update(&data);
                     self.piece = Cursor::new(data);
@@ -55,15 +55,15 @@ impl Read for FromAgent {
 }
 
 /// Fills `top` from the agent. When it returns, all is verified and on the disk.
-pub fn receive(top: &Path, place: &Place) -> Result<()> {
+pub fn receive(top: &Path, layout: &Layout) -> Result<()> {
     let hash = digest::Context::new(&digest::SHA256);
     let mut input = FromAgent { piece: Cursor::default(), hash, promised: None };
     // Opened now, since the archive may leave it unreadable.
     let disk = File::open(top)?;
-    extract(&mut input, top, Owner::standing_for_root(place.has_processes), &|| {
-        place.check_room(BLOCK as u64)
+    extract(&mut input, top, Owner::standing_for_root(layout.has_processes), &|| {
+        layout.check_room(BLOCK as u64)
     })?;
-    let is_whole = input.promised == Some(chore::in_hex(input.hash));
+    let is_whole = input.promised == Some(helper::in_hex(input.hash));
     ensure!(is_whole, "the archive does not match its checksum");
     rustix::fs::syncfs(disk).context("cannot write the files to the disk")
 }

@@ -19,7 +19,7 @@ use tonic::Status;
 use crate::{
     host::Host,
     runtime::{InstanceId, Phase, Runtime},
-    service::{Seen, Service},
+    service::{ComponentStatus, Service},
 };
 
 /// Well under the 4 MiB of a message.
@@ -46,7 +46,7 @@ fn failed(error: anyhow::Error) -> Status {
 struct Source {
     component: ComponentName,
     /// What it was doing when the reader was made, or when that was last marked.
-    seen: Option<Seen>,
+    seen: Option<ComponentStatus>,
     reader: Option<Reader>,
 }
 
@@ -187,7 +187,7 @@ impl Batcher<'_> {
 }
 
 /// What happened between two looks at a component, if it is worth a line in its log.
-fn transition(before: Option<&Seen>, now: Option<&Seen>) -> Option<String> {
+fn transition(before: Option<&ComponentStatus>, now: Option<&ComponentStatus>) -> Option<String> {
     let Some(now) = now else { return before.map(|_| "removed".into()) };
     let instance = now.instance.as_ref()?;
     let Some((before, earlier)) = before.and_then(|before| Some((before, before.instance.as_ref()?))) else {
@@ -217,7 +217,7 @@ async fn follow(
     loop {
         let before = source.seen.clone();
         let moved_on = async {
-            let is_news = |now: Option<&Seen>| transition(before.as_ref(), now).is_some();
+            let is_news = |now: Option<&ComponentStatus>| transition(before.as_ref(), now).is_some();
             let changed = snapshots.wait_for(|now| is_news(now.components.get(name))).await;
             changed.ok().map(|now| now.components.get(name).cloned())
         };
@@ -238,7 +238,7 @@ async fn follow(
 
         let next = now.as_ref().and_then(|now| Reader::of(host, now));
         let is_same = source.reader.as_ref().zip(next.as_ref()).is_some_and(|(old, new)| old.is_of_same(new));
-        let has_restarted = is_same && now.as_ref().is_some_and(Seen::is_running);
+        let has_restarted = is_same && now.as_ref().is_some_and(ComponentStatus::is_running);
         // After a restart, what is left to read is the new run's, and belongs below the marker.
         if let Some(reader) = source.reader.as_mut().filter(|_| !has_restarted) {
             reader.drain(name, feed).await?;

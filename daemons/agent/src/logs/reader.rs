@@ -12,19 +12,19 @@ use tracing::debug;
 use crate::{
     host::Host,
     runtime::{InstanceId, LogStream, Runtime},
-    service::Seen,
+    service::ComponentStatus,
 };
 
 const NANOS: i64 = 1_000_000_000;
 
 /// Podman 4.3 stamps lines in whole seconds, so a place is a second and a count of the pieces in it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-struct Place {
+struct Cursor {
     second: i64,
     pieces: u64,
 }
 
-impl Place {
+impl Cursor {
     /// Drops what was read before, of which `repeats` pieces are still to come, and moves past the rest.
     fn admit(&mut self, repeats: &mut u64, lines: &mut Vec<LogLine>) {
         lines.retain(|line| {
@@ -45,7 +45,7 @@ impl Place {
 pub struct Reader {
     runtime: Arc<dyn Runtime>,
     id: InstanceId,
-    place: Place,
+    place: Cursor,
 }
 
 /// One pass over the log.
@@ -56,10 +56,10 @@ struct Reading {
 
 impl Reader {
     pub fn new(runtime: Arc<dyn Runtime>, id: InstanceId) -> Self {
-        Self { runtime, id, place: Place::default() }
+        Self { runtime, id, place: Cursor::default() }
     }
 
-    pub fn of(host: &Host, seen: &Seen) -> Option<Self> {
+    pub fn of(host: &Host, seen: &ComponentStatus) -> Option<Self> {
         let instance = seen.instance.as_ref()?;
         Some(Self::new(host.runtime(instance.runtime).ok()?.clone(), instance.id.clone()))
     }
@@ -70,7 +70,7 @@ impl Reader {
 
     /// To the second, which is all that some engines know.
     pub fn skip_before(&mut self, unix_nanos: i64) {
-        self.place = Place { second: unix_nanos / NANOS, pieces: 0 };
+        self.place = Cursor { second: unix_nanos / NANOS, pieces: 0 };
     }
 
     pub fn cursor(&self) -> String {
@@ -81,7 +81,7 @@ impl Reader {
     pub fn resume(&mut self, cursor: &str) -> bool {
         let parse = || {
             let (second, pieces) = cursor.strip_prefix(&format!("{} ", self.id))?.split_once(' ')?;
-            Some(Place { second: second.parse().ok()?, pieces: pieces.parse().ok()? })
+            Some(Cursor { second: second.parse().ok()?, pieces: pieces.parse().ok()? })
         };
         parse().map(|place| self.place = place).is_some()
     }
@@ -230,7 +230,7 @@ mod tests {
     fn reading_again_within_one_second_repeats_nothing_and_loses_nothing() {
         let log = [piece(1, "a\n"), piece(2, "b\n"), piece(2, "c\n"), piece(2, "d\n"), piece(3, "e\n")];
         for stop in 0..=log.len() {
-            let (mut place, mut first) = (Place::default(), log[..stop].to_vec());
+            let (mut place, mut first) = (Cursor::default(), log[..stop].to_vec());
             place.admit(&mut 0, &mut first);
             let mut second: Vec<_> =
                 log.iter().filter(|l| l.unix_nanos >= place.second * NANOS).cloned().collect();

@@ -25,7 +25,7 @@ use super::{
     certificates::Wanted,
     plan::{self, Entry, Origin},
 };
-use crate::registry::{Record, Registry};
+use crate::store::{Record, Store};
 
 const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
 
@@ -103,10 +103,8 @@ impl From<&ManualEdgeRoute> for store::ManualEdgeRoute {
     }
 }
 
-pub async fn load<R: Record, T: TryFrom<R, Error = BadValue>>(
-    registry: &Registry,
-) -> Result<BTreeMap<String, T>> {
-    registry.all::<R>().await?.into_iter().map(|(key, record)| Ok((key, record.try_into()?))).collect()
+pub async fn load<R: Record, T: TryFrom<R, Error = BadValue>>(store: &Store) -> Result<BTreeMap<String, T>> {
+    store.all::<R>().await?.into_iter().map(|(key, record)| Ok((key, record.try_into()?))).collect()
 }
 
 async fn resolve(name: &str) -> Result<BTreeSet<IpAddr>> {
@@ -148,7 +146,7 @@ impl Router {
             position.and_then(|position| Some(self.report.borrow().routes.get(position)?.error.clone()));
         let kept = match error.filter(|error| !error.is_empty()) {
             Some(error) => Err(Status::failed_precondition(error)),
-            None => self.host.registry.put(&key, &record).await.map_err(internal),
+            None => self.host.store.put(&key, &record).await.map_err(internal),
         };
         if kept.is_err() {
             routes(&mut stored).remove(&key);
@@ -188,7 +186,7 @@ impl Router {
                 "there is no route for {hostname} on {listener}; see `mcp route list`"
             )));
         }
-        self.host.registry.write::<store::ManualRoute>([(key.clone(), None)]).await.map_err(internal)?;
+        self.host.store.write::<store::ManualRoute>([(key.clone(), None)]).await.map_err(internal)?;
         stored.routes.remove(&key);
         self.apply_locked(&stored).await;
         Ok(())
@@ -246,7 +244,7 @@ impl Router {
             return self.refuse_if_a_services(self.host.config.edge.listen.port, hostname);
         }
         self.host
-            .registry
+            .store
             .write::<store::ManualEdgeRoute>([(hostname.to_string(), None)])
             .await
             .map_err(internal)?;
@@ -287,7 +285,7 @@ impl Router {
                 stored.edge_routes.get_mut(&key).filter(|kept| **kept == route && kept.addresses != addresses)
             {
                 kept.addresses = addresses;
-                let _ = self.host.registry.put(&key, &store::ManualEdgeRoute::from(&*kept)).await;
+                let _ = self.host.store.put(&key, &store::ManualEdgeRoute::from(&*kept)).await;
             }
         }
     }

@@ -1,13 +1,13 @@
 //! Keeping the node's proxy in step: its routes, its names and its certificates.
 //!
 //! The agent is the proxy's only writer, and always sends the whole table. All that the table is made
-//! of is in the registry, so a proxy that has lost its state gets it back with no master.
+//! of is in the store, so a proxy that has lost its state gets it back with no master.
 
 mod acme;
 mod certificates;
+mod diagnose;
 mod manual;
 mod plan;
-mod probe;
 mod proxy;
 mod renewal;
 mod table;
@@ -44,8 +44,8 @@ use tokio::{
 
 use crate::{
     host::{BACKEND_IP, Host},
-    registry::Holding,
     runtime::Launch,
+    store::ServiceRecord,
 };
 
 /// For what nothing announces: a new file in the certificate folder, a backend's new address.
@@ -76,13 +76,13 @@ struct Shown {
 
 impl Router {
     pub async fn open(host: Arc<Host>) -> Result<Self> {
-        let registry = &host.registry;
+        let store = &host.store;
         let publication = |(name, wire): (String, store::Publication)| Ok((name.parse()?, wire.try_into()?));
         let stored = Stored {
-            settings: registry.all::<store::FleetSettings>().await?.remove(SETTINGS),
-            publications: registry.all().await?.into_iter().map(publication).collect::<Result<_>>()?,
-            routes: manual::load::<store::ManualRoute, _>(registry).await?,
-            edge_routes: manual::load::<store::ManualEdgeRoute, _>(registry).await?,
+            settings: store.all::<store::FleetSettings>().await?.remove(SETTINGS),
+            publications: store.all().await?.into_iter().map(publication).collect::<Result<_>>()?,
+            routes: manual::load::<store::ManualRoute, _>(store).await?,
+            edge_routes: manual::load::<store::ManualEdgeRoute, _>(store).await?,
         };
         let shown = Shown {
             entries: Vec::new(),
@@ -235,7 +235,7 @@ impl Router {
         let mut stored = self.stored.lock().await;
         if stored.settings.as_ref() != Some(&settings) || !self.host.root_certificate().exists() {
             files::write_atomically(&self.host.root_certificate(), &settings.root_pem, files::PUBLIC)?;
-            self.host.registry.put(SETTINGS, &settings).await?;
+            self.host.store.put(SETTINGS, &settings).await?;
             stored.settings = Some(settings);
             self.apply_locked(&stored).await;
         }
@@ -253,7 +253,7 @@ impl Router {
             let newer: Vec<_> = offered.into_iter().filter(is_newer).collect();
             let records: Vec<_> = newer.iter().map(store::Publication::from).collect();
             self.host
-                .registry
+                .store
                 .write(records.iter().map(|record| (record.service.clone(), Some(record))))
                 .await?;
             stored
@@ -355,7 +355,7 @@ impl Router {
 pub type Holdings = BTreeMap<ServiceName, Arc<Routed>>;
 
 pub struct Routed {
-    pub holding: Holding,
+    pub holding: ServiceRecord,
     /// The components that are told to run, and are to get no traffic just now.
     pub gates: BTreeMap<ComponentName, Gate>,
     /// Another copy answers, and the edge does better to ask that than to wait for this one.

@@ -229,7 +229,7 @@ fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Ent
         return entry;
     };
     let port =
-        holding.record(name).ports.get(&served.route.backend_key()).filter(|_| !gates.contains_key(name));
+        holding.component(name).ports.get(&served.route.backend_key()).filter(|_| !gates.contains_key(name));
     Entry {
         backends: port.map(|port| format!("{BACKEND_IP}:{port}")).into_iter().collect(),
         is_held: !is_covered && gates.get(name) == Some(&Gate::Held),
@@ -348,7 +348,8 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
 
 #[cfg(test)]
 mod tests {
-    use mcp_proto::{definition::Definition, publication::Content};
+    use mcp_definition::Definition;
+    use mcp_proto::publication::Content;
 
     use super::*;
 
@@ -357,7 +358,7 @@ mod tests {
         let config = "server = { grpc_addr = ':1', tls_cert = 'c', tls_key = 'k' }\ndatabase.path = 'd'\nagent.node_name = 'oak'";
         let definition = "name = 'app'\n[[components]]\nname = 'web'\nimage = 'x'\n\
             routes = [{ port = 443, hostname = 'app.example.net', public = true }, { port = 443, hostname = 'admin.lan' }]";
-        let mut holding = crate::registry::Holding::nothing("app".parse().unwrap());
+        let mut holding = crate::store::ServiceRecord::nothing("app".parse().unwrap());
         holding.assignment.spec = Some(Definition::parse("x".as_ref(), definition).unwrap().spec.into());
         let route = PublicRoute { edge: "oak".parse().unwrap(), port: 443 };
         let content = Content {

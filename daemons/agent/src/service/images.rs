@@ -13,12 +13,11 @@ use mcp_proto::{
     v1::{Outcome, Step},
 };
 
-use super::{Progress, Service};
+use super::{Progress, Service, pruning};
 use crate::{
     host::Host,
-    pruning,
-    registry::Holding,
     runtime::engine::{Engine, Image},
+    store::ServiceRecord,
 };
 
 fn pin_of(image: Image, reference: &ImageRef, pulled: bool) -> ImagePin {
@@ -129,7 +128,7 @@ impl Service {
     }
 
     /// Adds what `holding` runs to its history, and returns the ids that fall out of that.
-    pub(super) fn age_images(&self, holding: &mut Holding) -> BTreeSet<String> {
+    pub(super) fn age_images(&self, holding: &mut ServiceRecord) -> BTreeSet<String> {
         let current = ImagePins { by_component: holding.assignment.images.clone() };
         holding.used_images.retain(|earlier| *earlier != current);
         holding.used_images.push(current);
@@ -146,7 +145,7 @@ impl Service {
         let _one_order = self.one_order.lock().await;
         let mut state = self.lock_for_order().await;
         ensure!(state.holding.assignment.spec.is_none(), "it has been deployed again");
-        let mut holding = Holding { used_images: Vec::new(), ..state.holding.clone() };
+        let mut holding = ServiceRecord { used_images: Vec::new(), ..state.holding.clone() };
         holding.assignment.images.clear();
         self.store(&mut state, holding).await?;
         pruning::note_trial(&self.host, &self.name, &BTreeSet::new()).await;

@@ -3,25 +3,30 @@
 //! Every effect on a service's instances happens under one lock, so a reconciliation and an order never
 //! cross. An event only means "look again", and any step may run twice.
 
+mod deploy;
+pub mod health;
 mod images;
+pub mod launch;
 mod orders;
 mod preparation;
+pub mod pruning;
 mod reconcile;
-mod report;
+mod status;
 mod supervision;
 mod traffic;
-mod trial;
+pub mod volumes;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use health::Monitor;
 use mcp_proto::{
     names::{ComponentName, ServiceName},
     store,
     v1::{Outcome, Step},
 };
 pub use orders::Terms;
-pub use report::{Seen, Snapshot};
+pub use status::{ComponentStatus, ServiceStatus};
 use supervision::Supervision;
 use tokio::{
     sync::{Mutex, Notify, watch},
@@ -30,12 +35,10 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
-    health::Monitor,
     host::Host,
-    launch,
-    registry::Holding,
     routing::{Gate, Router},
     runtime::Instance,
+    store::ServiceRecord,
 };
 
 /// Catches whatever a runtime failed to announce. A look costs podman as much as listing every container.
@@ -71,11 +74,11 @@ pub struct Service {
     /// The operation whose trial is to fail.
     cancelled: watch::Sender<Option<u64>>,
     order_waiting: Notify,
-    snapshot: watch::Sender<Snapshot>,
+    status: watch::Sender<ServiceStatus>,
 }
 
 struct State {
-    holding: Holding,
+    holding: ServiceRecord,
     supervision: BTreeMap<ComponentName, Supervision>,
     /// Of those that run.
     monitors: BTreeMap<ComponentName, Monitor>,
@@ -95,11 +98,11 @@ impl State {
 
 /// The one among `instances` that is what `holding` asks for.
 fn serving<'a>(
-    holding: &Holding,
+    holding: &ServiceRecord,
     component: &ComponentName,
     instances: &'a [Instance],
 ) -> Option<&'a Instance> {
-    let fingerprint = launch::fingerprint(holding.spec_of(component)?, holding.record(component));
+    let fingerprint = launch::fingerprint(holding.spec_of(component)?, holding.component(component));
     instances
         .iter()
         .filter(|instance| instance.component == *component && instance.fingerprint == fingerprint)
@@ -121,7 +124,7 @@ async fn step<T>(
 }
 
 impl Service {
-    pub fn new(host: Arc<Host>, router: Arc<Router>, holding: Holding) -> Self {
+    pub fn new(host: Arc<Host>, router: Arc<Router>, holding: ServiceRecord) -> Self {
         let name = holding.assignment.service.clone();
         host.keep_ports(&name, holding.ports());
         let state = State {
@@ -138,7 +141,7 @@ impl Service {
             host,
             router,
             one_order: Mutex::default(),
-            snapshot: watch::Sender::new(Snapshot::of(&state)),
+            status: watch::Sender::new(ServiceStatus::of(&state)),
             state: Mutex::new(state),
             look_again: Arc::default(),
             cancelled: watch::Sender::new(None),
@@ -188,9 +191,9 @@ impl Service {
         }
     }
 
-    async fn store(&self, state: &mut State, holding: Holding) -> Result<()> {
+    async fn store(&self, state: &mut State, holding: ServiceRecord) -> Result<()> {
         if holding != state.holding {
-            self.host.registry.put(self.name.as_str(), &store::Holding::from(&holding)).await?;
+            self.host.store.put(self.name.as_str(), &store::Holding::from(&holding)).await?;
             state.supervision.retain(|name, _| holding.components.contains_key(name));
             let is_reassigned = holding.assignment != state.holding.assignment;
             state.holding = holding;

@@ -8,11 +8,10 @@ use mcp_proto::{
     names::{ComponentName, Target},
     store::{ComponentRecord, Secret},
 };
-
 use tokio::time::timeout;
 
-use super::{Failure, Progress, Service, State, supervision::Supervision};
-use crate::{launch, pruning, registry::Holding};
+use super::{Failure, Progress, Service, State, launch, pruning, supervision::Supervision};
+use crate::store::ServiceRecord;
 
 /// What comes with an order.
 #[derive(Default)]
@@ -70,8 +69,8 @@ impl Service {
     pub async fn forget(&self) -> Result<()> {
         let _one_order = self.one_order.lock().await;
         let mut state = self.lock_for_order().await;
-        ensure!(self.snapshot().is_dead(), "it has been deployed again");
-        let mut nothing = Holding::nothing(self.name.clone());
+        ensure!(self.status().is_dead(), "it has been deployed again");
+        let mut nothing = ServiceRecord::nothing(self.name.clone());
         nothing.assignment.generation = state.holding.assignment.generation;
         self.store(&mut state, nothing).await?;
         self.publish(&state);
@@ -124,7 +123,7 @@ impl Service {
             Order::Trial(trial) => self.attempt(trial, &terms, progress).await,
         };
         self.cancelled.send_if_modified(|it| it.take_if(|it| Some(*it) == terms.operation).is_some());
-        self.host.keep_ports(&self.name, self.snapshot.borrow().holding.ports());
+        self.host.keep_ports(&self.name, self.status.borrow().holding.ports());
         self.look_again();
         pruning::sweep(&self.host).await;
         outcome
@@ -181,17 +180,17 @@ impl Service {
         assignment: Assignment,
         terms: &Terms,
         may_hold_ports: impl Fn(&ComponentName) -> bool,
-    ) -> Result<Holding> {
+    ) -> Result<ServiceRecord> {
         let before = &state.holding;
-        let mut next = Holding {
+        let mut next = ServiceRecord {
             drift: terms.drift.clone(),
             failure: String::new(),
             components: BTreeMap::new(),
             ..before.clone()
         };
-        let Some(service) = assignment.spec.clone() else { return Ok(Holding { assignment, ..next }) };
+        let Some(service) = assignment.spec.clone() else { return Ok(ServiceRecord { assignment, ..next }) };
         for spec in &service.components {
-            let had = before.record(&spec.name);
+            let had = before.component(&spec.name);
             let ports =
                 launch::assign_ports(&self.host, &self.name, spec, &had.ports, may_hold_ports(&spec.name))?;
             let secrets = spec.secret_names().filter_map(|name| {
@@ -213,12 +212,12 @@ impl Service {
             );
             next.runtimes.insert(spec.runtime);
         }
-        Ok(Holding { assignment, ..next })
+        Ok(ServiceRecord { assignment, ..next })
     }
 }
 
 /// Gives the component the values that came with the order.
-pub fn renew_secrets(holding: &mut Holding, component: &ComponentName, terms: &Terms) {
+pub fn renew_secrets(holding: &mut ServiceRecord, component: &ComponentName, terms: &Terms) {
     for (name, secret) in
         holding.components.get_mut(component).into_iter().flat_map(|record| &mut record.secrets)
     {

@@ -13,8 +13,8 @@ use mcp_proto::{
 };
 use tokio::{sync::SemaphorePermit, time::timeout};
 
-use super::{Progress, Service, Terms, orders::renew_secrets, serving};
-use crate::{launch, registry::Holding};
+use super::{Progress, Service, Terms, launch, orders::renew_secrets, serving};
+use crate::store::ServiceRecord;
 
 /// Tells the master that the order is not forgotten.
 const STILL_QUEUED: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ impl Service {
         trial: &Trial,
         terms: &Terms,
         progress: Progress<'_>,
-    ) -> Result<Holding> {
+    ) -> Result<ServiceRecord> {
         let runtimes = Vec::from_iter(trial.assignment.spec.iter().flat_map(|spec| spec.runtimes()));
         let (before, mut next, instances) = {
             let mut state = self.lock_for_order().await;
@@ -110,9 +110,9 @@ impl Service {
         Ok(next)
     }
 
-    async fn adopt(&self, next: &mut Holding, spec: &ComponentSpec, id: &str) -> Result<()> {
+    async fn adopt(&self, next: &mut ServiceRecord, spec: &ComponentSpec, id: &str) -> Result<()> {
         let (id, image) = self.host.engine()?.adoptable(id).await?;
-        let fingerprint = launch::fingerprint(spec, next.record(&spec.name));
+        let fingerprint = launch::fingerprint(spec, next.component(&spec.name));
         next.adopted.insert(id, Adoption { component: spec.name.to_string(), fingerprint });
         next.assignment.images.insert(spec.name.to_string(), ImagePin { id: image, ..ImagePin::default() });
         Ok(())
@@ -120,7 +120,7 @@ impl Service {
 }
 
 /// Whether what runs of the component may go on running until `next` takes over.
-pub fn overlaps(before: &Holding, next: &Holding, component: &ComponentName) -> bool {
+pub fn overlaps(before: &ServiceRecord, next: &ServiceRecord, component: &ComponentName) -> bool {
     let Some((old, service)) = before.spec_of(component).zip(next.assignment.spec.as_ref()) else {
         return false;
     };

@@ -11,12 +11,16 @@ use mcp_proto::{
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Progress, Service, State, step, supervision::Verdict, traffic::sort_for_stopping};
+use super::{
+    Progress, Service, State,
+    health::{Check, Monitor, Readiness},
+    launch, step,
+    supervision::Verdict,
+    traffic::sort_for_stopping,
+    volumes,
+};
 use crate::{
-    health::{Check, Monitor, Vitals},
-    launch,
-    mounts::MadeFolders,
-    provisions,
+    machine::mounts::MadeFolders,
     runtime::{Instance, InstanceId, Phase},
 };
 
@@ -44,7 +48,7 @@ impl Service {
     }
 
     pub(super) async fn stop_instance(&self, state: &State, instance: &Instance) -> Result<()> {
-        let shown = self.snapshot.borrow().holding.assignment.spec.clone();
+        let shown = self.status.borrow().holding.assignment.spec.clone();
         let specs = state.holding.assignment.spec.iter().chain(&shown);
         let spec = specs.into_iter().find_map(|spec| spec.component(&instance.component));
         let patience = spec.map_or(DEFAULT_PATIENCE, |spec| spec.stop_timeout.0);
@@ -65,7 +69,7 @@ impl Service {
             state
                 .monitors
                 .iter()
-                .find(|(_, it)| it.vitals() == Vitals::Starting)
+                .find(|(_, it)| it.readiness() == Readiness::Starting)
                 .map(|(name, _)| name.clone())
         };
         loop {
@@ -83,12 +87,12 @@ impl Service {
     async fn converge(&self, state: &mut State, progress: Progress<'_>) -> Result<()> {
         let mut acted = false;
         let mut instances = self.observe(state, &[]).await?;
-        sort_for_stopping(&self.snapshot.borrow().holding, &mut instances);
+        sort_for_stopping(&self.status.borrow().holding, &mut instances);
         for instance in instances {
             if state.instance(&instance.component) != Some(&instance) {
                 let remove = async {
                     self.stop_instance(state, &instance).await?;
-                    if instance.phase.is_alive() && self.snapshot.receiver_count() > 0 {
+                    if instance.phase.is_alive() && self.status.receiver_count() > 0 {
                         sleep(LAST_WORDS).await;
                     }
                     let removed = self.host.runtime(instance.runtime)?.remove(&instance.id).await;
@@ -114,7 +118,7 @@ impl Service {
         let holding = &state.holding;
         state.monitors.retain(|name, _| holding.components.contains_key(name));
         let fingerprint = |(name, record)| Some(launch::fingerprint(holding.spec_of(name)?, record));
-        provisions::discard_others(
+        volumes::discard_others(
             &self.host,
             &self.name,
             &holding.components.iter().filter_map(fingerprint).collect(),
@@ -153,22 +157,22 @@ impl Service {
             warn!(name = serving_name, error = format!("{error:#}"), "cannot give an instance its name");
         }
 
-        if state.holding.record(name).interrupted {
+        if state.holding.component(name).interrupted {
             if phase.is_some_and(Phase::is_alive) {
                 self.note(state, name, |record| record.interrupted = false).await;
             } else {
                 state.supervision.entry(name.clone()).or_default().resume();
             }
         }
-        let vitals = state.monitors.get(name).map(Monitor::vitals);
+        let readiness = state.monitors.get(name).map(Monitor::readiness);
         let obstacle = self.obstacle(state, spec).filter(|_| wanted && !phase.is_some_and(Phase::is_alive));
         let supervision = state.supervision.entry(name.clone()).or_default();
         if let Some(obstacle) = obstacle {
             supervision.wait_for(obstacle);
             return Ok(false);
         }
-        supervision.examine(vitals.as_ref(), Instant::now());
-        if let (Some(Vitals::Failing(why)), Some(instance)) = (&vitals, &instance)
+        supervision.examine(readiness.as_ref(), Instant::now());
+        if let (Some(Readiness::Failing(why)), Some(instance)) = (&readiness, &instance)
             && wanted
             && spec.restart != RestartPolicy::No
         {
@@ -195,7 +199,7 @@ impl Service {
                 match started {
                     Ok(id) => {
                         supervision.started(Instant::now());
-                        self.monitor(state, spec, id, Vitals::Starting)?;
+                        self.monitor(state, spec, id, Readiness::Starting)?;
                         info!(service = %self.name, component = %name, is_retry, "started");
                         self.note(state, name, |record| {
                             (record.restarts, record.interrupted) =
@@ -222,8 +226,8 @@ impl Service {
         let is_ready = |name: &ComponentName| {
             let is_job = service.component(name).is_some_and(|it| service.is_job(it));
             !holding.assignment.wants_running(name)
-                || holding.record(name).finished == Some(0)
-                || (!is_job && state.monitors.get(name).is_some_and(|it| it.vitals() == Vitals::Ready))
+                || holding.component(name).finished == Some(0)
+                || (!is_job && state.monitors.get(name).is_some_and(|it| it.readiness() == Readiness::Ready))
         };
         spec.depends_on.iter().find(|name| !is_ready(name)).map(ToString::to_string)
     }
@@ -239,16 +243,22 @@ impl Service {
             state.monitors.remove(&spec.name);
             return Ok(());
         };
-        let check = Check::of(spec, state.holding.record(&spec.name));
+        let check = Check::of(spec, state.holding.component(&spec.name));
         match state.monitors.get(&spec.name) {
             Some(monitor) if monitor.instance == instance.id && monitor.check == check => Ok(()),
-            _ => self.monitor(state, spec, instance.id.clone(), Vitals::Presumed),
+            _ => self.monitor(state, spec, instance.id.clone(), Readiness::Presumed),
         }
     }
 
-    fn monitor(&self, state: &mut State, spec: &ComponentSpec, id: InstanceId, first: Vitals) -> Result<()> {
+    fn monitor(
+        &self,
+        state: &mut State,
+        spec: &ComponentSpec,
+        id: InstanceId,
+        first: Readiness,
+    ) -> Result<()> {
         let (runtime, check) =
-            (self.host.runtime(spec.runtime)?.clone(), Check::of(spec, state.holding.record(&spec.name)));
+            (self.host.runtime(spec.runtime)?.clone(), Check::of(spec, state.holding.component(&spec.name)));
         state
             .monitors
             .insert(spec.name.clone(), Monitor::start(runtime, id, check, first, self.look_again.clone()));
@@ -291,7 +301,7 @@ impl Service {
             self.store(state, holding).await?;
         }
         let launch = launch::plan(&self.host, &state.holding, spec)?;
-        provisions::provide(&self.host, &state.holding, spec, &launch, &mut MadeFolders::default()).await?;
+        volumes::provide(&self.host, &state.holding, spec, &launch, &mut MadeFolders::default()).await?;
         let id = match instance {
             Some(instance) => instance.id,
             None => {

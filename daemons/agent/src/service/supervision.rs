@@ -5,10 +5,8 @@ use std::time::Duration;
 use mcp_proto::{spec::RestartPolicy, v1::ComponentState};
 use tokio::time::Instant;
 
-use crate::{
-    health::Vitals,
-    runtime::{Exit, Phase},
-};
+use super::health::Readiness;
+use crate::runtime::{Exit, Phase};
 
 /// Long enough for a `podman rm -f` to finish, and for an operator to see that something died.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -126,12 +124,12 @@ impl Supervision {
     }
 
     /// Takes in what its health check says. Time that it is not healthy in does not count as staying up.
-    pub fn examine(&mut self, vitals: Option<&Vitals>, now: Instant) {
-        match vitals {
-            Some(Vitals::Ready) => self.unhealthy = None,
-            Some(Vitals::Failing(why)) => self.unhealthy = Some(why.clone()),
-            Some(Vitals::Starting) if matches!(self.stage, Stage::Up { .. }) => self.started(now),
-            Some(Vitals::Starting | Vitals::Presumed) | None => {}
+    pub fn examine(&mut self, readiness: Option<&Readiness>, now: Instant) {
+        match readiness {
+            Some(Readiness::Ready) => self.unhealthy = None,
+            Some(Readiness::Failing(why)) => self.unhealthy = Some(why.clone()),
+            Some(Readiness::Starting) if matches!(self.stage, Stage::Up { .. }) => self.started(now),
+            Some(Readiness::Starting | Readiness::Presumed) | None => {}
         }
     }
 

@@ -10,13 +10,12 @@ use mcp_proto::{
     v1::{Outcome, Step},
 };
 
-use super::{Progress, Service, State, step, supervision::restarts_after};
+use super::{Progress, Service, State, health::Readiness, step, supervision::restarts_after};
 use crate::{
-    health::Vitals,
     host::Host,
-    registry::Holding,
     routing::{Gate, Routed},
     runtime::{Exit, Instance},
+    store::ServiceRecord,
 };
 
 /// Lets the router, and the engine, know what the service now holds.
@@ -34,14 +33,14 @@ fn is_behind_a_hold(spec: &ComponentSpec, gates: &BTreeMap<ComponentName, Gate>)
 }
 
 /// What others depend on comes last.
-pub fn sort_for_stopping(holding: &Holding, instances: &mut [Instance]) {
+pub fn sort_for_stopping(holding: &ServiceRecord, instances: &mut [Instance]) {
     let order = holding.assignment.spec.as_ref().map(|spec| spec.start_order()).unwrap_or_default();
     instances.sort_by_key(|instance| order.iter().rev().position(|spec| spec.name == instance.component));
 }
 
 impl Service {
     /// Brings the proxy up to date, and lets requests finish on those of `before`'s ports that it has left.
-    pub(super) async fn drain(&self, before: &Holding, progress: Progress<'_>) {
+    pub(super) async fn drain(&self, before: &ServiceRecord, progress: Progress<'_>) {
         let routed = before
             .assignment
             .spec
@@ -100,11 +99,11 @@ impl Service {
             let Some(monitor) = state.monitors.get(name) else {
                 return (is_held && state.supervision.get(name)?.is_waiting()).then_some(Gate::Held);
             };
-            match monitor.vitals() {
-                Vitals::Starting if is_held => Some(Gate::Held),
-                Vitals::Starting => monitor.check.is_declared().then_some(Gate::Closed),
-                Vitals::Failing(_) => Some(Gate::Closed),
-                Vitals::Presumed | Vitals::Ready => None,
+            match monitor.readiness() {
+                Readiness::Starting if is_held => Some(Gate::Held),
+                Readiness::Starting => monitor.check.is_declared().then_some(Gate::Closed),
+                Readiness::Failing(_) => Some(Gate::Closed),
+                Readiness::Presumed | Readiness::Ready => None,
             }
         };
         let mut gates = BTreeMap::new();

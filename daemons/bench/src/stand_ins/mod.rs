@@ -8,8 +8,8 @@ use std::{fs, path::PathBuf, process::Command, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use mcp_definition::Definition;
 use mcp_proto::{
-    definition::Definition,
     dial::{Bearer, Connection, Peer},
     invite::Invite,
     v1::{

@@ -13,7 +13,7 @@ use similar::{ChangeTag, TextDiff};
 const MOST_LINES: usize = 40;
 
 /// A component, or nothing for the service, and a field of it.
-type Place = (String, String);
+type Field = (String, String);
 
 fn text(value: &Value) -> Option<String> {
     let joined = match value {
@@ -32,7 +32,7 @@ fn text(value: &Value) -> Option<String> {
     Some(joined).filter(|joined| !joined.is_empty())
 }
 
-fn flatten(component: &str, table: &Value, into: &mut BTreeMap<Place, String>) {
+fn flatten(component: &str, table: &Value, into: &mut BTreeMap<Field, String>) {
     let fields = table.as_object().into_iter().flatten();
     for (key, value) in fields.filter(|(key, _)| !["name", "components", "files"].contains(&key.as_str())) {
         let inner = match value.as_object() {
@@ -47,7 +47,7 @@ fn flatten(component: &str, table: &Value, into: &mut BTreeMap<Place, String>) {
     }
 }
 
-fn fields(spec: Option<&ServiceSpec>) -> BTreeMap<Place, String> {
+fn fields(spec: Option<&ServiceSpec>) -> BTreeMap<Field, String> {
     let (whole, mut fields) = (serde_json::to_value(spec).unwrap_or_default(), BTreeMap::new());
     flatten("", &whole, &mut fields);
     for component in whole["components"].as_array().into_iter().flatten() {
@@ -56,7 +56,7 @@ fn fields(spec: Option<&ServiceSpec>) -> BTreeMap<Place, String> {
     fields
 }
 
-fn files(spec: Option<&ServiceSpec>) -> BTreeMap<Place, &FileContents> {
+fn files(spec: Option<&ServiceSpec>) -> BTreeMap<Field, &FileContents> {
     let mut files = BTreeMap::new();
     for component in spec.into_iter().flat_map(|spec| &spec.components) {
         for (path, mounted) in &component.files {

@@ -1,12 +1,14 @@
 //! From a request to what will be done about it, and where. No I/O. A preview and a rollout are made from
 //! the same [`Intent`].
 
+pub mod conclusion;
 mod diff;
 mod moves;
 mod placement;
 mod preview;
 #[cfg(test)]
 mod properties;
+pub mod routing;
 #[cfg(test)]
 mod tests;
 
@@ -25,10 +27,10 @@ pub use placement::{Choice, reachable};
 pub use preview::{Facts, ImageFacts};
 use tonic::Status;
 
-use crate::{
-    desired::{OperationRecord, Revision, Write},
+use crate::model::{
     fleet::Fleet,
-    rollout::{Leg, LegState, Rollout},
+    records::{OperationRecord, Revision, Write},
+    rollout::{NodeTask, Rollout, TaskState},
     view,
 };
 
@@ -222,7 +224,7 @@ impl Fleet {
 
             let takes_over =
                 named.is_some() || (node.runs(service) && self.placement(service, &name).is_none());
-            let mut leg = Leg { takes_over, ..Leg::new(name.clone(), None) };
+            let mut task = NodeTask { takes_over, ..NodeTask::new(name.clone(), None) };
             let refuse = |unfit| {
                 Status::failed_precondition(format!("cannot {} {target}: {name} {unfit}", change.kind()))
             };
@@ -232,19 +234,19 @@ impl Fleet {
                 // One lost copy must not keep the others from being changed.
                 (Err(unfit), spec) if is_any_reachable => {
                     spec.map_or(Ok(()), |spec| self.has_room(node, spec)).map_err(refuse)?;
-                    (leg.state, leg.error) = (LegState::Deferred, format!("{name} {unfit}"))
+                    (task.state, task.error) = (TaskState::Deferred, format!("{name} {unfit}"))
                 }
                 (Err(unfit), _) => return Err(refuse(unfit)),
                 (Ok(()), Some(spec)) => self.fits(node, spec).map_err(refuse)?,
                 (Ok(()), None) => {}
             }
             match order {
-                Order::Trial(trial) => leg.trial = Some(trial),
+                Order::Trial(trial) => task.trial = Some(trial),
                 Order::Settled(assignment) => intent.settled.push((name, assignment)),
             }
-            intent.rollout.legs.push(leg);
+            intent.rollout.tasks.push(task);
         }
-        intent.rollout.legs.sort_by_key(|leg| leg.state == LegState::Deferred);
+        intent.rollout.tasks.sort_by_key(|task| task.state == TaskState::Deferred);
 
         if let Some(spec) = change.spec().and(intent.spec().cloned()) {
             self.check_names(&spec)?;
@@ -260,7 +262,7 @@ impl Fleet {
     /// The operation, with what must be stored before it is acknowledged.
     pub fn begin(&self, intent: Intent, caller: &str, now: Timestamp) -> (OperationRecord, Vec<Write>) {
         let Intent { kind, target, rollout, settled, warnings, .. } = intent;
-        let nodes = Vec::from_iter(rollout.legs.iter().map(|leg| leg.node.as_str())).join(", ");
+        let nodes = Vec::from_iter(rollout.tasks.iter().map(|task| task.node.as_str())).join(", ");
         let mut operation = self.new_operation(kind, &target, nodes, caller, now);
         if !warnings.is_empty() {
             operation.record(Step::new("data", None, Outcome::Warning, warnings.join("; ")));

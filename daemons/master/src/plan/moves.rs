@@ -15,9 +15,9 @@ use mcp_proto::{
 use tonic::Status;
 
 use super::{Choice, Intent, reachable};
-use crate::{
+use crate::model::{
     fleet::{Fleet, NodeState},
-    rollout::{Leg, Move, Stage},
+    rollout::{Move, NodeTask, Stage},
 };
 
 #[derive(Debug, Clone, Default)]
@@ -72,10 +72,10 @@ impl Fleet {
         let generation = known.max(self.node(&to)?.generation_of(service)) + 1;
         let choices = vec![Choice::run(&to, "takes it over"), Choice::remove(from, "gives it up")];
         let mut intent = Intent::new(kind, target.clone(), choices);
-        intent
-            .rollout
-            .legs
-            .push(Leg::new(to, Some(Assignment { generation, ..present.clone() }.tried(TrialMode::Exact))));
+        intent.rollout.tasks.push(NodeTask::new(
+            to,
+            Some(Assignment { generation, ..present.clone() }.tried(TrialMode::Exact)),
+        ));
         Ok(intent)
     }
 
@@ -137,7 +137,7 @@ impl Fleet {
         now: Timestamp,
     ) -> Result<(), Status> {
         let (service, record) = (&spec.name, self.services.get(&spec.name));
-        let is_chosen = |node: &NodeName| intent.rollout.legs.iter().any(|leg| leg.node == *node);
+        let is_chosen = |node: &NodeName| intent.rollout.tasks.iter().any(|task| task.node == *node);
         let unrecorded = self.node_of(service).filter(|node| self.placement(service, node).is_none());
         if let Some(present) = unrecorded.filter(|node| !is_chosen(node)) {
             return refusal(format!(
@@ -146,7 +146,7 @@ impl Fleet {
         }
         let left =
             Vec::from_iter(record.into_iter().flat_map(|it| &it.data_nodes).filter(|node| !is_chosen(node)));
-        let arrives_empty = matches!(&intent.rollout.legs[..], [only] if record.is_some_and(|it| !it.data_nodes.contains(&only.node)));
+        let arrives_empty = matches!(&intent.rollout.tasks[..], [only] if record.is_some_and(|it| !it.data_nodes.contains(&only.node)));
         let can_follow = |source: &&NodeName| {
             intent.rollout.dropped.contains(source)
                 || self.nodes.get(*source).is_some_and(|node| reachable(node).is_ok())

@@ -16,7 +16,7 @@ use mcp_proto::{
 };
 use tonic::Status;
 
-use crate::fleet::{Fleet, Link, NodeState};
+use crate::model::fleet::{Fleet, Link, NodeState};
 
 /// Why a node can't take a service.
 #[derive(Debug, PartialEq)]

@@ -14,7 +14,7 @@ use mcp_proto::{
 };
 
 use super::{Intent, diff};
-use crate::{fleet::Fleet, rollout::LegState};
+use crate::model::{fleet::Fleet, rollout::TaskState};
 
 /// What only the first node can say. Whatever it did not answer is absent.
 #[derive(Debug, Clone, Default)]
@@ -88,7 +88,7 @@ impl Fleet {
 
 impl Preview<'_> {
     fn observed(&self, component: &ComponentName) -> impl Iterator<Item = &ComponentInfo> {
-        let nodes = self.intent.rollout.legs.iter().filter_map(|leg| self.fleet.nodes.get(&leg.node));
+        let nodes = self.intent.rollout.tasks.iter().filter_map(|task| self.fleet.nodes.get(&task.node));
         let infos = nodes.filter_map(|node| node.reports.get(&self.spec.name)?.info.as_ref());
         infos.flat_map(|info| &info.components).filter(move |it| it.name == component.as_str())
     }
@@ -201,9 +201,9 @@ impl Preview<'_> {
         let stays = self
             .intent
             .rollout
-            .legs
+            .tasks
             .iter()
-            .filter(|leg| leg.state == LegState::Pending && self.has_copy(&leg.node));
+            .filter(|task| task.state == TaskState::Pending && self.has_copy(&task.node));
         if stopped.is_empty() || stays.count() != 1 {
             return;
         }
@@ -229,8 +229,8 @@ impl Preview<'_> {
                 .iter()
                 .map(|_| "it was changed with --direct, and this overwrites that".into()),
         );
-        let deferred = self.intent.rollout.legs.iter().filter(|leg| leg.state == LegState::Deferred);
-        warnings.extend(deferred.map(|leg| format!("{}, and is updated when it answers", leg.error)));
+        let deferred = self.intent.rollout.tasks.iter().filter(|task| task.state == TaskState::Deferred);
+        warnings.extend(deferred.map(|task| format!("{}, and is updated when it answers", task.error)));
         for (name, _) in self.intent.rollout.trials() {
             let problems = self.fleet.nodes.get(name).into_iter().flat_map(|node| node.ailments());
             warnings.extend(problems.map(|problem| format!("{name} is degraded: {problem}")));
@@ -255,7 +255,7 @@ impl Preview<'_> {
     fn seal(mut self) -> Plan {
         let (rollout, plan) = (&self.intent.rollout, &self.plan);
         let is_in_place =
-            rollout.dropped.is_empty() && rollout.legs.iter().all(|leg| self.has_copy(&leg.node));
+            rollout.dropped.is_empty() && rollout.tasks.iter().all(|task| self.has_copy(&task.node));
         let is_kept = plan.components.iter().all(|it| it.action == "keep");
         let secrets = Vec::from_iter(
             self.spec
@@ -263,13 +263,13 @@ impl Preview<'_> {
                 .into_iter()
                 .map(|name| self.fleet.secrets.get(name).map(|it| it.version)),
         );
-        let legs =
+        let tasks =
             Vec::from_iter(rollout.trials().map(|(node, it)| {
                 (node, it.assignment.generation, it.mode, &it.targets, &it.assignment.images)
             }));
         let substance = format!(
             "{:?}",
-            (self.spec.digest(), legs, &rollout.dropped, secrets, &plan.changes, &plan.downtime)
+            (self.spec.digest(), tasks, &rollout.dropped, secrets, &plan.changes, &plan.downtime)
         );
         self.plan.empty = is_in_place && is_kept && plan.changes.is_empty() && self.facts.drifted.is_none();
         Plan { token: spec::digest(substance.as_bytes()), ..self.plan }

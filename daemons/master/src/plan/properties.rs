@@ -7,9 +7,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{Facts, Relocation, Request, placement::reservation};
 use crate::{
-    desired::OperationRecord,
-    fleet::Fleet,
-    rollout::LegState,
+    model::{fleet::Fleet, records::OperationRecord, rollout::TaskState},
     testing::{NOW, fleet, spec},
 };
 
@@ -23,8 +21,8 @@ enum Happening {
     Deploy(ServiceSpec),
     Undeploy(String),
     Migrate(String),
-    /// The oldest operation under way ends, its legs so.
-    End(Vec<LegState>),
+    /// The oldest operation under way ends, its tasks so.
+    End(Vec<TaskState>),
     Lose(&'static str),
     Return(&'static str),
 }
@@ -40,7 +38,7 @@ fn happening() -> impl Strategy<Value = Happening> {
         },
     );
     let state = prop::sample::select(
-        &[LegState::Done, LegState::Done, LegState::Done, LegState::Failed, LegState::Unconfirmed][..],
+        &[TaskState::Done, TaskState::Done, TaskState::Done, TaskState::Failed, TaskState::Unconfirmed][..],
     );
     prop_oneof![
         6 => deploy,
@@ -69,17 +67,17 @@ fn check_capacity(fleet: &Fleet) {
 }
 
 /// Ends the operation, and checks what a success or a failure promises.
-fn end(fleet: &mut Fleet, begun: &OperationRecord, legs: &[LegState]) {
+fn end(fleet: &mut Fleet, begun: &OperationRecord, tasks: &[TaskState]) {
     let copies = |fleet: &Fleet| {
         let deployed = fleet.services.get(&begun.service).into_iter().flat_map(|it| it.deployed());
         Vec::from_iter(deployed.map(|(node, it)| (node.clone(), it.spec.clone())))
     };
     let before = copies(fleet);
-    let has_failed = legs
+    let has_failed = tasks
         .iter()
-        .zip(&begun.rollout.legs)
-        .any(|(ending, leg)| *ending != LegState::Done && leg.state == LegState::Pending);
-    fleet.end(begun, legs);
+        .zip(&begun.rollout.tasks)
+        .any(|(ending, task)| *ending != TaskState::Done && task.state == TaskState::Pending);
+    fleet.end(begun, tasks);
     let Some(spec) = begun.rollout.trials().next().and_then(|(_, trial)| trial.assignment.spec.clone())
     else {
         return;
@@ -113,8 +111,8 @@ proptest! {
                 Happening::Migrate(service) => {
                     fleet.intend(&Request::Migrate(Relocation::default()), &service.parse().unwrap(), NOW).ok()
                 }
-                Happening::End(legs) if !under_way.is_empty() => {
-                    end(&mut fleet, &under_way.remove(0), &legs);
+                Happening::End(tasks) if !under_way.is_empty() => {
+                    end(&mut fleet, &under_way.remove(0), &tasks);
                     None
                 }
                 Happening::End(_) => None,
@@ -128,7 +126,7 @@ proptest! {
                 }
             };
             if let Some(intent) = intent {
-                let nodes = Vec::from_iter(intent.rollout.legs.iter().map(|leg| &leg.node).chain(&intent.rollout.dropped));
+                let nodes = Vec::from_iter(intent.rollout.tasks.iter().map(|task| &task.node).chain(&intent.rollout.dropped));
                 prop_assert_eq!(BTreeSet::from_iter(&nodes).len(), nodes.len());
                 under_way.push(fleet.launch(intent));
             }

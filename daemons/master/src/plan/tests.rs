@@ -30,7 +30,7 @@ fn a_service_has_one_operation_at_a_time() {
 fn a_failed_first_deploy_leaves_no_service() {
     let mut fleet = fleet(&["oak"]);
     let begun = fleet.begin_deploy(spec("wiki", ""));
-    let ended = fleet.end(&begun, &[LegState::Failed]);
+    let ended = fleet.end(&begun, &[TaskState::Failed]);
     assert_eq!((ended.outcome(), ended.error.as_str()), (Outcome::Failed, "no luck"));
     assert!(fleet.services.is_empty() && fleet.service_views().is_empty());
 }
@@ -40,7 +40,7 @@ fn an_unconfirmed_deploy_is_outranked_by_what_ran_before() {
     let mut fleet = fleet(&["oak"]);
     fleet.deploy(spec("wiki", ""));
     let begun = fleet.begin_deploy(spec("wiki", "env = ['A=1']"));
-    assert_eq!(fleet.end(&begun, &[LegState::Unconfirmed]).outcome(), Outcome::Failed);
+    assert_eq!(fleet.end(&begun, &[TaskState::Unconfirmed]).outcome(), Outcome::Failed);
     let restated = &fleet.services["wiki"].placements["oak"];
     assert_eq!((restated.generation, restated.spec.as_deref()), (3, Some(&spec("wiki", ""))));
 }
@@ -73,7 +73,7 @@ fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() 
         crate::testing::NOW,
     );
     let begun = fleet.launch(intent.unwrap());
-    fleet.end(&begun, &[LegState::Unconfirmed]);
+    fleet.end(&begun, &[TaskState::Unconfirmed]);
     assert_eq!(Vec::from_iter(fleet.services["wiki"].deployed().map(|(node, _)| node.as_str())), ["ash"]);
 }
 
@@ -95,6 +95,6 @@ fn with_its_node_down_a_stop_is_refused_and_an_undeploy_is_kept() {
     fleet.lose("oak");
     assert!(refusal(&fleet, Change::Stop, "wiki").contains("oak is unreachable"));
     let begun = fleet.start(Change::Undeploy, "wiki");
-    fleet.end(&begun, &[LegState::Unconfirmed]);
+    fleet.end(&begun, &[TaskState::Unconfirmed]);
     assert!(fleet.service_views()[0].placements[0].removing);
 }

@@ -1,13 +1,13 @@
 //! The desired state's one interface: load it, and commit a batch of writes. SQLite implements it.
 
-mod load;
-mod save;
+pub mod keys;
+pub mod snapshots;
+pub mod sqlite;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use load::{decoded, pins, rows, spec};
 use mcp_chassis::database::Database;
 use mcp_proto::{
     names::{ServiceName, or_empty},
@@ -15,10 +15,13 @@ use mcp_proto::{
 };
 use prost::Message;
 use rusqlite::{OptionalExtension, Row, Transaction};
-use save::save;
+use sqlite::{
+    load::{self, decoded, pins, rows, spec},
+    save::save,
+};
 
-use crate::{
-    desired::{Revision, Write},
+use crate::model::{
+    records::{Revision, Write},
     view,
 };
 
@@ -197,7 +200,7 @@ pub fn check_image(image: &[u8]) -> Result<()> {
 mod tests {
     use super::*;
     use crate::{
-        desired::NodeRecord,
+        model::records::NodeRecord,
         testing::{fleet, node, spec},
     };
 

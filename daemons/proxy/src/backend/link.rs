@@ -20,7 +20,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use mcp_proto::text;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Backend, BackendTls, Flight};
+use super::{Backend, BackendTls, InFlight};
 use crate::{
     config::Limits,
     failure::{Cause, Failure},
@@ -70,7 +70,7 @@ pub struct Link {
     sender: Sender,
     peer: Peer,
     pub is_reused: bool,
-    flight: Flight,
+    flight: InFlight,
 }
 
 impl Link {

@@ -1,11 +1,11 @@
 //! A route's backends: whose turn it is, and reaching one at any of its addresses.
 
-mod flight;
 mod health;
+mod in_flight;
 mod link;
 mod pool;
+mod retry;
 mod tls;
-mod turn;
 
 use std::{
     io,
@@ -14,16 +14,16 @@ use std::{
     time::Duration,
 };
 
-pub use flight::{Flight, Roster};
+pub use in_flight::{InFlight, Roster};
 pub use link::{Link, Protocol, blame};
 use mcp_proto::dial::Address;
 pub use pool::Pool;
+pub use retry::Retry;
 pub use tls::BackendTls;
 use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
 };
-pub use turn::Turn;
 
 use crate::{
     connection::tune,
@@ -59,7 +59,7 @@ impl Backends {
 pub struct Backend {
     pub address: Address,
     pub pool: Pool,
-    traffic: flight::Traffic,
+    traffic: in_flight::Traffic,
     health: health::Health,
 }
 

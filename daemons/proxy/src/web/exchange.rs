@@ -16,7 +16,7 @@ use super::{
     upload::{Progress, Sending, Stage},
 };
 use crate::{
-    backend::{Backend, Link, Protocol, Turn, blame},
+    backend::{Backend, Link, Protocol, Retry, blame},
     config::Limits,
     failure::{Cause, Failure},
     route::Termination,
@@ -150,7 +150,7 @@ impl Exchange<'_> {
         backend: &Arc<Backend>,
         link: &mut Link,
         mut request: Request<Upload>,
-        turn: &Turn<'_, impl Fn(Failure) -> Cause>,
+        turn: &Retry<'_, impl Fn(Failure) -> Cause>,
     ) -> Result<Response<Incoming>, Miss<Fault>> {
         let scheme = if self.termination.backend_tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         headers::translate(&mut request, link.protocol(), self.authority, scheme)

@@ -4,7 +4,7 @@ mod node;
 mod route;
 mod service;
 
-use mcp_client::fleet::{Alert, Event};
+use mcp_client::model::fleet::{Alert, Event};
 use mcp_proto::names::or_empty;
 
 use super::{

@@ -1,8 +1,8 @@
 //! The details of a node.
 
 use mcp_client::{
-    fleet::Node,
     format::{bytes, percent},
+    model::fleet::Node,
 };
 use mcp_proto::{names::or_empty, node::NodeStatus};
 

@@ -1,6 +1,6 @@
 //! The details of a route: how to open it, and the certificate that it serves.
 
-use mcp_client::routes::Route;
+use mcp_client::actions::routes::Route;
 use mcp_proto::{names::or_empty, node::CertificateSource};
 
 use crate::{

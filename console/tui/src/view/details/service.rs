@@ -1,8 +1,8 @@
 //! The details of a service, or of one of its components.
 
 use mcp_client::{
-    fleet::Component,
     format::{bytes, percent},
+    model::fleet::Component,
 };
 use mcp_proto::{
     names::or_empty,
@@ -77,8 +77,9 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
 }
 
 fn write_snapshots(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
-    let shelf = model.shelf.as_ref().filter(|shelf| shelf.service == *row.name);
-    let Some(listed) = shelf.and_then(|shelf| shelf.snapshots.as_ref()) else {
+    let snapshot_list =
+        model.snapshot_list.as_ref().filter(|snapshot_list| snapshot_list.service == *row.name);
+    let Some(listed) = snapshot_list.and_then(|snapshot_list| snapshot_list.snapshots.as_ref()) else {
         if let Some(newest) = row.deployed.and_then(|service| service.snapshot_at) {
             sheet.heading("Snapshots");
             sheet.text(Role::Text, &format!("The newest is {} old.", model.age(newest)));

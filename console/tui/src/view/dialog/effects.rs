@@ -1,8 +1,8 @@
 //! What a change that has no plan will do.
 
 use mcp_client::{
+    actions::sync::{Item, Verdict},
     format::bytes,
-    sync::{Item, Verdict},
 };
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},

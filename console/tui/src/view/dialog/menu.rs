@@ -1,6 +1,6 @@
 //! Lists to choose from: revisions, nodes, snapshots, copies and secrets.
 
-use mcp_client::{format::bytes, moves::Destination};
+use mcp_client::{actions::moves::Destination, format::bytes};
 use mcp_proto::{
     names::{NodeName, Target, or_empty},
     v1::{Revision, SecretInfo, SnapshotInfo},

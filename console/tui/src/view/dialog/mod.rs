@@ -14,7 +14,7 @@ use super::{
     sheet::Sheet,
 };
 use crate::{
-    model::{Dialog, Intent, Model, noun},
+    model::{Confirmation, Dialog, Model, noun},
     theme::Role,
 };
 
@@ -50,20 +50,20 @@ impl Face {
 }
 
 fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
-    match &dialog.intent {
-        Intent::Waiting(_, question) => {
+    match &dialog.confirmation {
+        Confirmation::Waiting(_, question) => {
             sheet.text(Role::Busy, "◐ Asking the master…");
             Face::telling(Role::Focus, format!("Preparing to {}", question.aim()))
         }
-        Intent::Refused(question, why) => {
+        Confirmation::Refused(question, why) => {
             sheet.text(Role::Text, why);
             Face::telling(Role::Bad, format!("Cannot {}", question.aim()))
         }
-        Intent::Choose(list) => menu::write(sheet, model, list, dialog.position),
-        Intent::Operate(kind, targets) => effects::operate(sheet, model, *kind, targets),
-        Intent::Planned { proposals, again } => plan::write_all(sheet, model, proposals, *again),
-        Intent::Move(destination) => plan::write_move(sheet, destination),
-        Intent::Cancel(service, operation) => {
+        Confirmation::Choose(list) => menu::write(sheet, model, list, dialog.position),
+        Confirmation::Operate(kind, targets) => effects::operate(sheet, model, *kind, targets),
+        Confirmation::Planned { proposals, again } => plan::write_all(sheet, model, proposals, *again),
+        Confirmation::Move(destination) => plan::write_move(sheet, destination),
+        Confirmation::Cancel(service, operation) => {
             let (kind, age) = (noun(operation.kind()), model.age_of(&operation.started_at));
             sheet.text(
                 Role::Heading,
@@ -73,20 +73,20 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             Face { verb: "end it".into(), ..Face::asking("cancel", &format!("the {kind} of {service}")) }
                 .harsh_if(true)
         }
-        Intent::Snapshot(service) => effects::snapshot(sheet, model, service),
-        Intent::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
-        Intent::Drain(node) => effects::drain(sheet, model, node),
-        Intent::Resume(node) => {
+        Confirmation::Snapshot(service) => effects::snapshot(sheet, model, service),
+        Confirmation::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
+        Confirmation::Drain(node) => effects::drain(sheet, model, node),
+        Confirmation::Resume(node) => {
             sheet.text(Role::Text, &format!("{node} takes services again. Nothing is moved back, and a drain begun here moves no more."));
             Face::asking("resume", node.as_str())
         }
-        Intent::SetSecret(name, _) => {
+        Confirmation::SetSecret(name, _) => {
             sheet.text(Role::Text, "Any earlier value is replaced for good. Services that use it get the new one when they are next deployed.");
             Face::asking("set", &format!("the secret {name}"))
         }
-        Intent::Sync(items) => effects::sync(sheet, items),
-        Intent::Quit => effects::quit(sheet, model),
-        Intent::EditAgain(service) => {
+        Confirmation::Sync(items) => effects::sync(sheet, items),
+        Confirmation::Quit => effects::quit(sheet, model),
+        Confirmation::EditAgain(service) => {
             let mistake = model.whole_service(service).mistake();
             sheet.located(
                 Role::Text,
@@ -108,8 +108,11 @@ struct Composed {
 
 fn compose(model: &Model, dialog: &Dialog, body: Rect) -> Composed {
     let is_wide = matches!(
-        dialog.intent,
-        Intent::Choose(_) | Intent::Planned { .. } | Intent::Move(_) | Intent::Sync(_)
+        dialog.confirmation,
+        Confirmation::Choose(_)
+            | Confirmation::Planned { .. }
+            | Confirmation::Move(_)
+            | Confirmation::Sync(_)
     );
     // As wide as the panes, it would pass for one of them.
     let room = if Layout::is_compact(model) { body.width } else { body.width - 4 };
@@ -132,8 +135,8 @@ fn compose(model: &Model, dialog: &Dialog, body: Rect) -> Composed {
 pub fn dialog_extent(model: &Model) -> (usize, usize) {
     let Some(dialog) = &model.dialog else { return (0, 0) };
     let Composed { lines, text, .. } = compose(model, dialog, Layout::of(model).body);
-    match &dialog.intent {
-        Intent::Choose(menu) => (text.height.into(), menu.last_entry()),
+    match &dialog.confirmation {
+        Confirmation::Choose(menu) => (text.height.into(), menu.last_entry()),
         _ => (text.height.into(), lines.len().saturating_sub(text.height.into())),
     }
 }
@@ -169,10 +172,10 @@ fn buttons(model: &Model, dialog: &Dialog, face: &Face) -> Spans {
             vec![theme.span(Role::Accent, format!(" {key} ")), theme.span(Role::Text, format!("{word} "))]
         }
     };
-    let way_out = match &dialog.intent {
+    let way_out = match &dialog.confirmation {
         _ if dialog.parent.is_some() => "back",
-        Intent::Cancel(..) => "let it run",
-        _ if dialog.intent.can_be_confirmed() => "cancel",
+        Confirmation::Cancel(..) => "let it run",
+        _ if dialog.confirmation.can_be_confirmed() => "cancel",
         _ => "close",
     };
     let gap = vec![theme.span(Role::Text, "  ")];

@@ -1,6 +1,6 @@
 //! The plan of a deploy, a rollback or a move. What could hurt comes first, so that it needs no scrolling.
 
-use mcp_client::moves::{Destination, Migration};
+use mcp_client::actions::moves::{Destination, Migration};
 use mcp_proto::{
     names::or_empty,
     v1::{FieldChange, NodeAction, OperationKind, Plan},

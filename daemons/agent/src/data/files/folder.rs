@@ -23,13 +23,13 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::beneath::{MOST_LINKS, beneath};
-use crate::mounts::MountRules;
+use crate::machine::mounts::MountRules;
 
 const PERMISSIONS: u32 = 0o777;
 
 /// A file's place in a data folder.
 #[derive(Serialize, Deserialize)]
-pub struct Place {
+pub struct Location {
     root: PathBuf,
     /// Relative, with names only.
     inside: PathBuf,
@@ -49,7 +49,7 @@ fn give_to_owner_of(file: impl AsFd, model: &Stat) {
     let _ = fchown(file, Some(Uid::from_raw(model.st_uid)), Some(Gid::from_raw(model.st_gid)));
 }
 
-impl Place {
+impl Location {
     pub fn find(rules: &MountRules, location: &FileLocation) -> Result<Self, Status> {
         let service: ServiceName = location.service.parse()?;
         let forbidden = |error| Status::permission_denied(format!("{error:#}"));

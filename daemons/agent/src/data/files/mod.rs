@@ -6,7 +6,7 @@ mod transfer;
 
 use std::{pin::pin, sync::Arc};
 
-use folder::Place;
+use folder::Location;
 use futures_util::TryStreamExt;
 use mcp_chassis::{
     access,
@@ -20,19 +20,17 @@ use mcp_proto::v1::{
 };
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 use tracing::info;
-
 use transfer::Opening;
 pub use transfer::Transfer;
 
 use super::{
-    chore::{Job, Worker},
+    chunks::{self, Piece},
     failed,
+    helper::{Helper, Job},
 };
 use crate::{
-    machine,
-    mounts::MountRules,
+    machine::{self, mounts::MountRules},
     node::Node,
-    rpc::pieces::{self, Piece},
 };
 
 /// How much is written between two looks at the disk's free space.
@@ -45,14 +43,14 @@ pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
 }
 
 impl Files {
-    fn place(&self, location: Option<v1::FileLocation>) -> Result<Place, Status> {
-        Place::find(&MountRules::of(&self.0.host.config), &location.unwrap_or_default())
+    fn place(&self, location: Option<v1::FileLocation>) -> Result<Location, Status> {
+        Location::find(&MountRules::of(&self.0.host.config), &location.unwrap_or_default())
     }
 
-    async fn begin(&self, transfer: Transfer) -> Result<(Worker, Opening), Status> {
-        let mut worker = Worker::start(&Job::File(transfer), &self.0.host.config).await.map_err(failed)?;
-        let opening = worker.receive::<Opening>().await.map_err(failed)?.accepted()?;
-        Ok((worker, opening))
+    async fn begin(&self, transfer: Transfer) -> Result<(Helper, Opening), Status> {
+        let mut helper = Helper::start(&Job::File(transfer), &self.0.host.config).await.map_err(failed)?;
+        let opening = helper.receive::<Opening>().await.map_err(failed)?.accepted()?;
+        Ok((helper, opening))
     }
 }
 
@@ -71,10 +69,10 @@ impl McpFileService for Files {
         };
         let place = self.place(start.location)?;
         let (path, mode) = (place.path().display().to_string(), start.facts.unwrap_or_default().mode);
-        let (mut worker, _) = self.begin(Transfer::Push { place, mode }).await?;
+        let (mut helper, _) = self.begin(Transfer::Push { place, mode }).await?;
 
         let write = async {
-            let mut pieces = pin!(pieces::receive(messages, |message| match message.part? {
+            let mut pieces = pin!(chunks::receive(messages, |message| match message.part? {
                 Pushed::Data(data) => Some(Piece::Data(data)),
                 Pushed::End(count) => Some(Piece::End(count)),
                 Pushed::Start(_) => None,
@@ -88,14 +86,14 @@ impl McpFileService for Files {
                     machine::check_room(&self.0.host.config)?;
                 }
                 if !data.is_empty() {
-                    worker.send(&data).await?;
+                    helper.send(&data).await?;
                 }
             }
-            worker.send(&Vec::new()).await
+            helper.send(&Vec::new()).await
         };
         let sent = write.await;
         // Also after a failure, so that the draft is gone before the caller hears of it.
-        sent.and(worker.finish().await)
+        sent.and(helper.finish().await)
             .map_err(|error| Status::failed_precondition(format!("cannot write {path}: {error:#}")))?;
         info!(caller, ?path, "file pushed");
         Ok(Response::new(v1::PushFileResponse { path }))
@@ -105,7 +103,7 @@ impl McpFileService for Files {
         let caller = access::caller(&request)?.name;
         let place = self.place(request.into_inner().location)?;
         let path = place.path();
-        let (mut worker, Opening { mode, size, .. }) = self.begin(Transfer::Pull(place)).await?;
+        let (mut helper, Opening { mode, size, .. }) = self.begin(Transfer::Pull(place)).await?;
         info!(caller, ?path, "file pulled");
         Ok(Response::new(stream(async move |feed| {
             let send = async |part| feed.send(v1::PullFileResponse { part: Some(part) }).await;
@@ -113,7 +111,7 @@ impl McpFileService for Files {
             let mut count = 0;
             loop {
                 let data: Vec<u8> =
-                    worker.receive().await.map_err(|error| failed(error.context("cannot read it all")))?;
+                    helper.receive().await.map_err(|error| failed(error.context("cannot read it all")))?;
                 if data.is_empty() {
                     return send(Pulled::End(count)).await;
                 }

@@ -1,4 +1,4 @@
-//! One file's way in or out, in the chore. After an `Opening` come its bytes, in pieces, and then an empty piece.
+//! One file's way in or out, in the helper. After an `Opening` come its bytes, in pieces, and then an empty piece.
 
 use std::io::{Read, Write};
 
@@ -6,15 +6,15 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::folder::Place;
-use crate::data::chore::{receive, send};
+use super::folder::Location;
+use crate::data::helper::{receive, send};
 
 const PIECE: u64 = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub enum Transfer {
-    Push { place: Place, mode: u32 },
-    Pull(Place),
+    Push { place: Location, mode: u32 },
+    Pull(Location),
 }
 
 /// The file's facts, or the status that it is refused with.

@@ -233,7 +233,8 @@ impl Call<'_> {
 
     /// For a GET whose reply has no end, and may be a flood.
     pub async fn reader_in_gulps(self) -> Result<impl AsyncRead + Send + Unpin + use<>> {
-        let opened = timeout(self.patience, super::gulps::get(self.api.connect().await?, &self.uri)).await;
+        let opened =
+            timeout(self.patience, super::batched_reads::get(self.api.connect().await?, &self.uri)).await;
         opened.context(SILENT)?
     }
 

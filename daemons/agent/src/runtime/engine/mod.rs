@@ -2,18 +2,18 @@
 
 mod adoption;
 mod api;
+mod batched_reads;
 mod cgroup;
 mod exec;
-mod following;
+mod follow_log;
 mod frames;
-mod gulps;
 mod images;
 mod model;
 mod networks;
 mod seeding;
-pub mod strangers;
 mod subnets;
 mod tracker;
+pub mod unmanaged;
 mod users;
 mod watching;
 
@@ -276,7 +276,7 @@ impl Runtime for Engine {
     }
 
     async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
-        let run = if follow { following::Run::of(&self.api, id).await? } else { None };
+        let run = if follow { follow_log::Run::of(&self.api, id).await? } else { None };
         let product = self.api.ping().await?;
         let call = self.ask_for_logs(
             id,

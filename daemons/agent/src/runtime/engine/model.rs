@@ -11,8 +11,10 @@ use mcp_proto::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::Product;
-use super::networks::{Attachment, is_user_defined};
+use super::{
+    api::Product,
+    networks::{Attachment, is_user_defined},
+};
 use crate::runtime::{Exit, Instance, InstanceId, Launch, Owner, Phase};
 
 pub const NETWORK: &str = "mcp.network";

@@ -1,0 +1,106 @@
+//! Letting people and machines in, and putting them out.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, ensure};
+use mcp_proto::{
+    files::{self, PRIVATE, PUBLIC},
+    invite::{self, Invite},
+    names::NodeName,
+    node::NodeRole,
+    v1::{self, InviteRequest, InviteResponse, JoinRequest},
+};
+
+use crate::{Client, Error, Result, workspace::config::OperatorConfig};
+
+pub enum Invitee<'a> {
+    Node(&'a NodeName, NodeRole),
+    /// A name and a role.
+    User(&'a str, &'a str),
+}
+
+/// Takes an invite, or an outside issuer's token, and returns a sentence that says what came of it.
+/// The configuration is written if there is none, and is otherwise kept as it is.
+pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
+    let existing = file.exists().then(|| OperatorConfig::load(file)).transpose()?.map(|loaded| loaded.config);
+    if !secret.contains(invite::PREFIX) && secret.split('.').count() == 3 {
+        let config =
+            existing.with_context(|| format!("a token needs [master] address in {}", file.display()))?;
+        // It is tried from a file of its own, so that a bad one does not replace a good one.
+        let (kept, mut trial) = (config.token_path(), config);
+        let offered = trial.auth.token_path.insert(kept.with_added_extension("new")).clone();
+        files::write_atomically(&offered, secret.trim(), PRIVATE)?;
+        let tried = Client::new(trial).fleet().await.inspect_err(|_| drop(std::fs::remove_file(&offered)));
+        let fleet = tried.context("the token was not saved")?;
+        std::fs::rename(&offered, kept)?;
+        return Ok(format!("Logged in as {} ({}).", fleet.caller, fleet.role));
+    }
+    let invite: Invite = secret.trim().trim_start_matches("mcp login").parse()?;
+    ensure!(invite.node().is_none(), "this invite is for a node; use it with `mcp-agent join`");
+    let is_same_fleet = existing
+        .as_ref()
+        .is_none_or(|it| it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it)));
+    ensure!(is_same_fleet, "{} is for another master; name a new file with -c", file.display());
+    let (token, ca) = (file.with_extension("token"), file.with_extension("ca.pem"));
+    let token_path = existing.as_ref().map_or(token.clone(), OperatorConfig::token_path);
+    // An invite is used up by the attempt, so it is first made sure that its token can be kept.
+    files::write_atomically(&token_path.with_added_extension("new"), "", PRIVATE)?;
+    std::fs::remove_file(token_path.with_added_extension("new"))?;
+
+    let granted = invite.redeem(JoinRequest::default()).await?;
+    files::write_atomically(&token_path, &granted.token, PRIVATE)?;
+    // A file of the operator's own choosing is theirs to keep up to date.
+    if existing.as_ref().is_none_or(|config| config.ca_cert() == Some(&ca)) {
+        files::write_atomically(&ca, &granted.ca_pem, PUBLIC)?;
+    }
+    if existing.is_none() {
+        let beside =
+            |path: &Path| toml::Value::from(&*path.file_name().unwrap_or_default().to_string_lossy());
+        let addresses =
+            Vec::from_iter(invite.addresses.iter().map(|address| toml::Value::from(address.to_string())));
+        let (first, rest) = addresses.split_first().context("the invite has no address")?;
+        let (rest, ca_name, token_name) = (toml::Value::from(rest.to_vec()), beside(&ca), beside(&token));
+        let text = format!(
+            "[master]\naddress = {first}\naddresses = {rest}\nca_cert = {ca_name}\n\n[auth]\ntoken_path = {token_name}\n\n[services]\ndir = \"services\"\n"
+        );
+        files::write_atomically(file, text, PUBLIC)?;
+        std::fs::create_dir_all(file.with_file_name("services"))?;
+    }
+    Ok(format!("Logged in as {} ({}). Your configuration is {}.", granted.name, granted.role, file.display()))
+}
+
+/// Whether the master has never heard of the name.
+pub fn is_unknown(error: &Error) -> bool {
+    matches!(error, Error::Refused { code: tonic::Code::NotFound, .. })
+}
+
+impl Client {
+    pub async fn invite(&self, invitee: Invitee<'_>, valid: Duration) -> Result<InviteResponse> {
+        let (name, role, node) = match invitee {
+            Invitee::Node(name, role) => (name.to_string(), role.to_string(), true),
+            Invitee::User(name, role) => (name.to_owned(), role.to_owned(), false),
+        };
+        let request = InviteRequest {
+            name,
+            role,
+            node,
+            valid_seconds: valid.as_secs().max(1).try_into().unwrap_or(u32::MAX),
+        };
+        self.call(async move |mut master| master.create_invite(request).await).await
+    }
+
+    pub async fn users(&self) -> Result<Vec<v1::User>> {
+        Ok(self.call(async |mut master| master.list_users(v1::ListUsersRequest {}).await).await?.users)
+    }
+
+    pub async fn revoke_user(&self, name: String) -> Result<()> {
+        self.call(async move |mut master| master.revoke_user(v1::RevokeUserRequest { name }).await)
+            .await
+            .map(drop)
+    }
+
+    pub async fn remove_node(&self, name: &NodeName, force: bool) -> Result<()> {
+        let request = v1::RemoveNodeRequest { name: name.to_string(), force };
+        self.call(async move |mut master| master.remove_node(request).await).await.map(drop)
+    }
+}

@@ -1,0 +1,16 @@
+//! What an operator can do. Each action is written once, here, for both `mcp` and `mcp-console`.
+
+pub mod changes;
+pub mod containers;
+pub mod exec;
+pub mod files;
+pub mod images;
+pub mod logs;
+pub mod members;
+pub mod moves;
+pub mod revisions;
+pub mod routes;
+pub mod secrets;
+pub mod snapshots;
+pub mod sync;
+pub mod watch;

@@ -1,0 +1,159 @@
+//! Routes and their certificates.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use mcp_proto::{
+    names::{Hostname, NodeName, ServiceName, or_empty},
+    node::CertificateSource,
+    spec::RouteMode,
+    v1::{self, Diagnosis, Hop, Outcome, change_route_request::Change},
+};
+
+use crate::{Client, Result, backend::direct::from_agent, workspace::config::OperatorConfig};
+
+/// A name that a node's proxy should answer to.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Route {
+    pub hostname: Hostname,
+    pub node: NodeName,
+    /// `None`: added by hand.
+    pub service: Option<ServiceName>,
+    /// On an edge's public listener.
+    pub public: bool,
+    /// Where its listener is reached from the overlay.
+    pub address: Option<SocketAddr>,
+    pub mode: RouteMode,
+    pub backends: Vec<String>,
+    /// The one being served.
+    pub certificate: Option<Certificate>,
+    pub source: CertificateSource,
+    /// Why it is not being served as it should be.
+    pub error: String,
+    pub renewal_error: String,
+    /// The node is out of reach, and this is what it said last.
+    pub stale: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Certificate {
+    /// In decimal.
+    pub serial: String,
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+    /// The subjects, the leaf's first.
+    pub chain: Vec<String>,
+    /// Of the last in the chain.
+    pub issuer: String,
+}
+
+impl Route {
+    pub(crate) fn from_wire(wire: v1::RouteView, node: &NodeName, stale: bool) -> Option<Self> {
+        let certificate = wire.certificate.and_then(|wire| {
+            let (not_before, not_after) = (wire.not_before.parse().ok()?, wire.not_after.parse().ok()?);
+            Some(Certificate {
+                serial: wire.serial,
+                not_before,
+                not_after,
+                chain: wire.chain,
+                issuer: wire.issuer,
+            })
+        });
+        Some(Self {
+            hostname: wire.hostname.parse().ok()?,
+            node: node.clone(),
+            service: wire.service.parse().ok(),
+            public: wire.public,
+            address: wire.address.parse().ok(),
+            mode: wire.mode.parse().unwrap_or_default(),
+            backends: wire.backends,
+            certificate,
+            source: wire.certificate_source.parse().unwrap_or_default(),
+            error: wire.error,
+            renewal_error: wire.renewal_error,
+            stale,
+        })
+    }
+
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.certificate.as_ref().map(|certificate| certificate.not_after)
+    }
+
+    pub fn url(&self) -> String {
+        self.hostname.https_url(self.address.map(|address| address.port()))
+    }
+
+    /// A command that fetches it even if its name is not in DNS and its authority is the fleet's own.
+    pub fn curl_command(&self, config: &OperatorConfig) -> String {
+        let mut command = String::from("curl");
+        if let Some(root) = config.ca_cert().filter(|_| self.source == CertificateSource::BuiltIn) {
+            command += &format!(" --cacert {}", shell_word(&root.to_string_lossy()));
+        }
+        if let Some(address) = self.address {
+            command += &format!(" --connect-to {}", shell_word(&format!("::{address}")));
+        }
+        format!("{command} {}", self.url())
+    }
+}
+
+pub fn shell_word(text: &str) -> String {
+    if text.chars().all(|character| character.is_ascii_alphanumeric() || "/._:-".contains(character)) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+pub fn first_broken(diagnosis: &Diagnosis) -> Option<&Hop> {
+    diagnosis.paths.iter().flat_map(|path| &path.hops).find(|hop| hop.outcome() == Outcome::Failed)
+}
+
+impl Client {
+    /// Returns the node that made the change.
+    pub async fn change_route(&self, node: Option<&NodeName>, change: Change) -> Result<String> {
+        if self.config().direct {
+            let node = node.context("with no master, name the node with -n NODE")?;
+            let mut agent = self.agent(node).await?;
+            let changed = match change {
+                Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
+                Change::RemoveProxyRoute(route) => agent.remove_proxy_route(route).await.map(drop),
+                Change::SetupEdgeRoute(route) => agent.setup_edge_route(route).await.map(drop),
+                Change::RemoveEdgeRoute(route) => agent.remove_edge_route(route).await.map(drop),
+            };
+            return changed.map(|()| node.to_string()).map_err(|status| from_agent(node, status));
+        }
+        let request = v1::ChangeRouteRequest { node: or_empty(node), change: Some(change) };
+        Ok(self.call(async move |mut master| master.change_route(request).await).await?.node)
+    }
+
+    /// What a node's proxy is serving at this moment, with its counts.
+    pub async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse> {
+        let request = v1::ListProxyRoutesRequest { node: node.to_string() };
+        if self.config().direct {
+            let listed = self.agent(node).await?.list_proxy_routes(request).await;
+            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(node, status));
+        }
+        self.call(async move |mut master| master.list_proxy_routes(request).await).await
+    }
+
+    pub async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse> {
+        if self.config().direct {
+            let node = self
+                .fleet()
+                .await?
+                .nodes
+                .into_values()
+                .find(|node| node.status == mcp_proto::node::NodeStatus::Healthy)
+                .context("no node answers")?
+                .name;
+            let listed = self.agent(&node).await?.list_dns_records(v1::ListDnsRecordsRequest {}).await;
+            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
+        }
+        self.call(async |mut master| master.list_dns_records(v1::ListDnsRecordsRequest {}).await).await
+    }
+
+    /// Whether each public name leads to its edge.
+    pub async fn check_dns(&self) -> Result<Vec<v1::DnsCheck>> {
+        Ok(self.call(async |mut master| master.check_dns(v1::CheckDnsRequest {}).await).await?.checks)
+    }
+}

@@ -1,0 +1,365 @@
+//! A client's copy of the fleet. Its texts are other people's: make them printable before showing them.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use mcp_proto::{
+    dial::Address,
+    names::{ComponentName, NodeName, ServiceName},
+    node::{NodeRole, NodeStatus},
+    text::suggest,
+    v1::{self, ComponentState, NodeResources, Operation, Severity},
+};
+
+use crate::actions::routes::Route;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Fleet {
+    pub caller: String,
+    pub role: String,
+    /// The master's address in use, if that is not its first.
+    pub fallback: Option<Address>,
+    /// Add it to this machine's time to get the master's, against which ages are counted.
+    pub clock_offset: SignedDuration,
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub services: BTreeMap<ServiceName, Service>,
+    pub routes: BTreeMap<NodeName, Vec<Route>>,
+    pub alerts: Vec<Alert>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Node {
+    pub name: NodeName,
+    pub role: NodeRole,
+    pub status: NodeStatus,
+    pub address: String,
+    pub arch: String,
+    pub version: String,
+    pub containers: i32,
+    pub services: i32,
+    pub last_heartbeat: Option<Timestamp>,
+    pub resources: NodeResources,
+    /// Why it is unhealthy or, if it is healthy, its `problems` in one line.
+    pub problem: String,
+    /// What it has found wrong with itself.
+    pub problems: Vec<v1::NodeProblem>,
+    /// Nothing new is placed on it.
+    pub draining: bool,
+}
+
+impl Node {
+    /// Its status, except that one that answers and can't do all its work is "degraded".
+    pub fn condition(&self) -> &'static str {
+        if self.status == NodeStatus::Healthy && !self.problem.is_empty() {
+            "degraded"
+        } else {
+            self.status.as_str()
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Service {
+    pub name: ServiceName,
+    pub comment: String,
+    pub tier: String,
+    /// Zero: the master has no record of it, or its first deploy is under way.
+    pub revision: u64,
+    /// Equal to `ServiceSpec::digest` of the definition that was deployed.
+    pub spec_digest: String,
+    pub placements: Vec<Placement>,
+    /// The one under way, else the last.
+    pub operation: Option<Box<Operation>>,
+    /// How many copies it should have. Zero: not known.
+    pub replicas: u32,
+    /// Secrets that have changed since it was deployed.
+    pub outdated_secrets: Vec<String>,
+    /// Its last change was a rollback.
+    pub rolled_back: bool,
+    /// When its newest snapshot was taken.
+    pub snapshot_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Placement {
+    pub node: NodeName,
+    pub components: Vec<Component>,
+    /// The node is out of reach, and the components are what it said last.
+    pub stale: bool,
+    pub seen_at: Option<Timestamp>,
+    /// Undeployed, and the node has yet to confirm it.
+    pub removing: bool,
+    pub drifted: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Component {
+    pub name: ComponentName,
+    /// These two are empty for a process.
+    pub image: String,
+    pub version: String,
+    pub state: ComponentState,
+    pub detail: String,
+    pub started_at: Option<Timestamp>,
+    /// False once an operator has stopped it.
+    pub active: bool,
+    pub restarts: u32,
+    /// In a crash loop, even if it is running at this moment.
+    pub unstable: bool,
+    /// It has a health check of its own, and passes it.
+    pub healthy: bool,
+    /// Why it failed its health check, until it passes again.
+    pub unhealthy: String,
+    pub instance: String,
+    pub cpu_millicores: Option<u32>,
+    pub memory_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Alert {
+    pub kind: String,
+    pub subject: String,
+    pub text: String,
+    pub since: Option<Timestamp>,
+    pub service: Option<ServiceName>,
+    pub node: Option<NodeName>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Event {
+    pub id: u64,
+    pub time: Timestamp,
+    pub kind: String,
+    pub severity: Severity,
+    pub service: Option<ServiceName>,
+    pub node: Option<NodeName>,
+    pub caller: String,
+    pub text: String,
+}
+
+#[derive(Debug, Clone)]
+pub enum Change {
+    Snapshot(Box<Fleet>),
+    Rows(Rows),
+}
+
+/// Each replaces the row of the same name.
+#[derive(Debug, Clone, Default)]
+pub struct Rows {
+    pub nodes: Vec<Node>,
+    pub services: Vec<Service>,
+    pub removed_services: Vec<ServiceName>,
+    pub routes: Vec<(NodeName, Vec<Route>)>,
+    pub alerts: Option<Vec<Alert>>,
+    pub usages: Vec<v1::ComponentUsage>,
+}
+
+impl Fleet {
+    pub(crate) fn starting(start: &v1::SnapshotStart) -> Self {
+        let offset = start.now.parse().map(|there: Timestamp| there.duration_since(Timestamp::now()));
+        Self {
+            caller: start.caller.clone(),
+            role: start.role.clone(),
+            clock_offset: offset.unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Snapshot(fleet) => *self = *fleet,
+            Change::Rows(rows) => {
+                self.nodes.extend(rows.nodes.into_iter().map(|node| (node.name.clone(), node)));
+                self.services
+                    .extend(rows.services.into_iter().map(|service| (service.name.clone(), service)));
+                for name in &rows.removed_services {
+                    self.services.remove(name);
+                }
+                self.routes.extend(rows.routes);
+                for usage in &rows.usages {
+                    self.measure(usage);
+                }
+                if let Some(alerts) = rows.alerts {
+                    self.alerts = alerts;
+                }
+            }
+        }
+    }
+
+    fn measure(&mut self, usage: &v1::ComponentUsage) {
+        let placements =
+            self.services.get_mut(usage.service.as_str()).into_iter().flat_map(|it| &mut it.placements);
+        let mut components =
+            placements.filter(|it| it.node.as_str() == usage.node).flat_map(|it| &mut it.components);
+        if let Some(component) = components.find(|it| it.name.as_str() == usage.component) {
+            (component.cpu_millicores, component.memory_bytes) = (usage.cpu_millicores, usage.memory_bytes);
+        }
+    }
+
+    pub fn require_node(&self, name: &NodeName) -> anyhow::Result<()> {
+        let hint = suggest(name.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+        anyhow::ensure!(self.nodes.contains_key(name), "{name} is not a node; {hint}");
+        Ok(())
+    }
+
+    /// The master's time when this machine's is `local`.
+    pub fn master_time(&self, local: Timestamp) -> Timestamp {
+        local.saturating_add(self.clock_offset).unwrap_or(local)
+    }
+
+    /// Those on edges' public listeners, soonest expiry first. One with no certificate comes before all.
+    pub fn public_routes(&self) -> Vec<&Route> {
+        let mut routes: Vec<_> = self.routes.values().flatten().filter(|route| route.public).collect();
+        routes.sort_by_key(|route| (route.expires(), &route.hostname));
+        routes
+    }
+}
+
+fn used(free: i64, total: i64) -> Option<f64> {
+    (free > 0 && total > 0).then(|| (1.0 - free as f64 / total as f64).clamp(0.0, 1.0))
+}
+
+/// Each is a share from 0 to 1, or `None` if the node has not said.
+impl Node {
+    pub fn cpu_used(&self) -> Option<f64> {
+        used(self.resources.cpu_free_millicores, self.resources.cpu_total_millicores)
+    }
+
+    pub fn memory_used(&self) -> Option<f64> {
+        used(self.resources.memory_free_bytes, self.resources.memory_total_bytes)
+    }
+
+    pub fn disk_used(&self) -> Option<f64> {
+        used(self.resources.disk_free_bytes, self.resources.disk_total_bytes)
+    }
+}
+
+impl Service {
+    pub fn components(&self) -> impl Iterator<Item = &Component> {
+        self.placements.iter().flat_map(|placement| &placement.components)
+    }
+
+    pub fn running_operation(&self) -> Option<&Operation> {
+        self.operation.as_deref().filter(|operation| operation.is_running())
+    }
+}
+
+/// A row whose name is not valid can only come from a broken master, and is left out.
+impl From<v1::FleetUpdate> for Rows {
+    fn from(update: v1::FleetUpdate) -> Self {
+        let routes = |wire: v1::NodeRoutes| {
+            let node: NodeName = wire.node.parse().ok()?;
+            let routes = wire
+                .routes
+                .into_iter()
+                .filter_map(|route| Route::from_wire(route, &node, wire.stale))
+                .collect();
+            Some((node, routes))
+        };
+        Self {
+            nodes: update.nodes.into_iter().filter_map(node).collect(),
+            services: update.services.into_iter().filter_map(service).collect(),
+            removed_services: update.removed_services.iter().filter_map(|name| name.parse().ok()).collect(),
+            routes: update.routes.into_iter().filter_map(routes).collect(),
+            usages: update.usages,
+            alerts: update.alerts.map(|list| list.alerts.into_iter().map(alert).collect()),
+        }
+    }
+}
+
+fn node(wire: v1::NodeInfo) -> Option<Node> {
+    Some(Node {
+        name: wire.name.parse().ok()?,
+        role: wire.role.parse().unwrap_or_default(),
+        status: wire.status.parse().unwrap_or_default(),
+        last_heartbeat: wire.last_heartbeat.parse().ok(),
+        resources: wire.resources.unwrap_or_default(),
+        address: wire.address,
+        arch: wire.arch,
+        version: wire.version,
+        containers: wire.containers,
+        services: wire.services,
+        problem: wire.problem,
+        problems: wire.problems,
+        draining: wire.draining,
+    })
+}
+
+/// A decoded list has room for four, and most have one. In a large fleet that room would be a quarter of the memory.
+fn exactly<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items = Vec::from_iter(items);
+    items.shrink_to_fit();
+    items
+}
+
+fn service(wire: v1::ServiceView) -> Option<Service> {
+    Some(Service {
+        name: wire.name.parse().ok()?,
+        placements: exactly(wire.placements.into_iter().filter_map(placement)),
+        comment: wire.comment,
+        tier: wire.tier,
+        revision: wire.revision,
+        spec_digest: wire.spec_digest,
+        operation: wire.operation.map(|it| Box::new(Operation { steps: exactly(it.steps), ..it })),
+        replicas: wire.replicas,
+        outdated_secrets: wire.outdated_secrets,
+        rolled_back: wire.rolled_back,
+        snapshot_at: wire.snapshot_at.parse().ok(),
+    })
+}
+
+fn placement(wire: v1::PlacementView) -> Option<Placement> {
+    Some(Placement {
+        node: wire.node.parse().ok()?,
+        components: exactly(wire.components.into_iter().filter_map(component)),
+        seen_at: wire.seen_at.parse().ok(),
+        stale: wire.stale,
+        removing: wire.removing,
+        drifted: wire.drifted,
+    })
+}
+
+fn component(wire: v1::ComponentInfo) -> Option<Component> {
+    Some(Component {
+        name: wire.name.parse().ok()?,
+        state: wire.state(),
+        started_at: wire.started_at.parse().ok(),
+        image: wire.image,
+        version: wire.version,
+        detail: wire.detail,
+        active: wire.active,
+        restarts: wire.restarts,
+        unstable: wire.unstable,
+        healthy: wire.healthy,
+        unhealthy: wire.unhealthy,
+        instance: wire.instance,
+        cpu_millicores: wire.cpu_millicores,
+        memory_bytes: wire.memory_bytes,
+    })
+}
+
+fn alert(wire: v1::Alert) -> Alert {
+    Alert {
+        since: wire.since.parse().ok(),
+        service: wire.service.parse().ok(),
+        node: wire.node.parse().ok(),
+        kind: wire.kind,
+        subject: wire.subject,
+        text: wire.text,
+    }
+}
+
+impl From<v1::Event> for Event {
+    fn from(wire: v1::Event) -> Self {
+        Self {
+            id: wire.id,
+            time: wire.time.parse().unwrap_or_default(),
+            severity: wire.severity(),
+            service: wire.service.parse().ok(),
+            node: wire.node.parse().ok(),
+            kind: wire.kind,
+            caller: wire.caller,
+            text: wire.text,
+        }
+    }
+}

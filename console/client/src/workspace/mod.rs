@@ -1,0 +1,7 @@
+//! The operator's own files: the configuration, and the folder of definitions.
+
+pub mod config;
+pub mod editor;
+pub mod export;
+pub mod folder;
+pub mod node_entries;

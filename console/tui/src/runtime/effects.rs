@@ -1,0 +1,120 @@
+//! Questions and requests on their way to the master. Each ends with an event.
+
+use std::sync::{Mutex, PoisonError};
+
+use mcp_client::{
+    Client, Error, Result,
+    actions::{
+        changes::Action,
+        moves::Emptying,
+        sync::{Item, News, Options, Verdict},
+    },
+};
+use mcp_proto::{
+    names::{NodeName, SecretName, ServiceName},
+    v1::Operation,
+};
+use tokio::sync::mpsc::Sender;
+
+use crate::{
+    event::Event,
+    model::{Confirmation, Health, Hidden, Menu, Proposal, Question, Report, Request},
+};
+
+pub async fn answer(client: &Client, question: Question) -> Result<Confirmation> {
+    Ok(match question {
+        Question::Plans { actions, again } => {
+            let mut proposals = Vec::new();
+            for action in actions {
+                let plan = match client.plan(&action).await {
+                    Err(error @ Error::Unreachable { .. }) => return Err(error),
+                    answer => answer.map_err(|refusal| refusal.to_string()),
+                };
+                proposals.push(Proposal { action, plan });
+            }
+            Confirmation::Planned { proposals, again }
+        }
+        Question::History(service) => {
+            let revisions = client.history(&service).await?;
+            Confirmation::Choose(Menu::Revisions(service, revisions))
+        }
+        Question::Destinations(service) => {
+            let destinations = client.destinations(&service).await?;
+            Confirmation::Choose(Menu::Destinations(service, destinations))
+        }
+        Question::Snapshots(service) => {
+            let snapshots = client.snapshots(Some(&service)).await?;
+            Confirmation::Choose(Menu::Snapshots(service, snapshots))
+        }
+        Question::Secrets => Confirmation::Choose(Menu::Secrets(client.secrets().await?)),
+        Question::Sync => Confirmation::Sync(client.plan_sync(Options::default()).await?.items),
+    })
+}
+
+/// The master's steps arrive with the fleet, as those of anyone else's operation do. Those taken on this
+/// machine before the master has the operation, such as a build, are told from here. A full queue drops a
+/// state, and the next one stands for it.
+fn tell_of(news: &Sender<Event>, service: &ServiceName, operation: &Operation) {
+    let own = (operation.id == 0).then(|| Box::new(operation.clone()));
+    let _ = news.try_send(Event::Preparing(service.clone(), own));
+}
+
+pub async fn perform(client: Client, request: Request, news: Sender<Event>) -> Event {
+    tracing::info!(%request, "asking for an operation");
+    let result = match &request {
+        Request::Act(action) => client.perform(action, |it| tell_of(&news, request.service(), it)).await,
+        Request::Migrate(migration) => client.migrate(migration, |_| {}).await,
+        Request::Snapshot(service) => client.take_snapshot(service, |_| {}).await,
+        Request::Restore(service, id) => client.restore_snapshot(service, Some(id), |_| {}).await,
+        Request::Cancel(service) => client.cancel(service, |_| {}).await,
+    };
+    Event::Performed(request, Box::new(result))
+}
+
+pub async fn sync(client: Client, items: Vec<Item>, news: Sender<Event>) -> Event {
+    let endings = Mutex::new(Vec::new());
+    let hear = |item: &Item, told: News| match (told, item.verdict) {
+        (News::Progress(operation), _) => tell_of(&news, &item.service, operation),
+        (News::Ended(ending), Verdict::Change(kind)) => {
+            let request = Request::Act(Action::new(kind, item.service.clone().into()));
+            endings.lock().unwrap_or_else(PoisonError::into_inner).push((request, ending.clone()));
+        }
+        (News::Ended(_), _) => {}
+    };
+    client.sync(&items, hear).await;
+    Event::Synced(endings.into_inner().unwrap_or_else(PoisonError::into_inner))
+}
+
+pub async fn drain(client: Client, node: NodeName, news: Sender<Event>) -> Event {
+    let tell = |told: Emptying| {
+        if let Emptying::Turn { service, number, of } = told {
+            let _ =
+                news.try_send(Event::Emptying(node.clone(), format!("moving {service}, {number} of {of}")));
+        }
+    };
+    let result = match client.set_draining(&node, true).await {
+        Ok(()) => client.empty(&node, None, false, tell).await,
+        Err(error) => Err(error),
+    };
+    Event::Drained(node, result)
+}
+
+fn settled(result: Result<String>, aim: String) -> Event {
+    Event::Settled(
+        result.map_err(|error| Report::new(Health::Bad, format!("cannot {aim}"), error.to_string())),
+    )
+}
+
+pub async fn resume(client: Client, node: NodeName) -> Event {
+    let done = client.set_draining(&node, false).await;
+    settled(done.map(|()| format!("{node} takes services again")), format!("resume {node}"))
+}
+
+pub async fn set_secret(client: Client, name: SecretName, Hidden(value): Hidden) -> Event {
+    let done =
+        client.set_secret(&name, value.into_bytes()).await.map(|set| match &set.outdated_services[..] {
+            [] => format!("{name} is set"),
+            users => format!("{name} is set; deploy {} to use it", users.join(", ")),
+        });
+    settled(done, format!("set {name}"))
+}

@@ -1,0 +1,161 @@
+//! What the master calls.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use mcp_chassis::stream::{Feed, Reply, Stream, detached, internal, stream};
+use mcp_proto::{
+    assignment::{Order, Trial},
+    internal::{
+        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
+        ProbeResult, PublishRequest, ReleaseImagesRequest, ReleaseImagesResponse, RoutingReport,
+        WatchRequest, apply_event::Event, node_server,
+    },
+    names::or_empty,
+    publication::Publication,
+    spec::RuntimeKind,
+};
+use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use crate::{node::Node, service::Terms};
+
+/// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
+const STEP_QUEUE: usize = 1024;
+
+#[tonic::async_trait]
+impl node_server::Node for Api {
+    type ApplyStream = Stream<ApplyEvent>;
+    type WatchStream = Stream<NodeUpdate>;
+
+    async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Self::ApplyStream> {
+        let request = request.into_inner();
+        let order =
+            Order::try_from(request.order.ok_or_else(|| Status::invalid_argument("there is no order"))?)?;
+        if order.assignment().spec_digest() != request.spec_digest {
+            return Err(Status::failed_precondition(format!(
+                "the definition has a key that this agent ({}) does not know; upgrade the agent",
+                mcp_proto::VERSION
+            )));
+        }
+        let service = self.node.service(&order.assignment().service);
+        let terms = Terms {
+            patience: Duration::from_secs(request.timeout_seconds.into()),
+            secrets: request.secrets,
+            operation: Some(request.operation).filter(|id| *id != 0),
+            is_covered: request.covered,
+            drift: String::new(),
+        };
+        let (sender, mut steps) = mpsc::channel(STEP_QUEUE);
+        let node = self.node.clone();
+        let work = tokio::spawn(async move {
+            let progress = move |step| drop(sender.try_send(step));
+            let deploying = match &order {
+                Order::Trial(Trial { assignment, mode, .. }) if mode.deploys() => assignment.spec.clone(),
+                Order::Trial(_) | Order::Settled(_) => None,
+            };
+            let outcome = node
+                .with_routes(deploying.as_deref(), &progress, service.obey(order, terms, &progress))
+                .await;
+            let (error, last_lines, held) = outcome
+                .err()
+                .map(|failed| (failed.message, failed.last_lines, failed.held))
+                .unwrap_or_default();
+            let now = service.status();
+            ApplyResult {
+                error,
+                last_lines,
+                held,
+                report: Some(now.report()),
+                images: now.holding.assignment.images.clone(),
+            }
+        });
+        Ok(Response::new(stream(async move |feed| {
+            while let Some(step) = steps.recv().await {
+                feed.send(ApplyEvent { event: Some(Event::Step(step)) }).await?;
+            }
+            let result = work.await.map_err(|error| Status::internal(error.to_string()))?;
+            feed.send(ApplyEvent { event: Some(Event::Result(result)) }).await
+        })))
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
+        self.node.service(&request.get_ref().service.parse()?).cancel(request.get_ref().operation);
+        Ok(Response::new(CancelResponse {}))
+    }
+
+    async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
+        let PublishRequest { publications, await_certificates, revocations } = request.into_inner();
+        self.node.revoke(revocations.unwrap_or_default()).await.map_err(internal)?;
+        let publications = publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
+        let node = self.node.clone();
+        detached(
+            async move { node.router.publish(publications, await_certificates).await.map_err(internal) },
+        )
+        .await?;
+        Ok(Response::new(self.node.router.report.borrow().clone()))
+    }
+
+    async fn release_images(&self, request: Request<ReleaseImagesRequest>) -> Reply<ReleaseImagesResponse> {
+        let service = self.node.service(&request.get_ref().service.parse()?);
+        detached(async move { service.release_images().await.map_err(internal) }).await?;
+        Ok(Response::new(ReleaseImagesResponse {}))
+    }
+
+    async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResult> {
+        let service = self.node.deployed(&request.get_ref().service.parse()?).ok();
+        self.node.router.probe(request.into_inner(), service).await.map(Response::new)
+    }
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let (node, settings) = (self.node.clone(), request.into_inner().settings.unwrap_or_default());
+        detached(async move { node.router.adopt_settings(settings).await.map_err(internal) }).await?;
+        let node = self.node.clone();
+        node.master_called.notify_one();
+        Ok(Response::new(stream(async move |feed| watch(&node, feed).await)))
+    }
+}
+
+async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
+    let mut reported = node.host.reported.subscribe();
+    let mut problems = node.runtime_problems.subscribe();
+    let mut routing = node.router.report.subscribe();
+    let mut findings = node.findings.subscribe();
+    let mut has_rerouted = true;
+    // The master places by what the runtimes can do, so they get a moment to say.
+    let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
+    let _ = tokio::time::timeout(Duration::from_secs(2), tried).await;
+
+    // `None`: every service.
+    let mut changed = None;
+    loop {
+        let mut services = node.services();
+        services.retain(|service| {
+            changed.as_ref().is_none_or(|names: &BTreeSet<_>| names.contains(&service.name))
+        });
+        let runtimes = problems.borrow_and_update().clone();
+        let update = NodeUpdate {
+            snapshot: changed.is_none(),
+            services: services.iter().map(|service| service.status().report()).collect(),
+            runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
+            problems: node.problems(),
+            data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
+            resources: changed.is_none().then(|| node.machine.resources()),
+            routing: (std::mem::take(&mut has_rerouted) || changed.is_none())
+                .then(|| routing.borrow_and_update().clone()),
+        };
+        feed.send(update).await?;
+        changed = tokio::select! {
+            name = reported.recv() => match name {
+                Ok(name) => Some(BTreeSet::from([name])),
+                Err(RecvError::Lagged(_) | RecvError::Closed) => None,
+            },
+            _ = problems.changed() => Some(BTreeSet::new()),
+            _ = findings.changed() => Some(BTreeSet::new()),
+            _ = routing.changed() => {
+                has_rerouted = true;
+                Some(BTreeSet::new())
+            }
+        };
+    }
+}

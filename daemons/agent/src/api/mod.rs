@@ -1,0 +1,30 @@
+//! The agent's two faces: `mcp.v1` for operators, and `mcp.internal.v1` for the master.
+
+pub mod containers;
+pub mod images;
+pub mod internal;
+pub mod overview;
+pub mod public;
+pub mod purge;
+
+use std::sync::Arc;
+
+use mcp_chassis::serve::Port;
+use mcp_proto::{internal::node_server::NodeServer, v1::mcp_agent_service_server as agent};
+use tonic::service::Routes;
+
+use crate::node::Node;
+
+struct Api {
+    node: Arc<Node>,
+}
+
+pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
+    let api = Arc::new(Api { node: node.clone() });
+    let routes = Routes::new(agent::McpAgentServiceServer::from_arc(api.clone()))
+        .add_service(NodeServer::from_arc(api));
+    let routes = [containers::serve, images::serve, crate::data::serve]
+        .iter()
+        .fold(routes, |routes, serve| serve(routes, &node));
+    port.serve(routes, agent::SERVICE_NAME, node.trust.clone()).await
+}

@@ -1,0 +1,291 @@
+//! The node as a whole: its services, and the runtimes' events that wake them.
+
+pub mod boot;
+pub mod checks;
+pub mod credentials;
+pub mod exec;
+pub mod heartbeat;
+pub mod isolation;
+pub mod metrics;
+pub mod namespace;
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Context;
+use futures_util::future::join_all;
+use mcp_chassis::{
+    database::lock,
+    token::{Audience, Verifier},
+    trust::Trust,
+};
+use mcp_proto::{
+    names::ServiceName,
+    spec::{RuntimeKind, ServiceSpec},
+    store,
+    text::suggest,
+    v1::{NodeCheck, NodeProblem, Outcome, Step},
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep},
+};
+use tonic::Status;
+use tracing::{info, warn};
+
+use crate::{
+    config::AgentConfig,
+    host::{self, Host},
+    machine::{self, Machine},
+    routing::Router,
+    runtime::{Notice, Runtime},
+    service::{Failure, Progress, Service},
+    store::ServiceRecord,
+};
+
+const REWATCH: Duration = Duration::from_secs(1);
+const MEASURE_EVERY: Duration = Duration::from_secs(5);
+const REVOKED: &str = "revoked";
+const TOKEN_KEY: &str = "token";
+
+pub struct Node {
+    pub host: Arc<Host>,
+    pub router: Arc<Router>,
+    pub machine: Machine,
+    /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
+    pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
+    /// What the node's checks have found wrong.
+    pub findings: watch::Sender<BTreeMap<NodeCheck, NodeProblem>>,
+    /// The node has its address again, so the master may be in reach.
+    pub overlay_returned: Notify,
+    /// The master has begun to watch, so it is up and has no figures yet.
+    pub master_called: Notify,
+    services: Mutex<BTreeMap<ServiceName, Arc<Service>>>,
+    pub trust: Arc<Trust>,
+    /// The engine has come back, perhaps from a reboot of its own.
+    pub engine_returned: Notify,
+}
+
+pub async fn stored_holdings(host: &Host) -> anyhow::Result<Vec<ServiceRecord>> {
+    let stored = host.store.all::<store::Holding>().await?.into_iter();
+    stored
+        .map(|(name, body)| body.try_into().with_context(|| format!("the record of {name} is damaged")))
+        .collect()
+}
+
+impl Node {
+    pub async fn open(config: AgentConfig) -> anyhow::Result<Arc<Self>> {
+        let host = Arc::new(Host::open(config)?);
+        let refused = RuntimeKind::ALL.iter().filter(|kind| !host.runtimes.contains_key(kind));
+        // Containers that are made again at once need it to find their names. The checks try again.
+        if host.ip().is_err() {
+            let _ = host.address.refresh(&host.config).await;
+        }
+        let node = Arc::new(Self {
+            router: Arc::new(Router::open(host.clone()).await?),
+            machine: Machine::new(host.config.agent.data_root.clone())?,
+            runtime_problems: watch::Sender::new(
+                refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
+            ),
+            findings: watch::Sender::default(),
+            overlay_returned: Notify::new(),
+            master_called: Notify::new(),
+            services: Mutex::default(),
+            trust: Arc::new(Trust::new(host.config.mcias.as_ref(), None)?),
+            engine_returned: Notify::new(),
+            host,
+        });
+        if let Some(key) = node.host.store.all::<Vec<u8>>().await?.get(TOKEN_KEY) {
+            node.verify_with(key);
+        }
+        node.trust.revoke(
+            node.host.store.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until,
+        );
+        for holding in stored_holdings(&node.host).await? {
+            lock(&node.services).insert(holding.assignment.service.clone(), node.start_keeping(holding));
+        }
+        Ok(node)
+    }
+
+    fn start_keeping(&self, holding: ServiceRecord) -> Arc<Service> {
+        let service = Arc::new(Service::new(self.host.clone(), self.router.clone(), holding));
+        let kept = service.clone();
+        tokio::spawn(async move { kept.keep().await });
+        service
+    }
+
+    /// Known already or not.
+    pub fn service(&self, name: &ServiceName) -> Arc<Service> {
+        let mut services = lock(&self.services);
+        services
+            .entry(name.clone())
+            .or_insert_with(|| self.start_keeping(ServiceRecord::nothing(name.clone())))
+            .clone()
+    }
+
+    pub fn services(&self) -> Vec<Arc<Service>> {
+        lock(&self.services).values().cloned().collect()
+    }
+
+    pub fn deployed(&self, name: &ServiceName) -> Result<Arc<Service>, Status> {
+        let mut services = self.services();
+        services.retain(|service| service.status().is_deployed());
+        services.iter().find(|service| service.name == *name).cloned().ok_or_else(|| {
+            let hint = suggest(
+                name.as_str(),
+                services.iter().map(|service| service.name.as_str()),
+                "deploy it first",
+            );
+            Status::not_found(format!("{name} is not deployed on {}; {hint}", self.host.owner.node))
+        })
+    }
+
+    /// Does `work` on a service, with its routes checked before and served after. `deploying` is the
+    /// definition that it brings, if any. A route that can't be served afterwards is a failed step.
+    pub async fn with_routes<T>(
+        &self,
+        deploying: Option<&ServiceSpec>,
+        progress: Progress<'_>,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let attempt = async {
+            let _reserved = match deploying {
+                Some(spec) => {
+                    machine::check_room(&self.host.config)?;
+                    Some(self.router.prepare(spec).await?)
+                }
+                None => None,
+            };
+            let done = work.await?;
+            self.router.apply().await;
+            Ok(done)
+        };
+        let outcome: Result<T, Failure> = attempt.await;
+        match (&outcome, deploying.map(|spec| self.router.problems_of(&spec.name).join("; "))) {
+            // This drops the certificates that were obtained for it.
+            (Err(_), _) => self.router.apply().await,
+            (Ok(_), Some(problems)) if !problems.is_empty() => {
+                progress(Step::new("routes", None, Outcome::Failed, problems))
+            }
+            (Ok(_), _) => {}
+        }
+        outcome
+    }
+
+    pub fn running_instances(&self) -> i32 {
+        let running =
+            |service: &Arc<Service>| service.status().components.values().filter(|c| c.is_running()).count();
+        self.services().iter().map(running).sum::<usize>().try_into().unwrap_or(i32::MAX)
+    }
+
+    /// It has been reached, and still answers.
+    pub fn has_engine(&self) -> bool {
+        self.runtime_problems.borrow().get(&RuntimeKind::Container).is_some_and(String::is_empty)
+    }
+
+    /// All that keeps the node from doing its job.
+    pub fn problems(&self) -> Vec<NodeProblem> {
+        let config = &self.host.config;
+        let engine = self.runtime_problems.borrow().get(&RuntimeKind::Container).cloned();
+        let engine = engine.filter(|why| !why.is_empty() && config.needs_engine());
+        let proxy = Some(self.router.report.borrow().proxy_error.clone()).filter(|why| !why.is_empty());
+        let found = self.findings.borrow().clone().into_values();
+        let engine = engine.map(|why| checks::engine_problem(config, why));
+        engine.into_iter().chain(proxy.as_deref().map(checks::proxy_problem)).chain(found).collect()
+    }
+
+    pub fn set_finding(&self, check: NodeCheck, problem: Option<NodeProblem>) {
+        self.findings.send_if_modified(|findings| {
+            let before = match &problem {
+                Some(problem) => findings.insert(check, problem.clone()),
+                None => findings.remove(&check),
+            };
+            match (&before, &problem) {
+                (None, Some(problem)) => warn!(%check, "{problem}"),
+                (Some(_), None) if check == NodeCheck::Address => self.overlay_returned.notify_one(),
+                _ => {}
+            }
+            before != problem
+        });
+    }
+
+    fn verify_with(&self, key: &[u8]) {
+        let audiences = [Audience::Fleet, Audience::Agent(self.host.owner.node.clone())];
+        self.trust.believe(Verifier::new(key, &audiences));
+    }
+
+    /// Kept on disk, so that callers can be checked while the master is down.
+    pub async fn believe(&self, key: Vec<u8>) -> anyhow::Result<()> {
+        self.verify_with(&key);
+        // With nothing to write, a full disk does not keep the node from registering.
+        if self.host.store.all::<Vec<u8>>().await?.get(TOKEN_KEY) == Some(&key) {
+            return Ok(());
+        }
+        self.host.store.put(TOKEN_KEY, &key).await
+    }
+
+    pub async fn revoke(&self, revocations: store::Revocations) -> anyhow::Result<()> {
+        if self.trust.revoke(revocations.until) {
+            self.host.store.put(REVOKED, &store::Revocations { until: self.trust.revocations() }).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn keep(&self) -> Infallible {
+        let watching =
+            join_all(self.host.runtimes.iter().map(|(kind, runtime)| self.watch(*kind, &**runtime)));
+        tokio::join!(watching, self.measure()).1
+    }
+
+    async fn measure(&self) -> Infallible {
+        loop {
+            sleep(MEASURE_EVERY).await;
+            let services = self.services();
+            for (kind, runtime) in &self.host.runtimes {
+                let running = services.iter().flat_map(|service| service.status().running(*kind));
+                let ids = Vec::from_iter(running);
+                if !ids.is_empty() {
+                    let usages = runtime.usage(&ids).await;
+                    services.iter().for_each(|service| service.take_usage(&usages, Instant::now()));
+                }
+            }
+        }
+    }
+
+    async fn watch(&self, kind: RuntimeKind, runtime: &dyn Runtime) -> Infallible {
+        let set_problem = |problem: String| {
+            self.runtime_problems.send_if_modified(|all| all.insert(kind, problem.clone()) != Some(problem))
+        };
+        let look_at_all = || self.services().iter().for_each(|service| service.look_again());
+        let notify = |notice| match notice {
+            Notice::Changed(name) => {
+                lock(&self.services).get(&name).into_iter().for_each(|it| it.look_again())
+            }
+            Notice::Watching => {
+                let was_down =
+                    self.runtime_problems.borrow().get(&kind).is_some_and(|problem| !problem.is_empty());
+                if was_down {
+                    // Set here and now, so that nothing starts out of turn when it looks again.
+                    self.host.boot_stage.send_replace(0);
+                    self.engine_returned.notify_one();
+                }
+                if set_problem(String::new()) {
+                    info!(runtime = %kind, "ready");
+                }
+                look_at_all();
+            }
+        };
+        loop {
+            let Err(error) = runtime.watch(&notify).await;
+            if set_problem(format!("{error:#}")) {
+                warn!(runtime = %kind, error = format!("{error:#}"), "not available");
+                look_at_all();
+            }
+            sleep(REWATCH).await;
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Trying a port the way a client would, and saying how far that got.
+
+use std::{io, sync::Arc, time::Duration};
+
+use mcp_proto::{names::Hostname, tls};
+use rustls::{RootCertStore, pki_types::ServerName};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
+
+/// For each stage. A healthy one takes milliseconds, and an operator is waiting.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub enum Reply {
+    /// The machine is there, and nothing listens.
+    Refused,
+    Unreachable(String),
+    /// The certificate is from an authority that this node does not know.
+    Untrusted,
+    BadCertificate(String),
+    NoHandshake(String),
+    /// As far as was asked.
+    Open,
+    Silent,
+    HungUp,
+    Answered {
+        status: String,
+        proxy_error: Option<String>,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Manner<'a> {
+    pub hostname: &'a Hostname,
+    /// `None`: no TLS.
+    pub roots: Option<&'a Arc<RootCertStore>>,
+    pub http: bool,
+}
+
+pub async fn probe(address: &str, manner: Manner<'_>) -> Reply {
+    let tcp = match timeout(PATIENCE, TcpStream::connect(address)).await {
+        Ok(Ok(tcp)) => tcp,
+        Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => return Reply::Refused,
+        Ok(Err(error)) => return Reply::Unreachable(error.kind().to_string()),
+        Err(_) => return Reply::Unreachable("no answer within 2 s".into()),
+    };
+    let Some(roots) = manner.roots else { return ask(tcp, manner).await };
+    let handshake = async {
+        let config = tls::web_client(RootCertStore::clone(roots)).map_err(io::Error::other)?;
+        let name = ServerName::try_from(manner.hostname.to_string()).map_err(io::Error::other)?;
+        TlsConnector::from(Arc::new(config)).connect(name, tcp).await
+    };
+    match timeout(PATIENCE, handshake).await {
+        Ok(Ok(stream)) => ask(stream, manner).await,
+        Ok(Err(error)) => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
+                Reply::Untrusted
+            }
+            Some(rustls::Error::InvalidCertificate(flaw)) => Reply::BadCertificate(flaw.to_string()),
+            _ => Reply::NoHandshake(error.to_string()),
+        },
+        Err(_) => Reply::NoHandshake("no answer within 2 s".into()),
+    }
+}
+
+async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, manner: Manner<'_>) -> Reply {
+    if !manner.http {
+        return Reply::Open;
+    }
+    let request = format!(
+        "HEAD / HTTP/1.1\r\nHost: {}\r\nUser-Agent: mcp-why\r\nConnection: close\r\n\r\n",
+        manner.hostname
+    );
+    let mut reply = Vec::with_capacity(4096);
+    let exchange = async {
+        stream.write_all(request.as_bytes()).await?;
+        stream.read_buf(&mut reply).await
+    };
+    match timeout(PATIENCE, exchange).await {
+        Err(_) => Reply::Silent,
+        Ok(Err(_) | Ok(0)) => Reply::HungUp,
+        Ok(Ok(_)) => {
+            let head = String::from_utf8_lossy(&reply);
+            let code = head
+                .strip_prefix("HTTP/1.")
+                .and_then(|rest| rest.split_whitespace().nth(1)?.parse::<u16>().ok());
+            let proxy_error =
+                head.lines().find_map(|line| Some(line.split_once("mcp-proxy; error=")?.1.trim().to_owned()));
+            Reply::Answered {
+                status: code.map_or("something other than HTTP/1".into(), |code| format!("HTTP {code}")),
+                proxy_error,
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Whether a running component is fit for traffic: what to ask it, and watching the answers.
+
+pub mod probe;
+pub mod tls;
+
+use std::{sync::Arc, time::Duration};
+
+use mcp_proto::{
+    duration::Period,
+    spec::{Backend, ComponentSpec, Health, Probe},
+    store::ComponentRecord,
+};
+pub use probe::is_listening;
+use probe::{Endpoint, Question};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    host::BACKEND_IP,
+    runtime::{InstanceId, Runtime},
+};
+
+/// A component that ends sooner than this did not start. It spans a shell's "not found" or a failed
+/// bind, and the 200 ms that podman takes to notice them.
+const SETTLE: Duration = Duration::from_millis(400);
+/// While it starts, it is asked again after a tenth of the time that it has had, within these bounds.
+const SOONEST: Duration = Duration::from_millis(5);
+const LATEST: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Readiness {
+    Starting,
+    /// It was running before the agent was, and has the benefit of the doubt.
+    Presumed,
+    Ready,
+    Failing(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Check {
+    /// `None`: it only has to stay up.
+    question: Option<Question>,
+    /// Only a check that the definition declares is repeated once it has passed.
+    declared: Option<Health>,
+}
+
+fn endpoint(spec: &ComponentSpec, record: &ComponentRecord) -> Option<Endpoint> {
+    let route = spec.checked_route().or(spec.routes.first().filter(|_| spec.health.is_none()));
+    let key = route.map(|route| route.backend_key()).or(spec.checked_port().map(Backend::key_of))?;
+    Some(Endpoint {
+        address: format!("{BACKEND_IP}:{}", record.ports.get(&key)?),
+        hostname: route
+            .and_then(|route| route.hostname.as_ref())
+            .map_or("localhost".into(), ToString::to_string),
+        tls: route.is_some_and(|route| route.backend_speaks_tls()),
+    })
+}
+
+/// Where its first route leads.
+pub fn routed_address(spec: &ComponentSpec, record: &ComponentRecord) -> Option<String> {
+    endpoint(spec, record).map(|endpoint| endpoint.address)
+}
+
+impl Check {
+    pub fn of(spec: &ComponentSpec, record: &ComponentRecord) -> Self {
+        let endpoint = endpoint(spec, record);
+        let question = match spec.health.as_ref().map(|health| health.probe.clone()) {
+            Some(Probe::Http(path)) => endpoint.map(|at| Question::Http(at, path)),
+            Some(Probe::Tcp) => endpoint.map(Question::Listens),
+            Some(Probe::Grpc) => endpoint.map(Question::Grpc),
+            Some(Probe::Exec(cmd)) => Some(Question::Exec(cmd)),
+            None => endpoint.filter(|_| spec.checked_route().is_some()).map(Question::Answers),
+        };
+        Self { question, declared: spec.health.clone() }
+    }
+
+    /// For the replacement of one that was listening: with no other check, it must listen too.
+    pub fn or_listening(self, spec: &ComponentSpec, record: &ComponentRecord) -> Self {
+        Self { question: self.question.or_else(|| endpoint(spec, record).map(Question::Listens)), ..self }
+    }
+
+    pub fn is_declared(&self) -> bool {
+        self.declared.is_some()
+    }
+
+    pub fn asks_anything(&self) -> bool {
+        self.question.is_some()
+    }
+}
+
+/// Checks one instance for as long as it is kept.
+pub struct Monitor {
+    pub instance: InstanceId,
+    pub check: Check,
+    readiness: watch::Receiver<Readiness>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Monitor {
+    /// `changed` is told whenever the readiness change.
+    pub fn start(
+        runtime: Arc<dyn Runtime>,
+        instance: InstanceId,
+        check: Check,
+        first: Readiness,
+        changed: Arc<Notify>,
+    ) -> Self {
+        let first =
+            if first == Readiness::Presumed && !check.is_declared() { Readiness::Ready } else { first };
+        let (sender, readiness) = watch::channel(first);
+        let subject =
+            Subject { runtime, instance: instance.clone(), check: check.clone(), readiness: sender, changed };
+        Self { instance, check, readiness, _task: AbortOnDropHandle::new(tokio::spawn(subject.watch())) }
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        self.readiness.borrow().clone()
+    }
+
+    /// Waits until it has passed, or has run out of time to.
+    pub async fn verdict(&self) -> Readiness {
+        let mut readiness = self.readiness.clone();
+        let _ = readiness.wait_for(|now| !matches!(now, Readiness::Starting | Readiness::Presumed)).await;
+        self.readiness()
+    }
+}
+
+struct Subject {
+    runtime: Arc<dyn Runtime>,
+    instance: InstanceId,
+    check: Check,
+    readiness: watch::Sender<Readiness>,
+    changed: Arc<Notify>,
+}
+
+impl Subject {
+    fn set(&self, readiness: Readiness) {
+        if self.readiness.send_if_modified(|now| std::mem::replace(now, readiness.clone()) != readiness) {
+            self.changed.notify_one();
+        }
+    }
+
+    async fn ask(&self, question: &Question) -> Result<(), String> {
+        let patience = self.check.declared.as_ref().map_or(Health::TIMEOUT, |health| health.timeout);
+        let asked = timeout(patience.0, question.ask(&*self.runtime, &self.instance)).await;
+        asked.unwrap_or_else(|_| Err(format!("{question} gave no answer within {patience}")))
+    }
+
+    async fn watch(self) {
+        let declared = self.check.declared.as_ref();
+        let Some(question) = &self.check.question else {
+            sleep(SETTLE).await;
+            return self.set(Readiness::Ready);
+        };
+        if *self.readiness.borrow() != Readiness::Ready {
+            self.set(self.start(question, declared.map_or(Health::START_WITHIN, |it| it.start_within)).await);
+        }
+        let mut failures = 0;
+        while declared.is_some() || *self.readiness.borrow() != Readiness::Ready {
+            sleep(declared.map_or(Health::INTERVAL, |health| health.interval).0).await;
+            match self.ask(question).await {
+                Ok(()) => {
+                    failures = 0;
+                    self.set(Readiness::Ready);
+                }
+                Err(why) => {
+                    failures += 1;
+                    // An engine that does not answer says nothing of the container.
+                    let is_due = failures >= declared.map_or(Health::RETRIES, |health| health.retries);
+                    if is_due && self.runtime.inspect(&self.instance).await.is_ok() {
+                        self.set(Readiness::Failing(why));
+                    } else if is_due {
+                        failures = 0;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn start(&self, question: &Question, within: Period) -> Readiness {
+        let began = Instant::now();
+        loop {
+            match self.ask(question).await {
+                Ok(()) => return Readiness::Ready,
+                Err(why) if began.elapsed() >= within.0 => {
+                    return Readiness::Failing(format!("after {within}, {why}"));
+                }
+                // A command costs far more than a connection.
+                Err(_) if matches!(question, Question::Exec(_)) => {
+                    sleep((began.elapsed() / 4).min(LATEST) + SETTLE / 2).await
+                }
+                Err(_) => sleep((began.elapsed() / 10).clamp(SOONEST, LATEST)).await,
+            }
+        }
+    }
+}

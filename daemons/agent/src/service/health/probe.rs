@@ -1,0 +1,162 @@
+//! Asking a component once.
+
+use std::{fmt, io, time::Duration};
+
+use futures_util::TryStreamExt;
+use hyper_util::rt::TokioIo;
+use mcp_proto::v1::exec_output::Output;
+use rustls::pki_types::ServerName;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+
+use super::tls;
+use crate::runtime::{Command, InstanceId, Runtime};
+
+/// How soon an engine's forwarder hangs up when nothing is behind it.
+const HANG_UP: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Endpoint {
+    pub address: String,
+    pub hostname: String,
+    pub tls: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Question {
+    Listens(Endpoint),
+    /// Anything at all comes back for a request.
+    Answers(Endpoint),
+    Http(Endpoint, String),
+    Grpc(Endpoint),
+    Exec(Vec<String>),
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Listens(_) | Self::Answers(_) => f.write_str("its port"),
+            Self::Http(_, path) => write!(f, "GET {path}"),
+            Self::Grpc(_) => f.write_str("its gRPC health service"),
+            Self::Exec(cmd) => write!(f, "`{}`", cmd.first().map_or("", String::as_str)),
+        }
+    }
+}
+
+/// An engine's own forwarder takes any connection, and closes it at once if nothing is behind it.
+pub async fn is_listening(address: &str) -> bool {
+    let Ok(mut stream) = TcpStream::connect(address).await else { return false };
+    !matches!(timeout(HANG_UP, stream.read(&mut [0])).await, Ok(Ok(0) | Err(_)))
+}
+
+impl Question {
+    pub async fn ask(&self, runtime: &dyn Runtime, instance: &InstanceId) -> Result<(), String> {
+        let trouble = match self {
+            Self::Listens(at) => Ok((!is_listening(&at.address).await).then(|| NOT_LISTENING.to_owned())),
+            Self::Answers(at) if at.tls => at.connect(&["h2", "http/1.1"]).await.map(|_| None),
+            Self::Answers(at) => at.get("/").await.map(|_| None),
+            Self::Http(at, path) => at.get(path).await.map(|status| match status {
+                Some(200..400) => None,
+                Some(status) => Some(format!("answered {status}")),
+                None => Some("was answered with something other than HTTP/1".into()),
+            }),
+            Self::Grpc(at) => at.check_grpc().await,
+            Self::Exec(cmd) => {
+                run(runtime, instance, cmd).await.map_err(|error| io::Error::other(format!("{error:#}")))
+            }
+        };
+        let trouble = trouble.unwrap_or_else(|error| {
+            use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
+            Some(match error.kind() {
+                ConnectionRefused | ConnectionReset | UnexpectedEof => NOT_LISTENING.into(),
+                _ => format!("failed: {error}"),
+            })
+        });
+        trouble.map_or(Ok(()), |trouble| Err(format!("{self} {trouble}")))
+    }
+}
+
+const NOT_LISTENING: &str = "has nothing listening (check `container_port`, or that it listens on $PORT)";
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+impl Endpoint {
+    async fn connect(&self, protocols: &[&str]) -> io::Result<Box<dyn Duplex>> {
+        let tcp = TcpStream::connect(&self.address).await?;
+        if !self.tls {
+            return Ok(Box::new(tcp));
+        }
+        let name = ServerName::try_from(self.hostname.clone()).map_err(io::Error::other)?;
+        Ok(Box::new(tls::connector(protocols)?.connect(name, tcp).await?))
+    }
+
+    /// The status, if the answer is HTTP/1.
+    async fn get(&self, path: &str) -> io::Result<Option<u16>> {
+        let mut stream = self.connect(&["http/1.1"]).await?;
+        let host = &self.hostname;
+        let request = format!(
+            "GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: mcp-health\r\nConnection: close\r\n\r\n"
+        );
+        stream.write_all(request.as_bytes()).await?;
+        // As long as "HTTP/1.1 200".
+        let mut head = Vec::new();
+        (&mut stream)
+            .take(12)
+            .read_to_end(&mut head)
+            .await
+            .or_else(|error| if head.is_empty() { Err(error) } else { Ok(0) })?;
+        if head.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        // A server that is hung up on in mid-answer logs an error.
+        tokio::spawn(timeout(Duration::from_secs(1), async move {
+            tokio::io::copy(&mut stream.take(1 << 20), &mut tokio::io::sink()).await
+        }));
+        Ok(head.strip_prefix(b"HTTP/1.").and_then(|rest| str::from_utf8(rest.get(2..)?).ok()?.parse().ok()))
+    }
+
+    async fn check_grpc(&self) -> io::Result<Option<String>> {
+        let mut stream = Some(self.connect(&["h2"]).await?);
+        let once = tower::service_fn(move |_| {
+            std::future::ready(
+                stream.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::UnexpectedEof)),
+            )
+        });
+        let channel =
+            tonic::transport::Endpoint::from_static("http://localhost").connect_with_connector_lazy(once);
+        Ok(match HealthClient::new(channel).check(HealthCheckRequest::default()).await {
+            Ok(reply) if reply.get_ref().status() == ServingStatus::Serving => None,
+            Ok(reply) => Some(format!("answered {}", reply.get_ref().status().as_str_name())),
+            Err(status) => Some(format!("failed: {}", mcp_proto::dial::describe(&status))),
+        })
+    }
+}
+
+/// What the command prints is left out: it may be a secret, and this goes to the timeline.
+async fn run(runtime: &dyn Runtime, instance: &InstanceId, cmd: &[String]) -> anyhow::Result<Option<String>> {
+    let mut session =
+        runtime.exec(instance, Command { cmd: cmd.to_vec(), terminal: None, term: None }).await?;
+    let _ = session.input.shutdown().await;
+    while let Some(output) = session.output.try_next().await? {
+        if let Output::ExitCode(code) = output {
+            return Ok((code != 0).then(|| format!("exited with status {code}")));
+        }
+    }
+    anyhow::bail!("it ended with no status")
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_port_that_hangs_up_at_once_is_not_listening() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    assert!(!tokio::join!(is_listening(&address), async { drop(listener.accept().await) }).0);
+    assert!(is_listening(&address).await);
+}

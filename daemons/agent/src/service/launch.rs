@@ -1,0 +1,153 @@
+//! From a component's spec to what a runtime is asked to create. Every start goes through here, so a
+//! restart has all that the deploy had.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
+
+use anyhow::Context;
+use mcp_proto::{
+    names::{SecretName, ServiceName},
+    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, ServiceSpec, Volume},
+    store::ComponentRecord,
+};
+use prost::Message;
+
+use super::volumes;
+use crate::{
+    host::{self, BACKEND_IP, Host},
+    machine::{self, mounts::MountRules},
+    runtime::Launch,
+    store::ServiceRecord,
+};
+
+/// The host port of each backend, by `Route::backend_key`.
+pub type Ports = BTreeMap<String, u32>;
+
+/// Gives each of the component's backends a port, keeping those in `had` where it can.
+pub fn assign_ports(
+    host: &Host,
+    service: &ServiceName,
+    spec: &ComponentSpec,
+    had: &Ports,
+    is_running: bool,
+) -> anyhow::Result<Ports> {
+    let assign = |(key, backend): (String, spec::Backend)| {
+        let kept = had.get(&key).copied().filter(|port| Some(*port) != backend.container_port.map(u32::from));
+        let port = match (backend.container_port, kept) {
+            (Some(own), _) if spec.on_host_network() => own.into(),
+            (_, Some(port)) if is_running || host::is_free(port) => port,
+            _ => host.pick_port(service)?,
+        };
+        Ok((key, port))
+    };
+    spec.backends().into_iter().map(assign).collect()
+}
+
+/// An address that none of the service's components has or had just now. They are given from the top, since an
+/// engine picks from the bottom. A component with no neighbour needs none.
+pub fn free_host_number(service: &ServiceSpec, holdings: [&ServiceRecord; 2]) -> u32 {
+    let is_free = |number: &u32| {
+        holdings.iter().flat_map(|it| it.components.values()).all(|it| it.host_number != *number)
+    };
+    (2..255).rev().find(is_free).filter(|_| service.components.len() > 1).unwrap_or_default()
+}
+
+/// Differs exactly when an instance must be replaced to match the spec.
+pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
+    let mut shape = spec.shape();
+    shape.env.extend(record.secrets.iter().map(|(name, secret)| format!("{name} {}", secret.version)));
+    for (key, backend) in spec.backends() {
+        let port = record.ports.get(&key).copied().unwrap_or_default();
+        shape.ports.push(format!("{key}={port}={}", backend.variables.join(",")));
+    }
+    spec::digest(&shape.encode_to_vec())
+}
+
+/// The proxy comes first. Others follow, so that outside names still resolve while it is down.
+fn name_servers(host: &Host, spec: &ComponentSpec) -> Vec<IpAddr> {
+    let Some(proxy) = host.resolver().filter(|_| spec.network.as_deref() != Some("none")) else {
+        return Vec::new();
+    };
+    let upstreams = host.config.dns.upstreams.iter().filter(|it| it.port() == 53 && !it.ip().is_loopback());
+    let mut others = Vec::from_iter(upstreams.map(SocketAddr::ip));
+    if others.is_empty() {
+        others = if spec.on_host_network() { machine::own_name_servers() } else { machine::name_servers() };
+    }
+    [proxy].into_iter().chain(others.into_iter().filter(|it| *it != proxy)).take(3).collect()
+}
+
+/// Refuses what this node can't honour. It has no effect.
+pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyhow::Result<Launch> {
+    let (service, record) = (&holding.assignment.service, holding.component(&spec.name));
+    host.runtime(spec.runtime)?;
+    let rules = MountRules::of(&host.config);
+    let mount = |volume: &Volume| {
+        let mut mount = Volume { host: rules.resolve(service, &volume.host)?, ..volume.clone() };
+        // Under SELinux a container may use only what is labelled for it. The operator's own folders are left as they are.
+        let is_labelled = mount.options.iter().any(|option| option.eq_ignore_ascii_case("z"));
+        if !is_labelled && mount.host.starts_with(rules.data_folder(service)) {
+            mount.options.push("z".into());
+        }
+        Ok(mount)
+    };
+    let mut launch = Launch {
+        service: service.clone(),
+        name: host.owner.instance_name(service, &spec.name),
+        fingerprint: fingerprint(spec, record),
+        image_id: holding.pin(&spec.name).map(|pin| pin.id.clone()),
+        host_number: u8::try_from(record.host_number)
+            .ok()
+            .filter(|number| *number != 0 && spec.network.is_none()),
+        data_folder: rules.data_folder(service),
+        root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
+        name_servers: name_servers(host, spec),
+        spec: ComponentSpec {
+            volumes: spec.volumes.iter().map(mount).collect::<anyhow::Result<_>>()?,
+            ..spec.clone()
+        },
+    };
+    spec.devices.iter().try_for_each(|device| rules.check_device(&device.host))?;
+    if spec.runtime == RuntimeKind::Container {
+        launch.spec.network.get_or_insert_with(|| host.owner.network_name(service));
+        launch.spec.volumes.extend(volumes::mounts(host, &launch));
+    }
+    for (variable, name) in &spec.secrets {
+        launch.spec.env.insert(variable.clone(), secret_as_text(record, name)?);
+    }
+    let mut inject = |name: String, value: String| {
+        launch.spec.env.entry(name).or_insert(value);
+    };
+    let mut published = Vec::new();
+    for (key, backend) in spec.backends() {
+        let port = record
+            .ports
+            .get(&key)
+            .and_then(|port| u16::try_from(*port).ok())
+            .context("a route has no port")?;
+        backend.variables.into_iter().for_each(|name| inject(name, port.to_string()));
+        if !spec.on_host_network() {
+            let container = backend.container_port.unwrap_or(port);
+            let address = Some(BACKEND_IP.into());
+            published.push(PortMapping { address, host: port, container, protocol: Protocol::Tcp });
+        }
+    }
+    if spec.runtime == RuntimeKind::Process {
+        rules.resolve(service, Path::new(""))?;
+        inject("HOST".into(), BACKEND_IP.to_string());
+    }
+    launch.spec.ports.extend(published);
+
+    Ok(launch)
+}
+
+/// Less the line end that `echo` or an editor leaves.
+fn secret_as_text(record: &ComponentRecord, name: &SecretName) -> anyhow::Result<String> {
+    let text = str::from_utf8(volumes::secret(record, name)?).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| {
+        format!("the secret {name} is not text, so it can't be a variable; use `secret_files`")
+    })?;
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).to_owned())
+}

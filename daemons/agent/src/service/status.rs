@@ -1,0 +1,202 @@
+//! What the rest of the agent may know of a service, without waiting for its lock.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use mcp_proto::{
+    internal::ServiceReport,
+    names::{ComponentName, or_empty},
+    spec::RuntimeKind,
+    v1::{ComponentInfo, ComponentState, ServiceInfo},
+};
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    Service, State,
+    health::{Monitor, Readiness},
+};
+use crate::{
+    runtime::{Instance, InstanceId, Phase, Usage},
+    store::ServiceRecord,
+};
+
+static SEQUENCE: AtomicU64 = AtomicU64::new(1);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServiceStatus {
+    pub holding: ServiceRecord,
+    pub components: BTreeMap<ComponentName, ComponentStatus>,
+    sequence: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ComponentStatus {
+    pub info: ComponentInfo,
+    pub instance: Option<Instance>,
+    sample: Option<(Instant, Usage)>,
+}
+
+impl ComponentStatus {
+    /// Healthy or not.
+    pub fn is_running(&self) -> bool {
+        !self.info.started_at.is_empty()
+    }
+}
+
+impl ServiceStatus {
+    pub(super) fn of(state: &State) -> Self {
+        let assignment = &state.holding.assignment;
+        let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
+        let components = specs.map(|spec| {
+            let instance = state.instance(&spec.name).cloned();
+            let phase = instance.as_ref().map(|instance| instance.phase);
+            let record = state.holding.component(&spec.name);
+            let supervision = state.supervision.get(&spec.name).cloned().unwrap_or_default();
+            let active = assignment.wants_running(&spec.name);
+            let declared =
+                state.monitors.get(&spec.name).filter(|it| it.check.is_declared()).map(Monitor::readiness);
+            let (observed, detail) = match &state.instances {
+                Ok(_) if declared == Some(Readiness::Starting) && supervision.unhealthy().is_none() => {
+                    (ComponentState::Starting, "waiting for its health check".into())
+                }
+                Ok(_) => supervision.describe(active, record.finished, phase),
+                Err(why) => (ComponentState::Unknown, why.clone()),
+            };
+            let info = ComponentInfo {
+                name: spec.name.to_string(),
+                image: or_empty(spec.image.as_ref()),
+                version: spec.version(),
+                state: observed.into(),
+                started_at: match phase {
+                    Some(Phase::Running { since }) => format!("{since:.3}"),
+                    _ => String::new(),
+                },
+                active,
+                restarts: record.restarts,
+                detail,
+                instance: or_empty(instance.as_ref().map(|instance| &instance.id)),
+                unstable: supervision.is_unstable(),
+                cpu_millicores: None,
+                memory_bytes: None,
+                unhealthy: or_empty(supervision.unhealthy()),
+                healthy: declared == Some(Readiness::Ready),
+                secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
+            };
+            (spec.name.clone(), ComponentStatus { info, instance, sample: None })
+        });
+        Self { holding: state.holding.clone(), components: components.collect(), sequence: 0 }
+    }
+
+    pub fn running(&self, runtime: RuntimeKind) -> Vec<InstanceId> {
+        let instances = self.components.values().filter(|it| it.is_running()).flat_map(|it| &it.instance);
+        instances.filter(|it| it.runtime == runtime).map(|it| it.id.clone()).collect()
+    }
+
+    pub fn is_deployed(&self) -> bool {
+        self.holding.assignment.spec.is_some()
+    }
+
+    /// It has run here, is gone, and has not been purged.
+    pub fn is_dead(&self) -> bool {
+        self.report().removed && (self.holding.assignment.revision > 0 || !self.holding.drift.is_empty())
+    }
+
+    pub fn info(&self) -> ServiceInfo {
+        let assignment = &self.holding.assignment;
+        let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
+        let components: Vec<_> =
+            specs.filter_map(|spec| Some(self.components.get(&spec.name)?.info.clone())).collect();
+        ServiceInfo {
+            name: assignment.service.to_string(),
+            active: components.iter().any(|component| component.active),
+            components,
+            comment: or_empty(assignment.spec.as_ref().map(|spec| &spec.comment)),
+            revision: assignment.revision,
+            drift: self.holding.drift.clone(),
+        }
+    }
+
+    pub fn report(&self) -> ServiceReport {
+        ServiceReport {
+            info: Some(self.info()),
+            generation: self.holding.assignment.generation,
+            removed: !self.is_deployed() && self.holding.runtimes.is_empty(),
+            sequence: self.sequence,
+        }
+    }
+}
+
+impl Service {
+    pub fn status(&self) -> watch::Ref<'_, ServiceStatus> {
+        self.status.borrow()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<ServiceStatus> {
+        self.status.subscribe()
+    }
+
+    /// `change` returns whether anyone should be told.
+    fn announce(&self, change: impl FnOnce(&mut ServiceStatus) -> bool) {
+        let changed = self.status.send_if_modified(|status| {
+            let changed = change(status);
+            if changed {
+                status.sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
+            }
+            changed
+        });
+        if changed {
+            let _ = self.host.reported.send(self.name.clone());
+        }
+    }
+
+    pub(super) fn publish(&self, state: &State) {
+        let mut next = ServiceStatus::of(state);
+        self.announce(|shown| {
+            next.sequence = shown.sequence;
+            for (name, seen) in &mut next.components {
+                let same_run = |old: &&ComponentStatus| old.info.started_at == seen.info.started_at;
+                if let Some(old) = shown.components.get(name).filter(same_run) {
+                    seen.sample = old.sample;
+                    seen.info.cpu_millicores = old.info.cpu_millicores;
+                    seen.info.memory_bytes = old.info.memory_bytes;
+                }
+            }
+            std::mem::replace(shown, next) != *shown
+        });
+    }
+
+    /// Says that an order has stopped the component and is about to start it, or its replacement.
+    pub(super) fn publish_interrupted(&self, component: &ComponentName) {
+        self.announce(|shown| {
+            let Some(seen) = shown.components.get_mut(component) else { return false };
+            seen.info.set_state(ComponentState::Starting);
+            seen.info.started_at.clear();
+            (seen.info.cpu_millicores, seen.info.memory_bytes, seen.sample) = (None, None, None);
+            true
+        });
+    }
+
+    /// Takes its share of figures that were measured at `now`. CPU is the time used since the last call, over the
+    /// time that passed.
+    pub fn take_usage(&self, usages: &BTreeMap<InstanceId, Usage>, now: Instant) {
+        let components = self.status().components.clone();
+        for (name, before) in components.iter().filter(|(_, seen)| seen.is_running()) {
+            let Some(&usage) = before.instance.as_ref().and_then(|it| usages.get(&it.id)) else { continue };
+            let cpu = before.sample.map(|(then, used)| {
+                (usage.cpu.saturating_sub(used.cpu).div_duration_f64(now - then) * 1000.0).round() as u32
+            });
+            // Finer than the console shows, and coarse enough that an idle service sends nothing.
+            let memory = Some(usage.memory_bytes.next_multiple_of(128 << 10));
+            self.announce(|shown| {
+                let same_run = |seen: &&mut ComponentStatus| seen.info.started_at == before.info.started_at;
+                let Some(seen) = shown.components.get_mut(name).filter(same_run) else { return false };
+                seen.sample = Some((now, usage));
+                let changed = (seen.info.cpu_millicores, seen.info.memory_bytes) != (cpu, memory);
+                (seen.info.cpu_millicores, seen.info.memory_bytes) = (cpu, memory);
+                changed
+            });
+        }
+    }
+}

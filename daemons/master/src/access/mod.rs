@@ -1,0 +1,4 @@
+//! Who belongs to the fleet, and the secrets that it keeps.
+
+pub mod membership;
+pub mod secrets;

@@ -1,0 +1,9 @@
+//! Calls to the agents: the connections to them, and what the master asks over those.
+
+pub mod apply;
+pub mod facts;
+pub mod forward;
+pub mod images;
+pub mod pool;
+pub mod public_dns;
+pub mod transfer;

@@ -1,0 +1,55 @@
+//! Passing streams between a client and a service's nodes.
+
+use mcp_chassis::stream::{Stream, exec_start, stream};
+use mcp_proto::{
+    names::{NodeName, ServiceName, Target},
+    v1::{Event, ExecInput, ExecOutput, exec_input::Input},
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+pub use super::logs::logs;
+use crate::{agents::pool, model::events, state::Master};
+
+async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
+    pool::until_all_tried(master).await;
+    master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service)))
+}
+
+/// `named` is empty to leave the choice to the master.
+async fn copy_of(master: &Master, service: &ServiceName, named: &str) -> Result<NodeName, Status> {
+    let usual = node_of(master, service).await?;
+    Ok(if named.is_empty() { usual } else { named.parse()? })
+}
+
+/// Joins the client to the service's node, and records who ran what. Arguments may be secrets, so only the
+/// program is named.
+pub async fn exec(
+    master: &Master,
+    caller: &str,
+    mut inputs: Streaming<ExecInput>,
+) -> Result<Stream<ExecOutput>, Status> {
+    let start = exec_start(&mut inputs).await?;
+    let target = Target::from_wire(&start.service, &start.component)?;
+    let node = copy_of(master, &target.service, &start.node).await?;
+    let done = format!("ran {} in {target}", start.cmd.first().map_or("a shell", String::as_str));
+
+    let (typed, to_node) = mpsc::channel(4);
+    tokio::spawn(async move {
+        let mut next = Some(ExecInput { input: Some(Input::Start(start)) });
+        while let Some(input) = next {
+            next = if typed.send(input).await.is_ok() { inputs.message().await.ok().flatten() } else { None };
+        }
+    });
+    let started = pool::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
+    let mut outputs = started.map_err(|status| pool::relayed(&node, status))?.into_inner();
+    let event = Event { service: target.service.to_string(), ..events::of_action(caller, &done, &node) };
+    master.observe(|fleet| fleet.touched.events.push(event));
+    Ok(stream(async move |feed| {
+        while let Some(output) = outputs.message().await.map_err(|status| pool::relayed(&node, status))? {
+            feed.send(output).await?;
+        }
+        Ok(())
+    }))
+}

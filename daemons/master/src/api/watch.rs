@@ -1,0 +1,75 @@
+//! Streaming the fleet to one client: a snapshot, then changes, and a new snapshot if it falls behind.
+
+use std::{convert::Infallible, mem::take, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use mcp_chassis::{stream::Feed, token::Caller};
+use mcp_proto::v1::{AlertList, FleetUpdate, SnapshotStart};
+use prost::Message;
+use tonic::Status;
+
+use crate::{agents::pool, model::view, state::Master};
+
+/// A client holds several times this while it decodes one.
+const MESSAGE_BYTES: usize = 64 << 10;
+const USAGES_PER_MESSAGE: usize = 4096;
+/// Nodes that are up answer a restarted master sooner than this, so they are never shown as unknown.
+const FIRST_LOOK: Duration = Duration::from_millis(500);
+
+pub async fn tell_figures(master: &Master) -> Infallible {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if master.read(|fleet| !fleet.measured.is_empty() || !fleet.beating.is_empty()) {
+            master.observe(|fleet| {
+                (fleet.touched.figures, fleet.touched.nodes) =
+                    (take(&mut fleet.measured), take(&mut fleet.beating));
+            });
+        }
+    }
+}
+
+pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -> Result<(), Status> {
+    let _ = tokio::time::timeout(FIRST_LOOK, pool::until_all_tried(master)).await;
+    loop {
+        let (snapshot, mut deltas) = master.subscribe(|fleet| FleetUpdate {
+            snapshot_start: Some(SnapshotStart {
+                now: view::time(Timestamp::now()),
+                caller: caller.name.clone(),
+                role: caller.role.to_string(),
+            }),
+            snapshot_end: true,
+            nodes: fleet.node_infos(),
+            services: fleet.service_views(),
+            alerts: Some(AlertList { alerts: fleet.alerts.clone() }),
+            routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
+            ..FleetUpdate::default()
+        });
+        send_in_parts(snapshot, feed).await?;
+        while let Ok(Some(delta)) = deltas.recv().await {
+            send_in_parts(Arc::unwrap_or_clone(delta), feed).await?;
+        }
+    }
+}
+
+async fn send_in_parts(mut update: FleetUpdate, feed: &Feed<FleetUpdate>) -> Result<(), Status> {
+    let (services, routes, snapshot_end) =
+        (take(&mut update.services), take(&mut update.routes), take(&mut update.snapshot_end));
+    let services = services.into_iter().map(|row| (row.encoded_len(), Some(row), None));
+    while update.usages.len() > USAGES_PER_MESSAGE {
+        let usages = update.usages.split_off(update.usages.len() - USAGES_PER_MESSAGE);
+        feed.send(FleetUpdate { usages, ..FleetUpdate::default() }).await?;
+    }
+    let mut bytes = 0;
+    for (size, service, routes) in
+        services.chain(routes.into_iter().map(|row| (row.encoded_len(), None, Some(row))))
+    {
+        if bytes > MESSAGE_BYTES {
+            feed.send(take(&mut update)).await?;
+            bytes = 0;
+        }
+        bytes += size;
+        update.services.extend(service);
+        update.routes.extend(routes);
+    }
+    feed.send(FleetUpdate { snapshot_end, ..update }).await
+}

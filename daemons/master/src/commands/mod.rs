@@ -1,0 +1,5 @@
+//! The subcommands other than `server`.
+
+pub mod backup;
+pub mod init;
+pub mod local;

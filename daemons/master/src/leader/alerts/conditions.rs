@@ -1,0 +1,137 @@
+//! What is wrong with the fleet at this moment. No I/O.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use mcp_proto::v1::{Alert, CertificateInfo, NodeProblem};
+
+use crate::model::fleet::{Fleet, Link, NodeState};
+
+const NODE_DOWN: &str = "node-down";
+const NODE_DEGRADED: &str = "node-degraded";
+const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
+
+/// An alert's kind and subject.
+pub type Key = (String, String);
+
+/// How long a condition must last to be an alert. A daemon's restart must page nobody.
+pub fn grace(alert: &Alert) -> Duration {
+    if [NODE_DOWN, NODE_DEGRADED].contains(&&*alert.kind) { Duration::from_secs(5) } else { Duration::ZERO }
+}
+
+/// Renewal is due with a third of the life left, so with a quarter left it is overdue.
+fn expiry(certificate: &CertificateInfo, now: Timestamp) -> Option<String> {
+    let (from, until): (Timestamp, Timestamp) =
+        (certificate.not_before.parse().ok()?, certificate.not_after.parse().ok()?);
+    let verb = if until < now { "expired" } else { "expires" };
+    (until.duration_since(now) < EXPIRY_NOTICE.min(until.duration_since(from) / 4))
+        .then(|| format!("{verb} at {until:.0}"))
+}
+
+fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, found: &mut Vec<Alert>) {
+    let name = &node.record.name;
+    let mut raise = |kind: &str, subject: &str, service: &str, text: String| {
+        let (kind, subject, service) = (kind.into(), subject.into(), service.into());
+        found.push(Alert { kind, subject, text, since: String::new(), service, node: name.to_string() });
+    };
+    if let Link::Down { why, .. } = &node.link {
+        raise(NODE_DOWN, name.as_str(), "", format!("{name} is down: {why}"));
+    }
+    if !node.ailments().is_empty() {
+        let why = NodeProblem::summary(node.ailments());
+        raise(NODE_DEGRADED, name.as_str(), "", format!("{name} is degraded: {why}"));
+    }
+    if let Some(disk) = node.resources.filter(|it| it.disk_total_bytes > 0 && it.disk_free_bytes > 0) {
+        let used = 100.0 - disk.disk_free_bytes as f64 * 100.0 / disk.disk_total_bytes as f64;
+        if used >= f64::from(full_percent) {
+            raise("disk", name.as_str(), "", format!("the disk of {name} is {used:.0}% full"));
+        }
+    }
+    for (service, info) in
+        node.reports.iter().filter_map(|(service, report)| Some((service, report.info.as_ref()?)))
+    {
+        for component in info.components.iter().filter(|component| !component.unhealthy.is_empty()) {
+            let subject = format!("{service}/{}", component.name);
+            raise(
+                "unhealthy",
+                &subject,
+                service.as_str(),
+                format!("{subject} on {name} is unhealthy: {}", component.unhealthy),
+            );
+        }
+        for component in info.components.iter().filter(|it| it.unstable && it.unhealthy.is_empty()) {
+            let subject = format!("{service}/{}", component.name);
+            let cause = component
+                .detail
+                .trim_start_matches("restarted: ")
+                .split("; pausing")
+                .next()
+                .unwrap_or_default();
+            raise(
+                "crash-loop",
+                &subject,
+                service.as_str(),
+                format!("{subject} on {name} keeps failing: {cause}"),
+            );
+        }
+        if fleet.has_drifted(service, node) {
+            let how =
+                if info.drift.is_empty() { "it is newer than the master's record" } else { &info.drift };
+            let text = format!(
+                "{service} on {name} was changed behind the master's back ({how}); deploy it to settle that"
+            );
+            raise("drift", service.as_str(), service.as_str(), text);
+        }
+    }
+    for route in &node.routing.routes {
+        let hostname = &route.hostname;
+        if let Some(when) = route.certificate.as_ref().and_then(|certificate| expiry(certificate, now)) {
+            raise(
+                "certificate-expiry",
+                hostname,
+                &route.service,
+                format!("the certificate of {hostname} on {name} {when}"),
+            );
+        }
+        if !route.renewal_error.is_empty() {
+            raise("certificate-renewal", hostname, &route.service, format!("{name} {}", route.renewal_error));
+        }
+    }
+}
+
+pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key, Alert> {
+    let mut found = Vec::new();
+    fleet.nodes.values().for_each(|node| of_node(fleet, node, full_percent, now, &mut found));
+    found.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use mcp_proto::v1::{NodeResources, RouteView};
+
+    use super::*;
+    use crate::testing::{NOW, fleet};
+
+    #[test]
+    fn a_disk_and_a_certificate_raise_alerts_only_past_their_thresholds() {
+        let kinds = |disk_free_bytes, life_days: i64, days_left: i64| {
+            let mut fleet = fleet(&["oak"]);
+            let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap().to_string();
+            let certificate = CertificateInfo {
+                not_before: day(days_left - life_days),
+                not_after: day(days_left),
+                ..Default::default()
+            };
+            let oak = fleet.nodes.get_mut("oak").unwrap();
+            oak.resources =
+                Some(NodeResources { disk_total_bytes: 100, disk_free_bytes, ..Default::default() });
+            oak.routing.routes.push(RouteView { certificate: Some(certificate), ..Default::default() });
+            current(&fleet, 90, NOW).into_keys().map(|(kind, _)| kind).collect::<Vec<_>>()
+        };
+        assert_eq!(kinds(11, 90, 15), [""; 0]);
+        assert_eq!(kinds(10, 90, 13), ["certificate-expiry", "disk"]);
+        // An unknown figure is not a full disk, and a six-day certificate is not near its end on its second day.
+        assert_eq!(kinds(0, 6, 4), [""; 0]);
+        assert_eq!(kinds(50, 6, -1), ["certificate-expiry"]);
+    }
+}

@@ -1,0 +1,151 @@
+//! Taking in what nodes say, and noting which rows that changes.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use mcp_proto::{
+    internal::{NodeUpdate, RoutingReport, ServiceReport},
+    names::{NodeName, ServiceName},
+    v1::NodeResources,
+};
+
+use super::{Fleet, Link, NodeState};
+use crate::model::{events, node::Absence};
+
+/// An agent that is back within this was only restarted, which is no event.
+const RESTART_TAKES: Duration = Duration::from_secs(5);
+
+fn is_newly_lost(node: &NodeState) -> bool {
+    node.absence == Absence::Untold && node.down_since.is_some_and(|since| since.elapsed() >= RESTART_TAKES)
+}
+
+impl Fleet {
+    pub fn has_untold_losses(&self) -> bool {
+        self.nodes.values().any(is_newly_lost)
+    }
+
+    pub fn tell_losses(&mut self) {
+        for (name, node) in self.nodes.iter_mut().filter(|(_, node)| is_newly_lost(node)) {
+            node.absence = Absence::Told;
+            self.touched.events.push(events::of_link(name, &node.link));
+        }
+    }
+
+    /// False if there is no such node.
+    pub fn heartbeat(&mut self, name: &NodeName, resources: NodeResources, now: Timestamp) -> bool {
+        let Some(node) = self.nodes.get_mut(name) else { return false };
+        let is_routine = node.is_vouched_for && node.link == Link::Up;
+        (node.resources, node.record.last_heartbeat) = (Some(resources), Some(now));
+        (node.is_vouched_for, node.heartbeats_lapse) =
+            (true, Some(Instant::now() + node.heartbeat_interval * 3));
+        if is_routine { &mut self.beating } else { &mut self.touched.nodes }.insert(name.clone());
+        true
+    }
+
+    /// False if that is no news.
+    pub fn set_link(&mut self, name: &NodeName, link: Link) -> bool {
+        let Some(node) = self.nodes.get_mut(name).filter(|node| node.link != link) else { return false };
+        // A node that is slower to start than the master was never lost. One that stays away is an alert.
+        match (&link, node.absence) {
+            (Link::Up, Absence::Told) => self.touched.events.push(events::of_link(name, &link)),
+            (Link::Down { .. }, _) if node.link == Link::Up => node.absence = Absence::Untold,
+            _ => {}
+        }
+        if link == Link::Up {
+            node.absence = Absence::None;
+        }
+        node.down_since = (link != Link::Up).then(|| node.down_since.unwrap_or_else(Instant::now));
+        node.link = link;
+        self.touched.routes.insert(name.clone());
+        self.touched.nodes.insert(name.clone());
+        self.touched.services.extend(node.placed.iter().chain(node.reports.keys()).cloned());
+        true
+    }
+
+    pub fn absorb(&mut self, name: &NodeName, update: NodeUpdate) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        if update.snapshot {
+            // The agent may have restarted, and with it its numbering. What it still has is compared with before.
+            let names: BTreeSet<_> = update
+                .services
+                .iter()
+                .filter_map(|report| Some(report.info.as_ref()?.name.as_str()))
+                .collect();
+            self.touched.services.extend(
+                node.reports.extract_if(.., |service, _| !names.contains(service.as_str())).map(|(it, _)| it),
+            );
+            node.reports.values_mut().for_each(|report| report.sequence = 0);
+            self.touched.nodes.insert(name.clone());
+            node.routing.sequence = 0;
+            (node.resources, node.data_root) = (update.resources.or(node.resources), update.data_root.into());
+        }
+        let runtimes =
+            update.runtimes.into_iter().filter_map(|(kind, problem)| Some((kind.parse().ok()?, problem)));
+        node.runtimes = runtimes.collect();
+        if node.problems != update.problems {
+            node.problems = update.problems;
+            self.touched.nodes.insert(name.clone());
+        }
+        update.services.into_iter().for_each(|report| self.report(name, report));
+        update.routing.into_iter().for_each(|report| self.reroute(name, report));
+    }
+
+    pub fn reroute(&mut self, name: &NodeName, report: RoutingReport) {
+        if let Some(node) = self
+            .nodes
+            .get_mut(name)
+            .filter(|node| node.routing.sequence <= report.sequence && node.routing != report)
+        {
+            node.routing = report;
+            self.touched.routes.insert(name.clone());
+        }
+    }
+
+    /// A report comes both by the watch and with an order's result, in either order.
+    pub fn report(&mut self, name: &NodeName, mut report: ServiceReport) {
+        let service = report.info.as_ref().and_then(|info| info.name.parse::<ServiceName>().ok());
+        let Some((node, service)) = self.nodes.get_mut(name).zip(service) else { return };
+
+        if let Some(known) = node.reports.get_mut(&service) {
+            if known.sequence > report.sequence {
+                return;
+            }
+            take_figures(known, &report);
+            if *known == report {
+                self.measured.insert((service, name.clone()));
+                return;
+            }
+        }
+        // A decoded list has room for four, and most have one.
+        report.info.iter_mut().for_each(|info| info.components.shrink_to_fit());
+        let known = node.reports.get(&service);
+        if known.map_or(0, running_components) != running_components(&report) {
+            self.touched.nodes.insert(name.clone());
+        }
+        // What an operation does is told once, as that operation.
+        let is_expected = self.operations.get(&service).is_some_and(|record| record.operation.is_running());
+        if let Some(known) = known.filter(|_| !is_expected) {
+            self.touched.events.extend(events::of_report(&service, name, known, &report));
+        }
+        if node.reports.insert(service.clone(), report).is_none() {
+            self.reporters.entry(service.clone()).or_default().insert(name.clone());
+        }
+        self.touched.services.insert(service);
+    }
+}
+
+fn take_figures(known: &mut ServiceReport, news: &ServiceReport) {
+    known.sequence = news.sequence;
+    let components = known.info.iter_mut().flat_map(|info| &mut info.components);
+    for (old, new) in components.zip(news.info.iter().flat_map(|info| &info.components)) {
+        (old.cpu_millicores, old.memory_bytes) = (new.cpu_millicores, new.memory_bytes);
+    }
+}
+
+pub fn running_components(report: &ServiceReport) -> usize {
+    let components = report.info.iter().flat_map(|info| &info.components);
+    components.filter(|component| component.state() == mcp_proto::v1::ComponentState::Running).count()
+}

@@ -1,0 +1,8 @@
+//! What the master stores and what it has heard, as plain values. No I/O.
+
+pub mod events;
+pub mod fleet;
+pub mod node;
+pub mod records;
+pub mod rollout;
+pub mod view;

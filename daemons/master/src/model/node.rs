@@ -1,0 +1,128 @@
+//! What the master knows of one node.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use mcp_proto::{
+    assignment::Assignment,
+    dial::Address,
+    internal::{RoutingReport, ServiceReport},
+    names::ServiceName,
+    node::NodeStatus,
+    spec::RuntimeKind,
+    v1::{NodeCheck, NodeProblem, NodeResources},
+};
+
+use super::records::NodeRecord;
+
+pub const UNDECLARED_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The master's watch on a node.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Link {
+    Untried,
+    Up,
+    Down { why: String, last_heard: Option<Timestamp> },
+}
+
+/// What the timeline has been told of a node that was being watched.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Absence {
+    None,
+    Untold,
+    Told,
+}
+
+#[derive(Debug)]
+pub struct NodeState {
+    pub record: NodeRecord,
+    pub link: Link,
+    /// The address at which it answered last.
+    pub address_in_use: Option<Address>,
+    /// Although it can't be watched, it sends heartbeats or answers probes.
+    pub is_vouched_for: bool,
+    pub(super) absence: Absence,
+    /// Since when this master has been unable to watch it.
+    pub down_since: Option<Instant>,
+    pub data_root: PathBuf,
+    pub heartbeat_interval: Duration,
+    /// When three heartbeats will have been missed.
+    pub heartbeats_lapse: Option<Instant>,
+    /// What its address resolved to when it was last reached.
+    pub ip: Option<IpAddr>,
+    pub routing: RoutingReport,
+    pub resources: Option<NodeResources>,
+    /// By runtime, why the node can't use it. Empty if it can.
+    pub runtimes: BTreeMap<RuntimeKind, String>,
+    pub(super) problems: Vec<NodeProblem>,
+    pub reports: BTreeMap<ServiceName, ServiceReport>,
+    /// The services that have a placement on it.
+    pub placed: BTreeSet<ServiceName>,
+}
+
+impl NodeState {
+    pub(super) fn untried(record: NodeRecord, placed: BTreeSet<ServiceName>) -> Self {
+        Self {
+            placed,
+            // Until it is reached, and its name is looked up.
+            ip: record.addresses.first().and_then(|address| address.host().parse().ok()),
+            record,
+            link: Link::Untried,
+            address_in_use: None,
+            is_vouched_for: false,
+            absence: Absence::None,
+            down_since: None,
+            data_root: PathBuf::new(),
+            heartbeat_interval: UNDECLARED_INTERVAL,
+            heartbeats_lapse: None,
+            routing: RoutingReport::default(),
+            resources: None,
+            runtimes: BTreeMap::new(),
+            problems: Vec::new(),
+            reports: BTreeMap::new(),
+        }
+    }
+
+    pub fn status(&self) -> NodeStatus {
+        match self.link {
+            _ if self.is_vouched_for => NodeStatus::Healthy,
+            Link::Untried => NodeStatus::Unknown,
+            Link::Up => NodeStatus::Healthy,
+            Link::Down { .. } => NodeStatus::Unhealthy,
+        }
+    }
+
+    /// What keeps a node that answers from doing all its work.
+    pub fn ailments(&self) -> &[NodeProblem] {
+        if self.link == Link::Up { &self.problems } else { &[] }
+    }
+
+    pub fn ailment(&self, check: NodeCheck) -> Option<&NodeProblem> {
+        self.ailments().iter().find(|problem| problem.check() == check)
+    }
+
+    /// The highest that the node has accepted.
+    pub fn generation_of(&self, service: &ServiceName) -> u64 {
+        self.reports.get(service).map_or(0, |report| report.generation)
+    }
+
+    pub fn runs(&self, service: &ServiceName) -> bool {
+        self.reports
+            .get(service)
+            .and_then(|report| report.info.as_ref())
+            .is_some_and(|it| !it.components.is_empty())
+    }
+
+    /// Whether a removal needs no more attention: it is done, or the node has had a later order.
+    pub fn has_settled(&self, removal: &Assignment) -> bool {
+        self.reports.get(&removal.service).is_some_and(|report| {
+            report.generation > removal.generation
+                || (report.generation == removal.generation && report.removed)
+        })
+    }
+}

@@ -1,0 +1,4 @@
+//! The store on SQLite.
+
+pub mod load;
+pub mod save;

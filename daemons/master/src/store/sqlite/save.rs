@@ -1,0 +1,111 @@
+//! From writes to rows.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use mcp_proto::{store, v1};
+use prost::Message;
+use rusqlite::Transaction;
+
+use crate::model::records::{Identity, OperationRecord, Revision, SecretRecord, Write};
+
+fn spaced(words: impl IntoIterator<Item = impl ToString>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| word.to_string())).join(" ")
+}
+
+pub fn save(db: &Transaction, write: &Write) -> Result<()> {
+    match write {
+        Write::Node(node) => {
+            let seen = node.last_heartbeat.map(Timestamp::as_millisecond);
+            let row = (
+                node.name.as_str(),
+                node.role.as_str(),
+                spaced(&node.addresses),
+                &node.arch,
+                &node.version,
+                seen,
+                node.is_draining,
+            );
+            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Service(service) => {
+            let name = service.name.as_str();
+            db.execute("DELETE FROM placements WHERE service = ?", [name])?;
+            let (data_nodes, visited) = (spaced(&service.data_nodes), spaced(&service.visited));
+            db.execute(
+                "REPLACE INTO services VALUES (?, ?, ?, ?, ?)",
+                (name, i64::try_from(service.revision)?, service.is_rolled_back, data_nodes, visited),
+            )?;
+            for (node, assignment) in &service.placements {
+                let blob = store::Assignment::from(assignment).encode_to_vec();
+                db.execute("INSERT INTO placements VALUES (?, ?, ?)", (name, node.as_str(), blob))?;
+            }
+        }
+        Write::Revision(Revision { number, spec, images, author, created_at, restores }) => {
+            let row = (
+                spec.name.as_str(),
+                i64::try_from(*number)?,
+                v1::ServiceSpec::from(&**spec).encode_to_vec(),
+                author,
+                created_at.as_millisecond(),
+                store::ImagePins { by_component: images.clone() }.encode_to_vec(),
+                restores.map(i64::try_from).transpose()?,
+            );
+            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::ServiceRemoved(name) => {
+            for statement in [
+                "DELETE FROM placements WHERE service = ?",
+                "DELETE FROM services WHERE name = ?",
+                "DELETE FROM revisions WHERE service = ?",
+            ] {
+                db.execute(statement, [name.as_str()])?;
+            }
+        }
+        Write::Secret(SecretRecord { name, version, sealed, updated_at, updated_by }) => {
+            let row =
+                (name.as_str(), i64::try_from(*version)?, sealed, updated_at.as_millisecond(), updated_by);
+            db.execute("REPLACE INTO secrets VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Write::SecretRemoved(name) => {
+            _ = db.execute("DELETE FROM secrets WHERE name = ?", [name.as_str()])?
+        }
+        Write::NodeRemoved(name) => drop(db.execute("DELETE FROM nodes WHERE name = ?", [name.as_str()])?),
+        Write::Identity(Identity {
+            name,
+            role,
+            node_role,
+            node_key,
+            joined_at,
+            revoked_until,
+            used_invites,
+        }) => {
+            let (role, node_role) = (role.map(|role| role.as_str()), node_role.map(|role| role.as_str()));
+            let row = (
+                name,
+                role,
+                node_role,
+                node_key,
+                joined_at.map(Timestamp::as_millisecond),
+                revoked_until,
+                used_invites.join(" "),
+            );
+            db.execute("REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Publication(publication) => {
+            let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
+            db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;
+        }
+        Write::Event(time, event) => {
+            let row = (time.as_millisecond(), &event.service, event.encode_to_vec());
+            db.execute("INSERT INTO events (time, service, event) VALUES (?, ?, ?)", row)?;
+        }
+        Write::Operation(record) => {
+            let OperationRecord { service, operation, rollout } = &**record;
+            let rollout = store::Rollout::from(rollout).encode_to_vec();
+            let id = i64::try_from(operation.id)?;
+            let row = (id, service.as_str(), operation.is_running(), operation.encode_to_vec(), rollout);
+            db.execute("REPLACE INTO operations VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+    }
+    Ok(())
+}

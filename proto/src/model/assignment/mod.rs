@@ -1,0 +1,325 @@
+//! What a node should run of one service, and what each operation makes of that. The master and an
+//! agent that is addressed directly decide by the same function.
+
+mod wire;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use tonic::Status;
+pub use wire::{names, texts};
+
+use crate::{
+    names::{ComponentName, ServiceName, Target},
+    spec::ServiceSpec,
+    store,
+    text::suggest,
+    v1::{self, OperationKind},
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Assignment {
+    pub service: ServiceName,
+    /// A node never goes back to a lower one.
+    pub generation: u64,
+    pub revision: u64,
+    /// `None`: removed from the node.
+    pub spec: Option<Arc<ServiceSpec>>,
+    pub stopped: BTreeSet<ComponentName>,
+    pub images: Pins,
+    /// Of a removal: its data has moved on, and what is left on the node is to be set aside.
+    pub sets_aside: bool,
+    /// The newest version among its secrets when it was deployed.
+    pub secrets_version: u64,
+}
+
+/// By component, what its tag named when it was deployed.
+pub type Pins = BTreeMap<String, store::ImagePin>;
+
+/// Two nodes may have come by one image in different ways.
+pub fn same_images(ours: &Pins, theirs: &Pins) -> bool {
+    let same = |a: &store::ImagePin, b: &store::ImagePin| {
+        a.id == b.id || (a.pulled && a.digest == b.digest && !a.digest.is_empty())
+    };
+    ours.keys().eq(theirs.keys()) && ours.values().zip(theirs.values()).all(|(a, b)| same(a, b))
+}
+
+/// Those of `before`'s pins that `after` has the same image reference for.
+pub fn surviving_pins(pins: &Pins, before: &ServiceSpec, after: &ServiceSpec) -> Pins {
+    let kept = after
+        .components
+        .iter()
+        .filter(|it| before.component(&it.name).is_some_and(|old| old.image == it.image));
+    kept.filter_map(|it| Some((it.name.to_string(), pins.get(it.name.as_str())?.clone()))).collect()
+}
+
+/// An assignment that is kept only if the node gets it running.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Trial {
+    pub assignment: Assignment,
+    /// The components that must come up.
+    pub targets: BTreeSet<ComponentName>,
+    pub mode: TrialMode,
+    /// For an adoption, by component.
+    pub containers: BTreeMap<String, String>,
+}
+
+crate::keywords! {
+    /// What becomes of a target that is running already and whose spec did not change.
+    pub enum TrialMode as "trial mode" {
+        /// It is left alone.
+        Start = "start",
+        Restart = "restart",
+        /// It is replaced if its tag now names another image on the node, unless it has volumes.
+        Deploy = "deploy",
+        /// Its image is pulled, and it is replaced if that is another.
+        Pull = "pull",
+        /// It is replaced unless it runs the pinned image.
+        Exact = "exact",
+        /// It is a container of someone else's, and is taken over as it runs.
+        Adopt = "adopt",
+    }
+}
+
+impl TrialMode {
+    /// Whether it brings a definition, and with it the secrets' present values.
+    pub fn deploys(self) -> bool {
+        !matches!(self, Self::Start | Self::Restart)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Order {
+    /// Stored at once, and worked towards for as long as it takes.
+    Settled(Assignment),
+    Trial(Trial),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Change {
+    Deploy { spec: Arc<ServiceSpec>, pull: bool },
+    Rollback { spec: Arc<ServiceSpec>, images: Pins, revision: u64 },
+    Adopt { spec: Arc<ServiceSpec>, containers: BTreeMap<String, String> },
+    Undeploy,
+    Stop,
+    Start,
+    Restart,
+}
+
+impl Change {
+    pub fn adoption(spec: Arc<ServiceSpec>, containers: BTreeMap<String, String>) -> Result<Self, Status> {
+        match spec.components.iter().find(|it| !containers.contains_key(it.name.as_str())) {
+            Some(unnamed) => {
+                Err(Status::invalid_argument(format!("no container is named for {}", unnamed.name)))
+            }
+            None => Ok(Self::Adopt { spec, containers }),
+        }
+    }
+
+    /// The definition that it brings.
+    pub fn spec(&self) -> Option<&Arc<ServiceSpec>> {
+        match self {
+            Self::Deploy { spec, .. } | Self::Rollback { spec, .. } | Self::Adopt { spec, .. } => Some(spec),
+            Self::Undeploy | Self::Stop | Self::Start | Self::Restart => None,
+        }
+    }
+
+    pub fn kind(&self) -> OperationKind {
+        match self {
+            Self::Deploy { .. } => OperationKind::Deploy,
+            Self::Rollback { .. } => OperationKind::Rollback,
+            Self::Adopt { .. } => OperationKind::Adopt,
+            Self::Undeploy => OperationKind::Undeploy,
+            Self::Stop => OperationKind::Stop,
+            Self::Start => OperationKind::Start,
+            Self::Restart => OperationKind::Restart,
+        }
+    }
+}
+
+impl Order {
+    pub fn assignment(&self) -> &Assignment {
+        match self {
+            Self::Settled(assignment) | Self::Trial(Trial { assignment, .. }) => assignment,
+        }
+    }
+
+    pub fn assignment_mut(&mut self) -> &mut Assignment {
+        match self {
+            Self::Settled(assignment) | Self::Trial(Trial { assignment, .. }) => assignment,
+        }
+    }
+}
+
+/// The components of `spec` that `target` names.
+pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentName>, Status> {
+    let names = || spec.components.iter().map(|component| &component.name);
+    match &target.component {
+        Some(wanted) if spec.component(wanted).is_none() => {
+            let all: Vec<_> = names().map(ComponentName::as_str).collect();
+            let hint = suggest(wanted.as_str(), all.iter().copied(), &format!("it has: {}", all.join(", ")));
+            Err(Status::not_found(format!("{} has no component \"{wanted}\"; {hint}", spec.name)))
+        }
+        _ => Ok(names().filter(|name| target.covers(name)).cloned().collect()),
+    }
+}
+
+impl Assignment {
+    pub fn nothing(service: ServiceName) -> Self {
+        Self {
+            service,
+            generation: 0,
+            revision: 0,
+            spec: None,
+            stopped: BTreeSet::new(),
+            images: Pins::new(),
+            sets_aside: false,
+            secrets_version: 0,
+        }
+    }
+
+    /// Under the same generation.
+    pub fn removal(&self) -> Self {
+        Self { generation: self.generation, revision: self.revision, ..Self::nothing(self.service.clone()) }
+    }
+
+    /// A trial that brings up whatever of it is not stopped.
+    pub fn tried(self, mode: TrialMode) -> Trial {
+        let names =
+            self.spec.iter().flat_map(|spec| &spec.components).map(|component| component.name.clone());
+        let targets = names.filter(|name| !self.stopped.contains(name)).collect();
+        Trial { assignment: self, targets, mode, containers: BTreeMap::new() }
+    }
+
+    pub fn wants_running(&self, component: &ComponentName) -> bool {
+        !self.stopped.contains(component)
+            && self.spec.as_ref().is_some_and(|spec| spec.component(component).is_some())
+    }
+
+    pub fn spec_digest(&self) -> String {
+        self.spec.as_ref().map(|spec| spec.digest()).unwrap_or_default()
+    }
+
+    /// The order that makes this change. Its generation and revision are left for the caller to raise.
+    pub fn after(&self, change: &Change, target: &Target) -> Result<Order, Status> {
+        let mut next = Self { sets_aside: false, ..self.clone() };
+        let deployed = || {
+            let spec = self.spec.as_ref().ok_or_else(|| {
+                Status::not_found(format!("{0} is not deployed; run `mcp deploy {0}`", self.service))
+            })?;
+            select(spec, target)
+        };
+        let (targets, mode) = match change {
+            Change::Undeploy if target.component.is_some() => {
+                let message = "undeploy takes a whole service; to drop one component, remove it from the \
+                               definition and deploy";
+                return Err(Status::invalid_argument(message));
+            }
+            Change::Undeploy => {
+                return Ok(Order::Settled(Self { sets_aside: self.sets_aside, ..self.removal() }));
+            }
+            Change::Rollback { .. } | Change::Adopt { .. } if target.component.is_some() => {
+                return Err(Status::invalid_argument(format!("{} takes a whole service", change.kind())));
+            }
+            Change::Rollback { spec, images, .. } => {
+                (next.spec, next.images) = (Some(spec.clone()), images.clone());
+                (select(spec, target)?, TrialMode::Exact)
+            }
+            Change::Adopt { .. } if self.spec.is_some() => {
+                return Err(Status::already_exists(format!(
+                    "{target} is deployed already, so there is nothing to adopt"
+                )));
+            }
+            Change::Adopt { spec, containers } => {
+                next.spec = Some(spec.clone());
+                return Ok(Order::Trial(Trial {
+                    containers: containers.clone(),
+                    ..next.tried(TrialMode::Adopt)
+                }));
+            }
+            Change::Stop => {
+                next.stopped.extend(deployed()?);
+                return Ok(Order::Settled(next));
+            }
+            Change::Start => (deployed()?, TrialMode::Start),
+            Change::Restart => (deployed()?, TrialMode::Restart),
+            Change::Deploy { spec, pull } => {
+                let chosen = select(spec, target)?;
+                let merged = self.merged(spec, target)?;
+                next.images = self
+                    .spec
+                    .as_ref()
+                    .map(|old| surviving_pins(&self.images, old, &merged))
+                    .unwrap_or_default();
+                next.spec = Some(merged);
+                (chosen, if *pull { TrialMode::Pull } else { TrialMode::Deploy })
+            }
+        };
+        let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
+        next.stopped = self.stopped.difference(&targets).filter(|name| kept(name)).cloned().collect();
+        Ok(Order::Trial(Trial { assignment: next, targets, mode, containers: BTreeMap::new() }))
+    }
+
+    /// What runs now, with only the target taken from `offered`.
+    fn merged(&self, offered: &Arc<ServiceSpec>, target: &Target) -> Result<Arc<ServiceSpec>, Status> {
+        let Some(component) = target.component.as_ref().and_then(|name| offered.component(name)) else {
+            return Ok(offered.clone());
+        };
+        let mut merged = match &self.spec {
+            Some(running) => ServiceSpec::clone(running),
+            None => ServiceSpec { components: Vec::new(), ..ServiceSpec::clone(offered) },
+        };
+        match merged.components.iter_mut().find(|running| running.name == component.name) {
+            Some(running) => *running = component.clone(),
+            None => merged.components.push(component.clone()),
+        }
+        ServiceSpec::try_from(v1::ServiceSpec::from(&merged)).map(Arc::new).map_err(|invalid| {
+            let message =
+                format!("{target} does not fit what is deployed ({invalid}); deploy the whole service");
+            Status::failed_precondition(message)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn deploy(tag: &str) -> Change {
+        let component = |name: &str| v1::ComponentSpec {
+            name: name.into(),
+            image: format!("{name}:{tag}"),
+            ..Default::default()
+        };
+        let wire = v1::ServiceSpec {
+            name: "wiki".into(),
+            components: ["web", "db"].map(component).into(),
+            ..Default::default()
+        };
+        Change::Deploy { spec: Arc::new(wire.try_into().unwrap()), pull: false }
+    }
+
+    fn apply(changes: &[(Change, &str)]) -> Result<Assignment, Status> {
+        changes.iter().try_fold(Assignment::nothing("wiki".parse().unwrap()), |now, (change, target)| {
+            Ok(now.after(change, &target.parse().unwrap())?.assignment().clone())
+        })
+    }
+
+    #[test]
+    fn deploying_one_component_leaves_the_others_as_they_were() {
+        let after =
+            apply(&[(deploy("v1"), "wiki"), (Change::Stop, "wiki"), (deploy("v2"), "wiki/web")]).unwrap();
+        let versions: Vec<_> = after.spec.unwrap().components.iter().map(|part| part.version()).collect();
+        assert_eq!(versions, ["v2", "v1"]);
+        assert_eq!(texts(&after.stopped), ["db"]);
+    }
+
+    #[test]
+    fn an_unknown_component_is_refused_with_the_nearest_name() {
+        let refusal = apply(&[(deploy("v1"), "wiki"), (Change::Stop, "wiki/wbe")]).unwrap_err();
+        assert_eq!(refusal.code(), tonic::Code::NotFound);
+        assert_eq!(refusal.message(), r#"wiki has no component "wbe"; did you mean "web"?"#);
+    }
+}

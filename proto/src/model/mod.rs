@@ -1,0 +1,12 @@
+//! Validated values: what a daemon or a client has once it has parsed the wire.
+
+pub mod assignment;
+pub mod duration;
+pub mod keyword;
+pub mod names;
+pub mod node;
+#[cfg(test)]
+mod properties;
+pub mod publication;
+pub mod size;
+pub mod spec;

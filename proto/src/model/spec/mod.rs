@@ -1,0 +1,227 @@
+//! A service's specification, validated. It comes only from its wire form, so a definition file and an
+//! RPC are held to the same rules.
+
+mod device;
+mod field;
+mod health;
+mod image;
+mod port;
+mod rollout;
+mod route;
+mod snapshot;
+mod validate;
+mod volume;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use device::Device;
+pub use field::{FieldPath, InvalidField, PathStep};
+pub use health::{Health, Probe};
+pub use image::ImageRef;
+pub use port::{PortMapping, Protocol};
+use prost::Message;
+pub use rollout::{OnFailure, Strategy};
+pub use route::{Backend, Route, RouteMode, ServedName};
+use serde::{Serialize, Serializer};
+pub use snapshot::{Snapshot, SnapshotMethod};
+pub use validate::{MOST_FILE_BYTES, TOO_MANY_FILES};
+pub use volume::Volume;
+
+use crate::{
+    duration::Period,
+    names::{ComponentName, NodeName, SecretName, ServiceName, or_empty},
+    size::Size,
+    v1,
+};
+
+pub const DEFAULT_STOP_TIMEOUT: Period = Period::seconds(10);
+pub const DEFAULT_LOG_SIZE: Size = Size(50 << 20);
+
+crate::keywords! {
+    pub enum Tier as "tier" { Worker = "worker", Core = "core" }
+}
+
+crate::keywords! {
+    pub enum RestartPolicy as "restart policy" {
+        UnlessStopped = "unless-stopped",
+        Always = "always",
+        OnFailure = "on-failure",
+        No = "no",
+    }
+}
+
+crate::keywords! {
+    pub enum RuntimeKind as "runtime" { Container = "container", Process = "process" }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ServiceSpec {
+    pub name: ServiceName,
+    pub tier: Tier,
+    pub node: Option<NodeName>,
+    pub comment: String,
+    pub replicas: u32,
+    pub failover: bool,
+    /// `None`: see [`Self::effective_strategy`].
+    pub strategy: Option<Strategy>,
+    pub on_failure: OnFailure,
+    pub components: Vec<ComponentSpec>,
+    pub snapshot: Snapshot,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ComponentSpec {
+    pub name: ComponentName,
+    pub runtime: RuntimeKind,
+    /// Present exactly when the runtime is the container engine.
+    pub image: Option<ImageRef>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// By variable.
+    pub secrets: BTreeMap<String, SecretName>,
+    /// These two are by path in the container.
+    pub secret_files: BTreeMap<String, SecretName>,
+    #[serde(serialize_with = "sources")]
+    pub files: BTreeMap<String, v1::MountedFiles>,
+    pub volumes: Vec<Volume>,
+    pub ports: Vec<PortMapping>,
+    pub network: Option<String>,
+    pub user: Option<String>,
+    pub restart: RestartPolicy,
+    pub stop_timeout: Period,
+    pub stop_signal: Option<String>,
+    pub log_max_size: Size,
+    pub memory: Option<Size>,
+    #[serde(rename = "cpus", serialize_with = "cores")]
+    pub millicores: Option<u32>,
+    pub cap_add: Vec<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+    pub depends_on: Vec<ComponentName>,
+    pub health: Option<Health>,
+    pub routes: Vec<Route>,
+}
+
+fn sources<S: Serializer>(files: &BTreeMap<String, v1::MountedFiles>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(files.iter().map(|(path, mounted)| (path, &mounted.source)))
+}
+
+fn cores<S: Serializer>(millicores: &Option<u32>, to: S) -> Result<S::Ok, S::Error> {
+    millicores.map(|millicores| f64::from(millicores) / 1000.0).serialize(to)
+}
+
+impl ServiceSpec {
+    pub fn component(&self, name: &ComponentName) -> Option<&ComponentSpec> {
+        self.components.iter().find(|component| component.name == *name)
+    }
+
+    pub fn runtimes(&self) -> BTreeSet<RuntimeKind> {
+        self.components.iter().map(|component| component.runtime).collect()
+    }
+
+    /// Whether it can leave files on its node. A process can: it runs in the data folder.
+    pub fn keeps_data(&self) -> bool {
+        self.components.iter().any(|part| part.runtime == RuntimeKind::Process || !part.volumes.is_empty())
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        self.components.iter().any(|part| !part.volumes.is_empty())
+    }
+
+    pub fn secret_names(&self) -> BTreeSet<&SecretName> {
+        self.components.iter().flat_map(ComponentSpec::secret_names).collect()
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = (&ComponentSpec, &Route)> {
+        self.components.iter().flat_map(|part| part.routes.iter().map(move |route| (part, route)))
+    }
+
+    pub fn digest(&self) -> String {
+        digest(&v1::ServiceSpec::from(self).encode_to_vec())
+    }
+}
+
+impl ComponentSpec {
+    pub fn version(&self) -> String {
+        or_empty(self.image.as_ref().map(ImageRef::version))
+    }
+
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.values().chain(self.secret_files.values())
+    }
+
+    pub fn on_host_network(&self) -> bool {
+        self.runtime == RuntimeKind::Process || self.network.as_deref() == Some("host")
+    }
+}
+
+/// A short hash that names some bytes.
+pub fn digest(bytes: &[u8]) -> String {
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    hash.as_ref().iter().take(12).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn texts(values: &[impl ToString]) -> Vec<String> {
+    values.iter().map(ToString::to_string).collect()
+}
+
+fn named(secrets: &BTreeMap<String, SecretName>) -> BTreeMap<String, String> {
+    secrets.iter().map(|(place, name)| (place.clone(), name.to_string())).collect()
+}
+
+fn unless<T: PartialEq + std::fmt::Display>(value: T, default: T) -> String {
+    or_empty(Some(value).filter(|value| *value != default))
+}
+
+impl From<&ServiceSpec> for v1::ServiceSpec {
+    fn from(spec: &ServiceSpec) -> Self {
+        Self {
+            name: spec.name.to_string(),
+            active: true,
+            components: spec.components.iter().map(Into::into).collect(),
+            comment: spec.comment.clone(),
+            tier: spec.tier.to_string(),
+            node: or_empty(spec.node.as_ref()),
+            snapshot: Some((&spec.snapshot).into()),
+            replicas: if spec.replicas == 1 { 0 } else { spec.replicas },
+            failover: spec.failover,
+            strategy: or_empty(spec.strategy),
+            on_failure: unless(spec.on_failure, OnFailure::default()),
+        }
+    }
+}
+
+/// Digests of this form decide whether a container is replaced. A field added later must therefore
+/// encode its default as nothing, or an upgrade would replace every container.
+impl From<&ComponentSpec> for v1::ComponentSpec {
+    fn from(spec: &ComponentSpec) -> Self {
+        Self {
+            name: spec.name.to_string(),
+            image: or_empty(spec.image.as_ref()),
+            network: or_empty(spec.network.as_ref()),
+            user: or_empty(spec.user.as_ref()),
+            restart: spec.restart.to_string(),
+            ports: texts(&spec.ports),
+            volumes: texts(&spec.volumes),
+            cmd: spec.cmd.clone(),
+            routes: spec.routes.iter().map(Into::into).collect(),
+            env: spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            runtime: spec.runtime.to_string(),
+            stop_timeout: spec.stop_timeout.to_string(),
+            stop_signal: or_empty(spec.stop_signal.as_ref()),
+            entrypoint: spec.entrypoint.clone(),
+            memory: or_empty(spec.memory),
+            log_max_size: unless(spec.log_max_size, DEFAULT_LOG_SIZE),
+            cpus: f64::from(spec.millicores.unwrap_or_default()) / 1000.0,
+            health: spec.health.as_ref().map(Into::into),
+            depends_on: texts(&spec.depends_on),
+            secrets: named(&spec.secrets),
+            secret_files: named(&spec.secret_files),
+            files: spec.files.clone(),
+            cap_add: spec.cap_add.clone(),
+            sysctls: spec.sysctls.clone(),
+            devices: texts(&spec.devices),
+        }
+    }
+}

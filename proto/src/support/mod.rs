@@ -1,0 +1,7 @@
+//! Conventions for files and text that clients and daemons share.
+
+pub mod config;
+pub mod diagnostic;
+pub mod files;
+pub mod pid;
+pub mod text;
