@@ -4,7 +4,7 @@ use std::fs;
 
 use mcp_definition::Definition;
 use mcp_proto::{
-    PLAN_CHANGED,
+    Refusal,
     v1::{OperationKind, SubmitOperationRequest, mcp_master_service_client::McpMasterServiceClient},
 };
 use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine};
@@ -137,7 +137,7 @@ async fn a_plan_says_where_and_why_changes_nothing_and_holds_only_while_the_flee
     };
     let stale = agreed(&mut master).await;
     fleet.mcp(&["undeploy", "other"]).ok();
-    assert!(master.submit_operation(stale).await.unwrap_err().metadata().contains_key(PLAN_CHANGED));
+    assert!(Refusal::is_plan_changed(&master.submit_operation(stale).await.unwrap_err()));
     assert!(fleet.row("shop", "web").is_null());
     let fresh = agreed(&mut master).await;
     assert_eq!(master.submit_operation(fresh).await.unwrap().into_inner().node, "hub");

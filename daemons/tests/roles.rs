@@ -16,7 +16,8 @@ const WANTED: [(&str, &str); 7] = [
     (
         "oa",
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
-         PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining TakeSnapshot RestoreSnapshot",
+         PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining DrainNode PlanDrain \
+         TakeSnapshot RestoreSnapshot",
     ),
     (
         "oam",
@@ -25,7 +26,10 @@ const WANTED: [(&str, &str); 7] = [
     ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate"),
-    ("m", "Apply Cancel Watch Publish Probe Survey Archive Unpack SetAside Erase ReleaseImages"),
+    (
+        "m",
+        "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment",
+    ),
 ];
 
 fn every_call() -> Vec<String> {

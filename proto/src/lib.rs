@@ -6,19 +6,18 @@ mod net;
 mod support;
 mod wire;
 
-pub use model::{assignment, duration, keyword::BadValue, names, node, publication, size, spec};
+pub use model::{
+    assignment, duration,
+    keyword::BadValue,
+    names, node, publication,
+    refusal::{Refusal, RefusalKind},
+    size, spec,
+};
 pub use net::{dial, invite, tls};
 pub use support::{config, diagnostic::Diagnostic, files, pid, text};
 pub use wire::{internal, store, v1};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// The metadata key that marks the refusal of a plan that no longer holds.
-pub const PLAN_CHANGED: &str = "mcp-plan-changed";
-
-/// A move's refusal ends with one of these if an option would overcome it. The console then offers that.
-pub const ADVISES_FORCE: &str = "let `mcp migrate --force` set it aside";
-pub const ADVISES_SNAPSHOT: &str = "add --from-snapshot";
 
 /// The descriptors of `mcp.v1`, for gRPC reflection.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use mcp_client::{Client, actions::changes::Action};
-use mcp_proto::v1::{Operation, Outcome, Step};
+use mcp_proto::v1::{Effect, Operation, Outcome, Step};
 use serde_json::{Value, json};
 
 use crate::{
@@ -107,8 +107,9 @@ pub fn object(operation: &Operation) -> Value {
         "kind": operation.kind().to_string(),
         "service": operation.service,
         "component": or_null(&operation.component),
-        "nodes": Vec::from_iter(operation.node.split(", ").filter_map(or_null)),
+        "nodes": operation.nodes,
         "outcome": operation.outcome().to_string(),
+        "effect": operation.effect().to_string(),
         "error": or_null(&operation.error),
         "started_at": or_null(&operation.started_at),
         "finished_at": or_null(&operation.finished_at),
@@ -123,7 +124,13 @@ pub fn conclude(operation: &Operation) -> Result<()> {
         return Ok(());
     }
     let last_lines: String = operation.last_lines.iter().map(|line| format!("\n  | {line}")).collect();
-    bail!("cannot {} {}: {}{last_lines}", operation.kind(), operation.target(), operation.error)
+    let (kind, target, error) = (operation.kind(), operation.target(), &operation.error);
+    match operation.effect() {
+        Effect::Unchanged => bail!("cannot {kind} {target}: {error}{last_lines}"),
+        Effect::Applied | Effect::Unknown => {
+            bail!("the {kind} of {target} {}: {error}{last_lines}", operation.verdict())
+        }
+    }
 }
 
 /// As [`conclude`], after printing the operation if JSON is wanted.

@@ -25,11 +25,6 @@ pub fn warn_of_nodes(fleet: &Fleet) {
     }
 }
 
-/// What a silent node said last is not its state.
-pub fn observed(placement: &Placement, component: &Component) -> String {
-    if placement.stale { "unreachable".into() } else { component.state.to_string() }
-}
-
 struct Row<'a> {
     service: &'a Service,
     placement: &'a Placement,
@@ -38,7 +33,7 @@ struct Row<'a> {
 
 impl Row<'_> {
     fn state(&self) -> String {
-        observed(self.placement, self.component)
+        self.placement.state_of(self.component).word()
     }
 
     fn started_at(&self) -> Option<Timestamp> {

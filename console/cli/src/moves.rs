@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, process::ExitCode};
 use anyhow::{Result, anyhow, ensure};
 use mcp_client::{
     Client,
-    actions::moves::{Emptying, Migration},
+    actions::moves::{Drain, Emptying, Migration},
 };
 use mcp_proto::{
     names::{NodeName, ServiceName},
-    v1::PurgedService,
+    v1::{Outcome, PurgedService, ServiceMove},
 };
 use serde_json::{Value, json};
 
@@ -69,7 +69,7 @@ pub enum Command {
 pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
     match command {
         Command::Migrate { service: None, from: Some(from), to, force, format, .. } => {
-            empty(&globals.client()?, &from, to, force, format).await?
+            empty(&globals.client()?, &Drain { node: from, to, force, keep_open: true }, format).await?
         }
         Command::Migrate { service, from, to, force, from_snapshot, format, .. } => {
             let service = service.ok_or_else(|| anyhow!("name a service, or give --all and --from"))?;
@@ -103,16 +103,10 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
 pub async fn drain(client: &Client, node: &NodeName, format: Format) -> Result<()> {
     client.set_draining(node, true).await?;
     output::note(format_args!("{node} takes nothing new until `mcp node resume {node}`"));
-    empty(client, node, None, false, format).await
+    empty(client, &Drain::of(node.clone()), format).await
 }
 
-async fn empty(
-    client: &Client,
-    from: &NodeName,
-    to: Option<NodeName>,
-    force: bool,
-    format: Format,
-) -> Result<()> {
+async fn empty(client: &Client, drain: &Drain, format: Format) -> Result<()> {
     let mut narrators = BTreeMap::new();
     let tell = |news: Emptying| match news {
         Emptying::Turn { service, number, of } => output::note(format_args!("{service} ({number} of {of})")),
@@ -121,30 +115,17 @@ async fn empty(
             .or_insert_with(|| Narrator::new(Format { json: true }))
             .tell(operation),
     };
-    let mut results = Vec::new();
-    for (service, moved) in client.empty(from, to.as_ref(), force, tell).await? {
-        let arrival = || moved?.map(|it| change::conclude(&it).map(|()| it.node)).transpose();
-        results.push(match arrival() {
-            Ok(node) => (service, node, None),
-            Err(error) => (service, None, Some(format!("{error:#}"))),
-        });
-    }
+    let (from, results) = (&drain.node, client.drain(drain, tell).await?);
     if format.json {
-        let object =
-            |(service, node, error): &(_, _, _)| json!({ "service": service, "node": node, "error": error });
+        let object = |it: &ServiceMove| json!({ "service": it.service, "node": or_null(&it.node), "error": or_null(&it.error) });
         output::json(&results.iter().map(object).collect::<Value>())?;
     } else if !results.is_empty() {
-        let rows = results.iter().map(|(service, node, error)| {
-            [
-                service.to_string(),
-                error.as_ref().map_or("ok", |_| "failed").into(),
-                or_dash(node.as_ref()),
-                error.clone().unwrap_or_default(),
-            ]
-        });
-        output::table(["SERVICE", "RESULT", "NODE", "CAUSE"], rows)?;
+        let row = |it: &ServiceMove| {
+            [it.service.clone(), it.outcome().to_string(), or_dash(or_null(&it.node)), it.error.clone()]
+        };
+        output::table(["SERVICE", "RESULT", "NODE", "CAUSE"], results.iter().map(row))?;
     }
-    let stuck = results.iter().filter(|(.., error)| error.is_some()).count();
+    let stuck = results.iter().filter(|it| it.outcome() != Outcome::Ok).count();
     ensure!(
         stuck == 0,
         "{stuck} of {} could not be moved off {from}; mend the cause and run this again",

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::{
     arguments::Format,
     edge, events,
-    listings::{observed, warn_of_nodes},
+    listings::warn_of_nodes,
     output::{self, or_dash},
 };
 
@@ -62,7 +62,7 @@ fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
                 component: Some(name),
                 node: Some(node),
                 desired: if *removing { "absent" } else { desired(*active) },
-                observed: observed(placement, component),
+                observed: placement.state_of(component).word(),
                 version,
                 detail,
                 ..absent()
@@ -106,7 +106,7 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
 /// Only the master has events.
 async fn recent_events(client: &Client, service: Option<&ServiceName>) -> Result<Vec<Event>> {
     let mut recent = Vec::new();
-    if !client.config().direct {
+    if client.has_master() {
         let mut watch = client.events(service, RECENT_EVENTS, 0, false).await?;
         while let Some(events) = watch.next().await? {
             recent.extend(events);

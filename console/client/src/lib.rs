@@ -8,5 +8,5 @@ pub mod local;
 pub mod model;
 pub mod workspace;
 
-pub use actions::watch::{EventWatch, FleetWatch};
-pub use backend::{Client, Error, Result};
+pub use actions::watch::EventWatch;
+pub use backend::{Client, Error, FleetWatch, Result};

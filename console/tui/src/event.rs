@@ -3,12 +3,12 @@
 use jiff::Timestamp;
 use mcp_client::{
     Error,
-    actions::{logs::LogQuery, moves::Moved, sync::Item},
+    actions::{logs::LogQuery, sync::Item},
     model::fleet::{self, Change},
 };
 use mcp_proto::{
     names::{NodeName, SecretName, ServiceName, Target},
-    v1::{Diagnosis, Operation, SnapshotInfo},
+    v1::{Diagnosis, Operation, ServiceMove, SnapshotInfo},
 };
 use ratatui::layout::{Position, Size};
 
@@ -48,7 +48,7 @@ pub enum Event {
     Synced(Vec<(Request, Result<Operation, Error>)>),
     /// What a drain is doing.
     Emptying(NodeName, String),
-    Drained(NodeName, Result<Vec<(ServiceName, Moved)>, Error>),
+    Drained(NodeName, Result<Vec<ServiceMove>, Error>),
     /// Of a change that is no operation: what to say, or what went wrong.
     Settled(Result<String, Report>),
     Snapshots(ServiceName, Result<Vec<SnapshotInfo>, String>),

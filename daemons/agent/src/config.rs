@@ -27,6 +27,10 @@ use mcp_proto::{
 };
 use serde::{Deserialize, Serialize};
 
+pub const USUAL_CONFIG: &str = "/etc/mcp/mcp-agent.toml";
+/// Beside the database: each instance's `files` and `secret_files`.
+pub const FILES_FOLDER: &str = "files";
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AgentConfig {
     pub server: ServerSection,

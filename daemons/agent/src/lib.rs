@@ -7,11 +7,12 @@ mod data;
 mod host;
 mod logs;
 mod machine;
+mod master;
 mod node;
 mod routing;
 pub mod runtime;
-mod service;
-mod store;
+pub mod service;
+pub mod store;
 
 use std::{
     path::{Path, PathBuf},
@@ -23,12 +24,10 @@ use mcp_chassis::{daemon, serve::Port};
 
 use crate::{
     commands::{as_unit, doctor, join, local, shutdown},
-    config::AgentConfig,
+    config::{AgentConfig, USUAL_CONFIG},
     node::{Node, boot, checks, heartbeat, isolation, metrics, namespace},
     service::pruning,
 };
-
-const USUAL_CONFIG: &str = "/etc/mcp/mcp-agent.toml";
 
 /// Runs the services of one node of an MCP fleet.
 #[derive(Parser)]
@@ -116,7 +115,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = boot::keep(&node) => match never {},
         never = checks::keep(&node) => match never {},
         never = isolation::keep(&node) => match never {},
-        never = pruning::keep(&node.host) => match never {},
+        never = pruning::keep(&node.shared) => match never {},
         never = metrics::keep(&node) => match never {},
         never = uplink.announce_ready() => match never {},
         never = uplink.run() => match never {},

@@ -7,26 +7,29 @@ use std::{
 };
 
 use anyhow::Context;
-use mcp_chassis::database::Database;
+use mcp_chassis::database::{Database, Migration};
 use mcp_proto::{
     assignment::Assignment,
     names::{ComponentName, ServiceName},
     spec::{ComponentSpec, RuntimeKind},
-    store,
+    store::{self, DirectChange},
 };
 use prost::Message;
 use rusqlite::{Connection, OpenFlags};
 
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[Migration] = &[Migration::sql(
+    "
     CREATE TABLE records (
         kind TEXT NOT NULL,
         name TEXT NOT NULL,
         body BLOB NOT NULL, -- a protobuf message, whose type follows from the kind
         PRIMARY KEY (kind, name)
     ) STRICT;
-"];
+",
+)];
+const PURGED_THROUGH: &str = "purged through";
 
-/// A message that the registry can keep, by name.
+/// A message that the store can keep, by name.
 pub trait Record: Message + Default + 'static {
     const KIND: &str;
 }
@@ -64,6 +67,10 @@ impl Record for Vec<u8> {
     const KIND: &str = "key";
 }
 
+impl Record for u64 {
+    const KIND: &str = "counter";
+}
+
 pub struct Store(Database);
 
 impl Store {
@@ -90,6 +97,29 @@ impl Store {
             .collect()
         });
         read.await.with_context(|| format!("cannot read the agent's {} records", R::KIND))
+    }
+
+    /// By name, each service's record or why this release can't read it. One such must not stop the others.
+    pub async fn services(&self) -> anyhow::Result<BTreeMap<String, anyhow::Result<ServiceRecord>>> {
+        Ok(self
+            .all::<store::Holding>()
+            .await?
+            .into_iter()
+            .map(|(name, body)| (name, body.try_into()))
+            .collect())
+    }
+
+    /// The highest generation of any service that has been purged here.
+    pub async fn purged_through(&self) -> anyhow::Result<u64> {
+        Ok(self.all::<u64>().await?.remove(PURGED_THROUGH).unwrap_or_default())
+    }
+
+    pub async fn raise_purged_through(&self, generation: u64) -> anyhow::Result<()> {
+        if self.purged_through().await? < generation {
+            self.put(PURGED_THROUGH, &generation).await
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn put<R: Record>(&self, name: &str, record: &R) -> anyhow::Result<()> {
@@ -122,8 +152,6 @@ impl Store {
 #[derive(Debug, Clone, PartialEq)]
 pub struct ServiceRecord {
     pub assignment: Assignment,
-    /// What was done to it here, and by whom. Empty: it is as the master ordered.
-    pub drift: String,
     /// Where it may have instances. Widened before any is made, and narrowed once they are gone.
     pub runtimes: BTreeSet<RuntimeKind>,
     pub components: BTreeMap<ComponentName, store::ComponentRecord>,
@@ -140,7 +168,6 @@ impl ServiceRecord {
         let assignment = Assignment::nothing(service);
         Self {
             assignment,
-            drift: String::new(),
             runtimes: BTreeSet::new(),
             components: BTreeMap::new(),
             failure: String::new(),
@@ -152,6 +179,16 @@ impl ServiceRecord {
     pub fn component(&self, component: &ComponentName) -> &store::ComponentRecord {
         static NONE: LazyLock<store::ComponentRecord> = LazyLock::new(Default::default);
         self.components.get(component).unwrap_or(&NONE)
+    }
+
+    pub fn component_mut(&mut self, component: &ComponentName) -> &mut store::ComponentRecord {
+        self.components.entry(component.clone()).or_default()
+    }
+
+    /// Of the components with routes, the one whose requests get longest to finish.
+    pub fn slowest_routed(&self) -> Option<&ComponentSpec> {
+        let components = self.assignment.spec.iter().flat_map(|spec| &spec.components);
+        components.filter(|it| !it.routes.is_empty()).max_by_key(|it| it.stop_timeout)
     }
 
     pub fn spec_of(&self, component: &ComponentName) -> Option<&ComponentSpec> {
@@ -172,9 +209,12 @@ impl TryFrom<store::Holding> for ServiceRecord {
 
     fn try_from(stored: store::Holding) -> anyhow::Result<Self> {
         let components = stored.components.into_iter().map(|(name, record)| Ok((name.parse()?, record)));
+        let mut assignment = Assignment::try_from(stored.assignment.unwrap_or_default())?;
+        if !stored.drift.is_empty() {
+            assignment.direct = Some(DirectChange { what: stored.drift, caller: String::new() });
+        }
         Ok(Self {
-            assignment: stored.assignment.unwrap_or_default().try_into()?,
-            drift: stored.drift,
+            assignment,
             failure: stored.failure,
             used_images: stored.used_images,
             adopted: stored.adopted,
@@ -188,7 +228,7 @@ impl From<&ServiceRecord> for store::Holding {
     fn from(holding: &ServiceRecord) -> Self {
         Self {
             assignment: Some((&holding.assignment).into()),
-            drift: holding.drift.clone(),
+            drift: String::new(),
             failure: holding.failure.clone(),
             used_images: holding.used_images.clone(),
             adopted: holding.adopted.clone(),

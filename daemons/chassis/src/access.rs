@@ -27,7 +27,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         OPERATORS,
         &["GetDefinition", "PlanOperation", "CancelOperation", "SetSecret", "RemoveSecret"],
     ),
-    ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining"]),
+    ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining", "DrainNode", "PlanDrain"]),
     ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
     ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
     ("mcp.v1.McpFileService", &[Operator, Admin, Master], &["PushFile", "PullFile"]),
@@ -40,7 +40,11 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpContainerService", &[Operator, Admin, Master], &["DescribeContainers"]),
     ("mcp.v1.McpSnapshotService", READERS, &["ListSnapshots"]),
     ("mcp.v1.McpSnapshotService", OPERATORS, &["TakeSnapshot", "RestoreSnapshot"]),
-    ("mcp.internal.v1.Data", &[Master], &["Survey", "Archive", "Unpack", "SetAside", "Erase"]),
+    (
+        "mcp.internal.v1.Data",
+        &[Master],
+        &["Survey", "Archive", "Stage", "Swap", "Discard", "SetAside", "Erase"],
+    ),
     ("mcp.v1.McpMasterService", &[Admin], &["CreateInvite", "ListUsers", "RevokeUser", "RemoveNode"]),
     ("mcp.v1.McpMasterService", &[Invitee], &["Join"]),
     ("mcp.internal.v1.Authority", &[NodeKey], &["Renew"]),
@@ -66,7 +70,11 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         OPERATORS,
         &["Deploy", "UndeployService", "StopService", "StartService", "RestartService"],
     ),
-    ("mcp.internal.v1.Node", &[Master], &["Apply", "Cancel", "Watch", "Publish", "ReleaseImages", "Probe"]),
+    (
+        "mcp.internal.v1.Node",
+        &[Master],
+        &["Apply", "Cancel", "Watch", "Publish", "Promote", "GetAssignment", "Probe"],
+    ),
 ];
 
 /// `path` is `/package.Service/Method`.

@@ -11,11 +11,24 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use mcp_proto::files;
 use rusqlite::{Connection, MAIN_DB, OpenFlags, Transaction};
-use rusqlite_migration::{M, Migrations};
+use rusqlite_migration::{HookError, M, Migrations};
 
 /// Takes the lock even if its last holder panicked, so that one failed task does not end the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone, Copy)]
+pub struct Migration {
+    pub sql: &'static str,
+    /// Runs after `sql`, for what SQL can't do.
+    pub rewrite: fn(&Transaction) -> anyhow::Result<()>,
+}
+
+impl Migration {
+    pub const fn sql(sql: &'static str) -> Self {
+        Self { sql, rewrite: |_| Ok(()) }
+    }
 }
 
 #[derive(Clone)]
@@ -44,7 +57,7 @@ impl Database {
     }
 
     /// `migrations` is only ever appended to: a database records how many it has had.
-    pub fn open(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, migrations: &[Migration]) -> anyhow::Result<Self> {
         let sole_owner = Self::claim(path)?;
         create_private(path)?;
         let connection = connect(path, migrations)
@@ -69,7 +82,7 @@ impl Database {
     }
 }
 
-fn version_of(connection: &Connection, migrations: &[&str]) -> anyhow::Result<usize> {
+fn version_of(connection: &Connection, migrations: &[Migration]) -> anyhow::Result<usize> {
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     ensure!(version as usize <= migrations.len(), "a newer release wrote it; run that release");
     Ok(version as usize)
@@ -88,7 +101,7 @@ pub fn image_of(path: &Path) -> anyhow::Result<Vec<u8>> {
 }
 
 /// Fails unless the image is whole, and one that this release can open.
-pub fn check_image(image: &[u8], migrations: &[&str]) -> anyhow::Result<()> {
+pub fn check_image(image: &[u8], migrations: &[Migration]) -> anyhow::Result<()> {
     let mut connection = Connection::open_in_memory()?;
     connection.deserialize_read_exact(MAIN_DB, image, image.len(), true)?;
     let verdict: String = connection.pragma_query_value(None, "integrity_check", |row| row.get(0))?;
@@ -96,7 +109,7 @@ pub fn check_image(image: &[u8], migrations: &[&str]) -> anyhow::Result<()> {
     version_of(&connection, migrations).map(drop)
 }
 
-fn connect(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Connection> {
+fn connect(path: &Path, migrations: &[Migration]) -> anyhow::Result<Connection> {
     let mut connection = Connection::open(path)?;
     connection.busy_timeout(Duration::from_secs(5))?;
     let version = version_of(&connection, migrations)?;
@@ -107,7 +120,12 @@ fn connect(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Connectio
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
     connection.pragma_update(None, "foreign_keys", true)?;
-    Migrations::from_iter(migrations.iter().copied().map(M::up)).to_latest(&mut connection)?;
+    let step = |&Migration { sql, rewrite }| {
+        M::up_with_hook(sql, move |db: &Transaction| {
+            rewrite(db).map_err(|error| HookError::Hook(format!("{error:#}")))
+        })
+    };
+    Migrations::from_iter(migrations.iter().map(step)).to_latest(&mut connection)?;
     Ok(connection)
 }
 
@@ -115,9 +133,10 @@ fn connect(path: &Path, migrations: &[&'static str]) -> anyhow::Result<Connectio
 mod tests {
     use super::*;
 
-    const STEPS: [&str; 2] = ["CREATE TABLE a (x)", "CREATE TABLE b (x)"];
+    const STEPS: [Migration; 2] =
+        [Migration::sql("CREATE TABLE a (x)"), Migration::sql("CREATE TABLE b (x)")];
 
-    fn refusal(path: &Path, migrations: &[&'static str]) -> String {
+    fn refusal(path: &Path, migrations: &[Migration]) -> String {
         format!("{:#}", Database::open(path, migrations).err().unwrap())
     }
 
@@ -127,7 +146,9 @@ mod tests {
         let path = dir.path().join("state.db");
         drop(Database::open(&path, &STEPS[..1]).unwrap());
         let before = image_of(&path).unwrap();
-        assert!(refusal(&path, &[STEPS[0], "CREATE TABLE b (x); nonsense"]).contains("nonsense"));
+        assert!(
+            refusal(&path, &[STEPS[0], Migration::sql("CREATE TABLE b (x); nonsense")]).contains("nonsense")
+        );
         assert_eq!(image_of(&path).unwrap(), before);
 
         drop(Database::open(&path, &STEPS).unwrap());

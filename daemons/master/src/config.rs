@@ -26,7 +26,8 @@ use mcp_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::store::keys::LEAF_LIFE;
+pub const USUAL_CONFIG: &str = "/etc/mcp/mcp-master.toml";
+pub const LEAF_LIFE: std::time::Duration = std::time::Duration::from_secs(90 * 86_400);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MasterConfig {
@@ -54,6 +55,8 @@ pub struct MasterConfig {
     pub nodes: Vec<NodeEntry>,
     #[serde(default)]
     pub events: EventsSection,
+    #[serde(default)]
+    pub history: HistorySection,
     #[serde(default)]
     pub alerts: AlertsSection,
     #[serde(default)]
@@ -89,6 +92,21 @@ impl Default for SnapshotsSection {
 pub struct EventsSection {
     /// How many are kept.
     pub retain: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HistorySection {
+    /// How many of each service are kept.
+    pub revisions: u32,
+    /// How many that have ended are kept, of all services together.
+    pub operations: u32,
+}
+
+impl Default for HistorySection {
+    fn default() -> Self {
+        Self { revisions: 50, operations: 1000 }
+    }
 }
 
 impl Default for EventsSection {

@@ -6,9 +6,9 @@ mod api;
 mod commands;
 mod config;
 mod leader;
-mod model;
+pub mod model;
 mod operations;
-mod plan;
+pub mod plan;
 mod state;
 mod store;
 #[cfg(test)]
@@ -23,17 +23,11 @@ use clap::{Parser, Subcommand};
 use mcp_chassis::{daemon, serve::Port};
 
 use crate::{
-    agents::pool,
-    api::metrics,
+    access::identity,
     commands::{backup, init, local},
-    config::MasterConfig,
-    leader::{alerts, failover},
-    model::events,
-    operations::snapshots,
+    config::{MasterConfig, USUAL_CONFIG},
     state::Master,
 };
-
-const USUAL_CONFIG: &str = "/etc/mcp/mcp-master.toml";
 
 /// The master of an MCP fleet.
 #[derive(Parser)]
@@ -75,25 +69,19 @@ pub fn main() -> ExitCode {
         }
         Command::Init(init) => init.run(&config),
         Command::Backup { file } => backup::back_up(&config, &file),
-        Command::Restore { file } => backup::restore(&config, &file),
+        Command::Restore { file } => daemon::run(backup::restore(&config, &file)),
         Command::Provision(request) => request.fulfil(&config),
     })
 }
 
 async fn serve(config: &Path) -> anyhow::Result<()> {
-    let config = MasterConfig::load(config)?;
-    let (master, observed) = Master::open(config).await?;
-    init::renew_own(&master.config, &master.authority);
+    let master = Master::open(MasterConfig::load(config)?).await?;
+    identity::renew_own(&master.config, &master.authority);
     let port = Port::open(&master.config.server)?;
-    pool::start_all(&master);
-    operations::resume_all(&master);
     tokio::select! {
         outcome = api::serve(port, master.clone()) => outcome,
-        never = events::keep(&master, observed) => match never {},
-        never = init::keep_own(&master.config, &master.authority) => match never {},
-        never = alerts::keep(&master) => match never {},
-        never = failover::keep(&master) => match never {},
-        never = snapshots::keep(&master) => match never {},
-        never = metrics::keep(&master) => match never {},
+        never = leader::lead(&master) => match never {},
+        never = identity::keep_own(&master.config, &master.authority) => match never {},
+        () = master.superseded.cancelled() => anyhow::bail!("another master has written to the store"),
     }
 }

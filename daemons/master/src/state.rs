@@ -3,19 +3,19 @@
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 use mcp_chassis::{
     database::lock,
-    stream::internal,
     token::{Audience, Verifier, verify_node_proof},
     trust::{Revocations, Trust},
 };
 use mcp_proto::{
-    dial::in_order,
+    Refusal,
+    dial::{Connection, in_order},
     files,
     names::NodeName,
     node::NodeEntry,
@@ -23,40 +23,55 @@ use mcp_proto::{
     v1::{Event, FleetUpdate},
 };
 use rustls::RootCertStore;
-use tokio::sync::{broadcast, mpsc, watch};
-use tonic::Status;
+use tokio::sync::{Notify, OwnedMutexGuard, broadcast, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
 
 use crate::{
-    access::secrets::Vault,
-    agents::pool,
     config::MasterConfig,
     model::{
         fleet::Fleet,
         records::{Identity, NodeRecord, Write},
+        routing::Policy,
     },
-    plan::routing::Policy,
-    store::{Store, keys::Authority},
+    plan::machine,
+    store::{CommitError, Retention, Store, Version, keys::Authority, sqlite::Sqlite, vault::Vault},
 };
 
 /// A watcher that falls this many changes behind gets a new snapshot.
 const BACKLOG: usize = 2048;
 
+type Observed = (Timestamp, Event);
+
 pub struct Master {
     pub config: MasterConfig,
     pub authority: Authority,
-    pub store: Store,
+    pub store: Box<dyn Store>,
     pub vault: Vault,
     /// What agents' certificates may come from.
     pub roots: Arc<RootCertStore>,
     pub trust: Arc<Trust>,
-    pub links: Mutex<BTreeMap<NodeName, pool::Handle>>,
+    /// To each node that is being watched.
+    pub connections: Mutex<BTreeMap<NodeName, Connection>>,
+    /// Set once another master has written to the store. This one must then stop.
+    pub superseded: CancellationToken,
+    redials: Mutex<BTreeMap<NodeName, Arc<Notify>>>,
     fleet: Arc<Mutex<Fleet>>,
     /// Held from a decision until it is stored, so that the next decision sees it.
-    deciding: tokio::sync::Mutex<()>,
+    ledger: Arc<tokio::sync::Mutex<Ledger>>,
     /// `None`: start again from a snapshot.
     deltas: broadcast::Sender<Option<Arc<FleetUpdate>>>,
     changed: watch::Sender<()>,
-    events: mpsc::Sender<(Timestamp, Event)>,
+    committed: watch::Sender<()>,
+    nodes_behind: watch::Sender<()>,
+    events: (mpsc::Sender<Observed>, tokio::sync::Mutex<mpsc::Receiver<Observed>>),
+    this: Weak<Self>,
+}
+
+struct Ledger {
+    version: Version,
+    /// In memory already, and refused by the store. They go first in the next commit.
+    unsaved: Vec<Write>,
 }
 
 /// A copy beside the key that the revoked tokens are signed with, so that they stay revoked if the database
@@ -95,40 +110,44 @@ pub fn configured(entry: &NodeEntry, registered: Option<&NodeRecord>) -> NodeRec
     }
 }
 
+fn fleet_of(config: &MasterConfig, last_operation: u64, stored: Vec<Write>) -> anyhow::Result<Fleet> {
+    let policy = Policy {
+        zone: config.zone(),
+        allowed_domains: config.edge.allowed_domains.clone(),
+        default_edge: config.edge.default_node.clone(),
+        master_hosts: config.addresses().iter().map(|it| it.host()).collect(),
+    };
+    let mut fleet = Fleet::new(policy, last_operation);
+    for write in stored {
+        fleet.apply(match write {
+            Write::Operation(record) => Write::Operation(Box::new(machine::resumed(*record))),
+            other => other,
+        });
+    }
+    for entry in &config.nodes {
+        fleet.apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
+    }
+    for (name, until) in kept_revocations(config)? {
+        let identity = fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name));
+        identity.revoked_until = identity.revoked_until.max(Some(until));
+        identity.node_key = identity.node_key.take().filter(|_| identity.is_member());
+    }
+    Ok(fleet)
+}
+
 impl Master {
-    /// Also returns the events that it observes, for storing.
-    pub async fn open(
-        config: MasterConfig,
-    ) -> anyhow::Result<(Arc<Self>, mpsc::Receiver<(Timestamp, Event)>)> {
-        let (events, observed) = mpsc::channel(BACKLOG);
-        let store = Store::open(&config.database.path, config.events.retain)?;
-        let authority = Authority::open(&config.keys_folder())?;
+    pub async fn open(config: MasterConfig) -> anyhow::Result<Arc<Self>> {
+        // Before the database is made, since only a fleet with none may make its keys.
+        let authority = Authority::open(&config)?;
+        let store = Sqlite::open(&config.database.path, Retention::of(&config))?;
         let vault = Vault::open(&config.keys_folder())?;
         let loaded = store.load().await?;
-        let policy = Policy {
-            zone: config.zone(),
-            allowed_domains: config.edge.allowed_domains.clone(),
-            default_edge: config.edge.default_node.clone(),
-            master_hosts: config.addresses().iter().map(|it| it.host()).collect(),
-        };
-        let mut fleet = Fleet::new(policy, loaded.last_operation);
-        loaded.state.into_iter().for_each(|write| fleet.apply(write));
-        for entry in &config.nodes {
-            fleet
-                .apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
-        }
-
-        for (name, until) in kept_revocations(&config)? {
-            let identity = fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name));
-            identity.revoked_until = identity.revoked_until.max(Some(until));
-            identity.node_key = identity.node_key.take().filter(|_| identity.is_member());
-        }
+        let fleet = Arc::new(Mutex::new(fleet_of(&config, loaded.last_operation, loaded.state)?));
 
         let mut roots = tls::roots(Some(&authority.root_path))?;
         if let Some(other) = &config.master.ca_cert {
             roots.extend(tls::roots(Some(other))?.roots);
         }
-        let fleet = Arc::new(Mutex::new(fleet));
         let keys = fleet.clone();
         let proofs = move |token: &str| {
             verify_node_proof(token, |name| lock(&keys).identities.get(name)?.node_key.clone())
@@ -136,21 +155,26 @@ impl Master {
         let trust = Arc::new(Trust::new(config.mcias.as_ref(), Some(Box::new(proofs)))?);
         trust.believe(Verifier::new(authority.tokens.public_key(), &[Audience::Fleet, Audience::Invite]));
         trust.revoke(revocations(&lock(&fleet)));
-        let master = Self {
-            events,
-            roots: Arc::new(roots),
-            trust,
+        let (observed, to_store) = mpsc::channel(BACKLOG);
+        Ok(Arc::new_cyclic(|this| Self {
             config,
             authority,
-            store,
+            store: Box::new(store),
             vault,
-            links: Mutex::default(),
+            roots: Arc::new(roots),
+            trust,
+            connections: Mutex::default(),
+            superseded: CancellationToken::new(),
+            redials: Mutex::default(),
             fleet,
-            deciding: tokio::sync::Mutex::default(),
+            ledger: Arc::new(Ledger { version: loaded.version, unsaved: Vec::new() }.into()),
             deltas: broadcast::channel(BACKLOG).0,
             changed: watch::Sender::new(()),
-        };
-        Ok((Arc::new(master), observed))
+            committed: watch::Sender::new(()),
+            nodes_behind: watch::Sender::new(()),
+            events: (observed, to_store.into()),
+            this: this.clone(),
+        }))
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Fleet) -> T) -> T {
@@ -161,9 +185,9 @@ impl Master {
     pub fn observe<T>(&self, change: impl FnOnce(&mut Fleet) -> T) -> T {
         let mut fleet = lock(&self.fleet);
         let value = change(&mut fleet);
-        let mut touched = std::mem::take(&mut fleet.touched);
-        if !touched.events.drain(..).all(|event| self.events.try_send((Timestamp::now(), event)).is_ok()) {
-            tracing::warn!("events come faster than they can be stored; some were dropped");
+        let mut touched = fleet.take_touched();
+        if !touched.events.drain(..).all(|event| self.events.0.try_send((Timestamp::now(), event)).is_ok()) {
+            warn!("events come faster than they can be stored; some were dropped");
         }
         if self.deltas.receiver_count() > 0 && !touched.is_empty() {
             let _ = self.deltas.send((!touched.everything).then(|| Arc::new(fleet.delta(&touched))));
@@ -172,29 +196,97 @@ impl Master {
         value
     }
 
-    /// Decides, stores the decision's writes, and only then lets anyone see them. It must not be
-    /// cancelled, or the store could be ahead of memory: call it from a task of its own.
+    /// Decides, stores the decision's writes, and only then lets anyone see them.
     pub async fn commit<T>(
         &self,
-        decide: impl FnOnce(&Fleet) -> Result<(T, Vec<Write>), Status>,
-    ) -> Result<T, Status> {
-        let _deciding = self.deciding.lock().await;
+        decide: impl FnOnce(&Fleet) -> Result<(T, Vec<Write>), Refusal>,
+    ) -> Result<T, Refusal> {
+        let ledger = self.ledger.clone().lock_owned().await;
         let (value, writes) = self.read(decide)?;
         if !writes.is_empty() {
-            let may_revoke = writes.iter().any(|write| matches!(write, Write::Identity(_)));
-            self.store.commit(writes.clone()).await.map_err(internal)?;
-            self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
-            if may_revoke && self.trust.revoke(self.read(revocations)) {
-                pool::resync_all(self);
-                let copy = serde_json::to_vec(&self.trust.revocations()).map_err(anyhow::Error::from);
-                if let Err(error) = copy.and_then(|copy| {
-                    files::write_atomically(&revocations_file(&self.config), copy, files::PRIVATE)
-                }) {
-                    tracing::warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations");
-                }
-            }
+            self.save(ledger, writes).await.map_err(|(_, refusal)| refusal)?;
         }
         Ok(value)
+    }
+
+    /// As [`Self::commit`], for an operation that is under way and must not stand still. If the store refuses the
+    /// writes, what `instead` makes of them, and of its error, is kept in memory until the store takes it.
+    pub async fn commit_or_defer<T>(
+        &self,
+        decide: impl FnOnce(&Fleet) -> Result<(T, Vec<Write>), Refusal>,
+        instead: impl FnOnce(&Fleet, Vec<Write>, &str) -> Vec<Write>,
+    ) -> Result<T, Refusal> {
+        let ledger = self.ledger.clone().lock_owned().await;
+        let (value, writes) = self.read(decide)?;
+        if let Err((ledger, refusal)) = self.save(ledger, writes.clone()).await {
+            let mut ledger = ledger.ok_or_else(|| refusal.clone())?;
+            let deferred = self.read(|fleet| instead(fleet, writes, &refusal.message));
+            ledger.unsaved.extend(deferred.clone());
+            self.apply(deferred);
+        }
+        Ok(value)
+    }
+
+    /// Tries again what the store has refused.
+    pub async fn flush(&self) {
+        let _ = self.save(self.ledger.clone().lock_owned().await, Vec::new()).await;
+    }
+
+    /// It runs in a task of its own, so that the store is never ahead of memory because a caller hung up. If the
+    /// store has failed, and this master may go on, the error comes with the ledger.
+    async fn save(
+        &self,
+        mut ledger: OwnedMutexGuard<Ledger>,
+        writes: Vec<Write>,
+    ) -> Result<(), (Option<OwnedMutexGuard<Ledger>>, Refusal)> {
+        let stopping = || (None, Refusal::internal(anyhow!("this master is stopping")));
+        let master = self.this.upgrade().ok_or_else(stopping)?;
+        let save = async move {
+            match master.store.commit(ledger.version, [&ledger.unsaved[..], &writes].concat()).await {
+                Ok(version) => *ledger = Ledger { version, unsaved: Vec::new() },
+                Err(CommitError::Conflict) => {
+                    master.superseded.cancel();
+                    return Err(stopping());
+                }
+                Err(CommitError::Failed(cause)) => {
+                    let refusal = Refusal::internal(cause);
+                    if master.observe(|fleet| fleet.store_error.replace(refusal.message.clone())).is_none() {
+                        error!("{refusal}");
+                    }
+                    return Err((Some(ledger), refusal));
+                }
+            }
+            lock(&master.fleet).store_error = None;
+            if master.apply(writes) {
+                master.copy_revocations().await;
+            }
+            Ok(())
+        };
+        tokio::spawn(save).await.map_err(|_| stopping())?
+    }
+
+    /// Returns whether that revoked anyone.
+    fn apply(&self, writes: Vec<Write>) -> bool {
+        let may_revoke = writes.iter().any(|write| matches!(write, Write::Identity(_)));
+        let concerns_nodes = writes.iter().any(|write| match write {
+            Write::Operation(record) => !record.operation.is_running(),
+            other => matches!(other, Write::NodeRemoved(_)),
+        });
+        self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
+        let has_revoked = may_revoke && self.trust.revoke(self.read(revocations));
+        self.committed.send_replace(());
+        if concerns_nodes || has_revoked {
+            self.resync_nodes();
+        }
+        has_revoked
+    }
+
+    async fn copy_revocations(&self) {
+        let (file, revocations) = (revocations_file(&self.config), self.trust.revocations());
+        let write = move || files::write_atomically(&file, serde_json::to_vec(&revocations)?, files::PRIVATE);
+        if let Err(error) = async { tokio::task::spawn_blocking(write).await? }.await {
+            warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations");
+        }
     }
 
     /// What `read` returns now, and every change after that.
@@ -213,6 +305,31 @@ impl Master {
             }
             let _ = changed.changed().await;
         }
+    }
+
+    pub fn commits(&self) -> watch::Receiver<()> {
+        self.committed.subscribe()
+    }
+
+    /// Says that any node may be missing an order, a name or a revocation.
+    pub fn resync_nodes(&self) {
+        self.nodes_behind.send_replace(());
+    }
+
+    pub fn resyncs(&self) -> watch::Receiver<()> {
+        self.nodes_behind.subscribe()
+    }
+
+    /// Notified when the node has called, so it is there, perhaps at a new address.
+    pub fn redial(&self, node: &NodeName) -> Arc<Notify> {
+        lock(&self.redials).entry(node.clone()).or_default().clone()
+    }
+
+    /// Waits for at least one.
+    pub async fn observed_events(&self, most: usize) -> Vec<Observed> {
+        let mut batch = Vec::new();
+        self.events.1.lock().await.recv_many(&mut batch, most).await;
+        batch
     }
 }
 

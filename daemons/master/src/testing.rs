@@ -1,8 +1,11 @@
 //! Fleets as plain values, for the tests of what the master decides.
 
+use std::ops::{Deref, DerefMut};
+
 use jiff::Timestamp;
 use mcp_definition::Definition;
 use mcp_proto::{
+    Refusal,
     assignment::Change,
     internal::{NodeUpdate, ServiceReport},
     spec::ServiceSpec,
@@ -11,11 +14,16 @@ use mcp_proto::{
 
 use crate::{
     model::{
-        fleet::{Fleet, Link},
-        records::{NodeRecord, OperationRecord, Write},
-        rollout::{Ending, TaskState},
+        fleet::Fleet,
+        node::Link,
+        operation::OperationRecord,
+        records::{NodeRecord, Write},
+        rollout::TaskState,
     },
-    plan::{Intent, Request},
+    plan::{
+        self, Intent, Request,
+        machine::{self, Answer, Call, Ending, Purpose},
+    },
 };
 
 pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
@@ -33,10 +41,31 @@ pub fn node(name: &str) -> NodeRecord {
     }
 }
 
-pub fn fleet(nodes: &[&str]) -> Fleet {
-    let mut fleet = Fleet::default();
-    nodes.iter().for_each(|name| fleet.join(name));
-    fleet
+/// A fleet whose nodes answer as a test says, with all that has been committed to it.
+#[derive(Default)]
+pub struct Rig {
+    fleet: Fleet,
+    pub written: Vec<Write>,
+}
+
+impl Deref for Rig {
+    type Target = Fleet;
+
+    fn deref(&self) -> &Fleet {
+        &self.fleet
+    }
+}
+
+impl DerefMut for Rig {
+    fn deref_mut(&mut self) -> &mut Fleet {
+        &mut self.fleet
+    }
+}
+
+pub fn fleet(nodes: &[&str]) -> Rig {
+    let mut rig = Rig::default();
+    nodes.iter().for_each(|name| rig.join(name));
+    rig
 }
 
 /// A service of one component, which has these keys too.
@@ -49,9 +78,14 @@ pub fn pinned(spec: ServiceSpec, node: &str) -> ServiceSpec {
     ServiceSpec { node: Some(node.parse().unwrap()), ..spec }
 }
 
-impl Fleet {
+impl Rig {
+    pub fn commit(&mut self, writes: Vec<Write>) {
+        self.written.extend(writes.clone());
+        writes.into_iter().for_each(|write| self.apply(write));
+    }
+
     pub fn join(&mut self, name: &str) {
-        self.apply(Write::Node(node(name)));
+        self.commit(vec![Write::Node(node(name))]);
         let runtimes = [("container".into(), String::new())].into();
         self.absorb(&name.parse().unwrap(), NodeUpdate { runtimes, ..NodeUpdate::default() });
         self.set_link(&name.parse().unwrap(), Link::Up);
@@ -68,34 +102,38 @@ impl Fleet {
         self.report(&node.parse().unwrap(), ServiceReport { info, generation, ..Default::default() });
     }
 
-    pub fn intent(&self, change: Change, target: &str) -> Result<Intent, tonic::Status> {
-        self.intend(&Request::Change(change, None), &target.parse().unwrap(), NOW)
+    pub fn intent(&self, change: Change, target: &str) -> Result<Intent, Refusal> {
+        plan::intend(self, &Request::Change(change, None), &target.parse().unwrap(), NOW)
     }
 
     pub fn launch(&mut self, intent: Intent) -> OperationRecord {
-        let (begun, writes) = self.begin(intent, "ada", NOW);
-        writes.into_iter().for_each(|write| self.apply(write));
-        begun
+        let (begun, writes) = plan::begin(self, intent, "ada", NOW);
+        self.commit(writes);
+        self.running_operation(&begun.service.parse().unwrap()).unwrap().clone()
     }
 
     pub fn start(&mut self, change: Change, target: &str) -> OperationRecord {
         self.launch(self.intent(change, target).unwrap())
     }
 
-    /// Its tasks end so, and any further ones are done.
+    /// Its tasks end so, and all else that it asks for is done.
     pub fn end(&mut self, begun: &OperationRecord, endings: &[TaskState]) -> Operation {
-        let (mut record, mut endings) = (begun.clone(), endings.iter());
-        while let Some(task) = record.rollout.pending() {
-            let images = task.trial.as_ref().map(|trial| trial.assignment.images.clone()).unwrap_or_default();
-            let ending = endings
-                .next()
-                .map_or(Ending::new(TaskState::Done, ""), |state| Ending::new(*state, "no luck"));
-            record = self.after_task(&record, &Ending { images, ..ending });
+        let mut endings = endings.iter();
+        while let Some(record) = self.running(&begun.subject) {
+            let answer = match machine::next(self, record) {
+                Call::Proceed => None,
+                Call::Apply { order, purpose, .. } => {
+                    let told =
+                        matches!(purpose, Purpose::Forward | Purpose::Undo).then(|| endings.next()).flatten();
+                    let ending =
+                        told.map_or(Ending::new(TaskState::Done, ""), |state| Ending::new(*state, "no luck"));
+                    Some(Answer::Applied(Ending { images: order.assignment().images.clone(), ..ending }))
+                }
+                _ => Some(Answer::Done(String::new())),
+            };
+            self.commit(machine::advance(self, record, answer, NOW));
         }
-        self.conclude(&record, NOW).into_iter().for_each(|write| self.apply(write));
-        let finished = self.finish(&self.operations[&begun.service], NOW);
-        self.apply(Write::Operation(Box::new(finished.clone())));
-        finished.operation
+        self.operation(begun.operation.id).unwrap().clone()
     }
 
     pub fn begin_deploy(&mut self, spec: ServiceSpec) -> OperationRecord {

@@ -38,13 +38,14 @@ async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
     }
 }
 
-async fn unpack(node: &mut Data, force: bool, data: &[u8], sum: Option<&str>) -> Result<String, String> {
-    let start =
-        Input::Start(UnpackStart { service: "app".into(), set_aside_existing: force, has_processes: true });
+async fn unpack(node: &mut Data, data: &[u8], sum: Option<&str>) -> Result<String, String> {
+    let start = Input::Start(UnpackStart { service: "app".into(), keep_seconds: 60, has_processes: true });
     let inputs = [start, Input::Data(data.into())].into_iter().chain(sum.map(|it| Input::Sha256(it.into())));
     let inputs = Vec::from_iter(inputs.map(|input| UnpackInput { input: Some(input) }));
-    let unpacked = node.unpack(stream::iter(inputs)).await;
-    unpacked.map(|reply| reply.into_inner().path).map_err(|status| status.message().into())
+    let staged = node.stage(stream::iter(inputs)).await.map_err(|status| status.message().to_owned())?;
+    let swap = node.swap(staged.into_inner()).await.unwrap().into_inner();
+    assert!(swap.swapped, "{swap:?}");
+    Ok(swap.old_path)
 }
 
 #[tokio::test]
@@ -61,7 +62,7 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
     assert!(archive(&mut hub).await.unwrap_err().message().contains("is running"));
     fleet.mcp(&["stop", "app"]).ok();
     let (whole, sum) = archive(&mut hub).await.unwrap();
-    assert_eq!(unpack(&mut worker, false, &whole, Some(&sum)).await, Ok(String::new()));
+    assert_eq!(unpack(&mut worker, &whole, Some(&sum)).await, Ok(String::new()));
     assert_eq!(text(&target, "file"), "first");
 
     fs::write(target.join("file"), "the worker's").unwrap();
@@ -70,14 +71,13 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
     escape.set_size(0);
     escape.set_cksum();
     let escape = zstd::encode_all(&[&escape.as_bytes()[..], &[0; 1024]].concat()[..], 1).unwrap();
-    for (force, data, sum, cause) in [
-        (false, &whole[..], Some(&*sum), "has data already"),
-        (true, &whole, None, "cut short"),
-        (true, &whole[..whole.len() / 2], Some(&sum), "cut short"),
-        (true, &whole, Some("00"), "checksum"),
-        (true, &escape, Some(&sum), "leads outside"),
+    for (data, sum, cause) in [
+        (&whole[..], None, "cut short"),
+        (&whole[..whole.len() / 2], Some(&*sum), "cut short"),
+        (&whole, Some("00"), "checksum"),
+        (&escape, Some(&sum), "leads outside"),
     ] {
-        let refusal = unpack(&mut worker, force, data, sum).await.unwrap_err();
+        let refusal = unpack(&mut worker, data, sum).await.unwrap_err();
         assert!(refusal.contains(cause), "wanted {cause:?}: {refusal}");
         until_eq(|| names_in(&root.join(".work")).len(), 0);
         assert_eq!(
@@ -85,7 +85,7 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
             (vec![".work".into(), "app".into()], "the worker's".into())
         );
     }
-    let old = unpack(&mut worker, true, &whole, Some(&sum)).await.unwrap();
+    let old = unpack(&mut worker, &whole, Some(&sum)).await.unwrap();
     assert_eq!([text(old.as_ref(), "file"), text(&target, "file")], ["the worker's", "first"]);
     let survey = worker.survey(about("app")).await.unwrap().into_inner();
     assert!(survey.has_data && survey.free_bytes > 0, "{survey:?}");

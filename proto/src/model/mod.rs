@@ -8,5 +8,6 @@ pub mod node;
 #[cfg(test)]
 mod properties;
 pub mod publication;
+pub mod refusal;
 pub mod size;
 pub mod spec;

@@ -18,6 +18,8 @@ pub struct Publication {
     /// A node never goes back to a lower one.
     pub generation: u64,
     pub content: Content,
+    /// The service is forgotten, so a node deletes all its records of it.
+    pub is_purged: bool,
 }
 
 /// Empty for a service that has been undeployed, or has no route.
@@ -84,12 +86,17 @@ impl TryFrom<store::Publication> for Publication {
             addresses: wire.addresses.iter().map(address).collect::<Result<_, _>>()?,
             public_routes: wire.public_routes.iter().map(route).collect::<Result<_, BadValue>>()?,
         };
-        Ok(Self { service: wire.service.parse()?, generation: wire.generation, content })
+        Ok(Self {
+            service: wire.service.parse()?,
+            generation: wire.generation,
+            content,
+            is_purged: wire.purged,
+        })
     }
 }
 
 impl From<&Publication> for store::Publication {
-    fn from(Publication { service, generation, content }: &Publication) -> Self {
+    fn from(Publication { service, generation, content, is_purged }: &Publication) -> Self {
         let route = |(hostname, route): (&Hostname, &PublicRoute)| store::PublicRoute {
             hostname: hostname.to_string(),
             edge_node: route.edge.to_string(),
@@ -98,6 +105,7 @@ impl From<&Publication> for store::Publication {
         Self {
             service: service.to_string(),
             generation: *generation,
+            purged: *is_purged,
             names: content.names.iter().map(ToString::to_string).collect(),
             nodes: content.nodes.iter().map(ToString::to_string).collect(),
             addresses: content.addresses.iter().map(ToString::to_string).collect(),

@@ -4,10 +4,10 @@ use std::fmt;
 
 use crate::{
     names::{ComponentName, or_empty},
-    store::Secret,
+    store::{DirectChange, Secret},
     v1::{
-        ComponentState, Hop, ImageInfo, LogBatch, LogLine, LogSource, NodeCheck, NodeProblem, Operation,
-        OperationKind, Outcome, SetSecretRequest, Step,
+        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, NodeCheck, NodeProblem,
+        Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
     },
 };
 
@@ -43,6 +43,8 @@ impl fmt::Display for OperationKind {
             Self::Snapshot => "snapshot",
             Self::Restore => "restore",
             Self::Migrate => "migrate",
+            Self::Purge => "purge",
+            Self::Drain => "drain",
         })
     }
 }
@@ -59,16 +61,44 @@ impl fmt::Display for Outcome {
     }
 }
 
-impl Step {
-    /// Stands between what a step achieved and what it warns of.
-    pub const BUT: &str = ", but ";
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Unknown => "unknown",
+            Self::Unchanged => "unchanged",
+            Self::Applied => "applied",
+        })
+    }
+}
 
+impl fmt::Display for DirectChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { what, caller } = self;
+        if caller.is_empty() { f.write_str(what) } else { write!(f, "{what} by {caller}") }
+    }
+}
+
+impl fmt::Display for UndoneRevision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { number, author, rollback, fields } = self;
+        let what = if *rollback { "the rollback in revision" } else { "revision" };
+        write!(f, "{what} {number} by {author} ({})", fields.join(", "))
+    }
+}
+
+impl Step {
     pub fn is_overall(&self) -> bool {
         self.component.is_empty() && self.node.is_empty()
     }
 
     pub fn result_and_warning(&self) -> (&str, &str) {
-        self.detail.split_once(Self::BUT).unwrap_or(("", &self.detail))
+        (&self.result, if self.warning.is_empty() { &self.detail } else { &self.warning })
+    }
+
+    /// A step that achieved `result`, and has something to act on as well.
+    pub fn with_warning(name: &str, result: String, warning: String) -> Self {
+        let detail = if result.is_empty() { warning.clone() } else { format!("{result}, but {warning}") };
+        Self { result, warning, ..Self::new(name, None, Outcome::Warning, detail) }
     }
 
     pub fn new(
@@ -120,9 +150,22 @@ impl Operation {
         self.steps.iter().find(|step| step.name == name && step.is_overall())
     }
 
-    /// `service` or `service/component`.
+    /// What came of it, to follow its name and precede its error.
+    pub fn verdict(&self) -> &'static str {
+        match (self.outcome(), self.effect()) {
+            (Outcome::Failed, Effect::Unchanged) => "failed",
+            (Outcome::Failed, Effect::Applied) => "took effect, with a problem",
+            (Outcome::Failed, Effect::Unknown) => "may have taken effect",
+            (Outcome::Running | Outcome::Unknown, _) => "is under way",
+            (Outcome::Ok | Outcome::Warning, _) => "succeeded",
+        }
+    }
+
+    /// `service` or `service/component`, or the node of a drain.
     pub fn target(&self) -> String {
-        if self.component.is_empty() {
+        if self.service.is_empty() {
+            self.node.clone()
+        } else if self.component.is_empty() {
             self.service.clone()
         } else {
             format!("{}/{}", self.service, self.component)
@@ -176,6 +219,7 @@ impl fmt::Display for NodeCheck {
             Self::Proxy => "proxy",
             Self::Names => "names",
             Self::Isolation => "isolation",
+            Self::Records => "records",
         })
     }
 }

@@ -142,6 +142,7 @@ async fn history(client: &Client, service: &ServiceName, format: Format) -> Resu
             json!({
                 "revision": it.number,
                 "current": it.current,
+            "abandoned": it.abandoned,
                 "author": it.author,
                 "created_at": it.created_at,
                 "restores": Some(it.restores).filter(|number| *number != 0),
@@ -157,6 +158,7 @@ async fn history(client: &Client, service: &ServiceName, format: Format) -> Resu
         };
         let notes = [
             it.current.then(|| "current".into()),
+            it.abandoned.then(|| "rolled back".into()),
             (it.restores != 0).then(|| format!("rollback to {}", it.restores)),
         ];
         [

@@ -35,6 +35,7 @@ fn object(target: &Target, plan: &Plan) -> Value {
         "route_changes": changes(&plan.route_changes),
         "strategy": plan.strategy,
         "downtime": or_null(&plan.downtime),
+        "undoes": plan.undoes.iter().map(|it| json!({ "revision": it.number, "author": it.author, "rollback": it.rollback, "fields": it.fields })).collect::<Value>(),
         "warnings": plan.warnings,
     })
 }

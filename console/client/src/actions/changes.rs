@@ -1,13 +1,17 @@
 //! Deploy, undeploy, stop, start and restart.
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use mcp_definition::Definition;
 use mcp_proto::{
     names::{NodeName, ServiceName, Target, or_empty},
     v1::{
-        CancelOperationRequest, FollowOperationRequest, NodeAction, Operation, OperationKind, Outcome, Plan,
-        Step, SubmitOperationRequest,
+        CancelOperationRequest, Effect, FollowOperationRequest, NodeAction, Operation, OperationKind,
+        Outcome, Plan, Step, SubmitOperationRequest,
     },
 };
 use tokio::{
@@ -17,7 +21,7 @@ use tokio::{
 use tonic::Code;
 
 use super::images::{Journal, Supply};
-use crate::{Client, Error, Result, workspace::folder};
+use crate::{Client, Error, Result, backend::Begun, workspace::folder};
 
 /// Long enough for a master to restart, after which it carries on with the operation.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -67,6 +71,12 @@ struct Prepared {
     definition: Option<Definition>,
 }
 
+/// Tells this file from a copy of it elsewhere, which may not have had the same edits.
+fn origin_of(file: &Path) -> String {
+    let path = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+    format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), path.display())
+}
+
 fn chosen_nodes(plan: &Plan) -> BTreeSet<NodeName> {
     let chosen = plan.nodes.iter().filter(|node| node.action() == NodeAction::Run);
     chosen.filter_map(|node| node.name.parse().ok()).collect()
@@ -105,6 +115,7 @@ impl Client {
             pull: action.pull,
             revision: action.revision.unwrap_or_default(),
             plan_token: or_empty(action.plan_token.as_ref()),
+            origin: or_empty(file.as_ref().filter(|_| is_deploy).map(|file| origin_of(file))),
             ..SubmitOperationRequest::default()
         };
         Ok(Prepared { request, file, definition })
@@ -113,11 +124,11 @@ impl Client {
     /// A deploy with no file falls back on the stored revision, so a refusal names both.
     fn explain(&self, action: &Action, has_file: bool, error: Error) -> Error {
         match error {
-            Error::Refused { code: code @ Code::NotFound, message }
+            Error::Refused { code: code @ Code::NotFound, message, .. }
                 if action.kind == OperationKind::Deploy && !has_file =>
             {
                 let usual = self.folder().file(&action.target.service);
-                Error::Refused { code, message: format!("there is no {}, and {message}", usual.display()) }
+                Error::refused(code, format!("there is no {}, and {message}", usual.display()))
             }
             other => other,
         }
@@ -145,14 +156,13 @@ impl Client {
     ) -> Result<anyhow::Result<()>> {
         let service = &action.target.service;
         let stored = match definition {
-            None if !self.config().direct => unless_refused(self.stored_definition(service, None).await)?,
+            None if self.has_master() => unless_refused(self.stored_definition(service, None).await)?,
             _ => None,
         };
         let spec = definition.map(|it| &it.spec).or(stored.as_ref().map(|(spec, _)| spec));
         let supply = spec.and_then(|spec| Supply::new(self, (spec, definition), &action.target, action.pull));
         let (Some(spec), Some(supply)) = (spec, supply) else { return Ok(Ok(())) };
-        if self.config().direct {
-            let node = self.node_for(service.as_str(), &or_empty(spec.node.as_ref())).await?;
+        if let Some(node) = self.backend().choose_node(service, spec.node.as_ref()).await? {
             request.node = node.to_string();
             return Ok(supply.provide(&node, journal).await.map(drop));
         }
@@ -211,14 +221,18 @@ impl Client {
         turn: Option<MutexGuard<'_, ()>>,
         progress: &mut impl FnMut(&Operation),
     ) -> Result<Operation> {
-        if self.config().direct {
-            drop(turn);
-            return self.perform_directly(request, progress).await;
-        }
-        let begun = self.call(async move |mut master| master.submit_operation(request).await).await?;
+        let begun = self.backend().begin(request).await?;
         drop(turn);
-        progress(&begun);
-        self.follow(begun.id, progress).await
+        match begun {
+            Begun::Stored(begun) => {
+                progress(&begun);
+                self.follow(begun.id, progress).await
+            }
+            Begun::Awaited(begun, end) => {
+                progress(&begun);
+                end.await.inspect(progress)
+            }
+        }
     }
 
     /// Carries out the action, showing `progress` each state of it. An error means that it was refused,
@@ -240,7 +254,8 @@ impl Client {
         let mut operation =
             journal.before(&performed.map_err(|error| self.explain(action, file.is_some(), error))?);
 
-        if let (Outcome::Ok, Some(file), Some(active)) = (operation.outcome(), file, action.leaves_active())
+        if let (Effect::Applied, Some(file), Some(active)) =
+            (operation.effect(), file, action.leaves_active())
             && let Err(error) = folder::set_active(&file, active)
         {
             let warning = format!("cannot set active = {active}: {error:#}");
@@ -251,6 +266,19 @@ impl Client {
     }
 
     pub(crate) async fn follow(&self, id: u64, progress: &mut impl FnMut(&Operation)) -> Result<Operation> {
+        self.follow_while(id, &mut |operation| {
+            progress(operation);
+            true
+        })
+        .await
+    }
+
+    /// Returns the operation once it has ended, or `goes_on` returns false.
+    pub(crate) async fn follow_while(
+        &self,
+        id: u64,
+        goes_on: &mut impl FnMut(&Operation) -> bool,
+    ) -> Result<Operation> {
         let mut lost_since = None;
         loop {
             let attempt = async {
@@ -259,8 +287,7 @@ impl Client {
                     self.call(async move |mut master| master.follow_operation(request).await).await?;
                 while let Some(operation) = states.message().await.map_err(|status| self.failed(status))? {
                     lost_since = None;
-                    progress(&operation);
-                    if !operation.is_running() {
+                    if !goes_on(&operation) || !operation.is_running() {
                         return Ok(operation);
                     }
                 }

@@ -24,7 +24,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::{Client, Error, Result, backend::direct::from_agent};
+use crate::{Client, Error, Result};
 
 /// How soon the reader of standard input notices that it is no longer wanted.
 const INPUT_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -112,23 +112,12 @@ impl Client {
             term: std::env::var("TERM").unwrap_or_default(),
         };
         let (inputs, queue) = mpsc::channel(4);
-        inputs.try_send(message(Input::Start(start))).map_err(|error| Error::Local(error.to_string()))?;
+        inputs
+            .try_send(message(Input::Start(start.clone())))
+            .map_err(|error| Error::Local(error.to_string()))?;
         let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
         let queue = ReceiverStream::new(queue);
-        let mut outputs = if self.config().direct {
-            let node = match node {
-                Some(node) => node,
-                None => self.node_for(target.service.as_str(), "").await?,
-            };
-            self.agent(&node)
-                .await?
-                .exec(queue)
-                .await
-                .map_err(|status| from_agent(&node, status))?
-                .into_inner()
-        } else {
-            self.call(async move |mut master| master.exec(queue).await).await?
-        };
+        let mut outputs = self.backend().exec(&start, queue).await?;
 
         let _raw = terminal.map(|_| RawMode::enter()).transpose().context("cannot take over the terminal")?;
         let _typing = Typing::start(inputs.clone());

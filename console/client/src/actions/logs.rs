@@ -9,7 +9,7 @@ use mcp_proto::{
 };
 use tonic::Streaming;
 
-use crate::{Client, Error, Result, backend::direct::from_agent};
+use crate::{Client, Error, Result};
 
 const RECONNECT: Duration = Duration::from_millis(500);
 
@@ -117,22 +117,13 @@ impl Client {
 
 impl LogReader {
     async fn open(&mut self) -> Result<Streaming<LogBatch>> {
-        let request = self.request.clone();
-        if self.client.config().direct {
-            let node = match request.node.parse() {
-                Ok(node) => node,
-                Err(_) => self.client.node_for(&request.service, "").await?,
-            };
-            let opened = self.client.agent(&node).await?.logs(request).await;
-            return opened.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
-        }
-        self.client.call(async move |mut master| master.logs(request).await).await
+        self.client.backend().logs(self.request.clone()).await
     }
 
     /// `None` at the end. Once live, it outlasts a lost link: it marks the break, waits, and goes on
     /// from the line where it stopped.
     pub async fn next(&mut self) -> Result<Option<LogItem>> {
-        let peer = if self.client.config().direct { "the node" } else { "the master" };
+        let peer = self.client.backend().name();
         loop {
             let was_lost = self.batches.is_none();
             let received = async {

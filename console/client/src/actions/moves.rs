@@ -1,16 +1,17 @@
 //! Moving services with their data, emptying nodes, and forgetting what is dead.
 
+use std::collections::BTreeSet;
+
 use futures_util::{StreamExt, stream};
 use mcp_proto::{
-    ADVISES_FORCE, ADVISES_SNAPSHOT,
     names::{NodeName, ServiceName, or_empty},
     v1::{
-        Operation, OperationKind, Plan, PurgeRequest, PurgedService, SetDrainingRequest,
-        SubmitOperationRequest,
+        DrainRequest, Operation, OperationKind, Outcome, Plan, PurgeRequest, PurgedService, Remedy,
+        ServiceMove, SetDrainingRequest, SubmitOperationRequest,
     },
 };
 
-use crate::{Client, Error, Result, backend::direct::from_agent};
+use crate::{Client, Error, Result};
 
 /// Each plan that is not refused asks its node about images.
 const PLANS_AT_ONCE: usize = 16;
@@ -33,10 +34,10 @@ impl Migration {
         Self { service, from: None, to: None, force: false, from_snapshot: false }
     }
 
-    /// The same with `force` or `from_snapshot`, if this refusal or failure names one as the way on.
-    pub fn retry_after(&self, cause: &str) -> Option<Self> {
-        let force = self.force || cause.contains(ADVISES_FORCE);
-        let from_snapshot = self.from_snapshot || cause.contains(ADVISES_SNAPSHOT);
+    /// The same with `force` or `from_snapshot`, if that is the remedy for its refusal or failure.
+    pub fn with(&self, remedy: Remedy) -> Option<Self> {
+        let force = self.force || remedy == Remedy::Force;
+        let from_snapshot = self.from_snapshot || remedy == Remedy::FromSnapshot;
         Some(Self { force, from_snapshot, ..self.clone() }).filter(|retry| retry != self)
     }
 
@@ -67,25 +68,55 @@ pub struct Destination {
 pub enum Emptying<'a> {
     /// Counted from one.
     Turn {
-        service: &'a ServiceName,
+        service: &'a str,
         number: usize,
         of: usize,
     },
     Progress(&'a Operation),
 }
 
-/// `None`: it had left by its turn. As with [`Client::perform`], a move that failed is not an error.
-pub type Moved = Result<Option<Operation>>;
+/// Moving every service off a node.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Drain {
+    pub node: NodeName,
+    /// `None`: wherever placement puts each.
+    pub to: Option<NodeName>,
+    /// Set aside data that a target has already.
+    pub force: bool,
+    /// The node goes on taking new services.
+    pub keep_open: bool,
+}
+
+impl Drain {
+    pub fn of(node: NodeName) -> Self {
+        Self { node, to: None, force: false, keep_open: false }
+    }
+
+    fn request(&self) -> DrainRequest {
+        DrainRequest {
+            node: self.node.to_string(),
+            to: or_empty(self.to.as_ref()),
+            force: self.force,
+            keep_open: self.keep_open,
+        }
+    }
+}
 
 impl Client {
     async fn destination(&self, migration: Migration) -> Result<Destination> {
         let plan = async |migration: &Migration| match self.plan_migration(migration).await {
-            Err(Error::Refused { message, .. }) => Ok(Err(message)),
+            Err(Error::Refused { message, remedy, .. }) => Ok(Err((message, remedy))),
             other => other.map(Ok),
         };
         let plain = plan(&migration).await?;
-        Ok(match plain.as_ref().err().and_then(|refusal| migration.retry_after(refusal)) {
-            Some(retry) => Destination { plan: plan(&retry).await?, migration: retry, obstacle: plain.err() },
+        let retry = plain.as_ref().err().and_then(|(_, remedy)| migration.with(*remedy));
+        let plain = plain.map_err(|(message, _)| message);
+        Ok(match retry {
+            Some(retry) => Destination {
+                plan: plan(&retry).await?.map_err(|(message, _)| message),
+                migration: retry,
+                obstacle: plain.err(),
+            },
             None => Destination { migration, plan: plain, obstacle: None },
         })
     }
@@ -123,57 +154,41 @@ impl Client {
         self.submit(migration.request(), &mut progress).await
     }
 
-    /// A draining node is given nothing new.
+    /// A draining node is given nothing new. Resuming one also ends its drain, after the move under way.
     pub async fn set_draining(&self, node: &NodeName, draining: bool) -> Result<()> {
         let request = SetDrainingRequest { node: node.to_string(), draining };
         self.call(async move |mut master| master.set_draining(request).await).await.map(drop)
     }
 
-    /// What is left to move off the node. It is asked anew each time, so an interrupted drain goes on where
-    /// it was.
-    pub async fn services_on(&self, node: &NodeName) -> Result<Vec<ServiceName>> {
-        let fleet = self.fleet().await?;
-        fleet.require_node(node)?;
-        let here = fleet
-            .services
-            .iter()
-            .filter(|(_, it)| it.placements.iter().any(|it| it.node == *node && !it.removing));
-        Ok(here.map(|(name, _)| name.clone()).collect())
+    /// Each service's target, or why it can't move.
+    pub async fn plan_drain(&self, drain: &Drain) -> Result<Vec<ServiceMove>> {
+        let request = drain.request();
+        Ok(self.call(async move |mut master| master.plan_drain(request).await).await?.moves)
     }
 
-    /// Moves every service off the node. One at a time, so that at most one is down, and one that can't move
-    /// holds up no other.
-    pub async fn empty(
-        &self,
-        from: &NodeName,
-        to: Option<&NodeName>,
-        force: bool,
-        mut tell: impl FnMut(Emptying),
-    ) -> Result<Vec<(ServiceName, Moved)>> {
-        let (services, mut results) = (self.services_on(from).await?, Vec::new());
-        for (index, service) in services.iter().enumerate() {
-            tell(Emptying::Turn { service, number: index + 1, of: services.len() });
-            let moving = async {
-                self.until_idle(service, |it| tell(Emptying::Progress(it))).await?;
-                if !self.services_on(from).await?.contains(service) {
-                    return Ok(None);
-                }
-                let (from, to) = (Some(from.clone()), to.cloned());
-                let migration = Migration { from, to, force, ..Migration::of(service.clone()) };
-                self.migrate(&migration, |it| tell(Emptying::Progress(it))).await.map(Some)
+    /// Has the master move the services, one at a time, and returns what came of each. It goes on without this
+    /// client, and asked again it is joined where it is.
+    pub async fn drain(&self, drain: &Drain, mut tell: impl FnMut(Emptying)) -> Result<Vec<ServiceMove>> {
+        let (request, mut told) = (drain.request(), BTreeSet::new());
+        let id = self.call(async move |mut master| master.drain_node(request).await).await?.id;
+        loop {
+            let is_new = |it: &ServiceMove, told: &BTreeSet<String>| {
+                it.outcome() != Outcome::Unknown && !told.contains(&it.service)
             };
-            results.push((service.clone(), moving.await));
-        }
-        Ok(results)
-    }
-
-    /// Waits for whatever is being done to the service, such as a move that an earlier drain began.
-    async fn until_idle(&self, service: &ServiceName, mut progress: impl FnMut(&Operation)) -> Result<()> {
-        let fleet = self.fleet().await?;
-        match fleet.services.get(service).and_then(|it| it.operation.as_deref()).filter(|it| it.is_running())
-        {
-            Some(running) => self.follow(running.id, &mut progress).await.map(drop),
-            None => Ok(()),
+            let operation =
+                self.follow_while(id, &mut |now| !now.moves.iter().any(|it| is_new(it, &told))).await?;
+            let mut begun = Vec::from_iter(operation.moves.iter().filter(|it| is_new(it, &told)));
+            begun.sort_by_key(|it| it.operation);
+            for ServiceMove { service, operation: migration, .. } in begun {
+                told.insert(service.clone());
+                tell(Emptying::Turn { service, number: told.len(), of: operation.moves.len() });
+                if *migration != 0 {
+                    self.follow(*migration, &mut |it| tell(Emptying::Progress(it))).await?;
+                }
+            }
+            if !operation.is_running() {
+                return Ok(operation.moves);
+            }
         }
     }
 
@@ -185,12 +200,6 @@ impl Client {
         dry_run: bool,
     ) -> Result<Vec<PurgedService>> {
         let request = PurgeRequest { service: or_empty(service), data, dry_run };
-        if !self.config().direct {
-            return Ok(self.call(async move |mut master| master.purge(request).await).await?.services);
-        }
-        let node = self.node_for(&request.service, "").await?;
-        let purged =
-            self.agent(&node).await?.purge(request).await.map_err(|status| from_agent(&node, status))?;
-        Ok(purged.into_inner().services)
+        Ok(self.backend().purge(request).await?.services)
     }
 }

@@ -6,7 +6,7 @@ use mcp_proto::{
     v1::{GetDefinitionRequest, HistoryRequest, ListDefinitionsRequest, Revision, StoredDefinition},
 };
 
-use crate::{Client, Error, Result, backend::direct::from_agent};
+use crate::{Client, Error, Result, model::survey::Survey};
 
 impl Client {
     /// Undeployed services too. It needs the master.
@@ -23,16 +23,21 @@ impl Client {
     ) -> Result<(ServiceSpec, u64)> {
         let request =
             GetDefinitionRequest { service: service.to_string(), revision: revision.unwrap_or_default() };
-        let found = if self.config().direct {
-            let node = self.node_for(service.as_str(), "").await?;
-            let found = self.agent(&node).await?.get_definition(request).await;
-            found.map_err(|status| from_agent(&node, status))?.into_inner()
-        } else {
-            self.call(async move |mut master| master.get_definition(request).await).await?
-        };
+        let found = self.backend().definition(request).await?;
         let spec = ServiceSpec::try_from(found.spec.unwrap_or_default())
             .map_err(|invalid| Error::Local(format!("cannot read the stored definition: {invalid}")))?;
         Ok((spec, found.revision))
+    }
+
+    pub async fn survey(&self) -> Result<Survey> {
+        let (fleet, records) = (self.fleet().await?, self.backend().stored_definitions().await?);
+        let records = records.into_iter().filter_map(|it| Some((it.service.parse().ok()?, it))).collect();
+        Ok(Survey {
+            fleet,
+            records,
+            folder: self.folder().read(&self.config().file),
+            has_master: self.has_master(),
+        })
     }
 
     /// Newest first.

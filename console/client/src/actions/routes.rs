@@ -2,16 +2,15 @@
 
 use std::net::SocketAddr;
 
-use anyhow::Context;
 use jiff::Timestamp;
 use mcp_proto::{
-    names::{Hostname, NodeName, ServiceName, or_empty},
+    names::{Hostname, NodeName, ServiceName},
     node::CertificateSource,
     spec::RouteMode,
-    v1::{self, Diagnosis, Hop, Outcome, change_route_request::Change},
+    v1::{self, DiagnoseRequest, Diagnosis, Hop, Outcome, change_route_request::Change},
 };
 
-use crate::{Client, Result, backend::direct::from_agent, workspace::config::OperatorConfig};
+use crate::{Client, Result, workspace::config::OperatorConfig};
 
 /// A name that a node's proxy should answer to.
 #[derive(Debug, Clone, PartialEq)]
@@ -111,45 +110,22 @@ pub fn first_broken(diagnosis: &Diagnosis) -> Option<&Hop> {
 impl Client {
     /// Returns the node that made the change.
     pub async fn change_route(&self, node: Option<&NodeName>, change: Change) -> Result<String> {
-        if self.config().direct {
-            let node = node.context("with no master, name the node with -n NODE")?;
-            let mut agent = self.agent(node).await?;
-            let changed = match change {
-                Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
-                Change::RemoveProxyRoute(route) => agent.remove_proxy_route(route).await.map(drop),
-                Change::SetupEdgeRoute(route) => agent.setup_edge_route(route).await.map(drop),
-                Change::RemoveEdgeRoute(route) => agent.remove_edge_route(route).await.map(drop),
-            };
-            return changed.map(|()| node.to_string()).map_err(|status| from_agent(node, status));
-        }
-        let request = v1::ChangeRouteRequest { node: or_empty(node), change: Some(change) };
-        Ok(self.call(async move |mut master| master.change_route(request).await).await?.node)
+        self.backend().change_route(node, change).await
     }
 
     /// What a node's proxy is serving at this moment, with its counts.
     pub async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse> {
-        let request = v1::ListProxyRoutesRequest { node: node.to_string() };
-        if self.config().direct {
-            let listed = self.agent(node).await?.list_proxy_routes(request).await;
-            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(node, status));
-        }
-        self.call(async move |mut master| master.list_proxy_routes(request).await).await
+        self.backend().proxy_routes(node).await
     }
 
     pub async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse> {
-        if self.config().direct {
-            let node = self
-                .fleet()
-                .await?
-                .nodes
-                .into_values()
-                .find(|node| node.status == mcp_proto::node::NodeStatus::Healthy)
-                .context("no node answers")?
-                .name;
-            let listed = self.agent(&node).await?.list_dns_records(v1::ListDnsRecordsRequest {}).await;
-            return listed.map(tonic::Response::into_inner).map_err(|status| from_agent(&node, status));
-        }
-        self.call(async |mut master| master.list_dns_records(v1::ListDnsRecordsRequest {}).await).await
+        self.backend().dns_records().await
+    }
+
+    /// Tests each hop of a request to the service, now. It takes a few seconds at most.
+    pub async fn diagnose(&self, service: &ServiceName) -> Result<Diagnosis> {
+        let request = DiagnoseRequest { service: service.to_string() };
+        self.call(async move |mut master| master.diagnose(request).await).await
     }
 
     /// Whether each public name leads to its edge.

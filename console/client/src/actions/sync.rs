@@ -7,10 +7,11 @@ use mcp_proto::{
     node::NodeStatus,
     v1::{Operation, OperationKind, Plan},
 };
+use tonic::Code;
 
 use super::changes::Action;
 use crate::{
-    Client, Result,
+    Client, Error, Result,
     model::survey::{Standing, Survey},
     workspace::config::OperatorConfig,
 };
@@ -22,7 +23,7 @@ const AT_ONCE: usize = 64;
 pub struct Options {
     /// Undeploy what is on record and has no file.
     pub prune: bool,
-    /// Also overrule rollbacks, undeploys and changes made with `--direct`.
+    /// Also overrule rollbacks, undeploys, other people's deploys and changes made with `--direct`.
     pub force: bool,
 }
 
@@ -120,10 +121,10 @@ fn last_word(standing: Standing, kind: OperationKind) -> Option<String> {
     }
 }
 
-fn overrule(standing: Standing, is_direct: bool, force: bool, ruling: Ruling) -> Ruling {
-    const DRIFTED: &str = "it was changed with --direct";
+fn overrule(standing: Standing, has_master: bool, force: bool, ruling: Ruling) -> Ruling {
+    const DRIFTED: &str = "it was changed with --direct, or since the master's backup";
     // With no master, every change is a direct one.
-    let has_drifted = standing.has_drifted() && !is_direct;
+    let has_drifted = standing.has_drifted() && has_master;
     let held = |word: &str| skip(format!("{word}; --force overrules that"));
     match ruling.0 {
         Verdict::Invalid | Verdict::Skipped => ruling,
@@ -152,7 +153,7 @@ fn is_elsewhere(standing: Standing, node: &NodeName) -> bool {
 fn possible_twin(survey: &Survey, standing: Standing) -> Option<Ruling> {
     let is_unplaced = standing.definition.is_some_and(|file| file.active && file.spec.node.is_none());
     let silent = survey.fleet.nodes.values().find(|node| node.status != NodeStatus::Healthy)?;
-    (survey.is_direct && is_unplaced && !standing.is_deployed())
+    (!survey.has_master && is_unplaced && !standing.is_deployed())
         .then(|| skip(format!("it may be running on {}, which does not answer", silent.name)))
 }
 
@@ -166,11 +167,32 @@ fn what_else_changes(plan: &Plan) -> Option<String> {
 }
 
 impl Client {
+    /// A file that differs may be one that knows nothing of someone else's deploy.
+    async fn check_undoes(&self, standing: Standing<'_>, ruling: Ruling) -> Ruling {
+        if ruling.0 != Verdict::Change(OperationKind::Deploy)
+            || !self.has_master()
+            || !standing.file_differs()
+        {
+            return ruling;
+        }
+        let undone = match self.plan(&Action::new(OperationKind::Deploy, standing.name.clone().into())).await
+        {
+            Ok(plan) => plan.undoes,
+            // The deploy meets the same refusal, and explains it.
+            Err(Error::Refused { code, .. }) if code != Code::Aborted => Vec::new(),
+            Err(error) => {
+                return skip(format!("its file was not compared with what was deployed since: {error}"));
+            }
+        };
+        let Some(newest) = undone.first() else { return ruling };
+        skip(format!("its file would undo {newest}; update the file, or --force overrules that"))
+    }
+
     /// A tag that has moved on the node shows in no file, so the master is asked.
     async fn look_closer(&self, standing: Standing<'_>, ruling: Ruling) -> Ruling {
         let is_settled = standing.service.is_some_and(|it| it.running_operation().is_none())
             && standing.placements().all(|placement| !placement.stale);
-        if ruling.0 != Verdict::Unchanged || self.config().direct || !standing.is_active() || !is_settled {
+        if ruling.0 != Verdict::Unchanged || !self.has_master() || !standing.is_active() || !is_settled {
             return ruling;
         }
         match self.plan(&Action::new(OperationKind::Deploy, standing.name.clone().into())).await {
@@ -182,7 +204,7 @@ impl Client {
     /// Decides everything, and changes nothing.
     pub async fn plan_sync(&self, Options { prune, force }: Options) -> Result<SyncPlan> {
         let config = self.config();
-        if prune && config.direct && config.master.address.is_some() {
+        if prune && !self.has_master() && config.master.address.is_some() {
             return Err(anyhow!("--prune goes by the master's records; run it without --direct").into());
         }
         let survey = match &config.only_node {
@@ -203,7 +225,9 @@ impl Client {
                 possible_twin(&survey, standing).filter(|_| !force).or_else(|| wanted(standing, prune));
             decisions.extend(ruling.map(|ruling| async move {
                 let ruling = self.look_closer(standing, ruling).await;
-                let (verdict, reason) = overrule(standing, config.direct, force, ruling);
+                let ruling = overrule(standing, self.has_master(), force, ruling);
+                let (verdict, reason) =
+                    if force { ruling } else { self.check_undoes(standing, ruling).await };
                 Item { service: standing.name.clone(), verdict, reason }
             }));
         }

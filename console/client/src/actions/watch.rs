@@ -1,51 +1,15 @@
 //! Streams of the fleet's state and of its events.
 
 use mcp_proto::{
-    dial::Address,
     names::{ServiceName, or_empty},
-    v1::{self, EventsRequest, FleetUpdate, WatchFleetRequest},
+    v1::{self, EventsRequest},
 };
 use tonic::Streaming;
 
 use crate::{
-    Client, Result,
-    backend::direct::DirectWatch,
-    model::fleet::{Change, Event, Fleet},
+    Client, FleetWatch, Result,
+    model::fleet::{Event, Fleet},
 };
-
-pub struct FleetWatch(Source);
-
-enum Source {
-    Master { client: Client, address: Address, updates: Box<Streaming<FleetUpdate>> },
-    Agents(DirectWatch),
-}
-
-impl FleetWatch {
-    /// The first is a snapshot. A snapshot is returned only when whole, so nobody sees half a fleet.
-    pub async fn next(&mut self) -> Result<Change> {
-        let (client, address, updates) = match &mut self.0 {
-            Source::Agents(agents) => return Ok(Change::Snapshot(Box::new(agents.next().await?))),
-            Source::Master { client, address, updates } => (&*client, address, updates),
-        };
-        let mut receive = async || {
-            updates.message().await.map_err(|status| client.failed(status))?.ok_or_else(|| client.hung_up())
-        };
-        let mut update = receive().await?;
-        let Some(start) = update.snapshot_start.take() else { return Ok(Change::Rows(update.into())) };
-        client.remember_nodes(&update.nodes);
-        let fallback =
-            Some(address.clone()).filter(|address| client.config().master.address.as_ref() != Some(address));
-        let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };
-        loop {
-            let is_last = update.snapshot_end;
-            fleet.apply(Change::Rows(update.into()));
-            if is_last {
-                return Ok(Change::Snapshot(Box::new(fleet)));
-            }
-            update = receive().await?;
-        }
-    }
-}
 
 pub struct EventWatch {
     client: Client,
@@ -61,13 +25,8 @@ impl EventWatch {
 }
 
 impl Client {
-    pub async fn watch_fleet(&self) -> Result<FleetWatch> {
-        if self.config().direct {
-            return Ok(FleetWatch(Source::Agents(self.watch_directly()?)));
-        }
-        let (_, address) = self.link().await?;
-        let updates = self.call(async |mut master| master.watch_fleet(WatchFleetRequest {}).await).await?;
-        Ok(FleetWatch(Source::Master { client: self.clone(), address, updates: Box::new(updates) }))
+    pub async fn watch_fleet(&self) -> Result<Box<dyn FleetWatch>> {
+        self.backend().watch_fleet().await
     }
 
     /// The fleet as it is now.

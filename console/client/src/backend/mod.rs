@@ -1,36 +1,63 @@
-//! The connection to the master, and how its calls fail.
+//! Who answers a client: the master or, with `--direct`, the agents. Nothing outside this folder tells them apart,
+//! other than by [`Client::has_master`].
 
-pub mod direct;
+mod agents;
+mod master;
+mod merged;
 
 use std::sync::Arc;
 
 use anyhow::Context;
+use futures_util::future::BoxFuture;
 use mcp_proto::{
-    dial::{self, Address, Bearer, Connection, Peer},
-    names::ServiceName,
+    Refusal,
+    dial::{self, Address, Bearer, Connection},
+    names::{NodeName, ServiceName},
     tls,
-    v1::{DiagnoseRequest, Diagnosis, mcp_master_service_client::McpMasterServiceClient},
+    v1::{self, Operation, Remedy, change_route_request},
 };
 use rustls::RootCertStore;
 use tokio::sync::Mutex;
-use tonic::{Code, Status};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
 
-use crate::workspace::{config::OperatorConfig, folder::Folder};
+use crate::{
+    model::fleet::Change,
+    workspace::{config::OperatorConfig, folder::Folder},
+};
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     /// Trying again later makes sense.
     #[error("cannot reach the master at {address}: {why}")]
     Unreachable { address: String, why: String },
-    /// The master answered, and said no.
+    /// The daemon answered, and said no.
     #[error("{message}")]
-    Refused { code: Code, message: String },
+    Refused { code: Code, message: String, remedy: Remedy },
     /// The fleet has changed since the plan was made, and nothing was done.
     #[error("{0}")]
     PlanChanged(String),
     /// Something on this machine, such as a file.
     #[error("{0}")]
     Local(String),
+}
+
+impl Error {
+    pub fn refused(code: Code, message: impl Into<String>) -> Self {
+        Self::Refused { code, message: message.into(), remedy: Remedy::None }
+    }
+
+    fn of_status(status: &Status) -> Self {
+        let message = dial::describe(status);
+        match Refusal::is_plan_changed(status) {
+            true => Self::PlanChanged(message),
+            false => Self::Refused { code: status.code(), message, remedy: Refusal::remedy_in(status) },
+        }
+    }
+
+    pub fn remedy(&self) -> Remedy {
+        if let Self::Refused { remedy, .. } = self { *remedy } else { Remedy::None }
+    }
 }
 
 impl From<anyhow::Error> for Error {
@@ -40,6 +67,70 @@ impl From<anyhow::Error> for Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// An operation that has been accepted.
+pub(crate) enum Begun<'a> {
+    /// The master runs it, and it can be followed by its id.
+    Stored(Operation),
+    /// An agent says nothing until it has finished, and this gives its end.
+    Awaited(Operation, BoxFuture<'a, Result<Operation>>),
+}
+
+#[tonic::async_trait]
+pub trait FleetWatch: Send {
+    /// The first is a snapshot. A snapshot is returned only when whole, so nobody sees half a fleet.
+    async fn next(&mut self) -> Result<Change>;
+}
+
+/// The calls that both the master and the agents can answer.
+#[tonic::async_trait]
+pub(crate) trait Backend<'a>: Send + Sync {
+    /// Whom the client waits for when a link is lost.
+    fn name(&self) -> &'static str;
+
+    /// For a call that names its node.
+    async fn way_to(&self, node: &NodeName) -> Result<Connection>;
+
+    /// How such a call failed.
+    fn failed_on(&self, node: &NodeName, status: Status) -> Error;
+
+    async fn watch_fleet(&self) -> Result<Box<dyn FleetWatch>>;
+
+    /// The node that a deploy goes to, where the client is the one that chooses. `pinned` is the definition's `node`.
+    async fn choose_node(&self, service: &ServiceName, pinned: Option<&NodeName>)
+    -> Result<Option<NodeName>>;
+
+    async fn begin(&self, request: v1::SubmitOperationRequest) -> Result<Begun<'a>>;
+
+    /// Only the master has any.
+    async fn stored_definitions(&self) -> Result<Vec<v1::StoredDefinition>>;
+
+    async fn definition(&self, request: v1::GetDefinitionRequest) -> Result<v1::Definition>;
+
+    async fn purge(&self, request: v1::PurgeRequest) -> Result<v1::PurgeResponse>;
+
+    async fn logs(&self, request: v1::LogsRequest) -> Result<Streaming<v1::LogBatch>>;
+
+    async fn exec(
+        &self,
+        start: &v1::ExecStart,
+        inputs: ReceiverStream<v1::ExecInput>,
+    ) -> Result<Streaming<v1::ExecOutput>>;
+
+    /// A node that can't be asked is among the `problems`, and holds up no other.
+    async fn orphans(&self) -> Result<v1::ListOrphansResponse>;
+
+    /// Returns the node that made the change.
+    async fn change_route(
+        &self,
+        node: Option<&NodeName>,
+        change: change_route_request::Change,
+    ) -> Result<String>;
+
+    async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse>;
+
+    async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse>;
+}
 
 /// Clones share one connection, which is made on the first call and again after it fails.
 #[derive(Clone)]
@@ -64,75 +155,23 @@ impl Client {
         Folder::new(self.config().services_dir())
     }
 
-    fn unreachable(&self, why: String) -> Error {
-        Error::Unreachable { address: mcp_proto::names::or_empty(self.config().master.address.as_ref()), why }
-    }
-
     /// Read anew each time, so that replacing the files needs no restart.
     pub(crate) fn credentials(&self) -> Result<(Arc<RootCertStore>, Bearer)> {
         let bearer = Bearer::from_file(&self.config().token_path()).context("no token; run `mcp login`")?;
         Ok((tls::roots(self.config().ca_cert())?.into(), bearer))
     }
 
-    /// The connection to the master, and the address that it is to.
-    pub(crate) async fn link(&self) -> Result<(Connection, Address)> {
-        let master = &self.config().master;
-        if self.config().direct {
-            return Err(Error::Refused {
-                code: Code::Unimplemented,
-                message: "only the master can do this, and it is bypassed".into(),
-            });
-        }
-        let mut shared = self.0.connection.lock().await;
-        if let Some(link) = shared.clone() {
-            return Ok(link);
-        }
-        let (roots, bearer) = self.credentials()?;
-        let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
-            .dial(bearer)
-            .await;
-        Ok(shared.insert(dialled.map_err(|error| self.unreachable(format!("{error:#}")))?).clone())
+    /// Plans, history, events and the like need one.
+    pub fn has_master(&self) -> bool {
+        self.config().has_master()
     }
 
-    /// After a failure of the link or the token, the next call reads the files and dials anew.
-    pub(crate) fn failed(&self, status: Status) -> Error {
-        let is_link = dial::is_link_failure(&status);
-        if (is_link || status.code() == Code::Unauthenticated)
-            && let Ok(mut connection) = self.0.connection.try_lock()
-        {
-            *connection = None;
-        }
-        let message = dial::describe(&status);
-        if is_link {
-            self.unreachable(message)
-        } else if status.metadata().contains_key(mcp_proto::PLAN_CHANGED) {
-            Error::PlanChanged(message)
-        } else {
-            Error::Refused { code: status.code(), message }
-        }
+    pub(crate) fn backend(&self) -> Box<dyn Backend<'_> + '_> {
+        if self.has_master() { Box::new(master::Master(self)) } else { Box::new(agents::Agents(self)) }
     }
 
-    pub(crate) fn hung_up(&self) -> Error {
-        self.unreachable("it hung up".into())
-    }
-
-    /// Makes one call on the master.
-    pub(crate) async fn call<T, F>(
-        &self,
-        call: impl FnOnce(McpMasterServiceClient<Connection>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
-    {
-        call(McpMasterServiceClient::new(self.link().await?.0))
-            .await
-            .map(tonic::Response::into_inner)
-            .map_err(|status| self.failed(status))
-    }
-
-    /// Tests each hop of a request to the service, now. It takes a few seconds at most.
-    pub async fn diagnose(&self, service: &ServiceName) -> Result<Diagnosis> {
-        let request = DiagnoseRequest { service: service.to_string() };
-        self.call(async move |mut master| master.diagnose(request).await).await
+    /// With a connection of its own, on which a stalled transfer holds up nothing else.
+    pub(crate) fn apart(&self) -> Self {
+        Self::new(self.config().clone())
     }
 }

@@ -1,4 +1,6 @@
 //! The fleet as a client knows it.
 
 pub mod fleet;
+pub mod health;
+pub mod state;
 pub mod survey;

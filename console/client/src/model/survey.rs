@@ -3,14 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mcp_definition::Definition;
-use mcp_proto::{
-    names::ServiceName,
-    text::nearest,
-    v1::{ComponentState, StoredDefinition},
-};
+use mcp_proto::{names::ServiceName, text::nearest, v1::StoredDefinition};
 
 use super::fleet::{Component, Fleet, Placement, Service};
-use crate::{Client, workspace::folder::Contents};
+use crate::workspace::folder::Contents;
 
 #[derive(Debug, Default)]
 pub struct Survey {
@@ -18,7 +14,7 @@ pub struct Survey {
     /// Empty with no master.
     pub records: BTreeMap<ServiceName, StoredDefinition>,
     pub folder: Contents,
-    pub is_direct: bool,
+    pub has_master: bool,
 }
 
 /// All that is known of one name.
@@ -96,7 +92,7 @@ impl<'a> Standing<'a> {
     }
 
     pub fn is_unrecorded(&self) -> bool {
-        self.service.is_some_and(|it| it.revision == 0 && it.running_operation().is_none())
+        self.service.is_some_and(Service::is_unrecorded)
     }
 
     pub fn has_drifted(&self) -> bool {
@@ -108,9 +104,7 @@ impl<'a> Standing<'a> {
     }
 
     pub fn file_differs(&self) -> bool {
-        let digests =
-            self.service.zip(self.definition).map(|(it, file)| (&it.spec_digest, file.spec.digest()));
-        digests.is_some_and(|(deployed, file)| !deployed.is_empty() && *deployed != file)
+        self.service.zip(self.definition).is_some_and(|(it, file)| it.differs_from(&file.spec.digest()))
     }
 
     pub fn outdated_secrets(&self) -> Option<String> {
@@ -134,30 +128,10 @@ impl<'a> Standing<'a> {
         note(DriftKind::Active, wanted == Some(true) && is_stopped, "active in its file, but stopped");
         found.extend(self.outdated_secrets().filter(|_| is_deployed).map(|text| (DriftKind::Secrets, text)));
         for Placement { node, components, .. } in self.placements().filter(|placement| !placement.stale) {
-            for Component { name, state, .. } in components.iter().filter(|it| !is_as_wanted(it)) {
+            for Component { name, state, .. } in components.iter().filter(|it| !it.is_as_wanted()) {
                 found.push((DriftKind::State, format!("{name} on {node} is {state}")));
             }
         }
         found
-    }
-}
-
-/// One that has ended well, and whose policy leaves it so, has done what was asked.
-fn is_as_wanted(component: &Component) -> bool {
-    match component.state {
-        ComponentState::Running | ComponentState::Starting => component.active,
-        ComponentState::Stopped => !component.active,
-        ComponentState::Exited => true,
-        _ => false,
-    }
-}
-
-impl Client {
-    pub async fn survey(&self) -> crate::Result<Survey> {
-        let is_direct = self.config().direct;
-        let fleet = self.fleet().await?;
-        let records = if is_direct { Vec::new() } else { self.stored_definitions().await? };
-        let records = records.into_iter().filter_map(|it| Some((it.service.parse().ok()?, it))).collect();
-        Ok(Survey { fleet, records, folder: self.folder().read(&self.config().file), is_direct })
     }
 }

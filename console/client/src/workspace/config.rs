@@ -121,6 +121,10 @@ pub fn default_file() -> anyhow::Result<PathBuf> {
 }
 
 impl OperatorConfig {
+    pub fn has_master(&self) -> bool {
+        !self.direct
+    }
+
     /// The file that was named, else the user's own, else the default local fleet's if that is running.
     pub fn locate(named: Option<&Path>) -> anyhow::Result<Option<PathBuf>> {
         if let Some(named) = named {

@@ -7,7 +7,7 @@ use mcp_client::actions::{
 };
 use mcp_proto::{
     names::{NodeName, SecretName, ServiceName, Target},
-    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, SnapshotInfo},
+    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, SnapshotInfo},
 };
 
 use super::{Hidden, Question, Ticket};
@@ -39,7 +39,8 @@ pub enum Confirmation {
     Cancel(ServiceName, Box<Operation>),
     Snapshot(ServiceName),
     Restore(ServiceName, Box<SnapshotInfo>),
-    Drain(NodeName),
+    /// With each service's target, or why it stays.
+    Drain(NodeName, Vec<ServiceMove>),
     Resume(NodeName),
     SetSecret(SecretName, Hidden),
     Sync(Vec<Item>),
@@ -91,7 +92,7 @@ impl Confirmation {
             | Self::Cancel(..)
             | Self::Snapshot(_)
             | Self::Restore(..)
-            | Self::Drain(_)
+            | Self::Drain(..)
             | Self::Resume(_)
             | Self::SetSecret(..)
             | Self::EditAgain(_)
@@ -104,7 +105,11 @@ impl From<Confirmation> for Dialog {
     fn from(confirmation: Confirmation) -> Self {
         let position = match &confirmation {
             Confirmation::Choose(Menu::Revisions(_, all)) => {
-                all.iter().position(|it| !it.current).unwrap_or(0)
+                // Not one that was rolled back, nor the one that runs again now.
+                let restored = all.first().map(|current| current.restores);
+                all.iter()
+                    .position(|it| !it.current && !it.abandoned && Some(it.number) != restored)
+                    .unwrap_or(0)
             }
             _ => 0,
         };

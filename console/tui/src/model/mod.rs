@@ -1,7 +1,6 @@
 //! All that the console knows. Plain values: nothing here does I/O or reads a clock.
 
 mod dialog;
-mod health;
 mod list;
 mod log_pane;
 mod overlay;
@@ -14,10 +13,11 @@ mod service;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub use dialog::{Confirmation, Dialog, Menu, Proposal};
-pub use health::{Health, expiry_health, node_health, route_health, severity_health};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};
 pub use log_pane::{LogPane, StreamState};
+pub use mcp_client::model::health::{Health, expiry_health, node_health, route_health, severity_health};
+pub use mcp_client::model::state::State;
 use mcp_client::{
     actions::routes::Route,
     format::span,
@@ -33,7 +33,7 @@ use ratatui::layout::Size;
 pub use report::Report;
 pub use request::{Hidden, Question, Request, Ticket, noun};
 pub use scrollback::{LogLine, Pattern};
-pub use service::{DefinitionFile, ServiceRow, State};
+pub use service::{DefinitionFile, ServiceRow};
 
 use crate::{
     keymap::Keymap,
@@ -130,7 +130,7 @@ pub struct Model {
     pub snapshot_list: Option<SnapshotList>,
     /// The actions that this console has sent off, each with its steps until the master has it.
     pub preparing: BTreeMap<ServiceName, Option<Box<Operation>>>,
-    /// The drains that this console is driving, each with what it is doing.
+    /// The drains that this console has begun, each with what it is doing.
     pub emptying: BTreeMap<NodeName, String>,
     pub tally: Tally,
     /// The lists and the tally are behind the data above.

@@ -37,8 +37,8 @@ impl Report {
             )),
             Err(error) => Some(report(Health::Bad, "was refused", error.to_string())),
             Ok(operation) if operation.outcome() != Outcome::Ok => Some(Self {
-                last_lines: operation.last_lines,
-                ..report(Health::Bad, "failed", operation.error)
+                last_lines: operation.last_lines.clone(),
+                ..report(Health::Bad, operation.verdict(), operation.error)
             }),
             Ok(operation) => {
                 let warned = operation.steps.iter().filter(|step| step.outcome() == Outcome::Warning);

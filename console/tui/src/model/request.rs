@@ -4,7 +4,7 @@ use std::fmt;
 
 use mcp_client::actions::{changes::Action, moves::Migration};
 use mcp_proto::{
-    names::{ServiceName, or_empty},
+    names::{NodeName, ServiceName, or_empty},
     v1::OperationKind,
 };
 
@@ -19,6 +19,7 @@ pub enum Question {
     History(ServiceName),
     Destinations(ServiceName),
     Snapshots(ServiceName),
+    Drain(NodeName),
     Secrets,
     Sync,
 }
@@ -39,6 +40,7 @@ impl Question {
             Self::History(service) => format!("roll back {service}"),
             Self::Destinations(service) => format!("move {service}"),
             Self::Snapshots(service) => format!("restore {service}"),
+            Self::Drain(node) => format!("drain {node}"),
             Self::Secrets => "list the secrets".into(),
             Self::Sync => "sync".into(),
         }

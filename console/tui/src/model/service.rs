@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use mcp_client::model::fleet::{Component, Placement, Service};
+use mcp_client::model::{
+    fleet::{Component, Placement, Service},
+    state::{Copies, State, component_health},
+};
 use mcp_definition::{Definition, Diagnostic};
 use mcp_proto::{
     names::{ComponentName, ServiceName, or_empty},
-    v1::{ComponentState, Operation, OperationKind, Outcome},
+    v1::{ComponentState, Operation, Outcome},
 };
 
 use super::Health;
@@ -57,72 +60,6 @@ impl From<Result<Definition, Diagnostic>> for DefinitionFile {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
-    NotDeployed,
-    Invalid,
-    Changing(OperationKind),
-    Removing,
-    Unreachable,
-    Running,
-    /// Some components run, and the operator has stopped the others.
-    Partial,
-    /// Some of its copies serve, and others should and don't.
-    Degraded,
-    /// That of its worst component.
-    NotRunning(ComponentState),
-}
-
-fn component_health(state: ComponentState) -> Health {
-    match state {
-        ComponentState::Running => Health::Good,
-        ComponentState::Starting => Health::Busy,
-        ComponentState::Stopped | ComponentState::Exited => Health::Idle,
-        ComponentState::Restarting | ComponentState::Paused => Health::Warning,
-        ComponentState::Unknown => Health::Unknown,
-        ComponentState::CrashLoop | ComponentState::Failed | ComponentState::Unhealthy => Health::Bad,
-    }
-}
-
-impl State {
-    pub fn word(self) -> String {
-        let word = match self {
-            Self::NotRunning(state) => return state.to_string(),
-            Self::NotDeployed => "not deployed",
-            Self::Invalid => "invalid",
-            Self::Changing(OperationKind::Deploy) => "deploying",
-            Self::Changing(OperationKind::Stop) => "stopping",
-            Self::Changing(OperationKind::Start) => "starting",
-            Self::Changing(OperationKind::Restart) => "restarting",
-            Self::Changing(OperationKind::Rollback) => "rolling back",
-            Self::Changing(OperationKind::Adopt) => "adopting",
-            Self::Changing(OperationKind::Failover) => "failing over",
-            Self::Changing(OperationKind::Snapshot) => "snapshotting",
-            Self::Changing(OperationKind::Restore) => "restoring",
-            Self::Changing(OperationKind::Migrate) => "moving",
-            Self::Changing(OperationKind::Unknown) => "changing",
-            Self::Changing(OperationKind::Undeploy) | Self::Removing => "removing",
-            Self::Unreachable => "unreachable",
-            Self::Running => "running",
-            Self::Partial => "partial",
-            Self::Degraded => "degraded",
-        };
-        word.to_owned()
-    }
-
-    pub fn health(self) -> Health {
-        match self {
-            Self::NotDeployed => Health::Idle,
-            Self::Invalid => Health::Bad,
-            Self::Changing(_) | Self::Removing => Health::Busy,
-            Self::Unreachable => Health::Unknown,
-            Self::Degraded => Health::Warning,
-            Self::Running | Self::Partial => Health::Good,
-            Self::NotRunning(state) => component_health(state),
-        }
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct ServiceRow<'a> {
     pub name: &'a ServiceName,
@@ -169,22 +106,17 @@ impl<'a> ServiceRow<'a> {
     }
 
     pub fn is_replicated(&self) -> bool {
-        self.wanted_copies() > 1
+        self.observed().wanted() > 1
     }
 
-    /// More than there are, if some could not be placed.
-    fn wanted_copies(&self) -> usize {
+    fn observed(&self) -> Copies<'a> {
         let replicas = self.deployed.filter(|_| self.copy.is_none()).map_or(0, |service| service.replicas);
-        self.copies().count().max(replicas as usize)
+        Copies { placements: self.placements(), replicas, component: self.component }
     }
 
     /// The secrets that have changed since it was deployed.
     pub fn outdated_secrets(&self) -> &'a [String] {
         self.deployed.map_or(&[], |service| &service.outdated_secrets)
-    }
-
-    fn is_serving(&self) -> bool {
-        matches!(self.observed_state(), State::Running | State::Partial)
     }
 
     fn covers(&self, name: &ComponentName) -> bool {
@@ -193,12 +125,6 @@ impl<'a> ServiceRow<'a> {
 
     pub fn components(&self) -> impl Iterator<Item = &'a Component> {
         self.placements().iter().flat_map(|it| &it.components).filter(|it| self.covers(&it.name))
-    }
-
-    /// What a silent node said last is left out.
-    fn heard(&self) -> impl Iterator<Item = &'a Component> {
-        let placements = self.placements().iter().filter(|placement| !placement.stale);
-        placements.flat_map(|it| &it.components).filter(|it| self.covers(&it.name))
     }
 
     pub fn defined(&self) -> impl Iterator<Item = &'a DefinedComponent> {
@@ -234,30 +160,9 @@ impl<'a> ServiceRow<'a> {
 
     /// Whatever is being done to it.
     pub fn observed_state(&self) -> State {
-        let placements = self.placements();
-        if placements.is_empty() {
-            return if self.mistake().is_some() { State::Invalid } else { State::NotDeployed };
-        }
-        if placements.iter().all(|placement| placement.removing) {
-            return State::Removing;
-        }
-        if self.is_replicated()
-            && self.copies().any(|copy| copy.is_serving())
-            && (self.copies().count() < self.wanted_copies()
-                || self.copies().any(|copy| copy.observed_state().health().is_problem()))
-        {
-            return State::Degraded;
-        }
-        if placements.iter().any(|placement| placement.stale && !placement.removing) {
-            return State::Unreachable;
-        }
-        let states = || self.heard().map(|component| component.state);
-        match states().max_by_key(|state| component_health(*state)).unwrap_or_default() {
-            ComponentState::Running if states().any(|state| state == ComponentState::Stopped) => {
-                State::Partial
-            }
-            ComponentState::Running => State::Running,
-            worst => State::NotRunning(worst),
+        match self.observed().state() {
+            State::NotDeployed if self.mistake().is_some() => State::Invalid,
+            state => state,
         }
     }
 
@@ -269,7 +174,7 @@ impl<'a> ServiceRow<'a> {
             || !self.outdated_secrets().is_empty()
             || self.failed_operation().is_some()
             || self.placements().iter().any(|placement| placement.stale)
-            || self.heard().any(|component| component.unstable);
+            || self.observed().heard().any(|component| component.unstable);
         match state {
             State::Changing(_) => state.health(),
             _ if calls_for_attention => state.health().max(Health::Warning),
@@ -287,13 +192,14 @@ impl<'a> ServiceRow<'a> {
 
     /// A node runs it, and the master has no record of it.
     pub fn is_unmanaged(&self) -> bool {
-        self.deployed.is_some_and(|service| service.revision == 0 && service.running_operation().is_none())
+        self.deployed.is_some_and(Service::is_unrecorded)
     }
 
     /// Whether its definition differs from what was deployed.
     pub fn is_edited(&self) -> bool {
-        let differs = |(service, outline): (&Service, &Outline)| service.spec_digest != outline.digest;
-        self.deployed.filter(|service| service.revision > 0).zip(self.outline()).is_some_and(differs)
+        self.deployed
+            .zip(self.outline())
+            .is_some_and(|(service, outline)| service.differs_from(&outline.digest))
     }
 
     pub fn comment(&self) -> &'a str {
@@ -314,34 +220,38 @@ impl<'a> ServiceRow<'a> {
     /// How many components run, of how many. Of a service with replicas, how many copies.
     pub fn ready(&self) -> Option<(usize, usize)> {
         if self.is_replicated() {
-            return Some((self.copies().filter(Self::is_serving).count(), self.wanted_copies()));
+            return Some((
+                self.observed().each().filter(|copy| copy.is_serving()).count(),
+                self.observed().wanted(),
+            ));
         }
-        let running = self.heard().filter(|component| component.state == ComponentState::Running);
-        self.heard().next().map(|_| (running.count(), self.components().count()))
+        let running = self.observed().heard().filter(|component| component.state == ComponentState::Running);
+        self.observed().heard().next().map(|_| (running.count(), self.components().count()))
     }
 
     /// As a share of one core.
     pub fn cpu_used(&self) -> Option<f64> {
-        let shares = self.heard().filter_map(|it| it.cpu_millicores).map(|used| f64::from(used) / 1000.0);
+        let shares =
+            self.observed().heard().filter_map(|it| it.cpu_millicores).map(|used| f64::from(used) / 1000.0);
         shares.reduce(|sum, share| sum + share)
     }
 
     pub fn memory_bytes(&self) -> Option<u64> {
-        self.heard().filter_map(|component| component.memory_bytes).reduce(u64::saturating_add)
+        self.observed().heard().filter_map(|component| component.memory_bytes).reduce(u64::saturating_add)
     }
 
     pub fn restarts(&self) -> Option<u32> {
-        self.heard().map(|component| component.restarts).reduce(u32::saturating_add)
+        self.observed().heard().map(|component| component.restarts).reduce(u32::saturating_add)
     }
 
     /// Of the component that started last.
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.heard().filter_map(|component| component.started_at).max()
+        self.observed().heard().filter_map(|component| component.started_at).max()
     }
 
     /// The component that is least well among those that have something to say.
     pub fn most_troubled(&self) -> Option<&'a Component> {
-        let explained = self.heard().filter(|component| !component.detail.is_empty());
+        let explained = self.observed().heard().filter(|component| !component.detail.is_empty());
         explained
             .max_by_key(|component| (component_health(component.state).max(Health::Good), component.unstable))
     }

@@ -6,7 +6,7 @@ use mcp_client::{
     Client, Error, Result,
     actions::{
         changes::Action,
-        moves::Emptying,
+        moves::{Drain, Emptying},
         sync::{Item, News, Options, Verdict},
     },
 };
@@ -45,6 +45,9 @@ pub async fn answer(client: &Client, question: Question) -> Result<Confirmation>
         Question::Snapshots(service) => {
             let snapshots = client.snapshots(Some(&service)).await?;
             Confirmation::Choose(Menu::Snapshots(service, snapshots))
+        }
+        Question::Drain(node) => {
+            Confirmation::Drain(node.clone(), client.plan_drain(&Drain::of(node)).await?)
         }
         Question::Secrets => Confirmation::Choose(Menu::Secrets(client.secrets().await?)),
         Question::Sync => Confirmation::Sync(client.plan_sync(Options::default()).await?.items),
@@ -92,10 +95,7 @@ pub async fn drain(client: Client, node: NodeName, news: Sender<Event>) -> Event
                 news.try_send(Event::Emptying(node.clone(), format!("moving {service}, {number} of {of}")));
         }
     };
-    let result = match client.set_draining(&node, true).await {
-        Ok(()) => client.empty(&node, None, false, tell).await,
-        Err(error) => Err(error),
-    };
+    let result = client.drain(&Drain::of(node.clone()), tell).await;
     Event::Drained(node, result)
 }
 

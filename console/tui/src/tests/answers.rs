@@ -79,6 +79,7 @@ pub fn history() -> Confirmation {
         }],
         restores: if number == 3 { 1 } else { 0 },
         current: number == 4,
+        abandoned: number == 2,
     };
     Confirmation::Choose(Menu::Revisions("wiki".parse().unwrap(), (1..=4).rev().map(revision).collect()))
 }

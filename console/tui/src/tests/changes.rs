@@ -1,7 +1,7 @@
 //! Plans, rollbacks, moves, snapshots, drains and secrets.
 
 use mcp_client::{Error, actions::changes::Action, model::fleet::Service};
-use mcp_proto::v1::{ComponentState, Operation, OperationKind, Outcome, Plan, Step};
+use mcp_proto::v1::{ComponentState, Operation, OperationKind, Outcome, Plan, ServiceMove, Step};
 
 use super::{
     Console,
@@ -162,15 +162,20 @@ fn details_list_snapshots_afresh_after_each_operation_and_a_restore_names_one() 
 #[test]
 fn a_drain_shows_its_turn_and_names_what_could_not_move() {
     let (mut console, oak) = (console(), || "oak".parse().unwrap());
+    let pinned = ServiceMove { service: "mail".into(), error: "it is pinned".into(), ..Default::default() };
+    let moved = ServiceMove { service: "wiki".into(), node: "elm".into(), ..Default::default() };
     console
         .press("D")
         .shows("select a node")
         .press(": drain space oak enter")
-        .shows("mail, shop, wiki")
+        .answer(Confirmation::Drain(oak(), vec![pinned.clone(), moved]))
+        .shows("mail")
+        .shows("it is pinned")
+        .shows("elm")
         .press("y");
     assert!(matches!(console.effects.last(), Some(Effect::Drain(node)) if *node == oak()));
     console.send(Event::Emptying(oak(), "moving mail, 1 of 3".into())).shows("moving mail");
-    let stuck = vec![("mail".parse().unwrap(), Err(Error::Local("it is pinned".into())))];
+    let stuck = vec![ServiceMove { outcome: Outcome::Failed.into(), ..pinned }];
     console.send(Event::Drained(oak(), Ok(stuck))).shows("mail: it is pinned").hides("moving mail");
 }
 

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
 pub use colour::Depth;
+use mcp_client::model::health::Health;
 use mcp_proto::{
     files,
     text::{printable, suggest},
@@ -150,6 +151,30 @@ impl Themes {
         let asked_for = self.named(name)?;
         let theme = if self.depth == Depth::None { self.named(COLOURLESS)? } else { asked_for };
         Ok(theme.clone().fitted_to(self.depth))
+    }
+}
+
+/// The colours of a verdict, which also has a glyph.
+pub trait Coloured {
+    fn role(self) -> Role;
+
+    /// For words, which are coloured only when they call for attention.
+    fn text_role(self) -> Role;
+}
+
+impl Coloured for Health {
+    fn role(self) -> Role {
+        match self {
+            Self::Idle => Role::Muted,
+            Self::Good => Role::Good,
+            Self::Busy => Role::Busy,
+            Self::Warning | Self::Unknown => Role::Warning,
+            Self::Bad => Role::Bad,
+        }
+    }
+
+    fn text_role(self) -> Role {
+        if self.is_problem() { self.role() } else { Role::Text }
     }
 }
 

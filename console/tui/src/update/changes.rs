@@ -71,10 +71,22 @@ pub fn propose_cancel(model: &mut Model) {
     }
 }
 
-pub fn propose_for_node(model: &mut Model, confirmation: fn(NodeName) -> Confirmation) {
-    match model.current_row() {
-        Some(Row::Node(node)) => offer(model, confirmation(node)),
-        _ => model.notify(Health::Warning, "select a node first"),
+fn need_node(model: &mut Model) -> Option<NodeName> {
+    let Some(Row::Node(node)) = model.current_row() else {
+        model.notify(Health::Warning, "select a node first");
+        return None;
+    };
+    Some(node)
+}
+
+pub fn propose_drain(model: &mut Model) -> Option<Effect> {
+    let node = need_node(model)?;
+    dialog::ask(model, Question::Drain(node))
+}
+
+pub fn propose_resume(model: &mut Model) {
+    if let Some(node) = need_node(model) {
+        offer(model, Confirmation::Resume(node));
     }
 }
 
@@ -108,7 +120,7 @@ fn propose_for(model: &mut Model, kind: OperationKind, mut targets: Vec<Target>)
         && model.service_row(&first).mistake().is_some()
     {
         model.dialog = Some(Confirmation::EditAgain(first.service).into());
-    } else if kind == OperationKind::Deploy && !model.settings.config.direct {
+    } else if kind == OperationKind::Deploy && model.settings.config.has_master() {
         let actions = targets.into_iter().map(|target| Action::new(kind, target)).collect();
         return dialog::ask(model, Question::Plans { actions, again: false });
     } else {
@@ -154,8 +166,8 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
             }
             vec![Request::Cancel(service)]
         }
-        Confirmation::Drain(node) if model.emptying.contains_key(&node) => Vec::new(),
-        Confirmation::Drain(node) => {
+        Confirmation::Drain(node, _) if model.emptying.contains_key(&node) => Vec::new(),
+        Confirmation::Drain(node, _) => {
             model.emptying.insert(node.clone(), "draining".into());
             return vec![Effect::Drain(node)];
         }

@@ -49,7 +49,8 @@ pub fn keep_streams(model: &mut Model) -> Vec<Effect> {
                 stream.last_time.and_then(|time| time.checked_add(SignedDuration::from_nanos(1)).ok());
             let tail = since.is_none().then_some(HISTORY_LINES);
             // Only the master merges copies.
-            let copy = model.fleet.services.get(&target.service).filter(|_| model.settings.config.direct);
+            let copy =
+                model.fleet.services.get(&target.service).filter(|_| !model.settings.config.has_master());
             let copy = copy
                 .filter(|it| it.placements.len() > 1)
                 .and_then(|it| it.placements.iter().find(|it| !it.stale));

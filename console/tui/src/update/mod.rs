@@ -117,7 +117,7 @@ fn keep_shelf(model: &mut Model) -> Option<Effect> {
     let known = model.snapshot_list.as_ref().filter(|snapshot_list| snapshot_list.service == service.name);
     let is_fresh = known
         .is_some_and(|snapshot_list| snapshot_list.after == after || service.running_operation().is_some());
-    if is_fresh || model.link != Link::Live || model.settings.config.direct {
+    if is_fresh || model.link != Link::Live || !model.settings.config.has_master() {
         return None;
     }
     let snapshots = known.and_then(|snapshot_list| snapshot_list.snapshots.clone());
@@ -140,7 +140,7 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
     if command.changes_something() && !may_change(model) {
         return None;
     }
-    if command.needs_master() && model.settings.config.direct {
+    if command.needs_master() && !model.settings.config.has_master() {
         model.notify(
             Health::Warning,
             format!("{} needs the master, and --direct goes round it", command.name()),
@@ -169,8 +169,8 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Restore => return changes::ask_about(model, Question::Snapshots),
         Command::Cancel => changes::propose_cancel(model),
         Command::Snapshot => changes::propose_snapshot(model),
-        Command::Drain => changes::propose_for_node(model, Confirmation::Drain),
-        Command::Resume => changes::propose_for_node(model, Confirmation::Resume),
+        Command::Drain => return changes::propose_drain(model),
+        Command::Resume => changes::propose_resume(model),
         Command::Sync => return dialog::ask(model, Question::Sync),
         Command::Secrets => return dialog::ask(model, Question::Secrets),
         Command::Edit => return changes::edit(model),
@@ -187,7 +187,7 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         }
         Command::Redraw => return Some(Effect::Redraw),
         Command::Suspend => return Some(Effect::Suspend),
-        Command::Quit if !model.emptying.is_empty() || model.services_in_preparation().next().is_some() => {
+        Command::Quit if model.services_in_preparation().next().is_some() => {
             model.dialog = Some(Confirmation::Quit.into())
         }
         Command::Quit => return Some(Effect::Quit),

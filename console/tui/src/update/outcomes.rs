@@ -2,14 +2,11 @@
 
 use mcp_client::{
     Error,
-    actions::{
-        changes::Action,
-        moves::{Destination, Moved},
-    },
+    actions::{changes::Action, moves::Destination},
 };
 use mcp_proto::{
     names::{NodeName, ServiceName},
-    v1::{Operation, OperationKind, Outcome, Plan},
+    v1::{self, Operation, OperationKind, Outcome, Plan, ServiceMove},
 };
 
 use super::dialog;
@@ -37,7 +34,9 @@ pub fn conclude(model: &mut Model, request: &Request, result: Result<Operation, 
         (_, Ok(operation)) if was_cancelled_by(operation, &model.fleet.caller) => return None,
         (Request::Migrate(migration), _) if may_interrupt(model) => {
             let cause = result.as_ref().map_or_else(ToString::to_string, |operation| operation.error.clone());
-            if let Some(migration) = migration.retry_after(&cause) {
+            if let Some(migration) =
+                migration.with(result.as_ref().map_or_else(Error::remedy, Operation::remedy))
+            {
                 let retry = Destination { migration, plan: Ok(Plan::default()), obstacle: Some(cause) };
                 model.dialog = Some(Confirmation::Move(Box::new(retry)).into());
                 return None;
@@ -52,19 +51,22 @@ pub fn conclude(model: &mut Model, request: &Request, result: Result<Operation, 
     None
 }
 
-/// With nothing else gone wrong, that is no bad news.
+/// With everything put back, that is no bad news.
 fn was_cancelled_by(operation: &Operation, caller: &str) -> bool {
-    operation.error.ends_with("was cancelled")
-        && operation.step("cancel").is_some_and(|step| step.detail.ends_with(&format!(" {caller}")))
+    operation.cancelled_by == caller && !caller.is_empty() && operation.effect() == v1::Effect::Unchanged
 }
 
 fn after_cancel(model: &mut Model, service: &ServiceName, operation: &Operation) {
     let kind = noun(operation.kind());
-    if operation.outcome() == Outcome::Failed {
+    if operation.effect() == v1::Effect::Unchanged {
         model.notify(Health::Good, format!("the {kind} of {service} has ended: {}", operation.error));
     } else {
         let title = format!("cancel {service} came too late");
-        model.report(Report::new(Health::Warning, title, format!("The {kind} had already succeeded.")));
+        model.report(Report::new(
+            Health::Warning,
+            title,
+            format!("The {kind} {}. {}", operation.verdict(), operation.error).trim_end(),
+        ));
     }
 }
 
@@ -96,14 +98,10 @@ fn ask_again(model: &mut Model, request: &Request, action: &Action) -> Option<Ef
     asked
 }
 
-pub fn after_drain(model: &mut Model, node: &NodeName, result: Result<Vec<(ServiceName, Moved)>, Error>) {
+pub fn after_drain(model: &mut Model, node: &NodeName, result: Result<Vec<ServiceMove>, Error>) {
     model.emptying.remove(node);
-    let stuck = |(service, moved): (ServiceName, Moved)| match moved {
-        Err(error) => Some(format!("{service}: {error}")),
-        Ok(moved) => {
-            moved.filter(|it| it.outcome() != Outcome::Ok).map(|it| format!("{service}: {}", it.error))
-        }
-    };
+    let stuck =
+        |it: ServiceMove| (it.outcome() != Outcome::Ok).then(|| format!("{}: {}", it.service, it.error));
     let causes = result
         .map_or_else(|error| vec![error.to_string()], |all| all.into_iter().filter_map(stuck).collect());
     if causes.is_empty() {

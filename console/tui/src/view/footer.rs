@@ -11,7 +11,7 @@ use super::{
 use crate::{
     commands::{Command, LogCommand, actions},
     model::{Choice, Health, Model, Pane, Prompt, Purpose, Row, State, Suggestion, Topic},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 const SUGGESTIONS_IN_VIEW: usize = 8;
@@ -103,7 +103,8 @@ fn hints(model: &Model, width: usize) -> Spans {
     let always: Spans = always.into_iter().filter_map(hint).flatten().collect();
     let mut spans = Vec::new();
     let allowed = commands_at_hand(model).into_iter().filter(|it| {
-        !(it.changes_something() && model.is_readonly() || it.needs_master() && model.settings.config.direct)
+        !(it.changes_something() && model.is_readonly()
+            || it.needs_master() && !model.settings.config.has_master())
     });
     for hint in allowed.filter_map(hint) {
         if width_of(&spans) + width_of(&hint) + width_of(&always) > width + 2 {

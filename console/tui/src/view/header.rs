@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{Health, Link, Model},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 /// Each level gives up more for a narrower screen.
@@ -51,7 +51,7 @@ fn identity(model: &Model, brevity: u8) -> Spans {
     };
     let link = match &model.link {
         Link::Connecting => theme.span(Role::Busy, "connecting"),
-        Link::Live if config.direct => theme.span(Role::Warning, "direct"),
+        Link::Live if !config.has_master() => theme.span(Role::Warning, "direct"),
         Link::Live => match &fleet.fallback {
             Some(address) if brevity < 4 => theme.span(Role::Warning, format!("live via {address}")),
             Some(_) => theme.span(Role::Warning, "fallback"),

@@ -6,7 +6,7 @@ use super::{canvas::width_of, sheet::Sheet};
 use crate::{
     commands::{Action, GROUPS},
     model::{Health, Model},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 const COLUMN_WIDTH: usize = 76;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Health, Model, Pane, Row, Sample, Sort, node_health},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 const COLUMNS: [Column; 7] = [

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     commands::Command,
     model::{Model, Report},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 /// Returns how many of the lines are the cause.

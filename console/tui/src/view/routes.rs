@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Model, Pane, Sort, expiry_health, route_health},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 const COLUMNS: [Column; 4] = [

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     commands::Command,
     model::{Health, Model, Pane, Row, ServiceRow, Sort, State},
-    theme::{Role, Theme},
+    theme::{Coloured, Role, Theme},
 };
 
 const READY: usize = 3;

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     model::{Health, Model, Pane, Row, Sort},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 /// The pointer, the glyph and a space.

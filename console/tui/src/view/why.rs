@@ -7,7 +7,10 @@ use mcp_proto::{
 };
 
 use super::sheet::Sheet;
-use crate::{model::Health, theme::Role};
+use crate::{
+    model::Health,
+    theme::{Coloured, Role},
+};
 
 pub fn write(sheet: &mut Sheet, service: &ServiceName, answer: Option<&Result<Diagnosis, String>>) -> String {
     match answer {

@@ -67,7 +67,7 @@ impl McpImageService for Images {
     async fn pull_image(&self, request: Request<v1::PullImageRequest>) -> Reply<Self::PullImageStream> {
         let (engine, name) = (self.engine()?, reference(&request.get_ref().image)?);
         machine::check_room(&self.0.host.config).map_err(failed)?;
-        let host = self.0.host.clone();
+        let shared = self.0.shared.clone();
         Ok(Response::new(stream(async move |feed| {
             let (latest, mut changes) = watch::channel(String::new());
             let note = move |text| drop(latest.send_replace(text));
@@ -82,7 +82,7 @@ impl McpImageService for Images {
                 pulled = engine.pull(&name, &note) => pulled.map_err(failed)?,
                 left = tell => return left,
             };
-            pruning::note_arrival(&host, &image.id).await;
+            pruning::note_arrival(&shared, &image.id).await;
             feed.send(v1::PullImageResponse { progress: String::new(), image: Some(image) }).await
         })))
     }
@@ -107,7 +107,7 @@ impl McpImageService for Images {
             Loaded::Start(_) => None,
         });
         let image = self.engine()?.load(name.as_ref(), &expected, archive).await.map_err(failed)?;
-        pruning::note_arrival(&self.0.host, &image.id).await;
+        pruning::note_arrival(&self.0.shared, &image.id).await;
         info!(caller, name = name.map(|name| name.to_string()), id = image.id, "image loaded");
         Ok(Response::new(v1::LoadImageResponse { image: Some(image) }))
     }

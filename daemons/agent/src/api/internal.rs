@@ -6,19 +6,24 @@ use mcp_chassis::stream::{Feed, Reply, Stream, detached, internal, stream};
 use mcp_proto::{
     assignment::{Order, Trial},
     internal::{
-        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
-        ProbeResult, PublishRequest, ReleaseImagesRequest, ReleaseImagesResponse, RoutingReport,
-        WatchRequest, apply_event::Event, node_server,
+        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, GetAssignmentRequest,
+        NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
+        RoutingReport, WatchRequest, apply_event::Event, node_server,
     },
     names::or_empty,
     publication::Publication,
     spec::RuntimeKind,
+    store,
 };
 use tokio::sync::{broadcast::error::RecvError, mpsc};
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use crate::{node::Node, service::Terms};
+use crate::{
+    node::Node,
+    routing::Running,
+    service::{self, FailureKind, News, Terms},
+};
 
 /// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
 const STEP_QUEUE: usize = 1024;
@@ -44,35 +49,38 @@ impl node_server::Node for Api {
             secrets: request.secrets,
             operation: Some(request.operation).filter(|id| *id != 0),
             is_covered: request.covered,
-            drift: String::new(),
+            awaits_promotion: request.awaits_promotion,
+            purged_through: self.node.host.store.purged_through().await.map_err(internal)?,
         };
-        let (sender, mut steps) = mpsc::channel(STEP_QUEUE);
+        let (sender, mut events) = mpsc::channel(STEP_QUEUE);
         let node = self.node.clone();
         let work = tokio::spawn(async move {
-            let progress = move |step| drop(sender.try_send(step));
+            let progress = |step| drop(sender.try_send(Event::Step(step)));
+            let show = |news| match news {
+                News::Step(step) => progress(step),
+                News::Ready => drop(sender.try_send(Event::Ready(true))),
+                News::Paused | News::Ended(..) => {}
+            };
             let deploying = match &order {
                 Order::Trial(Trial { assignment, mode, .. }) if mode.deploys() => assignment.spec.clone(),
                 Order::Trial(_) | Order::Settled(_) => None,
             };
-            let outcome = node
-                .with_routes(deploying.as_deref(), &progress, service.obey(order, terms, &progress))
-                .await;
-            let (error, last_lines, held) = outcome
-                .err()
-                .map(|failed| (failed.message, failed.last_lines, failed.held))
-                .unwrap_or_default();
-            let now = service.status();
+            let work = service.carry_out(service::Request::Order(Box::new(order), terms), show);
+            let failure = node.with_routes(deploying.as_deref(), &progress, work).await.err();
+            let (kind, now) = (failure.as_ref().map(|it| it.kind), service.status());
+            let (error, last_lines) = failure.map(|it| (it.message, it.last_lines)).unwrap_or_default();
             ApplyResult {
                 error,
                 last_lines,
-                held,
+                held: kind == Some(FailureKind::Held),
+                outdated: kind == Some(FailureKind::Outdated),
                 report: Some(now.report()),
-                images: now.holding.assignment.images.clone(),
+                images: now.record.assignment.images.clone(),
             }
         });
         Ok(Response::new(stream(async move |feed| {
-            while let Some(step) = steps.recv().await {
-                feed.send(ApplyEvent { event: Some(Event::Step(step)) }).await?;
+            while let Some(event) = events.recv().await {
+                feed.send(ApplyEvent { event: Some(event) }).await?;
             }
             let result = work.await.map_err(|error| Status::internal(error.to_string()))?;
             feed.send(ApplyEvent { event: Some(Event::Result(result)) }).await
@@ -87,24 +95,50 @@ impl node_server::Node for Api {
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
         let PublishRequest { publications, await_certificates, revocations } = request.into_inner();
         self.node.revoke(revocations.unwrap_or_default()).await.map_err(internal)?;
-        let publications = publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
+        let publications: Vec<_> =
+            publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
         let node = self.node.clone();
-        detached(
-            async move { node.router.publish(publications, await_certificates).await.map_err(internal) },
-        )
+        detached(async move {
+            for purged in publications.iter().filter(|it| it.is_purged) {
+                super::purge::follow_master(&node, &purged.service).await?;
+            }
+            node.router.publish(publications, await_certificates).await.map_err(internal)
+        })
         .await?;
         Ok(Response::new(self.node.router.report.borrow().clone()))
     }
 
-    async fn release_images(&self, request: Request<ReleaseImagesRequest>) -> Reply<ReleaseImagesResponse> {
+    async fn promote(&self, request: Request<PromoteRequest>) -> Reply<PromoteResponse> {
+        self.node.service(&request.get_ref().service.parse()?).promote(request.get_ref().generation);
+        Ok(Response::new(PromoteResponse {}))
+    }
+
+    async fn get_assignment(&self, request: Request<GetAssignmentRequest>) -> Reply<store::Assignment> {
         let service = self.node.service(&request.get_ref().service.parse()?);
-        detached(async move { service.release_images().await.map_err(internal) }).await?;
-        Ok(Response::new(ReleaseImagesResponse {}))
+        Ok(Response::new((&service.status().record.assignment).into()))
     }
 
     async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResult> {
-        let service = self.node.deployed(&request.get_ref().service.parse()?).ok();
-        self.node.router.probe(request.into_inner(), service).await.map(Response::new)
+        let service = self
+            .node
+            .deployed(&request.get_ref().service.parse()?)
+            .ok()
+            .filter(|_| !request.get_ref().as_edge);
+        if let Some(service) = &service {
+            service.refresh().await;
+        }
+        let status = service.map(|service| service.status().clone());
+        let running = status.as_ref().map(|status| Running {
+            record: status.record.clone(),
+            components: status
+                .components
+                .iter()
+                .filter(|(_, it)| it.is_running())
+                .map(|(name, _)| name.clone())
+                .collect(),
+        });
+        let result = self.node.router.probe(request.into_inner(), running).await?;
+        Ok(Response::new(ProbeResult { report: status.map(|it| it.report()), ..result }))
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
@@ -117,7 +151,7 @@ impl node_server::Node for Api {
 }
 
 async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
-    let mut reported = node.host.reported.subscribe();
+    let mut reported = node.shared.reported.subscribe();
     let mut problems = node.runtime_problems.subscribe();
     let mut routing = node.router.report.subscribe();
     let mut findings = node.findings.subscribe();

@@ -21,7 +21,7 @@ const FIGURES_EVERY: Duration = Duration::from_secs(5);
 const GATHER: Duration = Duration::from_millis(50);
 
 fn service(node: &Node, snapshot: &ServiceStatus) -> Option<ServiceView> {
-    let (spec, info) = (snapshot.holding.assignment.spec.as_ref()?, snapshot.info());
+    let (spec, info) = (snapshot.record.assignment.spec.as_ref()?, snapshot.info());
     let (node, drifted) = (node.host.owner.node.to_string(), !info.drift.is_empty());
     Some(ServiceView {
         name: info.name,
@@ -78,7 +78,7 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
 }
 
 pub async fn watch(node: &Node, caller: &Caller, feed: Feed<FleetUpdate>) -> Result<(), Status> {
-    let mut reported = node.host.reported.subscribe();
+    let mut reported = node.shared.reported.subscribe();
     loop {
         let (figures, next) = ((Timestamp::now(), node.machine.resources()), Instant::now() + FIGURES_EVERY);
         loop {

@@ -22,6 +22,7 @@ use super::Api;
 use crate::{
     logs, machine,
     node::{Node, exec},
+    service,
 };
 
 const PULL_LIMIT: Duration = Duration::from_secs(300);
@@ -39,7 +40,7 @@ impl Api {
         };
         let caller = access::caller(request)?.name;
         info!(caller, change = %change.kind(), %target, "direct change");
-        let (spec, node) = (service.status().holding.assignment.spec.clone(), self.node.clone());
+        let (spec, node) = (service.status().record.assignment.spec.clone(), self.node.clone());
         let offered = change.spec().cloned();
         let components = offered
             .as_ref()
@@ -47,17 +48,22 @@ impl Api {
             .map(|spec| select(spec, &target))
             .transpose()?
             .unwrap_or_default();
-        let error = detached(async move {
+        let (error, effect) = detached(async move {
+            let before = service.status().record.assignment.generation;
             let failed_step = OnceLock::new();
             let progress = |step: v1::Step| drop(failed_step.set(step.detail));
-            let work = service.change_directly(&change, &target, &caller, PULL_LIMIT);
+            let work = service
+                .carry_out(service::Request::Direct { change, target, caller, patience: PULL_LIMIT }, |_| {});
             let outcome = node.with_routes(offered.as_deref(), &progress, work).await;
-            Ok(outcome.err().map(|failure| failure.message).or(failed_step.into_inner()))
+            let is_applied = service.status().record.assignment.generation > before;
+            let error = outcome.err().map(|failure| failure.message).or(failed_step.into_inner());
+            Ok((error, if is_applied { v1::Effect::Applied } else { v1::Effect::Unchanged }))
         })
         .await?;
         let result = |name: &mcp_proto::names::ComponentName| v1::ComponentResult {
             name: name.to_string(),
             success: error.is_none(),
+            effect: effect.into(),
             error: error.clone().unwrap_or_default(),
         };
         Ok(components.iter().map(result).collect())
@@ -156,7 +162,7 @@ impl McpAgentService for Api {
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
         let held =
-            self.node.deployed(&request.get_ref().service.parse()?)?.status().holding.assignment.clone();
+            self.node.deployed(&request.get_ref().service.parse()?)?.status().record.assignment.clone();
         if ![0, held.revision].contains(&request.get_ref().revision) {
             return Err(Status::not_found("an agent has only the revision that it runs; ask the master"));
         }

@@ -1,4 +1,4 @@
-//! Purging without the master.
+//! Forgetting services that are gone from this node.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use mcp_proto::{
 };
 use tonic::Status;
 
-use crate::{data, node::Node};
+use crate::{data, node::Node, service::ServiceStatus};
 
 pub async fn run(node: Arc<Node>, request: PurgeRequest) -> Result<PurgeResponse, Status> {
     let (named, here) = (ServiceName::optional(&request.service)?, &node.host.owner.node);
@@ -30,11 +30,19 @@ pub async fn run(node: Arc<Node>, request: PurgeRequest) -> Result<PurgeResponse
             if request.data {
                 data::erase(&node, &service.name).await?;
             }
-            service.release_images().await.map_err(internal)?;
-            service.forget().await.map_err(internal)
+            service.forget(!purged.data_nodes.is_empty() && !request.data).await.map_err(internal)
         };
         purged.error = purge.await.err().map(|status| status.message().to_owned()).unwrap_or_default();
         services.push(purged);
     }
     Ok(PurgeResponse { services })
+}
+
+/// The master has purged the service, and has seen to its data.
+pub async fn follow_master(node: &Arc<Node>, name: &ServiceName) -> Result<(), Status> {
+    let has_had_it = |it: &ServiceStatus| it.report().removed && it.record.assignment.generation > 0;
+    match node.services().into_iter().find(|it| it.name == *name && has_had_it(&it.status())) {
+        Some(service) => service.forget(data::has_any(node, name).await?).await.map_err(internal),
+        None => Ok(()),
+    }
 }

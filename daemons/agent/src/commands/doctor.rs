@@ -19,7 +19,8 @@ use crate::{
     config::AgentConfig,
     host,
     machine::address::{Found, OwnAddress},
-    node::{checks, heartbeat},
+    master,
+    node::checks,
     runtime::{Owner, engine::Engine},
     store::Store,
 };
@@ -148,8 +149,8 @@ async fn clock(config: &AgentConfig) -> Finding {
         return Ok("there is no master to compare with".into());
     }
     let ask = async {
-        heartbeat::call(
-            AuthorityClient::new(heartbeat::connect(config).await?).get_token_key(GetTokenKeyRequest {}),
+        master::call(
+            AuthorityClient::new(master::connect(config).await?).get_token_key(GetTokenKeyRequest {}),
         )
         .await
     };

@@ -9,9 +9,7 @@ use mcp_proto::{spec::ComponentSpec, store};
 use tokio::process::Command;
 use tracing::{info, warn};
 
-use crate::{
-    config::AgentConfig, host::Host, node::stored_holdings, runtime::Instance, store::ServiceRecord,
-};
+use crate::{config::AgentConfig, host::Host, runtime::Instance, store::ServiceRecord};
 
 /// Does nothing when it is only the agent that stops: services outlive that.
 pub async fn run(config: &Path) -> Result<()> {
@@ -20,7 +18,8 @@ pub async fn run(config: &Path) -> Result<()> {
         return Ok(());
     }
     let host = Host::open(AgentConfig::load(config)?)?;
-    let (holdings, boot) = (stored_holdings(&host).await?, &host.config.boot);
+    let (holdings, boot) =
+        (Vec::from_iter(host.store.services().await?.into_values().flatten()), &host.config.boot);
     for stage in (0..=boot.sequence.len()).rev() {
         let due = holdings.iter().filter(|holding| boot.stage_of(&holding.assignment.service) == stage);
         join_all(due.map(async |holding| {

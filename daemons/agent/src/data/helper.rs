@@ -21,7 +21,7 @@ use tokio::{
 
 use super::{
     files::Transfer,
-    layout::Layout,
+    layout::{Layout, id_of},
     owners,
     pack::{self, Manner},
     shown, unpack,
@@ -38,10 +38,10 @@ pub enum Job {
 pub enum Work {
     Survey,
     Pack(Manner),
-    /// Takes `UnpackInput`s. It sends an empty message when the new folder is ready, and waits for one.
-    Unpack {
-        set_aside_existing: bool,
-    },
+    /// Takes `UnpackInput`s. It sends the new folder's id when that is ready, and swaps it in at an empty message.
+    Unpack,
+    /// Says the data folder's id, once no other helper is at work on it.
+    Identify,
     SetAside,
     Erase,
     Tidy,
@@ -75,14 +75,15 @@ impl Job {
         match work {
             Work::Survey => send(&layout.survey()?)?,
             Work::Pack(manner) => pack::pack(&layout, manner)?,
-            Work::Unpack { set_aside_existing } => {
-                layout.check_replaceable(set_aside_existing)?;
+            Work::Identify => send(&layout.folder_id()?)?,
+            Work::Unpack => {
+                layout.check_movable()?;
                 let staging = layout.staging()?;
                 let new = staging.new_folder()?;
                 unpack::receive(&new, &layout)?;
-                send(&())?;
+                send(&id_of(&new)?)?;
                 receive::<()>()?;
-                layout.check_replaceable(set_aside_existing)?;
+                layout.check_movable()?;
                 let old = staging.swap_in(&new)?;
                 drop(staging);
                 tell_of(old)?;

@@ -17,7 +17,7 @@ use tokio_util::either::Either;
 use tonic::transport::Endpoint;
 
 use crate::{
-    host::BACKEND_IP,
+    machine::ports::BACKEND_IP,
     node::{Node, exec},
     runtime::Session,
     service::{ServiceStatus, health::tls},
@@ -57,7 +57,7 @@ impl Hook {
             return Ok(format!("skipped, since {service} is not deployed"));
         };
         let named = ComponentName::optional(component)?;
-        let mut components = seen.holding.assignment.spec.iter().flat_map(|spec| &spec.components);
+        let mut components = seen.record.assignment.spec.iter().flat_map(|spec| &spec.components);
         let spec = components.find(|spec| named.as_ref().is_none_or(|name| *name == spec.name));
         let spec = spec.with_context(|| format!("{service} has no component {component} here"))?;
         let target = format!("{service}/{}", spec.name);
@@ -119,7 +119,7 @@ fn address_of(seen: &ServiceStatus, spec: &ComponentSpec) -> Option<(SocketAddr,
         let ip = port.address.filter(|ip| !ip.is_unspecified()).unwrap_or(BACKEND_IP.into());
         return Some(((ip, port.host).into(), false));
     };
-    let port = *seen.holding.components.get(&spec.name)?.ports.get(&route.backend_key())?;
+    let port = *seen.record.components.get(&spec.name)?.ports.get(&route.backend_key())?;
     Some(((BACKEND_IP, port.try_into().ok()?).into(), route.mode == RouteMode::L4 || route.backend_tls))
 }
 

@@ -12,7 +12,7 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     thread::sleep,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -92,6 +92,14 @@ pub fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
+/// A rename keeps it. An inode's number is soon used again, so its time of birth counts too, where there is one.
+pub fn id_of(folder: &Path) -> Result<u64> {
+    let metadata = folder.symlink_metadata()?;
+    let born =
+        metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    Ok(metadata.ino() ^ (born.as_nanos() as u64).rotate_left(32))
+}
+
 /// Makes a change to the name `path` last.
 fn sync_name(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
@@ -130,7 +138,7 @@ impl Layout {
     }
 
     /// A rename would carry off a link without its data, or a mount with another disk's.
-    fn check_movable(&self) -> Result<()> {
+    pub fn check_movable(&self) -> Result<()> {
         let folder = shown(&self.folder);
         ensure!(!self.folder.is_symlink(), "{folder} is a symbolic link, so it has to be moved by hand");
         let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
@@ -143,10 +151,10 @@ impl Layout {
         Ok(())
     }
 
-    pub fn check_replaceable(&self, set_aside_existing: bool) -> Result<()> {
-        self.check_movable()?;
-        ensure!(set_aside_existing || !has_files(&self.folder)?, "{} has data already", shown(&self.folder));
-        Ok(())
+    /// Zero if there is no folder.
+    pub fn folder_id(&self) -> Result<u64> {
+        let _no_other_helper = self.staging_if_used()?;
+        if self.folder.exists() { id_of(&self.folder) } else { Ok(0) }
     }
 
     pub fn survey(&self) -> Result<DataSurvey> {
@@ -315,7 +323,6 @@ mod tests {
     fn setting_aside_and_erasing_can_be_repeated_and_follow_no_link() {
         let root = tempfile::tempdir().unwrap();
         let layout = place_with_data(root.path());
-        assert!(layout.check_replaceable(false).is_err());
         let old = layout.set_aside().unwrap().unwrap();
         assert_eq!(layout.set_aside().unwrap(), None);
         let survey = layout.survey().unwrap();

@@ -12,6 +12,7 @@ mod hook;
 mod layout;
 mod owners;
 mod pack;
+mod swap;
 mod unpack;
 mod walk;
 
@@ -24,8 +25,8 @@ use layout::Layout;
 use mcp_chassis::stream::{Reply, Stream, detached};
 use mcp_proto::{
     internal::{
-        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, EraseResponse, SetAsideResponse,
-        UnpackInput,
+        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, DiscardResponse, EraseResponse,
+        SetAsideResponse, StagedFolder, SwapResponse, UnpackInput,
         archive_piece::Piece,
         data_server::{Data, DataServer},
         unpack_input::Input,
@@ -35,23 +36,20 @@ use mcp_proto::{
     v1::{Outcome, SnapshotConfig, Step},
 };
 use pack::Manner;
+use swap::StagedFolders;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 use tracing::warn;
 
-use crate::{
-    machine::mounts::{MadeFolders, MountRules},
-    node::Node,
-    service::Service,
-};
+use crate::{node::Node, service::Service};
 
 /// A master that takes nothing for this long must not keep a service stopped.
 const LONGEST_STALL: Duration = Duration::from_secs(120);
 
 pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
     tokio::spawn(clear_leftovers(node.clone()));
-    files::serve(routes, node).add_service(DataServer::new(Api { node: node.clone() }))
+    files::serve(routes, node).add_service(DataServer::new(Api::new(node)))
 }
 
 /// What an agent that was killed had begun.
@@ -117,15 +115,11 @@ impl Folder {
         Helper::start(&Job::Folder { layout: self.layout.clone(), work }, &self.node.host.config).await
     }
 
-    /// Returns what came of `work`, and why the service did not start again, if it didn't. It must not be
-    /// cancelled.
+    /// Returns what came of `work`, and why the service did not start again, if it didn't.
     async fn while_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(T, Option<String>)> {
-        let Some(service) = self.service() else { return Ok((work.await?, None)) };
-        let mut done = None;
-        let outcome = service.while_stopped(async { work.await.map(|value| done = Some(value)) }).await;
-        match (done, outcome) {
-            (Some(value), outcome) => Ok((value, outcome.err().map(|error| format!("{error:#}")))),
-            (None, outcome) => Err(outcome.err().context("the service could not be stopped")?),
+        match self.service() {
+            Some(service) => service.while_stopped(work).await,
+            None => Ok((work.await?, None)),
         }
     }
 
@@ -185,41 +179,6 @@ impl Folder {
         }
         self.pack(manner, outlet).await
     }
-
-    /// Returns the helper, which has the new folder ready and waits for the word to swap it in.
-    async fn stage(&self, set_aside_existing: bool, mut inputs: Streaming<UnpackInput>) -> Result<Helper> {
-        let mut helper = self.begin(Work::Unpack { set_aside_existing }).await?;
-        loop {
-            let next = inputs.message().await.ok().flatten().context("the archive was cut short")?;
-            helper.send(&next).await?;
-            if matches!(next.input, Some(Input::Sha256(_))) {
-                return helper.receive::<()>().await.map(|()| helper);
-            }
-        }
-    }
-
-    async fn swap(self, mut helper: Helper, given_up: CancellationToken) -> Result<SetAsideResponse> {
-        let work = async {
-            ensure!(!given_up.is_cancelled(), "the master gave up");
-            helper.send(&()).await?;
-            let old = helper.answer().await?;
-            self.make_volumes();
-            Ok(old)
-        };
-        match self.while_stopped(work).await? {
-            (old, None) => Ok(old),
-            (_, Some(why)) => bail!("the data was replaced, and then {} did not start: {why}", self.name),
-        }
-    }
-
-    /// The archive may be older than a volume. One that can't be made is reported by the start that needs it.
-    fn make_volumes(&self) {
-        let spec = self.service().and_then(|service| service.status().holding.assignment.spec.clone());
-        let rules = MountRules::of(&self.node.host.config);
-        for volume in spec.iter().flat_map(|spec| &spec.components).flat_map(|component| &component.volumes) {
-            let _ = rules.resolve(&self.name, &volume.host).map(|path| MadeFolders::default().ensure(&path));
-        }
-    }
 }
 
 fn shown(path: &Path) -> String {
@@ -228,9 +187,14 @@ fn shown(path: &Path) -> String {
 
 struct Api {
     node: Arc<Node>,
+    staged: Arc<StagedFolders>,
 }
 
 impl Api {
+    fn new(node: &Arc<Node>) -> Self {
+        Self { node: node.clone(), staged: Arc::default() }
+    }
+
     fn folder(&self, service: &str) -> Result<Folder, Status> {
         Folder::of(&self.node, service).map_err(failed)
     }
@@ -240,6 +204,7 @@ impl Api {
         T: prost::Message + Default + 'static,
     {
         let folder = self.folder(&request.get_ref().service)?;
+        self.staged.discard(&folder.name).await;
         detached(async { folder.while_undeployed(work).await.map(Response::new).map_err(failed) }).await
     }
 }
@@ -257,6 +222,7 @@ impl Data for Api {
         let ArchiveRequest { service, snapshot, has_processes } = request.into_inner();
         let mut folder = self.folder(&service)?;
         folder.layout.has_processes = has_processes;
+        self.staged.discard(&folder.name).await;
         let (sender, receiver) = mpsc::channel(4);
         // It outlives its reader, so that a service that it stopped is started again.
         tokio::spawn(async move {
@@ -268,17 +234,30 @@ impl Data for Api {
         Ok(Response::new(receiver.into()))
     }
 
-    async fn unpack(&self, request: Request<Streaming<UnpackInput>>) -> Reply<SetAsideResponse> {
+    async fn stage(&self, request: Request<Streaming<UnpackInput>>) -> Reply<StagedFolder> {
         let mut inputs = request.into_inner();
         let Some(Input::Start(start)) = inputs.message().await?.and_then(|first| first.input) else {
             return Err(Status::invalid_argument("the first message must be `start`"));
         };
         let mut folder = self.folder(&start.service)?;
         folder.layout.has_processes = start.has_processes;
-        let helper = folder.stage(start.set_aside_existing, inputs).await.map_err(failed)?;
+        let keep_for = Duration::from_secs(start.keep_seconds.into());
+        let id = self.staged.stage(&folder, keep_for, inputs).await.map_err(failed)?;
+        Ok(Response::new(StagedFolder { service: start.service, id }))
+    }
+
+    async fn swap(&self, request: Request<StagedFolder>) -> Reply<SwapResponse> {
+        let (folder, id, staged) =
+            (self.folder(&request.get_ref().service)?, request.get_ref().id, self.staged.clone());
         let given_up = CancellationToken::new();
         let _while_awaited = given_up.clone().drop_guard();
-        detached(async { folder.swap(helper, given_up).await.map(Response::new).map_err(failed) }).await
+        detached(async move { staged.swap(&folder, id, given_up).await.map(Response::new).map_err(failed) })
+            .await
+    }
+
+    async fn discard(&self, request: Request<DataRequest>) -> Reply<DiscardResponse> {
+        self.staged.discard(&request.get_ref().service.parse()?).await;
+        Ok(Response::new(DiscardResponse {}))
     }
 
     async fn set_aside(&self, request: Request<DataRequest>) -> Reply<SetAsideResponse> {
@@ -293,13 +272,10 @@ impl Data for Api {
 /// Whether the node has anything of the service's, in its data folder or set aside.
 pub async fn has_any(node: &Arc<Node>, service: &ServiceName) -> Result<bool, Status> {
     let request = Request::new(DataRequest { service: service.to_string() });
-    let found = Api { node: node.clone() }.survey(request).await?.into_inner();
+    let found = Api::new(node).survey(request).await?.into_inner();
     Ok(found.has_data || !found.aside.is_empty())
 }
 
 pub async fn erase(node: &Arc<Node>, service: &ServiceName) -> Result<(), Status> {
-    Api { node: node.clone() }
-        .erase(Request::new(DataRequest { service: service.to_string() }))
-        .await
-        .map(drop)
+    Api::new(node).erase(Request::new(DataRequest { service: service.to_string() })).await.map(drop)
 }

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod mounts;
+pub mod ports;
 
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Mutex};
 
@@ -68,18 +69,34 @@ pub fn name_servers() -> Vec<IpAddr> {
 /// Fails if the data root's or the database's file system has less than `min_free` left.
 pub fn check_room(config: &AgentConfig) -> anyhow::Result<()> {
     let least = config.agent.min_free;
+    match shortage(config, least.0) {
+        Some(shortage) => anyhow::bail!("{shortage}, less than [agent] min_free ({least})"),
+        None => Ok(()),
+    }
+}
+
+/// Before anything that runs is stopped: a start writes a little, and fails on a disk that is full.
+pub fn check_room_to_start(config: &AgentConfig) -> anyhow::Result<()> {
+    const LEAST: u64 = 1 << 20;
+    match shortage(config, LEAST) {
+        Some(shortage) => {
+            anyhow::bail!("{shortage}, so what is stopped might not start again; free some space")
+        }
+        None => Ok(()),
+    }
+}
+
+fn shortage(config: &AgentConfig, least: u64) -> Option<String> {
     for path in [&config.agent.data_root, &config.database.path] {
         let Some(disk) = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok()) else {
             continue;
         };
         let (free, path) = (disk.f_bavail * disk.f_frsize, path.display());
-        anyhow::ensure!(
-            free >= least.0,
-            "the disk of {path} has {} MiB free, less than [agent] min_free ({least})",
-            free >> 20
-        );
+        if free < least {
+            return Some(format!("the disk of {path} has {} MiB free", free >> 20));
+        }
     }
-    Ok(())
+    None
 }
 
 impl Machine {

@@ -36,7 +36,7 @@ impl MountRules {
         let protected = [config.database.path.clone(), config.server.tls_key.clone()]
             .into_iter()
             .chain(
-                ["processes", "certs", crate::service::volumes::FOLDER]
+                ["processes", "certs", crate::config::FILES_FOLDER]
                     .map(|folder| config.database.beside(folder)),
             )
             .chain(config.master.token_path.clone())
@@ -105,6 +105,10 @@ impl MadeFolders {
 
     pub fn note(&mut self, folder: &Path) {
         self.0.push(folder.to_owned());
+    }
+
+    pub fn extend(&mut self, later: Self) {
+        self.0.extend(later.0);
     }
 
     /// A folder that has gained contents stays.

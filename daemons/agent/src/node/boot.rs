@@ -9,14 +9,14 @@ use tracing::{info, warn};
 use super::Node;
 use crate::{
     config::{BootHealth, BootStage},
-    host::BACKEND_IP,
+    machine::ports::BACKEND_IP,
     service::{ServiceStatus, health::is_listening},
 };
 
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 async fn is_up(snapshot: ServiceStatus, health: BootHealth) -> bool {
-    let specs = snapshot.holding.assignment.spec.iter().flat_map(|spec| &spec.components);
+    let specs = snapshot.record.assignment.spec.iter().flat_map(|spec| &spec.components);
     for (spec, seen) in specs.filter_map(|spec| Some((spec, snapshot.components.get(&spec.name)?))) {
         match seen.info.state() {
             ComponentState::Stopped | ComponentState::Exited | ComponentState::Failed => continue,
@@ -24,7 +24,7 @@ async fn is_up(snapshot: ServiceStatus, health: BootHealth) -> bool {
             _ => return false,
         }
         let routed =
-            snapshot.holding.components.get(&spec.name).into_iter().flat_map(|record| record.ports.values());
+            snapshot.record.components.get(&spec.name).into_iter().flat_map(|record| record.ports.values());
         let routed = routed.map(|port| format!("{BACKEND_IP}:{port}"));
         let published = spec.ports.iter().filter(|port| port.protocol == mcp_proto::spec::Protocol::Tcp);
         let published = published.map(|port| {
@@ -62,14 +62,14 @@ pub async fn keep(node: &Node) -> Infallible {
                     Ok(()) => info!(stage = stage.name, "up"),
                     Err(_) => warn!(stage = stage.name, "not up within its timeout; going on"),
                 }
-                host.boot_stage.send_replace(index + 1);
+                node.shared.boot_stage.send_replace(index + 1);
                 node.services().iter().for_each(|service| service.look_again());
             }
             std::future::pending().await
         };
         tokio::select! {
             never = run => return never,
-            () = node.engine_returned.notified() => drop(host.boot_stage.send_replace(0)),
+            () = node.engine_returned.notified() => drop(node.shared.boot_stage.send_replace(0)),
         }
     }
 }

@@ -17,8 +17,7 @@ use mcp_proto::{
 use rcgen::{CertificateParams, KeyPair};
 use tracing::info;
 
-use super::heartbeat;
-use crate::config::AgentConfig;
+use crate::{config::AgentConfig, master};
 
 /// Only has to outlast the difference between two clocks.
 const PROOF_LIFE: Duration = Duration::from_secs(24 * 3600);
@@ -71,10 +70,10 @@ pub async fn renew_if_due(config: &AgentConfig) -> Result<()> {
     let holder = Caller::new(&format!("{AGENT_PREFIX}{}", config.agent.node_name), Role::NodeKey);
     let proof = Bearer::minted_by(move || key.issue(&holder, &Audience::Fleet, PROOF_LIFE));
     let request = RenewRequest { signing_request: signing_request(&read_key(&config.server.tls_key)?)? };
-    let mut authority = AuthorityClient::new(heartbeat::connect_as(config, proof).await?.0);
+    let mut authority = AuthorityClient::new(master::connect_as(config, proof).await?.0);
     store(
         config,
-        &heartbeat::call(authority.renew(request)).await.context("cannot renew this node's credentials")?,
+        &master::call(authority.renew(request)).await.context("cannot renew this node's credentials")?,
     )?;
     info!("renewed this node's token and certificate");
     Ok(())

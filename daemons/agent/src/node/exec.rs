@@ -25,7 +25,7 @@ pub async fn start(node: &Node, start: ExecStart) -> Result<Session, Status> {
     let target = Target::from_wire(&start.service, &start.component)?;
     let snapshot = node.deployed(&target.service)?.status().clone();
     let chosen = snapshot
-        .holding
+        .record
         .assignment
         .spec
         .as_ref()

@@ -2,57 +2,30 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use mcp_chassis::clock::sleep_unless_stepped;
 use mcp_proto::{
-    dial::{self, Address, Bearer, Connection, Peer},
+    dial::Connection,
     internal::{GetTokenKeyRequest, authority_client::AuthorityClient},
-    tls,
     v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
 };
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Notify, time::sleep};
 use tracing::{info, warn};
 
 use super::{Node, credentials};
-use crate::{config::AgentConfig, machine};
+use crate::{
+    config::AgentConfig,
+    machine,
+    master::{call, connect_as, own_token},
+};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
-const CALL_LIMIT: Duration = Duration::from_secs(10);
 const FIRST_TRY: Duration = Duration::from_secs(3);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
-/// Reads the token and the CA anew, so that replacing their files needs no restart.
-pub async fn connect(config: &AgentConfig) -> Result<Connection> {
-    Ok(connect_as(config, own_token(config)?).await?.0)
-}
-
-fn own_token(config: &AgentConfig) -> Result<Bearer> {
-    Bearer::from_file(
-        config.master.token_path.as_ref().context("[master] address needs [master] token_path beside it")?,
-    )
-}
-
-pub async fn connect_as(config: &AgentConfig, bearer: Bearer) -> Result<(Connection, Address)> {
-    let master = &config.master;
-    let address = master.address.as_ref().context("the agent has no [master] address")?;
-    let roots = tls::roots(master.ca_cert.as_deref())?.into();
-    let dialled = Peer::master(dial::in_order([address].into_iter().chain(&master.addresses)), roots)
-        .dial(bearer)
-        .await;
-    dialled.with_context(|| format!("cannot reach the master at {address}"))
-}
-
 fn heartbeat_interval(config: &AgentConfig) -> Duration {
     config.master.heartbeat_interval.map_or(HEARTBEAT_EVERY, |period| period.0).max(Duration::from_secs(1))
-}
-
-pub async fn call<T>(reply: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>) -> Result<T> {
-    let reply = timeout(CALL_LIMIT, reply).await.context("the master does not answer")?;
-    reply.map(tonic::Response::into_inner).map_err(|status| anyhow!(dial::describe(&status)))
 }
 
 pub struct Uplink {

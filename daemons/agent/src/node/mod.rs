@@ -16,7 +16,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
 use futures_util::future::join_all;
 use mcp_chassis::{
     database::lock,
@@ -32,6 +31,7 @@ use mcp_proto::{
 };
 use tokio::{
     sync::{Notify, watch},
+    task::JoinSet,
     time::{Instant, sleep},
 };
 use tonic::Status;
@@ -43,7 +43,7 @@ use crate::{
     machine::{self, Machine},
     routing::Router,
     runtime::{Notice, Runtime},
-    service::{Failure, Progress, Service},
+    service::{Failure, Progress, Service, Shared},
     store::ServiceRecord,
 };
 
@@ -55,6 +55,7 @@ const TOKEN_KEY: &str = "token";
 pub struct Node {
     pub host: Arc<Host>,
     pub router: Arc<Router>,
+    pub shared: Arc<Shared>,
     pub machine: Machine,
     /// By runtime, why it can't be used. Empty if it can, and absent until it has been tried.
     pub runtime_problems: watch::Sender<BTreeMap<RuntimeKind, String>>,
@@ -65,16 +66,12 @@ pub struct Node {
     /// The master has begun to watch, so it is up and has no figures yet.
     pub master_called: Notify,
     services: Mutex<BTreeMap<ServiceName, Arc<Service>>>,
+    keepers: Mutex<JoinSet<Infallible>>,
+    /// By service, why its stored record can't be read. What it runs is left alone until it is deployed again.
+    unreadable: Mutex<BTreeMap<String, String>>,
     pub trust: Arc<Trust>,
     /// The engine has come back, perhaps from a reboot of its own.
     pub engine_returned: Notify,
-}
-
-pub async fn stored_holdings(host: &Host) -> anyhow::Result<Vec<ServiceRecord>> {
-    let stored = host.store.all::<store::Holding>().await?.into_iter();
-    stored
-        .map(|(name, body)| body.try_into().with_context(|| format!("the record of {name} is damaged")))
-        .collect()
 }
 
 impl Node {
@@ -85,11 +82,15 @@ impl Node {
         if host.ip().is_err() {
             let _ = host.address.refresh(&host.config).await;
         }
+        let router = Arc::new(Router::open(host.clone()).await?);
         let node = Arc::new(Self {
-            router: Arc::new(Router::open(host.clone()).await?),
+            shared: Arc::new(Shared::new(host.clone(), router.clone())),
+            router,
+            keepers: Mutex::default(),
+            unreadable: Mutex::default(),
             machine: Machine::new(host.config.agent.data_root.clone())?,
             runtime_problems: watch::Sender::new(
-                refused.map(|kind| (*kind, host::not_allowed(*kind))).collect(),
+                refused.map(|kind| (*kind, host::not_allowed(&host.owner.node, *kind))).collect(),
             ),
             findings: watch::Sender::default(),
             overlay_returned: Notify::new(),
@@ -105,16 +106,24 @@ impl Node {
         node.trust.revoke(
             node.host.store.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until,
         );
-        for holding in stored_holdings(&node.host).await? {
-            lock(&node.services).insert(holding.assignment.service.clone(), node.start_keeping(holding));
+        for (name, record) in node.host.store.services().await? {
+            match record {
+                Ok(record) => drop(
+                    lock(&node.services)
+                        .insert(record.assignment.service.clone(), node.start_keeping(record)),
+                ),
+                Err(error) => {
+                    warn!(service = name, error = format!("{error:#}"), "cannot read its record");
+                    lock(&node.unreadable).insert(name, format!("{error:#}"));
+                }
+            }
         }
         Ok(node)
     }
 
-    fn start_keeping(&self, holding: ServiceRecord) -> Arc<Service> {
-        let service = Arc::new(Service::new(self.host.clone(), self.router.clone(), holding));
-        let kept = service.clone();
-        tokio::spawn(async move { kept.keep().await });
+    fn start_keeping(&self, record: ServiceRecord) -> Arc<Service> {
+        let service = Arc::new(Service::new(self.shared.clone(), record));
+        lock(&self.keepers).spawn(service.clone().keep());
         service
     }
 
@@ -195,7 +204,24 @@ impl Node {
         let proxy = Some(self.router.report.borrow().proxy_error.clone()).filter(|why| !why.is_empty());
         let found = self.findings.borrow().clone().into_values();
         let engine = engine.map(|why| checks::engine_problem(config, why));
-        engine.into_iter().chain(proxy.as_deref().map(checks::proxy_problem)).chain(found).collect()
+        engine
+            .into_iter()
+            .chain(proxy.as_deref().map(checks::proxy_problem))
+            .chain(found)
+            .chain(self.unreadable_record())
+            .collect()
+    }
+
+    fn unreadable_record(&self) -> Option<NodeProblem> {
+        let mut unreadable = lock(&self.unreadable);
+        let is_replaced = |name: &str| {
+            lock(&self.services).get(name).is_some_and(|it| it.status().record.assignment.generation > 0)
+        };
+        unreadable.retain(|name, _| !is_replaced(name));
+        let (service, why) = unreadable.first_key_value()?;
+        let what =
+            format!("its record of {service} is not valid ({why}), so that is not restarted or routed");
+        Some(NodeProblem::new(NodeCheck::Records, what, format!("deploy a valid definition of {service}")))
     }
 
     pub fn set_finding(&self, check: NodeCheck, problem: Option<NodeProblem>) {
@@ -270,7 +296,7 @@ impl Node {
                     self.runtime_problems.borrow().get(&kind).is_some_and(|problem| !problem.is_empty());
                 if was_down {
                     // Set here and now, so that nothing starts out of turn when it looks again.
-                    self.host.boot_stage.send_replace(0);
+                    self.shared.boot_stage.send_replace(0);
                     self.engine_returned.notify_one();
                 }
                 if set_problem(String::new()) {

@@ -23,6 +23,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use certificates::{Certificates, Wanted};
+pub use diagnose::Running;
 use futures_util::future::join_all;
 use ipnet::IpNet;
 use mcp_chassis::database::lock;
@@ -42,14 +43,12 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{
-    host::{BACKEND_IP, Host},
-    runtime::Launch,
-    store::ServiceRecord,
-};
+use crate::{host::Host, machine::ports::BACKEND_IP, runtime::Launch, store::ServiceRecord};
 
 /// For what nothing announces: a new file in the certificate folder, a backend's new address.
 const RESYNC: Duration = Duration::from_secs(30);
+/// An engine that hangs must not hold up the table.
+const BRIEF_LOOK: Duration = Duration::from_secs(2);
 const RECONNECT: Duration = Duration::from_millis(250);
 const SETTINGS: &str = "fleet";
 
@@ -62,6 +61,8 @@ pub struct Router {
     shown: Mutex<Shown>,
     pub report: watch::Sender<RoutingReport>,
     resync: Notify,
+    services: Mutex<Services>,
+    looking: tokio::sync::Mutex<()>,
     acme_account: tokio::sync::Mutex<()>,
 }
 
@@ -70,7 +71,8 @@ struct Shown {
     entries: Vec<Entry>,
     table_id: String,
     status: Result<ProxyStatus, String>,
-    container_networks: Vec<IpNet>,
+    /// In order, which podman does not list them in.
+    container_networks: BTreeSet<IpNet>,
     public_addresses: Vec<String>,
 }
 
@@ -88,7 +90,7 @@ impl Router {
             entries: Vec::new(),
             table_id: String::new(),
             status: Err("the proxy has not been reached yet".into()),
-            container_networks: Vec::new(),
+            container_networks: BTreeSet::new(),
             public_addresses: Vec::new(),
         };
         Ok(Self {
@@ -98,6 +100,8 @@ impl Router {
             shown: shown.into(),
             report: watch::Sender::default(),
             resync: Notify::new(),
+            services: Mutex::default(),
+            looking: tokio::sync::Mutex::default(),
             acme_account: tokio::sync::Mutex::default(),
             host,
         })
@@ -115,11 +119,10 @@ impl Router {
         let mut address = self.host.address.known.subscribe();
         loop {
             self.refresh_backends().await;
-            self.look_around().await;
+            self.look_around(BRIEF_LOOK).await;
             self.apply().await;
             tokio::select! {
                 () = self.resync.notified() => {}
-                () = self.host.reassigned.notified() => {}
                 _ = address.changed() => {}
                 () = sleep(RESYNC) => {}
             }
@@ -132,22 +135,37 @@ impl Router {
             return;
         }
         let before = lock(&self.shown).container_networks.clone();
-        self.look_around().await;
+        self.look_around(RESYNC).await;
         if lock(&self.shown).container_networks != before {
             self.apply().await;
         }
+    }
+
+    pub fn services(&self) -> Services {
+        lock(&self.services).clone()
+    }
+
+    /// Takes what a service now holds, and updates the proxy if that matters to it.
+    pub fn set_service(&self, routed: Routed) {
+        let (name, mut services) = (routed.record.assignment.service.clone(), lock(&self.services));
+        let before = services.get(&name);
+        if before
+            .is_none_or(|it| it.record.assignment != routed.record.assignment || it.gates != routed.gates)
+        {
+            self.resync.notify_one();
+        }
+        services.insert(name, Arc::new(routed));
     }
 
     pub async fn zone(&self) -> Hostname {
         self.stored.lock().await.zone()
     }
 
-    async fn look_around(&self) {
-        let mut networks = Vec::new();
+    /// One at a time, so that an older list of networks never replaces a newer.
+    async fn look_around(&self, patience: Duration) {
+        let (_one_look, mut networks) = (self.looking.lock().await, BTreeSet::new());
         for runtime in self.host.runtimes.values() {
-            networks.extend(
-                timeout(Duration::from_secs(2), runtime.networks()).await.into_iter().flatten().flatten(),
-            );
+            networks.extend(timeout(patience, runtime.networks()).await.into_iter().flatten().flatten());
         }
         let edge = &self.host.config.edge;
         let listening = edge.listen.ip.map_or_else(crate::machine::interface_addresses, |ip| vec![ip]);
@@ -193,10 +211,10 @@ impl Router {
             // The proxy's own last table is better than one made without this node's address.
             Err(error) => return self.show(|shown| shown.status = Err(format!("{error:#}"))),
         };
-        let holdings = lock(&self.host.holdings).clone();
-        let entries = plan::entries(&Inputs { site: &site, stored, holdings: &holdings });
+        let services = self.services();
+        let entries = plan::entries(&Inputs { site: &site, stored, services: &services });
         self.certificates.want(entries.iter().flat_map(Entry::certificates));
-        let networks = lock(&self.shown).container_networks.clone();
+        let networks = Vec::from_iter(lock(&self.shown).container_networks.clone());
         let table = table::build(&site, stored, &entries, &self.certificates, &networks);
         let table_id = table.id.clone();
         let status = self.proxy.set_table(table).await.map_err(|error| format!("{error:#}"));
@@ -254,11 +272,14 @@ impl Router {
             let records: Vec<_> = newer.iter().map(store::Publication::from).collect();
             self.host
                 .store
-                .write(records.iter().map(|record| (record.service.clone(), Some(record))))
+                .write(records.iter().map(|it| (it.service.clone(), Some(it).filter(|_| !it.purged))))
                 .await?;
-            stored
-                .publications
-                .extend(newer.into_iter().map(|publication| (publication.service.clone(), publication)));
+            for publication in newer {
+                match publication.is_purged {
+                    true => stored.publications.remove(&publication.service),
+                    false => stored.publications.insert(publication.service.clone(), publication),
+                };
+            }
             self.apply_locked(&stored).await;
         }
         if await_certificates {
@@ -352,10 +373,10 @@ impl Router {
 }
 
 /// What the router needs to know of the services on this node.
-pub type Holdings = BTreeMap<ServiceName, Arc<Routed>>;
+pub type Services = BTreeMap<ServiceName, Arc<Routed>>;
 
 pub struct Routed {
-    pub holding: ServiceRecord,
+    pub record: ServiceRecord,
     /// The components that are told to run, and are to get no traffic just now.
     pub gates: BTreeMap<ComponentName, Gate>,
     /// Another copy answers, and the edge does better to ask that than to wait for this one.

@@ -15,11 +15,11 @@ use mcp_proto::{
 };
 
 use super::{
-    Gate, Holdings, Routed,
+    Gate, Routed, Services,
     certificates::Wanted,
     manual::{ManualEdgeRoute, ManualRoute},
 };
-use crate::{config::AgentConfig, host::BACKEND_IP};
+use crate::{config::AgentConfig, machine::ports::BACKEND_IP};
 
 pub struct Stored {
     pub settings: Option<FleetSettings>,
@@ -55,7 +55,7 @@ pub struct Site<'a> {
 pub struct Inputs<'a> {
     pub site: &'a Site<'a>,
     pub stored: &'a Stored,
-    pub holdings: &'a Holdings,
+    pub services: &'a Services,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -223,8 +223,8 @@ impl Site<'_> {
 /// can't reach the engine, has no gates, and so takes nothing out of service.
 fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Entry {
     let name = &served.component.name;
-    let Some(Routed { holding, gates, is_covered }) =
-        routed.filter(|it| it.holding.assignment.wants_running(name))
+    let Some(Routed { record: holding, gates, is_covered }) =
+        routed.filter(|it| it.record.assignment.wants_running(name))
     else {
         return entry;
     };
@@ -279,10 +279,9 @@ fn of_public_route(
     if is_among_others || !nodes.contains(&site.config.agent.node_name) {
         return site.across_overlay(entry, &publication.content.addresses, route.port);
     }
-    let routed = inputs.holdings.get(service).map(|routed| &**routed);
-    let served = routed
-        .and_then(|routed| routed.holding.assignment.spec.as_ref())
-        .map(|spec| spec.served_names(&zone));
+    let routed = inputs.services.get(service).map(|routed| &**routed);
+    let served =
+        routed.and_then(|routed| routed.record.assignment.spec.as_ref()).map(|spec| spec.served_names(&zone));
     match served.into_iter().flatten().find(|served| served.hostname == *hostname && served.route.public) {
         Some(served) => {
             let onward = if served.route.backend_speaks_tls() { Onward::Tls } else { Onward::Plain };
@@ -304,7 +303,7 @@ pub fn of_edge_route(site: &Site, stored: &Stored, route: &ManualEdgeRoute) -> E
 }
 
 pub fn entries(inputs: &Inputs) -> Vec<Entry> {
-    let Inputs { site, stored, holdings } = inputs;
+    let Inputs { site, stored, services } = inputs;
     let mut entries = Vec::new();
     for publication in stored.publications.values() {
         let here = publication
@@ -315,10 +314,10 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
         entries.extend(here.map(|(hostname, route)| of_public_route(inputs, publication, hostname, route)));
     }
     entries.extend(stored.edge_routes.values().map(|route| of_edge_route(site, stored, route)));
-    for routed in holdings.values() {
+    for routed in services.values() {
         entries.extend(
             routed
-                .holding
+                .record
                 .assignment
                 .spec
                 .iter()
@@ -367,8 +366,11 @@ mod tests {
             ..Content::default()
         };
         let service = holding.assignment.service.clone();
-        let publications =
-            [(service.clone(), Publication { service: service.clone(), generation: 1, content })].into();
+        let publications = [(
+            service.clone(),
+            Publication { service: service.clone(), generation: 1, is_purged: false, content },
+        )]
+        .into();
         let stored =
             Stored { settings: None, publications, routes: BTreeMap::new(), edge_routes: BTreeMap::new() };
         let site = Site {
@@ -379,8 +381,11 @@ mod tests {
         let entries = entries(&Inputs {
             site: &site,
             stored: &stored,
-            holdings: &[(service, Routed { holding, gates: BTreeMap::new(), is_covered: false }.into())]
-                .into(),
+            services: &[(
+                service,
+                Routed { record: holding, gates: BTreeMap::new(), is_covered: false }.into(),
+            )]
+            .into(),
         });
         entries
             .into_iter()

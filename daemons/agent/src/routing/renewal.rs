@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::{Router, certificates::Wanted};
-use crate::node::heartbeat;
+use crate::master;
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(90);
 const AT_ONCE: usize = 8;
@@ -91,8 +91,8 @@ impl Router {
             hostname: or_empty(hostname),
             signing_request: signing_request(key, hostname)?,
         };
-        let mut authority = AuthorityClient::new(heartbeat::connect(config).await?);
-        Ok(heartbeat::call(authority.issue_certificate(request)).await?.chain_pem)
+        let mut authority = AuthorityClient::new(master::connect(config).await?);
+        Ok(master::call(authority.issue_certificate(request)).await?.chain_pem)
     }
 }
 

@@ -2,6 +2,7 @@
 //! restarts anything by itself: that is the agent's job.
 
 pub mod engine;
+pub mod log_reader;
 mod pidfd;
 pub mod process;
 
@@ -90,6 +91,12 @@ impl Launch {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct InstanceId(String);
+
+impl From<String> for InstanceId {
+    fn from(id: String) -> Self {
+        Self(id)
+    }
+}
 
 impl fmt::Display for InstanceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,24 +1,17 @@
-//! Which image a component runs, getting it onto the node, and letting go of old ones.
+//! Which image a component runs, and getting it onto the node.
 
-use std::{
-    collections::BTreeSet,
-    sync::atomic::{AtomicBool, Ordering},
-};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use mcp_proto::{
     assignment::TrialMode,
     spec::{ComponentSpec, ImageRef},
-    store::{ImagePin, ImagePins},
+    store::ImagePin,
     v1::{Outcome, Step},
 };
 
-use super::{Progress, Service, pruning};
-use crate::{
-    host::Host,
-    runtime::engine::{Engine, Image},
-    store::ServiceRecord,
-};
+use super::{Progress, Service, Shared, pruning};
+use crate::runtime::engine::{Engine, Image};
 
 fn pin_of(image: Image, reference: &ImageRef, pulled: bool) -> ImagePin {
     let with_full_name = |digest: &String| {
@@ -38,7 +31,7 @@ fn pin_of(image: Image, reference: &ImageRef, pulled: bool) -> ImagePin {
 }
 
 struct Fetch<'a> {
-    host: &'a Host,
+    shared: &'a Shared,
     engine: &'a Engine,
     spec: &'a ComponentSpec,
     reference: &'a ImageRef,
@@ -54,7 +47,7 @@ impl Fetch<'_> {
     async fn pull(&self, reference: &ImageRef) -> Result<ImagePin> {
         self.has_pulled.store(true, Ordering::Relaxed);
         let pulled = self.engine.pull(reference, &|detail| self.report(Outcome::Running, detail)).await?;
-        pruning::note_arrival(self.host, &pulled.id).await;
+        pruning::note_arrival(self.shared, &pulled.id).await;
         Ok(pin_of(pulled, reference, true))
     }
 
@@ -108,8 +101,8 @@ impl Service {
     ) -> Result<Option<ImagePin>> {
         let Some(reference) = &spec.image else { return Ok(None) };
         let fetch = Fetch {
-            host: &self.host,
-            engine: self.host.engine()?,
+            shared: &self.shared,
+            engine: self.shared.host.engine()?,
             spec,
             reference,
             progress,
@@ -125,32 +118,6 @@ impl Service {
             fetch.report(if fetched.is_ok() { Outcome::Ok } else { Outcome::Failed }, String::new());
         }
         fetched.map(Some)
-    }
-
-    /// Adds what `holding` runs to its history, and returns the ids that fall out of that.
-    pub(super) fn age_images(&self, holding: &mut ServiceRecord) -> BTreeSet<String> {
-        let current = ImagePins { by_component: holding.assignment.images.clone() };
-        holding.used_images.retain(|earlier| *earlier != current);
-        holding.used_images.push(current);
-        let kept = self.host.config.kept_revisions();
-        let aged = holding.used_images.drain(..holding.used_images.len().saturating_sub(kept.unwrap_or(1)));
-        aged.filter(|_| kept.is_some())
-            .flat_map(|pins| pins.by_component.into_values())
-            .map(|pin| pin.id)
-            .collect()
-    }
-
-    /// For a service that is purged. No revision of it will run again.
-    pub async fn release_images(&self) -> Result<()> {
-        let _one_order = self.one_order.lock().await;
-        let mut state = self.lock_for_order().await;
-        ensure!(state.holding.assignment.spec.is_none(), "it has been deployed again");
-        let mut holding = ServiceRecord { used_images: Vec::new(), ..state.holding.clone() };
-        holding.assignment.images.clear();
-        self.store(&mut state, holding).await?;
-        pruning::note_trial(&self.host, &self.name, &BTreeSet::new()).await;
-        pruning::sweep(&self.host).await;
-        Ok(())
     }
 }
 

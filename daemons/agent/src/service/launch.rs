@@ -10,15 +10,18 @@ use std::{
 use anyhow::Context;
 use mcp_proto::{
     names::{SecretName, ServiceName},
-    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, ServiceSpec, Volume},
+    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, Volume},
     store::ComponentRecord,
 };
-use prost::Message;
 
-use super::volumes;
+use super::{decide::wanted::fingerprint, volumes};
 use crate::{
-    host::{self, BACKEND_IP, Host},
-    machine::{self, mounts::MountRules},
+    host::Host,
+    machine::{
+        self,
+        mounts::MountRules,
+        ports::{self, BACKEND_IP},
+    },
     runtime::Launch,
     store::ServiceRecord,
 };
@@ -38,32 +41,12 @@ pub fn assign_ports(
         let kept = had.get(&key).copied().filter(|port| Some(*port) != backend.container_port.map(u32::from));
         let port = match (backend.container_port, kept) {
             (Some(own), _) if spec.on_host_network() => own.into(),
-            (_, Some(port)) if is_running || host::is_free(port) => port,
-            _ => host.pick_port(service)?,
+            (_, Some(port)) if is_running || ports::is_free(port) => port,
+            _ => host.ports.pick(service)?,
         };
         Ok((key, port))
     };
     spec.backends().into_iter().map(assign).collect()
-}
-
-/// An address that none of the service's components has or had just now. They are given from the top, since an
-/// engine picks from the bottom. A component with no neighbour needs none.
-pub fn free_host_number(service: &ServiceSpec, holdings: [&ServiceRecord; 2]) -> u32 {
-    let is_free = |number: &u32| {
-        holdings.iter().flat_map(|it| it.components.values()).all(|it| it.host_number != *number)
-    };
-    (2..255).rev().find(is_free).filter(|_| service.components.len() > 1).unwrap_or_default()
-}
-
-/// Differs exactly when an instance must be replaced to match the spec.
-pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
-    let mut shape = spec.shape();
-    shape.env.extend(record.secrets.iter().map(|(name, secret)| format!("{name} {}", secret.version)));
-    for (key, backend) in spec.backends() {
-        let port = record.ports.get(&key).copied().unwrap_or_default();
-        shape.ports.push(format!("{key}={port}={}", backend.variables.join(",")));
-    }
-    spec::digest(&shape.encode_to_vec())
 }
 
 /// The proxy comes first. Others follow, so that outside names still resolve while it is down.

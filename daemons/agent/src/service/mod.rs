@@ -1,207 +1,215 @@
-//! One service on this node: its orders, and the loop that keeps it as ordered.
-//!
-//! Every effect on a service's instances happens under one lock, so a reconciliation and an order never
-//! cross. An event only means "look again", and any step may run twice.
+//! One service on this node: its reconciler, and the loop that does what that decides.
 
-mod deploy;
+pub mod decide;
+mod effects;
 pub mod health;
 mod images;
-pub mod launch;
-mod orders;
+mod keeper;
+mod launch;
 mod preparation;
 pub mod pruning;
-mod reconcile;
 mod status;
-mod supervision;
-mod traffic;
 pub mod volumes;
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
-
-use anyhow::Result;
-use health::Monitor;
-use mcp_proto::{
-    names::{ComponentName, ServiceName},
-    store,
-    v1::{Outcome, Step},
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
 };
-pub use orders::Terms;
+
+use anyhow::{Result, anyhow};
+pub use decide::{Failure, FailureKind, News, Request, Terms};
+use decide::{Reconciler, Ticket};
+use mcp_chassis::database::lock;
+use mcp_proto::{names::ServiceName, v1::Step};
 pub use status::{ComponentStatus, ServiceStatus};
-use supervision::Supervision;
 use tokio::{
-    sync::{Mutex, Notify, watch},
-    time::{Instant, sleep_until},
-};
-use tracing::warn;
-
-use crate::{
-    host::Host,
-    routing::{Gate, Router},
-    runtime::Instance,
-    store::ServiceRecord,
+    sync::{Notify, Semaphore, broadcast, mpsc, oneshot, watch},
+    time::timeout,
 };
 
-/// Catches whatever a runtime failed to announce. A look costs podman as much as listing every container.
-const RESYNC: Duration = Duration::from_secs(3600);
-const RETRY: Duration = Duration::from_secs(2);
+use crate::{host::Host, machine, routing::Router, store::ServiceRecord};
 
-/// Takes the steps of an order as they happen.
+/// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
+const NEWS_QUEUE: usize = 1024;
+const REFRESH_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Takes the steps of a request as they happen.
 pub type Progress<'a> = &'a (dyn Fn(Step) + Send + Sync);
 
-#[derive(Debug)]
-pub struct Failure {
-    pub message: String,
-    pub last_lines: Vec<String>,
-    /// The new assignment was kept all the same.
-    pub held: bool,
+/// What all of a node's services share.
+pub struct Shared {
+    pub host: Arc<Host>,
+    pub router: Arc<Router>,
+    /// Names each service whose report has changed.
+    pub reported: broadcast::Sender<ServiceName>,
+    /// Services of later stages than this wait to be started.
+    pub boot_stage: watch::Sender<usize>,
+    /// One for each deploy that may run at once.
+    deploy_turns: Arc<Semaphore>,
+    /// Held while the ledger of images is changed.
+    image_ledger: tokio::sync::Mutex<()>,
 }
 
-impl From<anyhow::Error> for Failure {
-    fn from(error: anyhow::Error) -> Self {
-        Self { message: format!("{error:#}"), last_lines: Vec::new(), held: false }
+impl Shared {
+    pub fn new(host: Arc<Host>, router: Arc<Router>) -> Self {
+        let turns = host.config.agent.max_parallel_deploys.get().min(Semaphore::MAX_PERMITS);
+        Self {
+            host,
+            router,
+            reported: broadcast::channel(1024).0,
+            boot_stage: watch::Sender::new(0),
+            deploy_turns: Arc::new(Semaphore::new(turns)),
+            image_ledger: tokio::sync::Mutex::default(),
+        }
     }
 }
 
 pub struct Service {
     pub name: ServiceName,
-    host: Arc<Host>,
-    router: Arc<Router>,
-    /// Held for a whole order. `state` is not held while an image is pulled, so that a long pull
-    /// does not suspend restarts.
-    one_order: Mutex<()>,
-    state: Mutex<State>,
-    look_again: Arc<Notify>,
-    /// The operation whose trial is to fail.
-    cancelled: watch::Sender<Option<u64>>,
-    order_waiting: Notify,
+    shared: Arc<Shared>,
+    /// Never held across a wait.
+    core: Mutex<Core>,
+    /// The reconciler has been told something.
+    wake: Arc<Notify>,
+    stepped: Notify,
     status: watch::Sender<ServiceStatus>,
 }
 
-struct State {
-    holding: ServiceRecord,
-    supervision: BTreeMap<ComponentName, Supervision>,
-    /// Of those that run.
-    monitors: BTreeMap<ComponentName, Monitor>,
-    gates: BTreeMap<ComponentName, Gate>,
-    /// As the last order said.
-    is_covered: bool,
-    /// What the runtimes said last, or why they didn't.
-    instances: Result<Vec<Instance>, String>,
+struct Core {
+    reconciler: Reconciler,
+    callers: BTreeMap<Ticket, Caller>,
+    last_ticket: Ticket,
 }
 
-impl State {
-    /// The instance that is what the spec asks for.
-    fn instance(&self, component: &ComponentName) -> Option<&Instance> {
-        serving(&self.holding, component, self.instances.as_deref().unwrap_or_default())
+struct Caller {
+    news: mpsc::Sender<News>,
+    /// Apart from the other news, which may be dropped.
+    ended: oneshot::Sender<News>,
+}
+
+/// Ends a pause, however its holder ends.
+struct Resume<'a>(&'a Service, Ticket);
+
+impl Drop for Resume<'_> {
+    fn drop(&mut self) {
+        self.0.tell(|reconciler| reconciler.resume(self.1));
     }
-}
-
-/// The one among `instances` that is what `holding` asks for.
-fn serving<'a>(
-    holding: &ServiceRecord,
-    component: &ComponentName,
-    instances: &'a [Instance],
-) -> Option<&'a Instance> {
-    let fingerprint = launch::fingerprint(holding.spec_of(component)?, holding.component(component));
-    instances
-        .iter()
-        .filter(|instance| instance.component == *component && instance.fingerprint == fingerprint)
-        .filter(|instance| holding.pin(component).is_none_or(|pin| pin.id == instance.image_id))
-        .max_by_key(|instance| (instance.phase.is_alive(), &instance.id))
-}
-
-/// Reports a step as running, and then as what came of it.
-async fn step<T>(
-    progress: Progress<'_>,
-    name: &str,
-    component: &ComponentName,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    progress(Step::new(name, Some(component), Outcome::Running, ""));
-    let done = work.await;
-    progress(Step::new(name, Some(component), if done.is_ok() { Outcome::Ok } else { Outcome::Failed }, ""));
-    done
 }
 
 impl Service {
-    pub fn new(host: Arc<Host>, router: Arc<Router>, holding: ServiceRecord) -> Self {
-        let name = holding.assignment.service.clone();
-        host.keep_ports(&name, holding.ports());
-        let state = State {
-            holding,
-            supervision: BTreeMap::new(),
-            monitors: BTreeMap::new(),
-            gates: BTreeMap::new(),
-            is_covered: false,
-            instances: Err("not looked at yet".into()),
-        };
-        traffic::share(&host, &state);
+    pub fn new(shared: Arc<Shared>, record: ServiceRecord) -> Self {
+        let (name, host) = (record.assignment.service.clone(), &shared.host);
+        host.ports.keep(&name, record.ports());
+        let reconciler = Reconciler::new(record, host.owner.clone(), host.config.kept_revisions());
+        keeper::share(&shared, &reconciler);
         Self {
             name,
-            host,
-            router,
-            one_order: Mutex::default(),
-            status: watch::Sender::new(ServiceStatus::of(&state)),
-            state: Mutex::new(state),
-            look_again: Arc::default(),
-            cancelled: watch::Sender::new(None),
-            order_waiting: Notify::new(),
+            status: watch::Sender::new(ServiceStatus::of(&reconciler)),
+            core: Mutex::new(Core { reconciler, callers: BTreeMap::new(), last_ticket: 0 }),
+            shared,
+            wake: Arc::default(),
+            stepped: Notify::new(),
         }
+    }
+
+    fn tell(&self, news: impl FnOnce(&mut Reconciler)) {
+        news(&mut lock(&self.core).reconciler);
+        self.wake.notify_one();
     }
 
     pub fn look_again(&self) {
-        self.look_again.notify_one();
+        self.tell(Reconciler::look_again);
     }
 
-    /// Brings the report up to date now, unless an order is being carried out.
+    pub fn cancel(&self, operation: u64) {
+        self.tell(|reconciler| reconciler.cancel(operation));
+    }
+
+    pub fn promote(&self, generation: u64) {
+        self.tell(|reconciler| reconciler.promote(generation));
+    }
+
+    /// Brings the status up to date now.
     pub async fn refresh(&self) {
-        if let Ok(mut state) = tokio::time::timeout(RETRY, self.state.lock()).await {
-            let _ = tokio::time::timeout(RETRY, self.observe(&mut state, &[])).await;
-            self.publish(&state);
-            self.look_again();
-        }
-    }
-
-    pub async fn keep(&self) -> Infallible {
-        loop {
-            let mut state = self.state.lock().await;
-            let pause = match self.reconcile(&mut state, &|_| {}).await {
-                Ok(()) => RESYNC,
-                Err(error) => {
-                    warn!(service = %self.name, error = format!("{error:#}"), "cannot reconcile");
-                    RETRY
+        self.look_again();
+        let looked = async {
+            loop {
+                self.stepped.notified().await;
+                if lock(&self.core).reconciler.has_looked() {
+                    return;
                 }
-            };
-            let looks = state.supervision.values().filter_map(Supervision::next_look);
-            let next = looks.filter(|_| pause == RESYNC).fold(Instant::now() + pause, Instant::min);
-            drop(state);
-            tokio::select! {
-                () = self.look_again.notified() => {}
-                () = sleep_until(next) => {}
             }
-        }
+        };
+        let _ = timeout(REFRESH_PATIENCE, looked).await;
     }
 
-    async fn lock_for_order(&self) -> tokio::sync::MutexGuard<'_, State> {
-        loop {
-            self.order_waiting.notify_waiters();
-            if let Ok(state) = tokio::time::timeout(RETRY, self.state.lock()).await {
-                return state;
-            }
-        }
+    fn submit(&self, request: Request) -> (Ticket, mpsc::Receiver<News>, oneshot::Receiver<News>) {
+        let ((news, told), (ended, outcome)) = (mpsc::channel(NEWS_QUEUE), oneshot::channel());
+        let mut core = lock(&self.core);
+        core.last_ticket += 1;
+        let ticket = core.last_ticket;
+        core.callers.retain(|_, caller| !caller.ended.is_closed());
+        core.callers.insert(ticket, Caller { news, ended });
+        core.reconciler.request(ticket, request);
+        self.wake.notify_one();
+        (ticket, told, outcome)
     }
 
-    async fn store(&self, state: &mut State, holding: ServiceRecord) -> Result<()> {
-        if holding != state.holding {
-            self.host.store.put(self.name.as_str(), &store::Holding::from(&holding)).await?;
-            state.supervision.retain(|name, _| holding.components.contains_key(name));
-            let is_reassigned = holding.assignment != state.holding.assignment;
-            state.holding = holding;
-            traffic::share(&self.host, state);
-            if is_reassigned {
-                self.host.reassigned.notify_one();
-            }
+    async fn outcome(&self, ended: oneshot::Receiver<News>) -> Result<(), Failure> {
+        let Ok(News::Ended(outcome, aged)) = ended.await else {
+            return Err(Failure::new("the agent is stopping"));
+        };
+        pruning::note_aged(&self.shared, &self.name, &aged).await;
+        outcome
+    }
+
+    /// Carries out the request, and shows `show` what happens on the way. The work goes on if this is dropped.
+    pub async fn carry_out(&self, request: Request, show: impl Fn(News)) -> Result<(), Failure> {
+        let (_, mut told, ended) = self.submit(request);
+        while let Some(news) = told.recv().await {
+            show(news);
         }
+        let outcome = self.outcome(ended).await;
+        pruning::sweep(&self.shared).await;
+        outcome
+    }
+
+    /// For a service that is purged. No revision of it will run again. While the node has data of it, it goes on
+    /// knowing the service, so that a later purge finds that.
+    pub async fn forget(&self, has_data: bool) -> Result<()> {
+        let generation = self.status().record.assignment.generation;
+        self.shared.host.store.raise_purged_through(generation).await?;
+        let (_, _, ended) = self.submit(Request::Forget { keeps_generation: has_data });
+        self.outcome(ended).await.map_err(|failure| anyhow!(failure.message))?;
+        pruning::note_trial(&self.shared, &self.name, &Default::default()).await;
+        pruning::sweep(&self.shared).await;
         Ok(())
+    }
+
+    /// Stops the service, does `work`, and starts again what was running. Requests are held meanwhile. If the
+    /// agent dies, the next one starts it. Returns what came of `work`, and why the service did not start again,
+    /// if it didn't.
+    pub async fn while_stopped<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, Option<String>)> {
+        if self.status().components.values().any(ComponentStatus::is_running) {
+            machine::check_room_to_start(&self.shared.host.config)?;
+        }
+        let (ticket, mut told, ended) = self.submit(Request::Pause);
+        let (resume, mut done) = (Resume(self, ticket), None);
+        while let Some(news) = told.recv().await {
+            if news == News::Paused {
+                done = Some(work.await);
+                break;
+            }
+        }
+        drop(resume);
+        let trouble = self.outcome(ended).await.err().map(|failure| failure.message);
+        let value = done.ok_or_else(|| {
+            anyhow!("the service could not be stopped: {}", trouble.clone().unwrap_or_default())
+        })?;
+        Ok((value?, trouble))
     }
 }

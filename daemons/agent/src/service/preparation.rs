@@ -1,128 +1,158 @@
 //! All of a trial that has no effect on what runs: checks, images, and what the service is to hold.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
 use mcp_proto::{
-    assignment::{Trial, TrialMode, same_images},
+    assignment::{Trial, TrialMode, next_revision},
     duration::Period,
-    names::ComponentName,
     spec::ComponentSpec,
     store::{Adoption, ImagePin},
     v1::{Outcome, Step},
 };
-use tokio::{sync::SemaphorePermit, time::timeout};
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
-use super::{Progress, Service, Terms, launch, orders::renew_secrets, serving};
-use crate::store::ServiceRecord;
+use super::{
+    Service, Terms,
+    decide::{
+        Prepared,
+        wanted::{self, Wanted},
+    },
+    health, launch, pruning, volumes,
+};
+use crate::{machine, runtime::Instance, store::ServiceRecord};
 
 /// Tells the master that the order is not forgotten.
 const STILL_QUEUED: Duration = Duration::from_secs(10);
 
 /// In the order in which they start.
-pub fn targets(trial: &Trial) -> impl Iterator<Item = &ComponentSpec> {
+fn targets(trial: &Trial) -> impl Iterator<Item = &ComponentSpec> {
     let components = trial.assignment.spec.iter().flat_map(|spec| spec.start_order());
     components.filter(|spec| trial.targets.contains(&spec.name))
 }
 
 impl Service {
-    pub(super) async fn take_turn(&self, progress: Progress<'_>) -> Result<SemaphorePermit<'_>> {
-        if let Ok(turn) = self.host.deploy_turns.try_acquire() {
+    pub(super) async fn take_turn(&self) -> Result<OwnedSemaphorePermit> {
+        if let Ok(turn) = self.shared.deploy_turns.clone().try_acquire_owned() {
             return Ok(turn);
         }
-        let mut waiting = std::pin::pin!(self.host.deploy_turns.acquire());
+        let mut waiting = std::pin::pin!(self.shared.deploy_turns.clone().acquire_owned());
         loop {
-            progress(Step::new("queue", None, Outcome::Running, "waiting for the node's other deploys"));
+            self.report(Step::new("queue", None, Outcome::Running, "waiting for the node's other deploys"));
             if let Ok(turn) = timeout(STILL_QUEUED, &mut waiting).await {
-                progress(Step::new("queue", None, Outcome::Ok, ""));
+                self.report(Step::new("queue", None, Outcome::Ok, ""));
                 return Ok(turn?);
             }
         }
     }
 
-    /// What the service holds if the trial succeeds.
     pub(super) async fn prepare(
         &self,
+        before: ServiceRecord,
+        instances: &[Instance],
         trial: &Trial,
         terms: &Terms,
-        progress: Progress<'_>,
-    ) -> Result<ServiceRecord> {
-        let runtimes = Vec::from_iter(trial.assignment.spec.iter().flat_map(|spec| spec.runtimes()));
-        let (before, mut next, instances) = {
-            let mut state = self.lock_for_order().await;
-            let instances = self.observe(&mut state, &runtimes).await?;
-            let may_hold_ports = |name: &ComponentName| {
-                !trial.targets.contains(name)
-                    || state.instance(name).is_some_and(|found| found.phase.is_alive())
+        is_catch_up: bool,
+    ) -> Result<Prepared> {
+        let (host, before) = (&self.shared.host, Wanted::new(before));
+        if !trial.targets.is_empty()
+            && instances.iter().any(|it| it.phase.is_alive())
+            && trial.mode != TrialMode::Start
+        {
+            machine::check_room_to_start(&host.config)?;
+        }
+        let mut next = wanted::successor(&before, trial.assignment.clone(), &terms.secrets);
+        for spec in trial.assignment.spec.iter().flat_map(|spec| &spec.components) {
+            let (name, is_target) = (&spec.name, trial.targets.contains(&spec.name));
+            let may_hold_ports =
+                !is_target || before.serving(name, instances).is_some_and(|it| it.phase.is_alive());
+            next.component_mut(name).ports =
+                launch::assign_ports(host, &self.name, spec, &before.component(name).ports, may_hold_ports)?;
+            let renews = match is_catch_up {
+                true => trial.assignment.secrets_version > before.assignment.secrets_version,
+                false => is_target && trial.mode.deploys(),
             };
-            (
-                state.holding.clone(),
-                self.successor(&state, trial.assignment.clone(), terms, may_hold_ports)?,
-                instances,
-            )
-        };
-        for spec in targets(trial) {
-            if trial.mode.deploys() {
-                renew_secrets(&mut next, &spec.name, terms);
-            }
-            let launch = launch::plan(&self.host, &next, spec).context(spec.name.clone())?;
-            match trial.containers.get(spec.name.as_str()) {
-                Some(id) => self.adopt(&mut next, spec, id).await.context(spec.name.clone())?,
-                None => self.host.runtime(spec.runtime)?.check(&launch).await.context(spec.name.clone())?,
+            if renews {
+                wanted::renew_secrets(&mut next, name, &terms.secrets);
             }
         }
-
-        let fetch_all = async {
-            for spec in targets(trial) {
-                let pin = self
-                    .fetch(spec, next.pin(&spec.name), trial.mode, progress)
-                    .await
-                    .context(spec.name.clone())?;
-                next.assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
-            }
-            anyhow::Ok(())
-        };
-        timeout(terms.patience, fetch_all).await.with_context(|| {
+        for spec in targets(trial) {
+            self.check(&mut next, spec, trial).await.context(spec.name.clone())?;
+        }
+        timeout(terms.patience, self.fetch_all(&mut next, trial)).await.with_context(|| {
             format!("the images were not pulled within {}; raise [timeouts] deploy", Period(terms.patience))
         })??;
+        let image_ids = next.assignment.images.values().map(|pin| pin.id.clone()).collect();
+        pruning::note_trial(&self.shared, &self.name, &image_ids).await;
 
-        // A replacement that starts beside the old needs ports and an address of its own.
+        let mut listening = BTreeSet::new();
         for spec in targets(trial).filter(|_| trial.mode != TrialMode::Adopt) {
-            // One that is between two tries may be running again by then.
-            let is_running = before.assignment.wants_running(&spec.name);
-            let is_replaced = serving(&next, &spec.name, &instances).is_none();
-            if is_running && is_replaced && overlaps(&before, &next, &spec.name) {
-                let ports = launch::assign_ports(&self.host, &self.name, spec, &launch::Ports::new(), false)?;
-                let number = trial
-                    .assignment
-                    .spec
-                    .as_ref()
-                    .map_or(0, |it| launch::free_host_number(it, [&before, &next]));
-                let record = next.components.entry(spec.name.clone()).or_default();
-                (record.ports, record.host_number) = (ports, number);
+            self.make_room_beside(&before, &mut next, spec, instances)?;
+            let old = before
+                .spec_of(&spec.name)
+                .and_then(|old| health::routed_address(old, before.component(&spec.name)));
+            if let Some(address) =
+                old.filter(|_| !health::Check::of(spec, next.component(&spec.name)).asks_its_port())
+                && health::is_listening(&address).await
+            {
+                listening.insert(spec.name.clone());
             }
         }
-        // The master counts another image as another revision, once it hears of it.
+        // Only the node knows yet whether a tag names another image, which the master will count as a revision.
         let (old, new) = (&before.assignment, &mut next.assignment);
-        new.revision += u64::from(
-            new.revision == old.revision && old.spec == new.spec && !same_images(&old.images, &new.images),
-        );
-        Ok(next)
+        if let Some((had, spec)) = old.spec.as_deref().zip(new.spec.as_deref())
+            && new.revision == old.revision
+            && terms.operation.is_some()
+        {
+            new.revision = next_revision(Some((old.revision, had, &old.images)), spec, &new.images);
+        }
+        Ok(Prepared { next, listening })
     }
 
-    async fn adopt(&self, next: &mut ServiceRecord, spec: &ComponentSpec, id: &str) -> Result<()> {
-        let (id, image) = self.host.engine()?.adoptable(id).await?;
-        let fingerprint = launch::fingerprint(spec, next.component(&spec.name));
-        next.adopted.insert(id, Adoption { component: spec.name.to_string(), fingerprint });
+    async fn check(&self, next: &mut ServiceRecord, spec: &ComponentSpec, trial: &Trial) -> Result<()> {
+        let host = &self.shared.host;
+        let launch = launch::plan(host, next, spec)?;
+        let Some(container) = trial.containers.get(spec.name.as_str()) else {
+            volumes::check(spec, &launch)?;
+            return host.runtime(spec.runtime)?.check(&launch).await;
+        };
+        let (id, image) = host.engine()?.adoptable(container).await?;
+        next.adopted
+            .insert(id, Adoption { component: spec.name.to_string(), fingerprint: launch.fingerprint });
         next.assignment.images.insert(spec.name.to_string(), ImagePin { id: image, ..ImagePin::default() });
         Ok(())
     }
-}
 
-/// Whether what runs of the component may go on running until `next` takes over.
-pub fn overlaps(before: &ServiceRecord, next: &ServiceRecord, component: &ComponentName) -> bool {
-    let Some((old, service)) = before.spec_of(component).zip(next.assignment.spec.as_ref()) else {
-        return false;
-    };
-    service.overlaps(old, next.spec_of(component).unwrap_or(old))
+    async fn fetch_all(&self, next: &mut ServiceRecord, trial: &Trial) -> Result<()> {
+        for spec in targets(trial) {
+            let pin = self
+                .fetch(spec, next.pin(&spec.name), trial.mode, &|step| self.report(step))
+                .await
+                .context(spec.name.clone())?;
+            next.assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
+        }
+        Ok(())
+    }
+
+    /// A replacement that starts beside the old needs ports and an address of its own, even if the old is down
+    /// just now: supervision may have started it again by then.
+    fn make_room_beside(
+        &self,
+        before: &Wanted,
+        next: &mut ServiceRecord,
+        spec: &ComponentSpec,
+        instances: &[Instance],
+    ) -> Result<()> {
+        let name = &spec.name;
+        let is_replaced = before.is_replaced_in(&Wanted::new(next.clone()), name, instances);
+        if before.assignment.wants_running(name) && is_replaced && wanted::overlaps(before, next, name) {
+            let ports =
+                launch::assign_ports(&self.shared.host, &self.name, spec, &launch::Ports::new(), false)?;
+            let number =
+                next.assignment.spec.as_ref().map_or(0, |it| wanted::free_host_number(it, [before, next]));
+            let record = next.component_mut(name);
+            (record.ports, record.host_number) = (ports, number);
+        }
+        Ok(())
+    }
 }

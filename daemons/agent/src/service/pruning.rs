@@ -5,14 +5,14 @@ use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use mcp_chassis::database::lock;
 use mcp_proto::{
     names::ServiceName,
     store::{ImageLease, ImageLedger},
 };
 use tracing::{info, warn};
 
-use crate::{host::Host, runtime::engine::Engine};
+use super::Shared;
+use crate::runtime::engine::Engine;
 
 /// How long an image waits for the deploy that it came for, or for another try of one that failed.
 const LEASE_SECONDS: i64 = 3600;
@@ -20,17 +20,17 @@ const SWEEP_EVERY: Duration = Duration::from_secs(600);
 const RECORD: &str = "ledger";
 
 /// A ledger that can't be written only leaves images behind, which is no reason to fail a deploy.
-async fn edit(host: &Host, change: impl FnOnce(&mut Vec<ImageLease>)) -> Vec<ImageLease> {
-    if host.config.kept_revisions().is_none() {
+async fn edit(shared: &Shared, change: impl FnOnce(&mut Vec<ImageLease>)) -> Vec<ImageLease> {
+    if shared.host.config.kept_revisions().is_none() {
         return Vec::new();
     }
-    let _one_writer = host.image_ledger.lock().await;
+    let _one_writer = shared.image_ledger.lock().await;
     let write = async {
-        let before = host.store.all::<ImageLedger>().await?.remove(RECORD).unwrap_or_default();
+        let before = shared.host.store.all::<ImageLedger>().await?.remove(RECORD).unwrap_or_default();
         let mut ledger = before.clone();
         change(&mut ledger.leases);
         if ledger != before {
-            host.store.put(RECORD, &ledger).await?;
+            shared.host.store.put(RECORD, &ledger).await?;
         }
         Ok(ledger.leases)
     };
@@ -50,12 +50,12 @@ fn from_now() -> i64 {
 }
 
 /// The image has just been pulled or loaded.
-pub async fn note_arrival(host: &Host, image_id: &str) {
-    edit(host, |leases| lease(leases, image_id, "", from_now())).await;
+pub async fn note_arrival(shared: &Shared, image_id: &str) {
+    edit(shared, |leases| lease(leases, image_id, "", from_now())).await;
 }
 
 /// The service is about to try these images, and is done with any that it tried before.
-pub async fn note_trial(host: &Host, service: &ServiceName, image_ids: &BTreeSet<String>) {
+pub async fn note_trial(shared: &Shared, service: &ServiceName, image_ids: &BTreeSet<String>) {
     let change = |leases: &mut Vec<ImageLease>| {
         leases.iter_mut().filter(|it| it.service == service.as_str()).for_each(|it| it.until = 0);
         for id in image_ids {
@@ -65,23 +65,26 @@ pub async fn note_trial(host: &Host, service: &ServiceName, image_ids: &BTreeSet
             }
         }
     };
-    edit(host, change).await;
+    edit(shared, change).await;
 }
 
 /// The images have fallen out of the service's kept revisions.
-pub async fn note_aged(host: &Host, service: &ServiceName, image_ids: &BTreeSet<String>) {
-    edit(host, |leases| image_ids.iter().for_each(|id| lease(leases, id, service.as_str(), 0))).await;
+pub async fn note_aged(shared: &Shared, service: &ServiceName, image_ids: &BTreeSet<String>) {
+    if image_ids.is_empty() {
+        return;
+    }
+    edit(shared, |leases| image_ids.iter().for_each(|id| lease(leases, id, service.as_str(), 0))).await;
 }
 
 /// Removes each image whose leases have all run out, and that no kept revision has.
-pub async fn sweep(host: &Host) {
-    let Ok(engine) = host.engine() else { return };
-    let (leases, now) = (edit(host, |_| {}).await, Timestamp::now().as_second());
+pub async fn sweep(shared: &Shared) {
+    let Ok(engine) = shared.host.engine() else { return };
+    let (leases, now) = (edit(shared, |_| {}).await, Timestamp::now().as_second());
     let mut unwanted = BTreeSet::from_iter(leases.iter().map(|it| &it.image_id));
     leases.iter().filter(|it| it.until > now).for_each(|it| _ = unwanted.remove(&it.image_id));
-    for routed in lock(&host.holdings).values() {
-        let recent = routed.holding.used_images.iter().map(|pins| &pins.by_component);
-        for pin in recent.chain([&routed.holding.assignment.images]).flat_map(|pins| pins.values()) {
+    for routed in shared.router.services().values() {
+        let recent = routed.record.used_images.iter().map(|pins| &pins.by_component);
+        for pin in recent.chain([&routed.record.assignment.images]).flat_map(|pins| pins.values()) {
             unwanted.remove(&pin.id);
         }
     }
@@ -95,13 +98,13 @@ pub async fn sweep(host: &Host) {
             }
             Err(_) => return,
         }
-        edit(host, |leases| leases.retain(|it| it.image_id != *id || it.until > now)).await;
+        edit(shared, |leases| leases.retain(|it| it.image_id != *id || it.until > now)).await;
     }
 }
 
-pub async fn keep(host: &Host) -> Infallible {
+pub async fn keep(shared: &Shared) -> Infallible {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
-        sweep(host).await;
+        sweep(shared).await;
     }
 }

@@ -1,4 +1,4 @@
-//! What the rest of the agent may know of a service, without waiting for its lock.
+//! What the rest of the agent, and the master, may know of a service.
 
 use std::{
     collections::BTreeMap,
@@ -9,14 +9,12 @@ use mcp_proto::{
     internal::ServiceReport,
     names::{ComponentName, or_empty},
     spec::RuntimeKind,
+    store::ComponentRecord,
     v1::{ComponentInfo, ComponentState, ServiceInfo},
 };
 use tokio::{sync::watch, time::Instant};
 
-use super::{
-    Service, State,
-    health::{Monitor, Readiness},
-};
+use super::{Service, decide::Reconciler, health::Readiness};
 use crate::{
     runtime::{Instance, InstanceId, Phase, Usage},
     store::ServiceRecord,
@@ -26,7 +24,7 @@ static SEQUENCE: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct ServiceStatus {
-    pub holding: ServiceRecord,
+    pub record: ServiceRecord,
     pub components: BTreeMap<ComponentName, ComponentStatus>,
     sequence: u64,
 }
@@ -46,25 +44,28 @@ impl ComponentStatus {
 }
 
 impl ServiceStatus {
-    pub(super) fn of(state: &State) -> Self {
-        let assignment = &state.holding.assignment;
+    pub fn of(reconciler: &Reconciler) -> Self {
+        let assignment = &reconciler.record().assignment;
         let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
         let components = specs.map(|spec| {
-            let instance = state.instance(&spec.name).cloned();
+            let name = &spec.name;
+            let instance = reconciler.instance(name).ok().flatten().cloned();
             let phase = instance.as_ref().map(|instance| instance.phase);
-            let record = state.holding.component(&spec.name);
-            let supervision = state.supervision.get(&spec.name).cloned().unwrap_or_default();
-            let active = assignment.wants_running(&spec.name);
+            let record = reconciler.record().component(name);
+            let restarts = reconciler.restarts(name).cloned().unwrap_or_default();
+            let active = assignment.wants_running(name);
             let declared =
-                state.monitors.get(&spec.name).filter(|it| it.check.is_declared()).map(Monitor::readiness);
-            let (observed, detail) = match &state.instances {
-                Ok(_) if declared == Some(Readiness::Starting) && supervision.unhealthy().is_none() => {
+                reconciler.watch(name).filter(|it| it.check.is_declared()).map(|it| it.readiness.clone());
+            let (observed, detail) = match reconciler.instance(name) {
+                Ok(_) if reconciler.is_interrupted(name) => (ComponentState::Starting, String::new()),
+                Ok(_) if declared == Some(Readiness::Starting) && restarts.unhealthy().is_none() => {
                     (ComponentState::Starting, "waiting for its health check".into())
                 }
-                Ok(_) => supervision.describe(active, record.finished, phase),
+                Ok(_) => restarts.describe(active, record.finished, phase),
                 Err(why) => (ComponentState::Unknown, why.clone()),
             };
             let info = ComponentInfo {
+                last_failure: restarts.last_failure().into(),
                 name: spec.name.to_string(),
                 image: or_empty(spec.image.as_ref()),
                 version: spec.version(),
@@ -77,16 +78,16 @@ impl ServiceStatus {
                 restarts: record.restarts,
                 detail,
                 instance: or_empty(instance.as_ref().map(|instance| &instance.id)),
-                unstable: supervision.is_unstable(),
+                unstable: restarts.is_unstable(),
                 cpu_millicores: None,
                 memory_bytes: None,
-                unhealthy: or_empty(supervision.unhealthy()),
+                unhealthy: or_empty(restarts.unhealthy()),
                 healthy: declared == Some(Readiness::Ready),
                 secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
             };
             (spec.name.clone(), ComponentStatus { info, instance, sample: None })
         });
-        Self { holding: state.holding.clone(), components: components.collect(), sequence: 0 }
+        Self { record: reconciler.record().clone(), components: components.collect(), sequence: 0 }
     }
 
     pub fn running(&self, runtime: RuntimeKind) -> Vec<InstanceId> {
@@ -95,16 +96,17 @@ impl ServiceStatus {
     }
 
     pub fn is_deployed(&self) -> bool {
-        self.holding.assignment.spec.is_some()
+        self.record.assignment.spec.is_some()
     }
 
     /// It has run here, is gone, and has not been purged.
     pub fn is_dead(&self) -> bool {
-        self.report().removed && (self.holding.assignment.revision > 0 || !self.holding.drift.is_empty())
+        self.report().removed
+            && (self.record.assignment.revision > 0 || self.record.assignment.direct.is_some())
     }
 
     pub fn info(&self) -> ServiceInfo {
-        let assignment = &self.holding.assignment;
+        let assignment = &self.record.assignment;
         let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
         let components: Vec<_> =
             specs.filter_map(|spec| Some(self.components.get(&spec.name)?.info.clone())).collect();
@@ -114,15 +116,23 @@ impl ServiceStatus {
             components,
             comment: or_empty(assignment.spec.as_ref().map(|spec| &spec.comment)),
             revision: assignment.revision,
-            drift: self.holding.drift.clone(),
+            drift: or_empty(assignment.direct.as_ref()),
         }
     }
 
     pub fn report(&self) -> ServiceReport {
+        let assignment = &self.record.assignment;
+        let finished =
+            |(name, it): (&ComponentName, &ComponentRecord)| Some((name.to_string(), it.finished?));
         ServiceReport {
             info: Some(self.info()),
-            generation: self.holding.assignment.generation,
-            removed: !self.is_deployed() && self.holding.runtimes.is_empty(),
+            generation: assignment.generation,
+            replica: assignment.replica,
+            placed_at: assignment.placed_at,
+            moved_to: or_empty(assignment.moved_to.as_ref()),
+            direct: assignment.direct.clone(),
+            finished: self.record.components.iter().filter_map(finished).collect(),
+            removed: !self.is_deployed() && self.record.runtimes.is_empty(),
             sequence: self.sequence,
         }
     }
@@ -147,12 +157,11 @@ impl Service {
             changed
         });
         if changed {
-            let _ = self.host.reported.send(self.name.clone());
+            let _ = self.shared.reported.send(self.name.clone());
         }
     }
 
-    pub(super) fn publish(&self, state: &State) {
-        let mut next = ServiceStatus::of(state);
+    pub(super) fn publish(&self, mut next: ServiceStatus) {
         self.announce(|shown| {
             next.sequence = shown.sequence;
             for (name, seen) in &mut next.components {
@@ -164,17 +173,6 @@ impl Service {
                 }
             }
             std::mem::replace(shown, next) != *shown
-        });
-    }
-
-    /// Says that an order has stopped the component and is about to start it, or its replacement.
-    pub(super) fn publish_interrupted(&self, component: &ComponentName) {
-        self.announce(|shown| {
-            let Some(seen) = shown.components.get_mut(component) else { return false };
-            seen.info.set_state(ComponentState::Starting);
-            seen.info.started_at.clear();
-            (seen.info.cpu_millicores, seen.info.memory_bytes, seen.sample) = (None, None, None);
-            true
         });
     }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use mcp_proto::{
     files,
     names::{SecretName, ServiceName},
@@ -15,12 +15,12 @@ use mcp_proto::{
     store::ComponentRecord,
 };
 
-use crate::{host::Host, machine::mounts::MadeFolders, runtime::Launch, store::ServiceRecord};
-
-pub const FOLDER: &str = "files";
+use crate::{
+    config::FILES_FOLDER, host::Host, machine::mounts::MadeFolders, runtime::Launch, store::ServiceRecord,
+};
 
 fn of_service(host: &Host, service: &ServiceName) -> PathBuf {
-    host.config.database.beside(FOLDER).join(service.as_str())
+    host.config.database.beside(FILES_FOLDER).join(service.as_str())
 }
 
 /// An instance has its own, so that a replacement's files never change under the one that it replaces.
@@ -46,6 +46,67 @@ pub fn secret<'a>(record: &'a ComponentRecord, name: &SecretName) -> Result<&'a 
         .value)
 }
 
+/// Endings of what is mounted as one file. A folder's name with a dot, such as `conf.d` or `example.com`, has none.
+const FILE_ENDINGS: &[&str] = &[
+    "cfg",
+    "cnf",
+    "conf",
+    "config",
+    "crt",
+    "csv",
+    "db",
+    "env",
+    "hcl",
+    "htm",
+    "html",
+    "ini",
+    "js",
+    "json",
+    "key",
+    "list",
+    "log",
+    "pem",
+    "php",
+    "properties",
+    "py",
+    "rb",
+    "sh",
+    "sock",
+    "sql",
+    "sqlite",
+    "sqlite3",
+    "toml",
+    "txt",
+    "xml",
+    "yaml",
+    "yml",
+];
+
+fn is_named_as_a_file(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let ending = path.extension().and_then(|ending| ending.to_str()).unwrap_or_default();
+    FILE_ENDINGS.contains(&ending.to_ascii_lowercase().as_str())
+        || [".env", ".htpasswd", "Caddyfile", "Corefile"].contains(&name)
+}
+
+pub fn is_a_file(volume: &Volume) -> bool {
+    is_named_as_a_file(&volume.host) || is_named_as_a_file(&volume.container)
+}
+
+/// A volume that is missing is made as a folder, so one that is meant to be a file must be there already.
+pub fn check(spec: &ComponentSpec, launch: &Launch) -> Result<()> {
+    for (written, real) in spec.volumes.iter().zip(&launch.spec.volumes) {
+        if is_a_file(written) && real.host.try_exists().is_ok_and(|is| !is) {
+            bail!(
+                "the volume {written} looks like a file, and the node has no {}; put it there with `mcp push`, or ship it \
+                 with the definition under `files`. If it is meant to be a folder, make it there first",
+                real.host.display()
+            );
+        }
+    }
+    Ok(())
+}
+
 /// `spec` is as the definition has it, and `launch` is what was planned from it.
 pub async fn provide(
     host: &Host,
@@ -54,6 +115,7 @@ pub async fn provide(
     launch: &Launch,
     made: &mut MadeFolders,
 ) -> Result<()> {
+    check(spec, launch)?;
     made.ensure(&launch.data_folder)?;
     for (written, real) in spec.volumes.iter().zip(&launch.spec.volumes) {
         if written.is_named() && !real.host.exists() {

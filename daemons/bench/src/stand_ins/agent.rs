@@ -17,13 +17,13 @@ use mcp_chassis::{
 use mcp_proto::{
     assignment::{Order, Pins},
     internal::{
-        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, NodeUpdate, ProbeRequest,
-        ProbeResult, PublishRequest, ReleaseImagesRequest, ReleaseImagesResponse, RoutingReport,
-        ServiceReport, WatchRequest, apply_event::Event, node_server::Node,
+        ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, GetAssignmentRequest,
+        NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
+        RoutingReport, ServiceReport, WatchRequest, apply_event::Event, node_server::Node,
     },
     names::or_empty,
     spec::{ComponentSpec, RuntimeKind, digest},
-    store::ImagePin,
+    store::{self, ImagePin},
     v1::{
         CertificateInfo, ComponentInfo, ComponentState, NodeResources, Outcome, RouteView, ServiceInfo, Step,
     },
@@ -123,8 +123,12 @@ impl Node for Agent {
     type ApplyStream = Stream<ApplyEvent>;
     type WatchStream = Stream<NodeUpdate>;
 
-    async fn release_images(&self, _: Request<ReleaseImagesRequest>) -> Reply<ReleaseImagesResponse> {
-        Ok(Response::new(ReleaseImagesResponse {}))
+    async fn promote(&self, _: Request<PromoteRequest>) -> Reply<PromoteResponse> {
+        Ok(Response::new(PromoteResponse {}))
+    }
+
+    async fn get_assignment(&self, _: Request<GetAssignmentRequest>) -> Reply<store::Assignment> {
+        Err(Status::unimplemented("a stand-in is never ahead of its master"))
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Reply<Self::ApplyStream> {
@@ -143,7 +147,7 @@ impl Node for Agent {
             ..ServiceInfo::default()
         };
         let (generation, sequence) = (assignment.generation, self.next_sequence());
-        let report = ServiceReport { info: Some(info), generation, removed: false, sequence };
+        let report = ServiceReport { info: Some(info), generation, sequence, ..ServiceReport::default() };
         lock(&self.reports).insert(name.clone(), report.clone());
         self.change(&name, |_| {});
 

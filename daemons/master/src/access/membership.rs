@@ -6,23 +6,19 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use mcp_chassis::{
-    stream::internal,
-    token::{AGENT_PREFIX, Audience, Bearing, Caller, Invitation, Role},
-};
+use mcp_chassis::token::{AGENT_PREFIX, Audience, Bearing, Caller, Invitation, Role};
 use mcp_proto::{
+    Refusal,
     dial::Peer,
     names::{NodeName, or_empty},
     spec::digest,
     text::suggest,
-    v1::{Credentials, Event, InviteRequest, InviteResponse, JoinRequest, Severity, User},
+    v1::{Credentials, InviteRequest, InviteResponse, JoinRequest, User},
 };
 use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose, PublicKey};
-use tonic::Status;
 
+use super::identity;
 use crate::{
-    agents::pool,
-    commands::init,
     model::{
         events,
         fleet::Fleet,
@@ -37,62 +33,46 @@ const LONGEST_INVITE: Duration = Duration::from_secs(30 * 86_400);
 const USER_TOKEN_LIFE: Duration = Duration::from_secs(365 * 86_400);
 
 /// Checks the name and the role of someone who is to be a user.
-pub fn user(name: &str, role: Role) -> Result<Caller, Status> {
+pub fn user(name: &str, role: Role) -> Result<Caller, Refusal> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte));
     if !is_plain || !(1..=64).contains(&name.len()) || name.starts_with(AGENT_PREFIX) || name == "master" {
         let rule = "use up to 64 letters, digits and . _ - @, other than master and agent-*";
-        return Err(Status::invalid_argument(format!("{name:?} is not a valid user name; {rule}")));
+        return Err(Refusal::invalid(format!("{name:?} is not a valid user name; {rule}")));
     }
     if role > Role::Admin {
-        return Err(Status::invalid_argument("a user's role is viewer, operator or admin"));
+        return Err(Refusal::invalid("a user's role is viewer, operator or admin"));
     }
     Ok(Caller::new(name, role))
 }
 
-pub fn recorded(by: &str, done: String) -> Write {
-    Write::Event(
-        Timestamp::now(),
-        Event { caller: by.into(), ..events::event("operation", Severity::Info, format!("{by} {done}")) },
-    )
+/// A token issued at this time is newer than any revocation of the name, even one in this very second.
+fn issue_time(fleet: &Fleet, name: &str) -> Timestamp {
+    let revoked = fleet.identities.get(name).and_then(|identity| identity.revoked_until);
+    revoked.and_then(|until| Timestamp::from_second(until + 1).ok()).unwrap_or_default().max(Timestamp::now())
 }
 
-impl Fleet {
-    /// A token issued at this time is newer than any revocation of the name, even one in this very second.
-    fn issue_time(&self, name: &str) -> Timestamp {
-        let revoked = self.identities.get(name).and_then(|identity| identity.revoked_until);
-        revoked
-            .and_then(|until| Timestamp::from_second(until + 1).ok())
-            .unwrap_or_default()
-            .max(Timestamp::now())
-    }
-
-    pub fn users(&self) -> Vec<User> {
-        let user = |identity: &Identity| User {
-            name: identity.name.clone(),
-            role: or_empty(identity.role),
-            joined_at: or_empty(identity.joined_at.map(view::time)),
-            revoked_at: or_empty(
-                identity
-                    .revoked_until
-                    .filter(|_| !identity.is_member())
-                    .and_then(|it| Timestamp::from_second(it).ok()),
-            ),
-        };
-        self.identities
-            .values()
-            .filter(|identity| !identity.name.starts_with(AGENT_PREFIX))
-            .map(user)
-            .collect()
-    }
-
-    fn revoked(&self, name: &str) -> Identity {
-        let known = self.identities.get(name).cloned().unwrap_or_else(|| Identity::named(name));
-        let until = self.issue_time(name).max(known.joined_at.unwrap_or_default());
-        Identity { revoked_until: Some(until.as_second()), node_key: None, ..known }
-    }
+pub fn users(fleet: &Fleet) -> Vec<User> {
+    let user = |identity: &Identity| User {
+        name: identity.name.clone(),
+        role: or_empty(identity.role),
+        joined_at: or_empty(identity.joined_at.map(view::time)),
+        revoked_at: or_empty(
+            identity
+                .revoked_until
+                .filter(|_| !identity.is_member())
+                .and_then(|it| Timestamp::from_second(it).ok()),
+        ),
+    };
+    fleet.identities.values().filter(|identity| !identity.name.starts_with(AGENT_PREFIX)).map(user).collect()
 }
 
-pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result<InviteResponse, Status> {
+fn revoked(fleet: &Fleet, name: &str) -> Identity {
+    let known = fleet.identities.get(name).cloned().unwrap_or_else(|| Identity::named(name));
+    let until = issue_time(fleet, name).max(known.joined_at.unwrap_or_default());
+    Identity { revoked_until: Some(until.as_second()), node_key: None, ..known }
+}
+
+pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result<InviteResponse, Refusal> {
     let InviteRequest { name, role, node, valid_seconds } = request;
     let invited =
         if node { Caller::agent(&name.parse()?, role.parse()?) } else { user(&name, role.parse()?)? };
@@ -100,13 +80,17 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
     let life =
         Some(Duration::from_secs(valid_seconds.into())).filter(|life| !life.is_zero()).unwrap_or(INVITE_LIFE);
     if life > LONGEST_INVITE {
-        return Err(Status::invalid_argument("an invite is good for 30 days at most"));
+        return Err(Refusal::invalid("an invite is good for 30 days at most"));
     }
-    let now = master.read(|fleet| fleet.issue_time(&invited.name).max(fleet.issue_time(by)));
-    let invite = init::invite(&master.config, &master.authority, &invited, now, life)
-        .map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+    let now = master.read(|fleet| issue_time(fleet, &invited.name).max(issue_time(fleet, by)));
+    let invite = identity::invite(&master.config, &master.authority, &invited, now, life)
+        .map_err(|error| Refusal::unmet(format!("{error:#}")))?;
     let role = invited.node_role.map_or(invited.role.as_str(), |role| role.as_str());
-    let event = recorded(by, format!("invited the {} {name} as {role}", if node { "node" } else { "user" }));
+    let event = events::recorded(
+        by,
+        format!("invited the {} {name} as {role}", if node { "node" } else { "user" }),
+        Timestamp::now(),
+    );
     // Known from now on, so that it is listed, and can be revoked before it is used.
     let pending = Write::Identity(Identity { role: Some(invited.role), ..Identity::named(&invited.name) });
     let record = |fleet: &Fleet| {
@@ -118,9 +102,9 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
     Ok(InviteResponse { invite: invite.to_string(), expires_at: view::time(now + life) })
 }
 
-pub fn requested_key(signing_request: Vec<u8>) -> Result<PublicKey, Status> {
+pub fn requested_key(signing_request: Vec<u8>) -> Result<PublicKey, Refusal> {
     let parsed = CertificateSigningRequestParams::from_der(&signing_request.into());
-    Ok(parsed.map_err(|error| Status::invalid_argument(format!("the signing request: {error}")))?.public_key)
+    Ok(parsed.map_err(|error| Refusal::invalid(format!("the signing request: {error}")))?.public_key)
 }
 
 fn credentials(
@@ -128,7 +112,7 @@ fn credentials(
     caller: &Caller,
     signing_request: Vec<u8>,
     now: Timestamp,
-) -> Result<Credentials, Status> {
+) -> Result<Credentials, Refusal> {
     let (authority, node) = (&master.authority, caller.node());
     let life = if node.is_some() { master.config.certificates.lifetime.0 } else { USER_TOKEN_LIFE };
     // It names the node and no address, so that no node can get a certificate that passes for another's.
@@ -140,23 +124,24 @@ fn credentials(
                 ExtendedKeyUsagePurpose::ServerAuth,
                 life,
             )
-            .map_err(internal)
+            .map_err(Refusal::internal)
     };
     Ok(Credentials {
         name: node.as_ref().map_or(caller.name.clone(), ToString::to_string),
         role: caller.node_role.map_or(caller.role.to_string(), |role| role.to_string()),
-        token: authority.tokens.issue_at(now, caller, &Audience::Fleet, life).map_err(internal)?,
-        ca_pem: init::roots_pem(&master.config, authority).map_err(internal)?,
+        token: authority.tokens.issue_at(now, caller, &Audience::Fleet, life).map_err(Refusal::internal)?,
+        ca_pem: identity::roots_pem(&master.config, authority).map_err(Refusal::internal)?,
         chain_pem: node.as_ref().map(certify).transpose()?.unwrap_or_default(),
     })
 }
 
 /// Whoever had the name before loses it.
-pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Result<Credentials, Status> {
-    let Invitation { id, as_caller: mut caller } =
-        bearing.invite.ok_or_else(|| Status::unauthenticated("there is no invite"))?;
+pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Result<Credentials, Refusal> {
+    let Invitation { id, as_caller: mut caller } = bearing
+        .invite
+        .ok_or_else(|| Refusal::new(mcp_proto::RefusalKind::Unauthenticated, "there is no invite"))?;
     if caller.node().is_some() && request.node_key.len() != 32 {
-        return Err(Status::invalid_argument("this invite is for a node; use it with `mcp-agent join`"));
+        return Err(Refusal::invalid("this invite is for a node; use it with `mcp-agent join`"));
     }
     let author = std::mem::replace(
         &mut caller.vouched_by,
@@ -164,18 +149,16 @@ pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Re
     );
     let decide = |fleet: &Fleet| {
         if author.and_then(|author| fleet.identities.get(&author)?.revoked_until) >= Some(bearing.issued) {
-            return Err(Status::permission_denied(
-                "whoever made this invite has been revoked; ask for a new one",
-            ));
+            return Err(Refusal::denied("whoever made this invite has been revoked; ask for a new one"));
         }
         let known =
             fleet.identities.get(&caller.name).cloned().unwrap_or_else(|| Identity::named(&caller.name));
         if known.used_invites.contains(&id) {
-            return Err(Status::permission_denied("this invite has been used; ask for a new one"));
+            return Err(Refusal::denied("this invite has been used; ask for a new one"));
         }
         // A user may be on several machines. A node is one machine, and a new role ends the old.
         let is_replaced = known.is_member() && (caller.node().is_some() || known.role != Some(caller.role));
-        let mut identity = if is_replaced { fleet.revoked(&caller.name) } else { known };
+        let mut identity = if is_replaced { revoked(fleet, &caller.name) } else { known };
         let after_revocation =
             identity.revoked_until.and_then(|until| Timestamp::from_second(until + 1).ok());
         let now = after_revocation.unwrap_or_default().max(Timestamp::now());
@@ -184,16 +167,22 @@ pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Re
         identity.node_key = caller.node().map(|_| request.node_key);
         identity.used_invites.push(id);
         let granted = credentials(master, &caller, request.signing_request, now)?;
-        Ok((granted, vec![Write::Identity(identity), recorded(&caller.name, "used an invite".into())]))
+        Ok((
+            granted,
+            vec![
+                Write::Identity(identity),
+                events::recorded(&caller.name, "used an invite".into(), Timestamp::now()),
+            ],
+        ))
     };
     master.commit(decide).await
 }
 
 /// For a node that has proved its key, however long its token and certificate have been expired.
-pub fn renew(master: &Master, node: &NodeName, signing_request: Vec<u8>) -> Result<Credentials, Status> {
+pub fn renew(master: &Master, node: &NodeName, signing_request: Vec<u8>) -> Result<Credentials, Refusal> {
     let name = format!("{AGENT_PREFIX}{node}");
     let (identity, now) = master
-        .read(|fleet| (fleet.identities.get(&name).cloned().unwrap_or_default(), fleet.issue_time(&name)));
+        .read(|fleet| (fleet.identities.get(&name).cloned().unwrap_or_default(), issue_time(fleet, &name)));
     let vouched_by = identity.node_key.as_deref().map(digest);
     credentials(
         master,
@@ -220,36 +209,40 @@ pub fn relearn_key(fleet: &Fleet, Bearing { caller, issued, .. }: &Bearing, clai
     })
 }
 
-pub async fn revoke_user(master: &Master, by: &str, name: &str) -> Result<(), Status> {
+pub async fn revoke_user(master: &Master, by: &str, name: &str) -> Result<(), Refusal> {
     let decide = |fleet: &Fleet| {
         if name == by || name.is_empty() || name.starts_with(AGENT_PREFIX) {
-            return Err(Status::failed_precondition(
-                "name another user; a node is removed with `mcp node remove`",
-            ));
+            return Err(Refusal::unmet("name another user; a node is removed with `mcp node remove`"));
         }
         // An outside issuer's users are known only by their tokens.
         if !fleet.identities.contains_key(name) && master.config.mcias.is_none() {
             let hint = suggest(name, fleet.identities.keys().map(String::as_str), "see `mcp user list`");
-            return Err(Status::not_found(format!("there is no user {name:?}; {hint}")));
+            return Err(Refusal::not_found(format!("there is no user {name:?}; {hint}")));
         }
-        Ok(((), vec![Write::Identity(fleet.revoked(name)), recorded(by, format!("revoked the user {name}"))]))
+        Ok((
+            (),
+            vec![
+                Write::Identity(revoked(fleet, name)),
+                events::recorded(by, format!("revoked the user {name}"), Timestamp::now()),
+            ],
+        ))
     };
     master.commit(decide).await
 }
 
-pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool) -> Result<(), Status> {
+pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool) -> Result<(), Refusal> {
     let decide = |fleet: &Fleet| {
         let identity = format!("{AGENT_PREFIX}{name}");
         if !fleet.nodes.contains_key(name) && !fleet.identities.contains_key(&identity) {
-            return Err(fleet.unknown_node(name));
+            fleet.node(name)?;
         }
         if master.config.node(name).is_some() {
-            return Err(Status::failed_precondition(format!(
+            return Err(Refusal::unmet(format!(
                 "{name} is in the master's [[nodes]]; take it out there and restart the master first"
             )));
         }
         if fleet.running_operations().any(|record| record.involves(name)) {
-            return Err(Status::aborted(format!(
+            return Err(Refusal::busy(format!(
                 "an operation on {name} is under way; try again when it ends"
             )));
         }
@@ -257,13 +250,15 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
             Vec::from_iter(fleet.services.values().filter(|record| record.placements.contains_key(name)));
         if !held.is_empty() && !force {
             let names: Vec<_> = held.iter().map(|record| record.name.as_str()).collect();
-            return Err(Status::failed_precondition(format!(
+            return Err(Refusal::unmet(format!(
                 "{name} still has {}; undeploy them, or forget them with --force",
                 names.join(", ")
             )));
         }
-        let mut writes =
-            vec![Write::Identity(fleet.revoked(&identity)), recorded(by, format!("removed the node {name}"))];
+        let mut writes = vec![
+            Write::Identity(revoked(fleet, &identity)),
+            events::recorded(by, format!("removed the node {name}"), Timestamp::now()),
+        ];
         for (index, record) in held.into_iter().enumerate() {
             let mut record = record.clone();
             record.placements.remove(name);
@@ -276,24 +271,5 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
         Ok(((), writes))
     };
     master.commit(decide).await?;
-    pool::stop(master, name);
     Ok(())
-}
-
-pub async fn set_draining(
-    master: &Master,
-    by: &str,
-    name: &NodeName,
-    is_draining: bool,
-) -> Result<(), Status> {
-    let decide = |fleet: &Fleet| {
-        let record = &fleet.nodes.get(name).ok_or_else(|| fleet.unknown_node(name))?.record;
-        let done = format!("{} {name}", if is_draining { "began to drain" } else { "resumed" });
-        let writes = vec![
-            Write::Node(crate::model::records::NodeRecord { is_draining, ..record.clone() }),
-            recorded(by, done),
-        ];
-        Ok(((), if record.is_draining == is_draining { Vec::new() } else { writes }))
-    };
-    master.commit(decide).await
 }

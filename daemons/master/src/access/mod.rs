@@ -1,4 +1,5 @@
 //! Who belongs to the fleet, and the secrets that it keeps.
 
+pub mod identity;
 pub mod membership;
 pub mod secrets;

@@ -6,9 +6,8 @@ use futures_util::future::join_all;
 use mcp_proto::{spec::ServiceSpec, v1::GetDefinitionRequest};
 use tokio::time::timeout;
 
-use super::pool;
+use super::{images, pool};
 use crate::{
-    api::images,
     plan::{Facts, ImageFacts, Intent},
     state::Master,
 };
@@ -25,15 +24,13 @@ pub async fn gather(master: &Master, intent: &Intent) -> Facts {
             images::inspect(master, node.as_str(), &component.image.as_ref()?.to_string()).await.ok()??;
         Some((component.name.clone(), ImageFacts { id: image.id, volumes: image.volumes }))
     }));
-    let drifted = async {
-        master.read(|fleet| {
-            fleet.nodes.get(node).filter(|node| fleet.has_drifted(&spec.name, node)).map(drop)
-        })?;
+    let unrecorded = async {
+        master.read(|fleet| fleet.unrecorded_copies(&spec.name).find(|it| *it == node).map(drop))?;
         let request = GetDefinitionRequest { service: spec.name.to_string(), revision: 0 };
         let held = pool::agent(master, node).ok()?.get_definition(request).await.ok()?.into_inner().spec?;
         ServiceSpec::try_from(held).ok().map(Arc::new)
     };
-    let (images, drifted) =
-        timeout(PATIENCE, async { tokio::join!(inspections, drifted) }).await.unwrap_or_default();
-    Facts { images: images.into_iter().flatten().collect(), drifted }
+    let (images, unrecorded) =
+        timeout(PATIENCE, async { tokio::join!(inspections, unrecorded) }).await.unwrap_or_default();
+    Facts { images: images.into_iter().flatten().collect(), unrecorded }
 }

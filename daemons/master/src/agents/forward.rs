@@ -49,7 +49,7 @@ impl<'a> Forwarder<'a> {
 
     pub fn record(&self, caller: &str, done: &str, service: &str) {
         let event = Event { service: service.into(), ..events::of_action(caller, done, &self.node) };
-        self.master.observe(|fleet| fleet.touched.events.push(event));
+        self.master.observe(|fleet| fleet.note_event(event));
     }
 }
 

@@ -7,13 +7,17 @@ use mcp_proto::{
     names::NodeName,
     spec::{ComponentSpec, ImageRef},
     store::ImagePin,
-    v1::{Outcome, PullImageRequest, Step, mcp_image_service_client::McpImageServiceClient},
+    v1::{
+        self, Outcome, PullImageRequest, Step, load_image_request::Part as Loaded,
+        mcp_image_service_client::McpImageServiceClient as Agent, save_image_response::Part as Saved,
+    },
 };
-use tokio::time::timeout;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::pool;
-use crate::{api::images, operations::snapshots::Progress, state::Master};
+use super::{Progress, forward::Forwarder, pool};
+use crate::state::Master;
 
 struct Supply<'a> {
     master: &'a Master,
@@ -24,17 +28,17 @@ struct Supply<'a> {
     progress: Progress<'a>,
 }
 
-pub async fn images(master: &Master, node: &NodeName, trial: &Trial, progress: Progress<'_>) -> Result<()> {
+pub async fn supply(master: &Master, node: &NodeName, trial: &Trial, progress: Progress<'_>) -> Result<()> {
     let assignment = &trial.assignment;
     let others = master.read(|fleet| {
         let visited = fleet.services.get(&assignment.service).into_iter().flat_map(|record| &record.visited);
-        let trying = fleet.operations.get(&assignment.service).into_iter().flat_map(|it| it.rollout.trials());
+        let trying = fleet.trials().filter(|(_, it)| it.assignment.service == assignment.service);
         Vec::from_iter(visited.chain(trying.map(|(node, _)| node)).filter(|other| *other != node).cloned())
     });
     for component in assignment.spec.iter().flat_map(|spec| &spec.components) {
         let Some(reference) = &component.image else { continue };
-        let supply = Supply { master, node, others: &others, component, progress };
-        let running = supply.run(reference, assignment.images.get(component.name.as_str()));
+        let one = Supply { master, node, others: &others, component, progress };
+        let running = one.run(reference, assignment.images.get(component.name.as_str()));
         let ran = timeout(master.config.timeouts.deploy.0, running)
             .await
             .context("it takes longer than [timeouts] deploy");
@@ -53,7 +57,7 @@ impl Supply<'_> {
     }
 
     async fn id_on(&self, node: &NodeName, image: &str) -> Result<Option<String>> {
-        Ok(images::inspect(self.master, node.as_str(), image).await.map_err(said)?.map(|it| it.id))
+        Ok(inspect(self.master, node.as_str(), image).await.map_err(said)?.map(|it| it.id))
     }
 
     async fn run(&self, reference: &ImageRef, pin: Option<&ImagePin>) -> Result<()> {
@@ -77,8 +81,7 @@ impl Supply<'_> {
                         ..self.step(Outcome::Running, format!("from {other}"))
                     });
                 };
-                outcome =
-                    images::copy(self.master, &name, other, self.node, report).await.map(drop).map_err(said);
+                outcome = copy(self.master, &name, other, self.node, report).await.map(drop).map_err(said);
             }
         }
         if outcome.is_err() && pin.is_some_and(|pin| !pin.pulled && !pin.digest.is_empty()) {
@@ -97,7 +100,9 @@ impl Supply<'_> {
     }
 
     async fn pull(&self, image: &str) -> Result<()> {
-        let mut agent = McpImageServiceClient::new(pool::connection(self.master, self.node).map_err(said)?);
+        let mut agent = Agent::new(
+            pool::connection(self.master, self.node).map_err(|status| pool::failure(self.node, status))?,
+        );
         let request = PullImageRequest { node: self.node.to_string(), image: image.to_owned() };
         let mut news = agent.pull_image(request).await.map_err(said)?.into_inner();
         while let Some(news) = news.message().await.map_err(said)? {
@@ -105,4 +110,61 @@ impl Supply<'_> {
         }
         Ok(())
     }
+}
+
+/// What the node has under this reference or id.
+pub async fn inspect(master: &Master, node: &str, image: &str) -> Result<Option<v1::ImageInfo>, Status> {
+    let forwarder = Forwarder::to(master, node).await?;
+    let request = v1::InspectImageRequest { node: node.into(), image: image.into() };
+    Ok(forwarder.answer(Agent::new(forwarder.connection.clone()).inspect_image(request).await)?.image)
+}
+
+/// Gives `to` the image that `from` has under this reference or id. A reference names it there too.
+/// `progress` gets the bytes that have been sent, and about how many there are.
+async fn copy(
+    master: &Master,
+    image: &str,
+    from: &NodeName,
+    to: &NodeName,
+    progress: impl Fn(u64, u64),
+) -> Result<v1::ImageInfo, Status> {
+    let original = inspect(master, from.as_str(), image).await?;
+    let original = original.ok_or_else(|| Status::not_found(format!("{from} does not have {image}")))?;
+    if let Some(same) = inspect(master, to.as_str(), image).await?.filter(|it| it.is_known_as(&original.id)) {
+        return Ok(same);
+    }
+    let source = Forwarder::for_bulk(master, from.as_str()).await?;
+    let target = Forwarder::for_bulk(master, to.as_str()).await?;
+    let request = v1::SaveImageRequest { node: from.to_string(), image: original.id.clone() };
+    let mut archive = source.answer(Agent::new(source.connection.clone()).save_image(request).await)?;
+
+    let name = if original.id.starts_with(image.trim_start_matches("sha256:")) { "" } else { image };
+    let (pieces, to_target) = mpsc::channel(2);
+    let pass = async {
+        let (pieces, mut sent) = (pieces, 0);
+        while let Some(message) = archive.message().await.map_err(|status| pool::relayed(from, status))? {
+            let part = message.part.map(|part| match part {
+                Saved::Start(image) => Loaded::Start(v1::LoadImageStart {
+                    node: to.to_string(),
+                    name: name.into(),
+                    image: Some(image),
+                }),
+                Saved::Data(data) => {
+                    sent += data.len() as u64;
+                    progress(sent, original.size.max(sent));
+                    Loaded::Data(data)
+                }
+                Saved::End(count) => Loaded::End(count),
+            });
+            if pieces.send(v1::LoadImageRequest { part }).await.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    };
+    let load = async {
+        target.answer(Agent::new(target.connection.clone()).load_image(ReceiverStream::new(to_target)).await)
+    };
+    let ((), loaded) = tokio::try_join!(pass, load)?;
+    Ok(loaded.image.unwrap_or_default())
 }

@@ -6,4 +6,8 @@ pub mod forward;
 pub mod images;
 pub mod pool;
 pub mod public_dns;
+pub mod publish;
 pub mod transfer;
+
+/// Takes the steps of the work as they happen.
+pub type Progress<'a> = &'a (dyn Fn(mcp_proto::v1::Step) + Send + Sync);

@@ -6,34 +6,26 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mcp_proto::{
     dial::{self, Connection},
     internal::{
-        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, UnpackInput, UnpackStart,
-        archive_piece::Piece, data_client::DataClient, unpack_input::Input,
+        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, StagedFolder, SwapResponse,
+        UnpackInput, UnpackStart, archive_piece::Piece, data_client::DataClient, unpack_input::Input,
     },
     names::{NodeName, ServiceName},
     spec::RuntimeKind,
     v1::{Outcome, SnapshotConfig, SnapshotInfo, Step},
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Streaming;
 
-use super::pool;
+use super::{
+    Progress,
+    pool::{self, failure},
+};
 use crate::{state::Master, store::snapshots::SnapshotStore};
 
 const REPORT_EVERY: Duration = Duration::from_millis(300);
 
-/// Takes the steps of the work as they happen.
-pub type Progress<'a> = &'a (dyn Fn(Step) + Send + Sync);
-
-fn failure(node: &NodeName, status: Status) -> anyhow::Error {
-    if dial::is_link_failure(&status) {
-        anyhow!(pool::relayed(node, status).message().to_owned())
-    } else {
-        anyhow!("on {node}: {}", dial::describe(&status))
-    }
-}
-
-pub fn data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
+fn data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
     pool::connection(master, node).map(DataClient::new).map_err(|status| failure(node, status))
 }
 
@@ -47,6 +39,36 @@ async fn bulk_data(master: &Master, node: &NodeName) -> Result<DataClient<Connec
 pub async fn survey(master: &Master, service: &ServiceName, node: &NodeName) -> Result<DataSurvey> {
     let surveyed = data(master, node)?.survey(DataRequest { service: service.to_string() }).await;
     surveyed.map(tonic::Response::into_inner).map_err(|status| failure(node, status))
+}
+
+pub async fn set_aside(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {
+    let done = data(master, node)?.set_aside(DataRequest { service: service.to_string() }).await;
+    done.map(drop).map_err(|status| failure(node, status))
+}
+
+pub async fn erase(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {
+    let done = data(master, node)?.erase(DataRequest { service: service.to_string() }).await;
+    done.map(drop).map_err(|status| failure(node, status))
+}
+
+/// A node that is not told deletes what it staged by itself, later.
+pub async fn discard(master: &Master, service: &ServiceName, node: &NodeName) {
+    if let Ok(mut agent) = data(master, node) {
+        let _ =
+            timeout(pool::FIRST_ANSWER, agent.discard(DataRequest { service: service.to_string() })).await;
+    }
+}
+
+/// Makes a staged folder the data folder. An error means that the node did not say whether it has.
+pub async fn swap(master: &Master, service: &ServiceName, node: &NodeName, id: u64) -> Result<SwapResponse> {
+    loop {
+        let folder = StagedFolder { service: service.to_string(), id };
+        match async { DataClient::new(pool::connection(master, node)?).swap(folder).await }.await {
+            Ok(swapped) => return Ok(swapped.into_inner()),
+            Err(status) if dial::is_link_failure(&status) && pool::comes_back(master, node).await => {}
+            Err(status) => return Err(failure(node, status)),
+        }
+    }
 }
 
 /// One step that moves bytes.
@@ -142,33 +164,36 @@ impl Intake {
     }
 }
 
-/// Returns what `feed` did, and where the node's old folder went. If `feed` fails, the node changes nothing.
-async fn unpack<T, F: Future<Output = Result<T>>>(
+/// Returns what `feed` did, and the id of the folder that the node has unpacked beside its data.
+async fn stage<T, F: Future<Output = Result<T>>>(
     master: &Master,
     node: &NodeName,
-    start: UnpackStart,
+    service: &str,
     feed: impl FnOnce(Intake) -> F,
-) -> Result<(T, String)> {
+) -> Result<(T, u64)> {
+    let start = UnpackStart {
+        service: service.to_owned(),
+        has_processes: has_processes(master, service),
+        keep_seconds: master.config.timeouts.snapshot.0.as_secs().try_into().unwrap_or(u32::MAX),
+    };
     let (sender, inputs) = mpsc::channel(4);
     let intake = Intake(sender);
     intake.send(Input::Start(start)).await;
     let unpacking = async {
-        let unpacked = bulk_data(master, node).await?.unpack(ReceiverStream::new(inputs)).await;
-        Ok(unpacked.map_err(|status| failure(node, status))?.into_inner().path)
+        let unpacked = bulk_data(master, node).await?.stage(ReceiverStream::new(inputs)).await;
+        Ok(unpacked.map_err(|status| failure(node, status))?.into_inner().id)
     };
     tokio::try_join!(feed(intake), unpacking)
 }
 
-/// Copies the whole data folder of a service that has been stopped, as the step "copy". The target has all
-/// of it on its disk when this returns, and otherwise either all or none.
-pub async fn copy(
+/// Stages the whole data folder of a service that has been stopped, as the step "copy".
+pub async fn stage_copy(
     master: &Master,
     service: &ServiceName,
     from: &NodeName,
     to: &NodeName,
-    set_aside_existing: bool,
     progress: Progress<'_>,
-) -> Result<()> {
+) -> Result<u64> {
     ensure!(from != to, "the data of {service} is on {to} already");
     let mut archive = Archive::open(master, service, from, None, "copy", progress).await?;
     let feed = async move |intake: Intake| loop {
@@ -180,24 +205,18 @@ pub async fn copy(
             }
         }
     };
-    let start = UnpackStart {
-        service: service.to_string(),
-        set_aside_existing,
-        has_processes: has_processes(master, service.as_str()),
-    };
-    let ((archive, end), _) = unpack(master, to, start, feed).await?;
+    let ((archive, end), folder) = stage(master, to, service.as_str(), feed).await?;
     archive.conclude(&end);
-    Ok(())
+    Ok(folder)
 }
 
-/// Makes a snapshot its service's data folder on `node`, as the step "unpack". The node verifies it.
-pub async fn unpack_snapshot(
+/// Stages a snapshot on `node`, as the step "unpack". The node verifies it.
+pub async fn stage_snapshot(
     master: &Master,
     snapshot: &SnapshotInfo,
     node: &NodeName,
-    set_aside_existing: bool,
     progress: Progress<'_>,
-) -> Result<()> {
+) -> Result<u64> {
     let mut reader = SnapshotStore::of(&master.config).open(snapshot).await?;
     let (mut meter, total) = (Meter { name: "unpack", progress, reported: None }, snapshot.archive_bytes);
     let feed = async move |intake: Intake| {
@@ -210,15 +229,9 @@ pub async fn unpack_snapshot(
         intake.send(Input::Sha256(snapshot.sha256.clone())).await;
         Ok(meter)
     };
-    let start = UnpackStart {
-        service: snapshot.service.clone(),
-        set_aside_existing,
-        has_processes: has_processes(master, &snapshot.service),
-    };
-    let (mut meter, old) = unpack(master, node, start, feed).await?;
-    let detail = if old.is_empty() { old } else { format!("the old data is in {old}") };
-    meter.report(Outcome::Ok, detail, total, total);
-    Ok(())
+    let (mut meter, folder) = stage(master, node, &snapshot.service, feed).await?;
+    meter.report(Outcome::Ok, String::new(), total, total);
+    Ok(folder)
 }
 
 fn has_processes(master: &Master, service: &str) -> bool {

@@ -18,7 +18,7 @@ use tonic::Status;
 
 use crate::{
     agents::{pool, public_dns},
-    model::fleet::NodeState,
+    model::node::NodeState,
     state::Master,
 };
 
@@ -72,9 +72,11 @@ fn own_findings(node: &NodeState) -> Option<RequestPath> {
         match problem.check() {
             NodeCheck::Proxy => None,
             NodeCheck::Names | NodeCheck::Address => Some(Hop::broken(&name, what, fix)),
-            NodeCheck::Engine | NodeCheck::DataRoot | NodeCheck::Isolation | NodeCheck::Unknown => {
-                Some(Hop::warning(&name, what, fix))
-            }
+            NodeCheck::Engine
+            | NodeCheck::DataRoot
+            | NodeCheck::Isolation
+            | NodeCheck::Records
+            | NodeCheck::Unknown => Some(Hop::warning(&name, what, fix)),
         }
     };
     let hops = Vec::from_iter(node.ailments().iter().filter_map(hop));

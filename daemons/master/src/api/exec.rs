@@ -14,7 +14,7 @@ use crate::{agents::pool, model::events, state::Master};
 
 async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
     pool::until_all_tried(master).await;
-    master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service)))
+    master.read(|fleet| fleet.node_of(service).cloned().ok_or_else(|| fleet.unknown_service(service).into()))
 }
 
 /// `named` is empty to leave the choice to the master.
@@ -45,7 +45,7 @@ pub async fn exec(
     let started = pool::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
     let mut outputs = started.map_err(|status| pool::relayed(&node, status))?.into_inner();
     let event = Event { service: target.service.to_string(), ..events::of_action(caller, &done, &node) };
-    master.observe(|fleet| fleet.touched.events.push(event));
+    master.observe(|fleet| fleet.note_event(event));
     Ok(stream(async move |feed| {
         while let Some(output) = outputs.message().await.map_err(|status| pool::relayed(&node, status))? {
             feed.send(output).await?;

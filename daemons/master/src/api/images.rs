@@ -6,25 +6,16 @@ use mcp_chassis::{
     access,
     stream::{Reply, Stream},
 };
-use mcp_proto::{
-    names::NodeName,
-    v1::{
-        self,
-        load_image_request::Part as Loaded,
-        mcp_image_service_client::McpImageServiceClient as Agent,
-        mcp_image_service_server::{McpImageService, McpImageServiceServer},
-        save_image_response::Part as Saved,
-    },
+use mcp_proto::v1::{
+    self,
+    load_image_request::Part as Loaded,
+    mcp_image_service_client::McpImageServiceClient as Agent,
+    mcp_image_service_server::{McpImageService, McpImageServiceServer},
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status, Streaming, service::Routes};
+use tonic::{Request, Response, Streaming, service::Routes};
 
 use crate::{
-    agents::{
-        forward::{Forwarder, forward, no_start},
-        pool,
-    },
+    agents::forward::{Forwarder, forward, no_start},
     state::Master,
 };
 
@@ -32,63 +23,6 @@ struct Images(Arc<Master>);
 
 pub fn serve(routes: Routes, master: &Arc<Master>) -> Routes {
     routes.add_service(McpImageServiceServer::new(Images(master.clone())))
-}
-
-/// What the node has under this reference or id.
-pub async fn inspect(master: &Master, node: &str, image: &str) -> Result<Option<v1::ImageInfo>, Status> {
-    let forwarder = Forwarder::to(master, node).await?;
-    let request = v1::InspectImageRequest { node: node.into(), image: image.into() };
-    Ok(forwarder.answer(Agent::new(forwarder.connection.clone()).inspect_image(request).await)?.image)
-}
-
-/// Gives `to` the image that `from` has under this reference or id. A reference names it there too.
-/// `progress` gets the bytes that have been sent, and about how many there are.
-pub async fn copy(
-    master: &Master,
-    image: &str,
-    from: &NodeName,
-    to: &NodeName,
-    progress: impl Fn(u64, u64),
-) -> Result<v1::ImageInfo, Status> {
-    let original = inspect(master, from.as_str(), image).await?;
-    let original = original.ok_or_else(|| Status::not_found(format!("{from} does not have {image}")))?;
-    if let Some(same) = inspect(master, to.as_str(), image).await?.filter(|it| it.is_known_as(&original.id)) {
-        return Ok(same);
-    }
-    let source = Forwarder::for_bulk(master, from.as_str()).await?;
-    let target = Forwarder::for_bulk(master, to.as_str()).await?;
-    let request = v1::SaveImageRequest { node: from.to_string(), image: original.id.clone() };
-    let mut archive = source.answer(Agent::new(source.connection.clone()).save_image(request).await)?;
-
-    let name = if original.id.starts_with(image.trim_start_matches("sha256:")) { "" } else { image };
-    let (pieces, to_target) = mpsc::channel(2);
-    let pass = async {
-        let (pieces, mut sent) = (pieces, 0);
-        while let Some(message) = archive.message().await.map_err(|status| pool::relayed(from, status))? {
-            let part = message.part.map(|part| match part {
-                Saved::Start(image) => Loaded::Start(v1::LoadImageStart {
-                    node: to.to_string(),
-                    name: name.into(),
-                    image: Some(image),
-                }),
-                Saved::Data(data) => {
-                    sent += data.len() as u64;
-                    progress(sent, original.size.max(sent));
-                    Loaded::Data(data)
-                }
-                Saved::End(count) => Loaded::End(count),
-            });
-            if pieces.send(v1::LoadImageRequest { part }).await.is_err() {
-                break;
-            }
-        }
-        Ok(())
-    };
-    let load = async {
-        target.answer(Agent::new(target.connection.clone()).load_image(ReceiverStream::new(to_target)).await)
-    };
-    let ((), loaded) = tokio::try_join!(pass, load)?;
-    Ok(loaded.image.unwrap_or_default())
 }
 
 #[tonic::async_trait]
@@ -101,7 +35,9 @@ impl McpImageService for Images {
         request: Request<v1::InspectImageRequest>,
     ) -> Reply<v1::InspectImageResponse> {
         let v1::InspectImageRequest { node, image } = request.get_ref();
-        Ok(Response::new(v1::InspectImageResponse { image: inspect(&self.0, node, image).await? }))
+        Ok(Response::new(v1::InspectImageResponse {
+            image: crate::agents::images::inspect(&self.0, node, image).await?,
+        }))
     }
 
     async fn pull_image(&self, request: Request<v1::PullImageRequest>) -> Reply<Self::PullImageStream> {

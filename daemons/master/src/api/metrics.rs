@@ -113,7 +113,7 @@ struct Operations {
 
 impl Operations {
     fn from_now(fleet: &Fleet) -> Self {
-        let running = fleet.operations.values().map(|record| &record.operation).filter(|it| it.is_running());
+        let running = fleet.running_operations().map(|record| &record.operation);
         // A counter that first appears as 1 shows no increase, so each begins at 0.
         let kinds = (1..).map_while(|number| OperationKind::try_from(number).ok());
         let zeros = kinds.flat_map(|kind| [Outcome::Ok, Outcome::Failed].map(|outcome| ((kind, outcome), 0)));

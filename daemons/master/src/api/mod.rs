@@ -1,19 +1,23 @@
 //! The master's API.
 
-pub mod containers;
-pub mod diagnose;
-pub mod exec;
-pub mod files;
-pub mod images;
-pub mod logs;
-pub mod metrics;
-pub mod nodes;
-pub mod revisions;
-pub mod routes;
-pub mod watch;
+mod containers;
+mod diagnose;
+mod events;
+mod exec;
+mod files;
+mod images;
+mod logs;
+mod metrics;
+mod nodes;
+mod routes;
+mod snapshots;
+mod waiting;
+mod watch;
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use jiff::Timestamp;
 use mcp_chassis::{
     access,
     serve::Port,
@@ -21,19 +25,21 @@ use mcp_chassis::{
 };
 use mcp_proto::{
     internal::authority_server::AuthorityServer,
+    names::NodeName,
     publication::list_records,
     v1::{
-        self, Operation, OperationKind, Outcome, SubmitOperationRequest,
+        self, Operation, SubmitOperationRequest,
         mcp_master_service_server::{McpMasterService, McpMasterServiceServer, SERVICE_NAME},
     },
 };
-use tonic::{Code, Request, Response, Status, service::Routes};
+use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     access::{membership, secrets},
     agents::{pool, public_dns},
-    model::{events, fleet::Fleet, records::Write},
-    operations::{self, purge},
+    model::{events::of_action, fleet::Fleet, operation::Drain, records::Write},
+    operations::{self, history, purge, requests},
+    plan::{drain, machine},
     state::Master,
 };
 
@@ -46,39 +52,18 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let api = Arc::new(Api { master: master.clone() });
     let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServer::from_arc(api));
-    let routes = [containers::serve, files::serve, images::serve, crate::operations::snapshots::serve]
+    let routes = [containers::serve, files::serve, images::serve, snapshots::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
     mcp_chassis::daemon::announce_ready();
     tokio::select! {
         outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
-        never = watch::tell_figures(&master) => match never {},
+        never = metrics::keep(&master) => match never {},
     }
 }
 
-impl Api {
-    /// For the calls that wait. A refusal that is not the request's own fault is a failed operation.
-    async fn perform(&self, request: SubmitOperationRequest, caller: String) -> Result<Operation, Status> {
-        match operations::submit(&self.master, request, caller).await {
-            Ok(begun) => operations::follow(&self.master, begun.id, None).await,
-            Err(status) if matches!(status.code(), Code::InvalidArgument | Code::Internal) => Err(status),
-            Err(status) => Ok(Operation {
-                outcome: Outcome::Failed.into(),
-                error: status.message().into(),
-                ..Operation::default()
-            }),
-        }
-    }
-}
-
-fn step_result(operation: &Operation, name: &str, wire_name: &str) -> Option<v1::StepResult> {
-    let step = operation.step(name)?;
-    let success = matches!(step.outcome(), Outcome::Ok | Outcome::Warning);
-    Some(v1::StepResult {
-        step: wire_name.into(),
-        success,
-        error: if success { String::new() } else { step.detail.clone() },
-    })
+fn drain_of(wire: &v1::DrainRequest) -> Result<Drain, Status> {
+    Ok(Drain { node: wire.node.parse()?, to: NodeName::optional(&wire.to)?, force: wire.force })
 }
 
 #[tonic::async_trait]
@@ -105,14 +90,11 @@ impl McpMasterService for Api {
     }
 
     async fn change_route(&self, request: Request<v1::ChangeRouteRequest>) -> Reply<v1::ChangeRouteResponse> {
-        let (master, caller) = (self.master.clone(), access::caller(&request)?.name);
-        detached(async move {
-            let (node, done) = routes::change(&master, request.into_inner()).await?;
-            let event = Write::Event(jiff::Timestamp::now(), events::of_action(&caller, &done, &node));
-            master.commit(|_| Ok(((), vec![event]))).await?;
-            Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
-        })
-        .await
+        let by = access::caller(&request)?.name;
+        let (node, done) = routes::change(&self.master, request.into_inner()).await?;
+        let event = Write::Event(Timestamp::now(), of_action(&by, &done, &node));
+        self.master.commit(|_| Ok(((), vec![event]))).await?;
+        Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
     }
 
     async fn list_proxy_routes(
@@ -140,64 +122,45 @@ impl McpMasterService for Api {
     }
 
     async fn create_invite(&self, request: Request<v1::InviteRequest>) -> Reply<v1::InviteResponse> {
-        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
-        detached(async move { membership::invite(&master, &by, request.into_inner()).await })
-            .await
-            .map(Response::new)
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(membership::invite(&self.master, &by, request.into_inner()).await?))
     }
 
     async fn join(&self, request: Request<v1::JoinRequest>) -> Reply<v1::Credentials> {
-        let (master, bearing) = (self.master.clone(), access::bearing(&request)?);
-        detached(async move { membership::join(&master, bearing, request.into_inner()).await })
-            .await
-            .map(Response::new)
+        let bearing = access::bearing(&request)?;
+        Ok(Response::new(membership::join(&self.master, bearing, request.into_inner()).await?))
     }
 
     async fn list_users(&self, _: Request<v1::ListUsersRequest>) -> Reply<v1::ListUsersResponse> {
-        Ok(Response::new(v1::ListUsersResponse { users: self.master.read(Fleet::users) }))
+        Ok(Response::new(v1::ListUsersResponse { users: self.master.read(membership::users) }))
     }
 
     async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Reply<v1::RevokeUserResponse> {
-        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
-        detached(async move { membership::revoke_user(&master, &by, &request.get_ref().name).await }).await?;
+        let by = access::caller(&request)?.name;
+        membership::revoke_user(&self.master, &by, &request.get_ref().name).await?;
         Ok(Response::new(v1::RevokeUserResponse {}))
     }
 
     async fn remove_node(&self, request: Request<v1::RemoveNodeRequest>) -> Reply<v1::RemoveNodeResponse> {
-        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
-        let (name, force) = (request.get_ref().name.parse()?, request.get_ref().force);
-        detached(async move { membership::remove_node(&master, &by, &name, force).await }).await?;
+        let by = access::caller(&request)?.name;
+        let v1::RemoveNodeRequest { name, force } = request.get_ref();
+        membership::remove_node(&self.master, &by, &name.parse()?, *force).await?;
         Ok(Response::new(v1::RemoveNodeResponse {}))
     }
 
     async fn deploy(&self, request: Request<v1::MasterDeployRequest>) -> Reply<v1::MasterDeployResponse> {
-        let caller = access::caller(&request)?.name;
-        let spec = request.into_inner().service.unwrap_or_default();
-        let (kind, service) = (OperationKind::Deploy.into(), spec.name.clone());
-        let request = SubmitOperationRequest { kind, service, spec: Some(spec), ..Default::default() };
-        let operation = self.perform(request, caller).await?;
-        Ok(Response::new(v1::MasterDeployResponse {
-            success: operation.outcome() == Outcome::Ok,
-            deploy_result: step_result(&operation, "deploy", "deploy"),
-            dns_result: step_result(&operation, "dns", "dns"),
-            edge_route_result: step_result(&operation, "edge", "edge_route"),
-            node: operation.node,
-            error: operation.error,
-        }))
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(
+            waiting::deploy(&self.master, request.into_inner().service.unwrap_or_default(), &by).await?,
+        ))
     }
 
     async fn undeploy(
         &self,
         request: Request<v1::MasterUndeployRequest>,
     ) -> Reply<v1::MasterUndeployResponse> {
-        let caller = access::caller(&request)?.name;
-        let (kind, service) = (OperationKind::Undeploy.into(), request.into_inner().service_name);
-        let operation =
-            self.perform(SubmitOperationRequest { kind, service, ..Default::default() }, caller).await?;
-        Ok(Response::new(v1::MasterUndeployResponse {
-            success: operation.outcome() == Outcome::Ok,
-            error: operation.error,
-        }))
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(waiting::undeploy(&self.master, request.into_inner().service_name, &by).await?))
     }
 
     async fn status(&self, request: Request<v1::MasterStatusRequest>) -> Reply<v1::MasterStatusResponse> {
@@ -215,29 +178,34 @@ impl McpMasterService for Api {
 
     async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterResponse> {
         let node = nodes::register(&self.master, request).await?;
-        pool::redial(&self.master, &node);
+        self.master.redial(&node).notify_one();
         Ok(Response::new(v1::RegisterResponse { accepted: true }))
     }
 
     async fn heartbeat(&self, request: Request<v1::HeartbeatRequest>) -> Reply<v1::HeartbeatResponse> {
         let node = nodes::heartbeat(&self.master, &request)?;
-        pool::redial(&self.master, &node);
+        self.master.redial(&node).notify_one();
         Ok(Response::new(v1::HeartbeatResponse { acknowledged: true }))
     }
 
     async fn submit_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<Operation> {
-        let caller = access::caller(&request)?.name;
-        operations::submit(&self.master, request.into_inner(), caller).await.map(Response::new)
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(requests::submit(&self.master, request.into_inner(), &by).await?))
     }
 
     async fn plan_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<v1::Plan> {
-        operations::plan(&self.master, request.into_inner()).await.map(Response::new)
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(requests::plan(&self.master, request.into_inner(), &by).await?))
     }
 
     async fn cancel_operation(&self, request: Request<v1::CancelOperationRequest>) -> Reply<Operation> {
-        let (master, by, service) =
-            (self.master.clone(), access::caller(&request)?.name, request.get_ref().service.parse()?);
-        detached(async move { operations::cancel(&master, &service, &by).await }).await.map(Response::new)
+        let by = access::caller(&request)?.name;
+        let service = request.get_ref().service.parse()?;
+        Ok(Response::new(
+            self.master
+                .commit_or_defer(|fleet| machine::cancel(fleet, &service, &by), |_, writes, _| writes)
+                .await?,
+        ))
     }
 
     async fn list_definitions(
@@ -252,26 +220,26 @@ impl McpMasterService for Api {
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
         let found =
-            revisions::get(&self.master, &request.get_ref().service.parse()?, request.get_ref().revision)
+            history::get(&self.master, &request.get_ref().service.parse()?, request.get_ref().revision)
                 .await?;
         Ok(Response::new(v1::Definition { spec: Some((&*found.spec).into()), revision: found.number }))
     }
 
     async fn get_history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::History> {
-        revisions::history(&self.master, &request.get_ref().service.parse()?).await.map(Response::new)
+        Ok(Response::new(history::list(&self.master, &request.get_ref().service.parse()?).await?))
     }
 
     async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
-        let (master, by) = (self.master.clone(), access::caller(&request)?.name);
-        detached(async move { purge::run(&master, &by, request.into_inner()).await }).await.map(Response::new)
+        let by = access::caller(&request)?.name;
+        let master = self.master.clone();
+        detached(async move { Ok(Response::new(purge::run(&master, &by, request.into_inner()).await?)) })
+            .await
     }
 
     async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {
-        let (master, by, name) =
-            (self.master.clone(), access::caller(&request)?.name, request.get_ref().name.parse()?);
-        detached(async move { secrets::set(&master, &by, name, request.into_inner().value).await })
-            .await
-            .map(Response::new)
+        let by = access::caller(&request)?.name;
+        let v1::SetSecretRequest { name, value } = request.into_inner();
+        Ok(Response::new(secrets::set(&self.master, &by, name.parse()?, value).await?))
     }
 
     async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Reply<v1::ListSecretsResponse> {
@@ -284,24 +252,35 @@ impl McpMasterService for Api {
         &self,
         request: Request<v1::RemoveSecretRequest>,
     ) -> Reply<v1::RemoveSecretResponse> {
-        let (master, by, name) =
-            (self.master.clone(), access::caller(&request)?.name, request.get_ref().name.parse()?);
-        detached(async move { secrets::remove(&master, &by, name).await }).await?;
+        let by = access::caller(&request)?.name;
+        secrets::remove(&self.master, &by, request.get_ref().name.parse()?).await?;
         Ok(Response::new(v1::RemoveSecretResponse {}))
     }
 
     async fn set_draining(&self, request: Request<v1::SetDrainingRequest>) -> Reply<v1::NodeInfo> {
-        let (master, by, name) =
-            (self.master.clone(), access::caller(&request)?.name, request.get_ref().node.parse()?);
-        detached(async move {
-            membership::set_draining(&master, &by, &name, request.get_ref().draining).await?;
-            Ok(Response::new(
-                master.read(|fleet| {
-                    fleet.nodes.get(&name).map(|node| fleet.node_info(node)).unwrap_or_default()
-                }),
-            ))
-        })
-        .await
+        let by = access::caller(&request)?.name;
+        let (name, draining) = (request.get_ref().node.parse()?, request.get_ref().draining);
+        self.master
+            .commit(|fleet| Ok(((), drain::set_draining(fleet, &name, draining, &by, Timestamp::now())?)))
+            .await?;
+        Ok(Response::new(self.master.read(|fleet| fleet.node(&name).map(|node| fleet.node_info(node)))?))
+    }
+
+    async fn drain_node(&self, request: Request<v1::DrainRequest>) -> Reply<Operation> {
+        let by = access::caller(&request)?.name;
+        let (wish, closes_node) = (drain_of(request.get_ref())?, !request.get_ref().keep_open);
+        pool::until_all_tried(&self.master).await;
+        Ok(Response::new(
+            self.master.commit(|fleet| drain::begin(fleet, wish, closes_node, &by, Timestamp::now())).await?,
+        ))
+    }
+
+    async fn plan_drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainPlan> {
+        let wish = drain_of(request.get_ref())?;
+        pool::until_all_tried(&self.master).await;
+        Ok(Response::new(v1::DrainPlan {
+            moves: self.master.read(|fleet| drain::preview(fleet, &wish, Timestamp::now()))?,
+        }))
     }
 
     async fn follow_operation(
@@ -310,7 +289,8 @@ impl McpMasterService for Api {
     ) -> Reply<Self::FollowOperationStream> {
         let (master, id) = (self.master.clone(), request.get_ref().id);
         Ok(Response::new(stream(async move |feed| {
-            feed.send(operations::follow(&master, id, Some(&feed)).await?).await
+            let show = |operation| feed.send(operation).map(|sent| sent.is_ok());
+            feed.send(operations::follow(&master, id, show).await?).await
         })))
     }
 

@@ -1,14 +1,15 @@
 //! What agents call. A node is always the one that its token names.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{
     access,
-    stream::{Reply, detached, internal},
+    stream::{Reply, internal},
     token::Caller,
 };
 use mcp_proto::{
+    Refusal, RefusalKind,
     dial::{Address, ListenAddress, in_order},
     internal::{
         GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, RenewRequest, TokenKey,
@@ -27,7 +28,8 @@ use crate::{
     access::membership,
     model::{
         events,
-        fleet::{Fleet, UNDECLARED_INTERVAL},
+        fleet::Fleet,
+        node::UNDECLARED_INTERVAL,
         records::{NodeRecord, Write},
     },
     state::{Master, configured},
@@ -50,7 +52,7 @@ fn reachable_at(claimed: &str, peer: Option<SocketAddr>) -> Result<Address, Stat
     }
 }
 
-pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -> Result<NodeName, Status> {
+pub async fn register(master: &Master, request: Request<RegisterRequest>) -> Result<NodeName, Status> {
     let (Caller { name: identity, node_role: invited_as, .. }, name) =
         (access::caller(&request)?, calling_node(&request)?);
     let claim = request.get_ref();
@@ -75,7 +77,7 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
         last_heartbeat: Some(Timestamp::now()),
     };
     let record = master.config.node(&name).map_or(record.clone(), |entry| configured(entry, Some(&record)));
-    let (master, most) = (master.clone(), master.config.registration.max_nodes);
+    let most = master.config.registration.max_nodes;
     let declared =
         Some(Duration::from_secs(claim.heartbeat_seconds.min(3600).into())).filter(|it| !it.is_zero());
     let (bearing, node_key) = (access::bearing(&request)?, claim.node_key.clone());
@@ -86,12 +88,13 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
                 "{} joined as {role} and may not change its own role; set [master] role = \"{role}\"",
                 record.name
             );
-            return Err(Status::permission_denied(why));
+            return Err(Refusal::denied(why));
         }
         if known.is_none() && fleet.nodes.len() >= most {
-            return Err(Status::resource_exhausted(format!(
-                "the fleet has {most} nodes; raise [registration] max_nodes"
-            )));
+            return Err(Refusal::new(
+                RefusalKind::LimitReached,
+                format!("the fleet has {most} nodes; raise [registration] max_nodes"),
+            ));
         }
         info!(node = %record.name, role = %record.role, "registered");
         let joined =
@@ -102,17 +105,15 @@ pub async fn register(master: &Arc<Master>, request: Request<RegisterRequest>) -
         writes.push(Write::Node(NodeRecord { is_draining, ..record }));
         Ok(((), writes))
     };
-    detached(async move {
-        master.commit(admit).await?;
-        master.observe(|fleet| {
-            fleet
-                .nodes
-                .get_mut(&name)
-                .map(|node| node.heartbeat_interval = declared.unwrap_or(UNDECLARED_INTERVAL))
-        });
-        Ok(name)
-    })
-    .await
+
+    master.commit(admit).await?;
+    master.observe(|fleet| {
+        fleet
+            .nodes
+            .get_mut(&name)
+            .map(|node| node.heartbeat_interval = declared.unwrap_or(UNDECLARED_INTERVAL))
+    });
+    Ok(name)
 }
 
 /// Stamped by the master's clock, so that the node's own can't make it look dead.
@@ -158,8 +159,11 @@ impl Authority for Api {
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<Credentials> {
-        membership::renew(&self.master, &calling_node(&request)?, request.into_inner().signing_request)
-            .map(Response::new)
+        Ok(Response::new(membership::renew(
+            &self.master,
+            &calling_node(&request)?,
+            request.into_inner().signing_request,
+        )?))
     }
 
     async fn get_token_key(&self, _: Request<GetTokenKeyRequest>) -> Reply<TokenKey> {

@@ -46,7 +46,7 @@ async fn edge_for(
         return Ok(edge);
     }
     let resolved = public_dns::resolve(master, hostname).await.unwrap_or_default();
-    master.read(|fleet| fleet.choose_edge(&resolved, None))
+    Ok(master.read(|fleet| fleet.choose_edge(&resolved, None))?)
 }
 
 /// Returns the node, and what was done in words.

@@ -1,6 +1,6 @@
 //! Streaming the fleet to one client: a snapshot, then changes, and a new snapshot if it falls behind.
 
-use std::{convert::Infallible, mem::take, sync::Arc, time::Duration};
+use std::{mem::take, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
@@ -15,18 +15,6 @@ const MESSAGE_BYTES: usize = 64 << 10;
 const USAGES_PER_MESSAGE: usize = 4096;
 /// Nodes that are up answer a restarted master sooner than this, so they are never shown as unknown.
 const FIRST_LOOK: Duration = Duration::from_millis(500);
-
-pub async fn tell_figures(master: &Master) -> Infallible {
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        if master.read(|fleet| !fleet.measured.is_empty() || !fleet.beating.is_empty()) {
-            master.observe(|fleet| {
-                (fleet.touched.figures, fleet.touched.nodes) =
-                    (take(&mut fleet.measured), take(&mut fleet.beating));
-            });
-        }
-    }
-}
 
 pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -> Result<(), Status> {
     let _ = tokio::time::timeout(FIRST_LOOK, pool::until_all_tried(master)).await;

@@ -16,7 +16,12 @@ use mcp_proto::{
 
 use crate::{
     config::MasterConfig,
-    store::{self, keys},
+    model::records::Write,
+    plan::machine,
+    store::{
+        CommitError, Retention, Store, keys,
+        sqlite::{self, Sqlite},
+    },
 };
 
 const CONFIG: &str = "mcp-master.toml";
@@ -75,18 +80,18 @@ fn unpack(from: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
     }
     let listed = contents.remove(DIGESTS).context("it is cut short, or is not a master's backup")?;
     ensure!(listed == digests(&contents)?, "it is damaged");
-    store::check_image(contents.get(DATABASE).context("it has no database")?)?;
+    sqlite::check_image(contents.get(DATABASE).context("it has no database")?)?;
     Ok(contents)
 }
 
 /// Checks the whole backup first. What it replaces is kept beside the new, and never deleted.
-pub fn restore(config_file: &Path, from: &Path) -> Result<()> {
+pub async fn restore(config_file: &Path, from: &Path) -> Result<()> {
     let contents = unpack(from).with_context(|| format!("cannot restore from {}", from.display()))?;
     if let Some(text) = contents.get(CONFIG).filter(|_| !config_file.exists()) {
         files::write_atomically(config_file, text, files::PUBLIC)?;
     }
     let config = MasterConfig::load(config_file)?;
-    let _stopped = Database::claim(&config.database.path)?;
+    let stopped = Database::claim(&config.database.path)?;
     files::create_private_dir(&config.keys_folder())?;
     let aside = format!("before-restore-{}", jiff::Timestamp::now().as_millisecond());
     // The configuration may name an outside file that the one in the backup did not.
@@ -103,6 +108,25 @@ pub fn restore(config_file: &Path, from: &Path) -> Result<()> {
         }
         files::write_atomically(path, bytes, PRIVATE)?;
     }
+    drop(stopped);
+    abandon_operations(&config).await?;
     eprintln!("Restored. Any file that it replaced now ends in .{aside}. Start the master.");
     Ok(())
+}
+
+/// Those that the backup caught under way have ended since. Taken up again, they would act on an old record.
+async fn abandon_operations(config: &MasterConfig) -> Result<()> {
+    let store = Sqlite::open(&config.database.path, Retention::of(config))?;
+    let loaded = store.load().await?;
+    let abandon = |write: &Write| match write {
+        Write::Operation(record) => machine::abandon(record, jiff::Timestamp::now()),
+        _ => Vec::new(),
+    };
+    match store.commit(loaded.version, loaded.state.iter().flat_map(abandon).collect()).await {
+        Ok(_) => Ok(()),
+        Err(CommitError::Failed(error)) => Err(error),
+        Err(CommitError::Conflict) => {
+            anyhow::bail!("a master has written to the database; stop it, and restore again")
+        }
+    }
 }

@@ -10,8 +10,8 @@ use mcp_proto::files::{PRIVATE, PUBLIC, write_atomically};
 use rcgen::ExtendedKeyUsagePurpose;
 
 use crate::{
-    config::MasterConfig,
-    store::keys::{Authority, LEAF_LIFE},
+    config::{LEAF_LIFE, MasterConfig},
+    store::keys::Authority,
 };
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Request {
 
 impl Request {
     pub fn fulfil(self, config: &Path) -> anyhow::Result<()> {
-        let authority = Authority::open(&MasterConfig::load(config)?.keys_folder())?;
+        let authority = Authority::open(&MasterConfig::load(config)?)?;
         write_atomically(&self.folder.join("ca.pem"), &authority.root_pem, PUBLIC)?;
         if let Some(host) = self.host {
             let key = tls_key::generate()?;

@@ -1,7 +1,7 @@
 //! Taking snapshots unasked, one at a time. What is due follows from the snapshots on disk, so a restart
 //! neither repeats nor skips any.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -14,12 +14,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use crate::{
+    agents::transfer::survey,
     config::MasterConfig,
     model::fleet::Fleet,
-    operations::{
-        self,
-        snapshots::{begin_taking, note_newest, source, survey},
-    },
+    operations::{self, snapshots},
+    plan,
     state::Master,
     store::snapshots::SnapshotStore,
 };
@@ -98,10 +97,11 @@ impl Schedule {
             pauses.entry((*new).clone()).or_insert_with(|| Self::settling_in(*interval, now));
         }
         due.retain(|it| {
-            pauses.get(*it).is_none_or(|pause| pause.until <= now) && fleet.check_idle(it).is_ok()
+            pauses.get(*it).is_none_or(|pause| pause.until <= now) && fleet.running_operation(it).is_none()
         });
         due.sort_by_key(|service| fleet.snapshots.get(*service));
-        due.into_iter().find_map(|service| Some((service.clone(), source(fleet, service).ok()?)))
+        due.into_iter()
+            .find_map(|service| Some((service.clone(), plan::data::snapshot_source(fleet, service).ok()?)))
     }
 
     fn note(&mut self, service: ServiceName, turn: Turn, now: Instant) {
@@ -125,14 +125,14 @@ enum Turn {
     Failed,
 }
 
-async fn take_turn(master: &Arc<Master>, service: &ServiceName, node: &NodeName) -> Turn {
+async fn take_turn(master: &Master, service: &ServiceName, node: &NodeName) -> Turn {
     // Whatever fails a survey will fail the snapshot, where it is on record.
     let surveyed = timeout(LOOK_EVERY, survey(master, service, node)).await;
     if surveyed.is_ok_and(|survey| survey.is_ok_and(|it| !it.has_data)) {
         return Turn::NoData;
     }
-    let Ok(begun) = begin_taking(master, service.clone(), CALLER.into()).await else { return Turn::Refused };
-    match operations::follow(master, begun.id, None).await {
+    let Ok(begun) = snapshots::begin(master, service, CALLER).await else { return Turn::Refused };
+    match operations::follow(master, begun.id, |_| async { true }).await {
         Ok(ended) if ended.outcome() == Outcome::Ok => Turn::Taken,
         _ => {
             master.observe(|fleet| fleet.failed_snapshots.insert(service.clone()));
@@ -144,12 +144,12 @@ async fn take_turn(master: &Arc<Master>, service: &ServiceName, node: &NodeName)
 async fn take_stock(master: &Master) -> Result<()> {
     let store = SnapshotStore::of(&master.config);
     for of_service in store.list(None).await?.chunk_by(|one, next| one.service == next.service) {
-        note_newest(master, &of_service[0]);
+        snapshots::note_newest(master, &of_service[0]);
     }
     store.clear_drafts().await
 }
 
-pub async fn keep(master: &Arc<Master>) -> Infallible {
+pub async fn keep(master: &Master) -> Infallible {
     if let Err(error) = take_stock(master).await {
         warn!(error = format!("{error:#}"), "cannot go through the stored snapshots");
     }
@@ -172,12 +172,12 @@ pub async fn keep(master: &Arc<Master>) -> Infallible {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{fleet, spec};
+    use crate::testing::{Rig, fleet, spec};
 
     const HOUR: Duration = Duration::from_secs(3600);
 
     /// With the age of each one's newest snapshot, in hours.
-    fn fleet_with(services: &[(&str, Option<u32>)], time: Timestamp) -> Fleet {
+    fn fleet_with(services: &[(&str, Option<u32>)], time: Timestamp) -> Rig {
         let mut fleet = fleet(&["oak"]);
         fleet.deploy(spec("stateless", ""));
         for (name, age) in services {

@@ -1,22 +1,14 @@
 //! The timeline: operations, state changes, node health and alerts, each put into one sentence.
 
-use std::{convert::Infallible, time::Duration};
-
 use jiff::Timestamp;
-use mcp_chassis::stream::{Feed, internal};
 use mcp_proto::{
     internal::ServiceReport,
     names::{NodeName, ServiceName},
-    v1::{ComponentInfo, ComponentState, Event, EventBatch, EventsRequest, Operation, Outcome, Severity},
+    v1::{ComponentInfo, ComponentState, Event, Operation, Outcome, Severity},
 };
-use tokio::{sync::mpsc, time::sleep};
-use tonic::Status;
-use tracing::warn;
 
-use super::{fleet::Link, records::Write};
-use crate::state::Master;
+use super::{node::Link, records::Write};
 
-const PAGE: u32 = 500;
 const LONGEST_TEXT: usize = 1000;
 
 /// Its time and its id are set when it is stored.
@@ -28,14 +20,24 @@ pub fn event(kind: &str, severity: Severity, text: String) -> Event {
 /// For one that has finished.
 pub fn of_operation(operation: &Operation) -> Event {
     let Operation { service, node, caller, error, .. } = operation.clone();
-    let what = format!("{} of {} on {node} by {caller}", operation.kind(), operation.target());
+    let on = if service.is_empty() || node.is_empty() { String::new() } else { format!(" on {node}") };
+    let what =
+        format!("{} of {}{on} by {caller} {}", operation.kind(), operation.target(), operation.verdict());
     let said = match operation.outcome() {
-        Outcome::Failed => event("operation", Severity::Error, format!("{what} failed: {error}")),
+        Outcome::Failed => event("operation", Severity::Error, format!("{what}: {error}")),
         Outcome::Ok | Outcome::Warning | Outcome::Running | Outcome::Unknown => {
-            event("operation", Severity::Info, format!("{what} succeeded"))
+            event("operation", Severity::Info, what)
         }
     };
     Event { service, node, caller, ..said }
+}
+
+/// For a change to the fleet that is no node's.
+pub fn recorded(by: &str, done: String, now: Timestamp) -> Write {
+    Write::Event(
+        now,
+        Event { caller: by.into(), ..event("operation", Severity::Info, format!("{by} {done}")) },
+    )
 }
 
 /// For a change that has no steps.
@@ -92,47 +94,12 @@ pub fn of_report(
         let said = event("state", severity, format!("{service}/{} on {node} {what}", component.name));
         Some(Event { service: service.to_string(), node: node.to_string(), ..said })
     };
-    let drift = |report: &ServiceReport| {
-        report.info.as_ref().map(|info| info.drift.clone()).filter(|drift| !drift.is_empty())
-    };
-    let direct = drift(now).filter(|_| drift(now) != drift(before)).map(|done| Event {
+    let is_new = now.direct != before.direct;
+    let direct = now.direct.as_ref().filter(|_| is_new).map(|done| Event {
         service: service.to_string(),
         node: node.to_string(),
-        caller: done.rsplit(" by ").next().unwrap_or_default().to_owned(),
+        caller: done.caller.clone(),
         ..event("operation", Severity::Warning, format!("{done}, directly on {node}"))
     });
     direct.into_iter().chain(now.info.iter().flat_map(|info| &info.components).filter_map(describe)).collect()
-}
-
-/// Stores what was observed, in batches, so that a storm of changes costs few writes.
-pub async fn keep(master: &Master, mut observed: mpsc::Receiver<(Timestamp, Event)>) -> Infallible {
-    let mut batch = Vec::new();
-    loop {
-        observed.recv_many(&mut batch, PAGE as usize).await;
-        let writes = batch.drain(..).map(|(time, event)| Write::Event(time, event)).collect();
-        if let Err(status) = master.commit(|_| Ok(((), writes))).await {
-            warn!(error = status.message(), "events were lost");
-        }
-        sleep(Duration::from_millis(50)).await;
-    }
-}
-
-pub async fn serve(master: &Master, request: EventsRequest, feed: &Feed<EventBatch>) -> Result<(), Status> {
-    let service = ServiceName::optional(&request.service)?;
-    let start = master.store.before_last_events(service.clone(), request.tail).await.map_err(internal)?;
-    let (mut after, mut is_first) = (start.max(request.after), true);
-    loop {
-        let written = master.read(|fleet| fleet.events_written);
-        let events = master.store.events(service.clone(), after, PAGE).await.map_err(internal)?;
-        let is_caught_up = events.len() < PAGE as usize;
-        after = events.last().map_or(after, |event| event.id);
-        if std::mem::take(&mut is_first) || !events.is_empty() {
-            feed.send(EventBatch { events }).await?;
-        }
-        if is_caught_up && !request.follow {
-            return Ok(());
-        } else if is_caught_up {
-            master.wait_for(|fleet| (fleet.events_written != written).then_some(())).await;
-        }
-    }
 }

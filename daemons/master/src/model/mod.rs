@@ -3,6 +3,9 @@
 pub mod events;
 pub mod fleet;
 pub mod node;
+pub mod operation;
 pub mod records;
 pub mod rollout;
+pub mod routing;
+mod secrets;
 pub mod view;

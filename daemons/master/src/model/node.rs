@@ -56,6 +56,8 @@ pub struct NodeState {
     /// What its address resolved to when it was last reached.
     pub ip: Option<IpAddr>,
     pub routing: RoutingReport,
+    /// It has been sent every publication up to this generation.
+    pub published_through: u64,
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
@@ -81,6 +83,7 @@ impl NodeState {
             heartbeat_interval: UNDECLARED_INTERVAL,
             heartbeats_lapse: None,
             routing: RoutingReport::default(),
+            published_through: 0,
             resources: None,
             runtimes: BTreeMap::new(),
             problems: Vec::new(),
@@ -118,11 +121,19 @@ impl NodeState {
             .is_some_and(|it| !it.components.is_empty())
     }
 
-    /// Whether a removal needs no more attention: it is done, or the node has had a later order.
+    /// Whether the node has carried out the removal.
     pub fn has_settled(&self, removal: &Assignment) -> bool {
-        self.reports.get(&removal.service).is_some_and(|report| {
-            report.generation > removal.generation
-                || (report.generation == removal.generation && report.removed)
-        })
+        self.reports
+            .get(&removal.service)
+            .is_some_and(|report| report.generation == removal.generation && report.removed)
+    }
+
+    /// Why it can't be given an order now, to follow its name.
+    pub fn why_unreachable(&self) -> Option<String> {
+        match &self.link {
+            Link::Up => None,
+            Link::Down { why, .. } => Some(format!("is unreachable ({why})")),
+            Link::Untried => Some("is unreachable (it has not answered yet)".into()),
+        }
     }
 }

@@ -8,16 +8,16 @@ use std::{
 use jiff::Timestamp;
 use mcp_chassis::token::Role;
 use mcp_proto::{
-    assignment::{Assignment, Pins},
+    assignment::{Assignment, Pins, next_revision},
     dial::Address,
     names::{NodeName, SecretName, ServiceName},
     node::NodeRole,
     publication::Publication,
     spec::ServiceSpec,
-    v1::{Event, Operation, Outcome},
+    v1::Event,
 };
 
-use super::rollout::Rollout;
+use super::operation::OperationRecord;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeRecord {
@@ -71,12 +71,27 @@ pub struct ServiceRecord {
     pub visited: BTreeSet<NodeName>,
     /// One with no spec is a removal that its node has yet to confirm.
     pub placements: BTreeMap<NodeName, Assignment>,
+    /// Why this release can't read its stored definition. `spec` is then empty, and so are `placements`.
+    pub unreadable: Option<String>,
 }
 
 impl ServiceRecord {
     /// Lower for a copy with older data, which is the one to keep, to snapshot and to go to.
     pub fn seniority(&self, node: &NodeName) -> usize {
         self.data_nodes.iter().position(|it| it == node).unwrap_or(usize::MAX)
+    }
+
+    /// Makes `to` the holder of the data that `from` had.
+    pub fn pass_data(&mut self, from: &NodeName, to: &NodeName) {
+        if self.data_nodes.contains(to) {
+            self.data_nodes.retain(|node| node != from);
+        }
+        self.data_nodes.iter_mut().filter(|node| *node == from).for_each(|node| node.clone_from(to));
+    }
+
+    /// The number of the revision that would run `spec` with `images`.
+    pub fn revision_for(record: Option<&Self>, spec: &ServiceSpec, images: &Pins) -> u64 {
+        next_revision(record.map(|it| (it.revision, &*it.spec, &it.images)), spec, images)
     }
 
     pub fn deployed(&self) -> impl Iterator<Item = (&NodeName, &Assignment)> {
@@ -93,6 +108,8 @@ pub struct Revision {
     pub created_at: Timestamp,
     /// The one that it went back to, if it is a rollback.
     pub restores: Option<u64>,
+    /// Names the file that it was deployed from. Empty: not known.
+    pub origin: String,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -104,34 +121,12 @@ pub struct SecretRecord {
     pub updated_by: String,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct OperationRecord {
-    pub service: ServiceName,
-    pub operation: Operation,
-    /// What is being tried. None of it becomes a placement until the nodes have answered.
-    pub rollout: Rollout,
-}
-
-impl OperationRecord {
-    /// Whether its outcome on its nodes is known and stored.
-    pub fn is_concluded(&self) -> bool {
-        self.operation
-            .step(&self.operation.kind().to_string())
-            .is_some_and(|step| step.outcome() != Outcome::Running)
-    }
-
-    pub fn involves(&self, node: &NodeName) -> bool {
-        let source = self.rollout.movement.as_ref().map(|movement| &movement.source);
-        self.operation.node.split(", ").any(|name| name == node.as_str()) || source == Some(node)
-    }
-}
-
 #[derive(Debug, Clone)]
 pub enum Write {
     Node(NodeRecord),
     Service(ServiceRecord),
     Revision(Revision),
-    /// With its revisions.
+    /// With its revisions and its operations.
     ServiceRemoved(ServiceName),
     Secret(SecretRecord),
     SecretRemoved(SecretName),
@@ -139,5 +134,6 @@ pub enum Write {
     NodeRemoved(NodeName),
     Identity(Identity),
     Publication(Publication),
+    PublicationRemoved(ServiceName),
     Event(Timestamp, Event),
 }

@@ -9,12 +9,16 @@ use mcp_proto::{
     publication::Publication,
     spec::RouteMode,
     v1::{
-        AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate, NodeInfo,
-        NodeProblem, NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
+        self, AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate,
+        NodeInfo, NodeProblem, NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
     },
 };
 
-use super::fleet::{Fleet, Link, NodeState, Touched, running_components};
+use super::{
+    fleet::{Fleet, Touched, running_components},
+    node::{Link, NodeState},
+    records::ServiceRecord,
+};
 
 pub fn time(time: Timestamp) -> String {
     format!("{time:.3}")
@@ -174,6 +178,19 @@ impl Fleet {
         view.placements.iter().map(status).collect()
     }
 
+    pub fn stored_definitions(&self) -> Vec<v1::StoredDefinition> {
+        let stored = |record: &ServiceRecord| v1::StoredDefinition {
+            service: record.name.to_string(),
+            revision: record.revision,
+            spec_digest: record.spec.digest(),
+            deployed: record.deployed().next().is_some(),
+            rolled_back: record.is_rolled_back,
+            data_nodes: record.data_nodes.iter().map(ToString::to_string).collect(),
+            outdated_secrets: self.outdated_secrets(record),
+        };
+        self.services.values().map(stored).collect()
+    }
+
     pub fn delta(&self, touched: &Touched) -> FleetUpdate {
         let nodes = touched.nodes.iter().filter_map(|name| self.nodes.get(name));
         let mut update =
@@ -235,10 +252,12 @@ mod tests {
         fleet.hear("oak", "wiki", 1, ComponentState::Running);
         let mut report = fleet.nodes["oak"].reports["wiki"].clone();
         report.info.as_mut().unwrap().components[0].memory_bytes = Some(7);
-        fleet.touched = Touched::default();
+        fleet.take_touched();
         fleet.report(&"oak".parse().unwrap(), report);
-        assert!(fleet.touched.is_empty());
-        let told = fleet.delta(&Touched { figures: fleet.measured.clone(), ..Touched::default() });
+        assert!(fleet.take_touched().is_empty());
+        fleet.tell_figures();
+        let touched = fleet.take_touched();
+        let told = fleet.delta(&touched);
         assert_eq!((told.services.len(), told.usages[0].memory_bytes), (0, Some(7)));
     }
 

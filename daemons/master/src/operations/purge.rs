@@ -1,57 +1,30 @@
-//! Forgetting services that are deployed nowhere and, if asked, deleting their data.
+//! Forgetting services that are deployed nowhere and, if asked, deleting their data. Each is an operation.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use mcp_proto::{
-    dial,
-    internal::{DataRequest, ReleaseImagesRequest, node_client::NodeClient},
+    Refusal,
     names::{NodeName, ServiceName},
     v1::{PurgeRequest, PurgeResponse, PurgedService},
 };
-use tonic::Status;
 
-use super::snapshots;
 use crate::{
-    access::membership::recorded,
-    agents::pool,
-    model::{fleet::Fleet, records::Write},
+    agents::{pool, transfer},
+    plan::data::{begin_purge, check_dead},
     state::Master,
 };
 
-impl Fleet {
-    /// The nodes that may have something of it. They remember a service that the master has forgotten.
-    fn check_dead(&self, service: &ServiceName) -> Result<BTreeSet<NodeName>, Status> {
-        self.check_idle(service)?;
-        let record = self.services.get(service);
-        if let Some(node) = self.node_of(service) {
-            return Err(Status::failed_precondition(format!(
-                "{service} is deployed on {node}; undeploy it first"
-            )));
-        }
-        if let Some(node) = record.and_then(|it| it.placements.keys().next()) {
-            let message = format!(
-                "{node} has yet to confirm the removal of {service}; wait for it, or remove the node"
-            );
-            return Err(Status::failed_precondition(message));
-        }
-        let visited = record.into_iter().flat_map(|it| &it.visited).filter(|it| self.nodes.contains_key(*it));
-        // An order that it never took leaves a node with a report, and no generation.
-        let remembering = self.nodes_concerned(service).filter(|node| node.generation_of(service) > 0);
-        let nodes = BTreeSet::from_iter(visited.chain(remembering.map(|node| &node.record.name)).cloned());
-        if nodes.is_empty() && record.is_none() { Err(self.unknown_service(service)) } else { Ok(nodes) }
-    }
-}
-
-pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<PurgeResponse, Status> {
+pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<PurgeResponse, Refusal> {
     pool::until_all_tried(master).await;
     let named = ServiceName::optional(&request.service)?;
     let dead = master.read(|fleet| match &named {
-        Some(service) => fleet.check_dead(service).map(|nodes| vec![(service.clone(), nodes)]),
+        Some(service) => check_dead(fleet, service).map(|nodes| vec![(service.clone(), nodes)]),
         None => Ok(fleet
             .services
             .keys()
-            .filter_map(|it| Some((it.clone(), fleet.check_dead(it).ok()?)))
+            .filter_map(|it| Some((it.clone(), check_dead(fleet, it).ok()?)))
             .collect()),
     })?;
     let mut services = Vec::new();
@@ -65,7 +38,6 @@ pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<Pur
     Ok(PurgeResponse { services })
 }
 
-/// A service whose data can't be deleted is not forgotten, so that it can be tried again.
 async fn purge(
     master: &Master,
     by: &str,
@@ -75,34 +47,18 @@ async fn purge(
     with_data: &mut Vec<String>,
 ) -> Result<()> {
     for node in nodes {
-        let has_data = match snapshots::survey(master, service, node).await {
+        let has_data = match transfer::survey(master, service, node).await {
             Ok(found) => found.has_data || !found.aside.is_empty(),
             Err(error) if request.data => return Err(error),
             Err(_) => true,
         };
         with_data.extend(has_data.then(|| node.to_string()));
     }
-    if request.dry_run {
-        return Ok(());
+    if !request.dry_run {
+        let begun =
+            master.commit(|fleet| begin_purge(fleet, service, request.data, by, Timestamp::now())).await?;
+        let ended = super::follow(master, begun.id, |_| async { true }).await?;
+        ensure!(ended.error.is_empty(), ended.error);
     }
-    let said = |status| anyhow!(dial::describe(&status));
-    for node in nodes.iter().filter(|_| request.data) {
-        master.read(|fleet| fleet.check_dead(service).map(drop)).map_err(said)?;
-        snapshots::data(master, node)?
-            .erase(DataRequest { service: service.to_string() })
-            .await
-            .map_err(said)?;
-    }
-    // Images that stay on a node that does not answer are only untidy.
-    for connection in nodes.iter().filter_map(|node| pool::connection(master, node).ok()) {
-        let request = ReleaseImagesRequest { service: service.to_string() };
-        let _ = NodeClient::new(connection).release_images(request).await;
-    }
-    let done = format!("purged {service}{}", if request.data { " and its data" } else { "" });
-    let forget = |fleet: &Fleet| {
-        fleet
-            .check_dead(service)
-            .map(|_| ((), vec![Write::ServiceRemoved(service.clone()), recorded(by, done)]))
-    };
-    master.commit(forget).await.map_err(said)
+    Ok(())
 }

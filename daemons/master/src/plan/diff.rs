@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mcp_proto::{
     spec::ServiceSpec,
-    v1::{FieldChange, FileContents},
+    v1::{self, FieldChange, FileContents},
 };
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
@@ -95,24 +95,23 @@ fn lines(before: &FileContents, after: &FileContents) -> Option<[String; 2]> {
     (old != new).then(|| [side(ChangeTag::Delete), side(ChangeTag::Insert)])
 }
 
+/// By field, what a definition has if it leaves the key out.
+fn defaults() -> BTreeMap<String, String> {
+    const REQUIRED: &str = "image";
+    let component = v1::ComponentSpec { name: "any".into(), image: "any".into(), ..Default::default() };
+    let least = v1::ServiceSpec { name: "any".into(), components: vec![component], ..Default::default() };
+    let fields = fields(ServiceSpec::try_from(least).ok().as_ref()).into_iter();
+    fields.map(|((_, field), value)| (field, value)).filter(|(field, _)| field != REQUIRED).collect()
+}
+
 /// A component that comes or goes is shown less what every component has by default.
 pub fn between(before: Option<&ServiceSpec>, after: &ServiceSpec) -> Vec<FieldChange> {
-    const DEFAULTS: [(&str, &str); 9] = [
-        ("runtime", "container"),
-        ("restart", "unless-stopped"),
-        ("stop_timeout", "10s"),
-        ("log_max_size", "50MiB"),
-        ("tier", "worker"),
-        ("replicas", "1"),
-        ("on_failure", "rollback"),
-        ("snapshot.method", "full"),
-        ("comment", ""),
-    ];
+    let defaults = defaults();
     let mut changes = BTreeMap::new();
     let (old, new) = (fields(before), fields(Some(after)));
     for place in BTreeSet::from_iter(old.keys().chain(new.keys())) {
         match (old.get(place), new.get(place)) {
-            (Some(only), None) | (None, Some(only)) if DEFAULTS.contains(&(&place.1, only)) => {}
+            (Some(only), None) | (None, Some(only)) if defaults.get(&place.1) == Some(only) => {}
             (was, is) if was != is => drop(changes.insert(place.clone(), (was.cloned(), is.cloned()))),
             _ => {}
         }

@@ -7,16 +7,17 @@ use std::{
 };
 
 use mcp_proto::{
-    names::{NodeName, ServiceName},
+    Refusal,
+    names::NodeName,
     node::NodeRole,
     size::Size,
-    spec::{PortMapping, RuntimeKind, ServiceSpec, Tier},
+    spec::{RuntimeKind, ServiceSpec, Tier},
     text::suggest,
     v1::{NodeAction, NodeCheck, NodeProblem},
 };
-use tonic::Status;
 
-use crate::model::fleet::{Fleet, Link, NodeState};
+use super::ports::{self, PortClash};
+use crate::model::{fleet::Fleet, node::NodeState};
 
 /// Why a node can't take a service.
 #[derive(Debug, PartialEq)]
@@ -28,7 +29,7 @@ pub enum Unfit {
     Unreachable(String),
     Runtime(RuntimeKind, String),
     Degraded(NodeProblem),
-    PortTaken { port: PortMapping, by: ServiceName },
+    PortTaken(PortClash),
 }
 
 impl fmt::Display for Unfit {
@@ -45,13 +46,10 @@ impl fmt::Display for Unfit {
                 *free as f64 / 1000.0,
                 *needed as f64 / 1000.0
             ),
-            Self::Unreachable(why) => write!(f, "is unreachable ({why})"),
-            Self::Runtime(_, why) if why.starts_with("does not") => f.write_str(why),
+            Self::Unreachable(why) => f.write_str(why),
             Self::Runtime(kind, why) => write!(f, "can't run a {kind} ({why})"),
             Self::Degraded(problem) => write!(f, "is degraded ({problem})"),
-            Self::PortTaken { port, by } => {
-                write!(f, "has port {} in use by {by} (change `ports`)", port.host)
-            }
+            Self::PortTaken(clash) => clash.fmt(f),
         }
     }
 }
@@ -89,217 +87,183 @@ pub fn reservation(spec: &ServiceSpec) -> [u64; 2] {
 }
 
 pub fn reachable(node: &NodeState) -> Result<(), Unfit> {
-    match &node.link {
-        Link::Up => Ok(()),
-        Link::Down { why, .. } => Err(Unfit::Unreachable(why.clone())),
-        Link::Untried => Err(Unfit::Unreachable("it has not answered yet".into())),
-    }
+    node.why_unreachable().map_or(Ok(()), |why| Err(Unfit::Unreachable(why)))
 }
 
-impl Fleet {
-    /// What is on the node and what is on its way there, by the master's records and not the node's word.
-    pub fn specs_on<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a ServiceSpec> {
-        let name = &node.record.name;
-        let placed = node.placed.iter().filter_map(move |service| self.placement(service, name));
-        let trials = self.running_operations().flat_map(|record| record.rollout.trials());
-        let arriving = trials.filter(move |(to, _)| *to == name).map(|(_, trial)| &trial.assignment);
-        placed.chain(arriving).filter_map(|assignment| assignment.spec.as_deref())
+pub fn fits(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+    reachable(node)?;
+    let is_here = node.runs(&spec.name)
+        || fleet.placement(&spec.name, &node.record.name).is_some_and(|it| it.spec.is_some());
+    if node.record.is_draining && !is_here {
+        return Err(Unfit::Draining);
     }
-
-    pub fn fits(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
-        reachable(node)?;
-        let is_here = node.runs(&spec.name)
-            || self.placement(&spec.name, &node.record.name).is_some_and(|it| it.spec.is_some());
-        if node.record.is_draining && !is_here {
-            return Err(Unfit::Draining);
-        }
-        if let Some(problem) = node.ailment(NodeCheck::DataRoot).filter(|_| !is_here) {
-            return Err(Unfit::Degraded(problem.clone()));
-        }
-        self.has_room(node, spec)?;
-        for kind in spec.runtimes() {
-            if let Some(problem) = node.ailment(NodeCheck::Engine).filter(|_| kind == RuntimeKind::Container)
-            {
-                return Err(Unfit::Runtime(kind, problem.to_string()));
-            }
-            match node.runtimes.get(&kind).map(String::as_str) {
-                Some("") => {}
-                why => return Err(Unfit::Runtime(kind, why.unwrap_or("it has not said that it can").into())),
-            }
-        }
-        let ports = |spec: &ServiceSpec| {
-            spec.components.iter().flat_map(|part| part.ports.clone()).collect::<Vec<_>>()
-        };
-        let wanted = ports(spec);
-        for other in self.specs_on(node).filter(|other| !wanted.is_empty() && other.name != spec.name) {
-            if let Some(port) =
-                ports(other).into_iter().find(|port| wanted.iter().any(|it| it.clashes_with(port)))
-            {
-                return Err(Unfit::PortTaken { port, by: other.name.clone() });
-            }
-        }
-        Ok(())
+    if let Some(problem) = node.ailment(NodeCheck::DataRoot).filter(|_| !is_here) {
+        return Err(Unfit::Degraded(problem.clone()));
     }
-
-    /// Whether it reserves more than the node has left.
-    pub(super) fn has_room(&self, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
-        let needed = reservation(spec);
-        let had = self
-            .placement(&spec.name, &node.record.name)
-            .and_then(|it| it.spec.as_deref())
-            .map_or([0, 0], reservation);
-        if needed[0] <= had[0] && needed[1] <= had[1] {
-            return Ok(());
+    has_room(fleet, node, spec)?;
+    for kind in spec.runtimes() {
+        if let Some(problem) = node.ailment(NodeCheck::Engine).filter(|_| kind == RuntimeKind::Container) {
+            return Err(Unfit::Runtime(kind, problem.to_string()));
         }
-        // A service that is being changed may end up as either version.
-        let mut reserved = BTreeMap::<_, [u64; 2]>::new();
-        for other in self.specs_on(node).filter(|other| other.name != spec.name) {
-            let (most, this) = (reserved.entry(&other.name).or_default(), reservation(other));
-            *most = [most[0].max(this[0]), most[1].max(this[1])];
+        match node.runtimes.get(&kind).map(String::as_str) {
+            Some("") => {}
+            why => return Err(Unfit::Runtime(kind, why.unwrap_or("it has not said that it can").into())),
         }
-        let resources = node.resources.unwrap_or_default();
-        let total = [resources.memory_total_bytes, resources.cpu_total_millicores].map(i64::unsigned_abs);
-        let free =
-            [0, 1].map(|kind| reserved.values().fold(total[kind], |free, it| free.saturating_sub(it[kind])));
-        if needed[0] > free[0] {
-            return Err(Unfit::ShortOfMemory { needed: Size(needed[0]), free: Size(free[0]) });
-        }
-        if needed[1] > free[1] {
-            return Err(Unfit::ShortOfCpu { needed: needed[1], free: free[1] });
-        }
-        Ok(())
     }
+    ports::clash(fleet, node, spec).map_or(Ok(()), |clash| Err(Unfit::PortTaken(clash)))
+}
 
-    /// The nodes that the service is tied to, with how a refusal and a plan put that.
-    fn ties(&self, spec: &ServiceSpec) -> Result<(Vec<&NodeName>, [&'static str; 2]), Status> {
-        let service = &spec.name;
-        if let Some(pinned) = &spec.node {
-            let (name, _) = self.nodes.get_key_value(pinned).ok_or_else(|| {
-                let hint =
-                    suggest(pinned.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
-                Status::not_found(format!(
-                    "cannot deploy {service}: it is pinned to {pinned}, which is not a node; {hint}"
-                ))
+/// Whether it reserves more than the node has left.
+pub(super) fn has_room(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+    let needed = reservation(spec);
+    let had = fleet
+        .placement(&spec.name, &node.record.name)
+        .and_then(|it| it.spec.as_deref())
+        .map_or([0, 0], reservation);
+    if needed[0] <= had[0] && needed[1] <= had[1] {
+        return Ok(());
+    }
+    // A service that is being changed may end up as either version.
+    let mut reserved = BTreeMap::<_, [u64; 2]>::new();
+    for other in fleet.specs_on(node).filter(|other| other.name != spec.name) {
+        let (most, this) = (reserved.entry(&other.name).or_default(), reservation(other));
+        *most = [most[0].max(this[0]), most[1].max(this[1])];
+    }
+    let resources = node.resources.unwrap_or_default();
+    let total = [resources.memory_total_bytes, resources.cpu_total_millicores].map(i64::unsigned_abs);
+    let free =
+        [0, 1].map(|kind| reserved.values().fold(total[kind], |free, it| free.saturating_sub(it[kind])));
+    if needed[0] > free[0] {
+        return Err(Unfit::ShortOfMemory { needed: Size(needed[0]), free: Size(free[0]) });
+    }
+    if needed[1] > free[1] {
+        return Err(Unfit::ShortOfCpu { needed: needed[1], free: free[1] });
+    }
+    Ok(())
+}
+
+/// The nodes that the service is tied to, with how a refusal and a plan put that.
+fn ties<'a>(fleet: &'a Fleet, spec: &ServiceSpec) -> Result<(Vec<&'a NodeName>, [&'static str; 2]), Refusal> {
+    let service = &spec.name;
+    if let Some(pinned) = &spec.node {
+        let (name, _) = fleet.nodes.get_key_value(pinned).ok_or_else(|| {
+            let hint =
+                suggest(pinned.as_str(), fleet.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+            Refusal::not_found(format!(
+                "cannot deploy {service}: it is pinned to {pinned}, which is not a node; {hint}"
+            ))
+        })?;
+        return Ok((vec![name], ["it is pinned to", "is the node that it is pinned to"]));
+    }
+    if spec.tier == Tier::Core {
+        let master =
+            fleet.nodes.values().find(|node| node.record.role == NodeRole::Master).ok_or_else(|| {
+                Refusal::unmet("tier \"core\" needs a node with the role master, and none has registered")
             })?;
-            return Ok((vec![name], ["it is pinned to", "is the node that it is pinned to"]));
+        return Ok((
+            vec![&master.record.name],
+            ["core services run on", "is the master node, where core services run"],
+        ));
+    }
+    let has_it = |(name, node): &(&NodeName, &NodeState)| {
+        fleet.placement(service, name).map_or_else(|| node.runs(service), |it| it.spec.is_some())
+    };
+    let running = Vec::from_iter(fleet.nodes.iter().filter(has_it).map(|(name, _)| name));
+    Ok(match fleet.services.get(service).filter(|_| running.is_empty() && !spec.failover) {
+        Some(record) => (record.data_nodes.iter().collect(), ["its data is on", "has its data"]),
+        None => (running, ["it runs on", "runs it already"]),
+    })
+}
+
+/// The best `count` of the nodes that `may_take` it, and why each of the others was passed over.
+pub(super) fn pick(
+    fleet: &Fleet,
+    spec: &ServiceSpec,
+    count: usize,
+    may_take: impl Fn(&NodeName) -> bool,
+) -> Result<(Vec<Choice>, Vec<Choice>), Refusal> {
+    let (mut fit, mut refused) = (Vec::new(), Vec::new());
+    for (name, node) in fleet.nodes.iter().filter(|(name, _)| may_take(name)) {
+        match if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { fits(fleet, node, spec) } {
+            Ok(()) => {
+                let services = BTreeSet::from_iter(fleet.specs_on(node).map(|it| &it.name)).len();
+                fit.push((!node.ailments().is_empty(), services, name));
+            }
+            Err(unfit) => refused.push(Choice::new(name, NodeAction::None, unfit)),
         }
-        if spec.tier == Tier::Core {
-            let master =
-                self.nodes.values().find(|node| node.record.role == NodeRole::Master).ok_or_else(|| {
-                    Status::failed_precondition(
-                        "tier \"core\" needs a node with the role master, and none has registered",
-                    )
-                })?;
-            return Ok((
-                vec![&master.record.name],
-                ["core services run on", "is the master node, where core services run"],
-            ));
-        }
-        let has_it = |(name, node): &(&NodeName, &NodeState)| {
-            self.placement(service, name).map_or_else(|| node.runs(service), |it| it.spec.is_some())
+    }
+    if fit.len() < count {
+        let taken = fleet
+            .nodes
+            .keys()
+            .filter(|name| !may_take(name))
+            .map(|name| format!("{name} has a copy already"));
+        let reasons = refused
+            .iter()
+            .map(|it| format!("{} {}", it.node, it.reason))
+            .chain(taken)
+            .chain(fit.iter().map(|(.., name)| format!("{name} can take one")));
+        let why = if fleet.nodes.is_empty() {
+            "no agent has registered".into()
+        } else {
+            Vec::from_iter(reasons).join("; ")
         };
-        let running = Vec::from_iter(self.nodes.iter().filter(has_it).map(|(name, _)| name));
-        Ok(match self.services.get(service).filter(|_| running.is_empty() && !spec.failover) {
-            Some(record) => (record.data_nodes.iter().collect(), ["its data is on", "has its data"]),
-            None => (running, ["it runs on", "runs it already"]),
-        })
-    }
-
-    /// The best `count` of the nodes that `may_take` it, and why each of the others was passed over.
-    pub(super) fn pick(
-        &self,
-        spec: &ServiceSpec,
-        count: usize,
-        may_take: impl Fn(&NodeName) -> bool,
-    ) -> Result<(Vec<Choice>, Vec<Choice>), Status> {
-        let (mut fit, mut refused) = (Vec::new(), Vec::new());
-        for (name, node) in self.nodes.iter().filter(|(name, _)| may_take(name)) {
-            match if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { self.fits(node, spec) } {
-                Ok(()) => {
-                    let services = BTreeSet::from_iter(self.specs_on(node).map(|it| &it.name)).len();
-                    fit.push((!node.ailments().is_empty(), services, name));
-                }
-                Err(unfit) => refused.push(Choice::new(name, NodeAction::None, unfit)),
-            }
-        }
-        if fit.len() < count {
-            let taken = self
-                .nodes
-                .keys()
-                .filter(|name| !may_take(name))
-                .map(|name| format!("{name} has a copy already"));
-            let reasons = refused
-                .iter()
-                .map(|it| format!("{} {}", it.node, it.reason))
-                .chain(taken)
-                .chain(fit.iter().map(|(.., name)| format!("{name} can take one")));
-            let why = if self.nodes.is_empty() {
-                "no agent has registered".into()
-            } else {
-                Vec::from_iter(reasons).join("; ")
-            };
-            return Err(Status::failed_precondition(match spec.replicas {
-                1 => format!("no node can take {}: {why}", spec.name),
-                replicas => format!("too few nodes can take the {replicas} replicas of {}: {why}", spec.name),
-            }));
-        }
-        fit.sort();
-        let passed_over = fit.split_off(count).into_iter().map(|(is_degraded, services, name)| {
-            let reason = if count == 0 {
-                "is not needed".into()
-            } else if is_degraded {
-                "is degraded (see `mcp node list`)".into()
-            } else {
-                format!("has no fewer services ({services})")
-            };
-            Choice::new(name, NodeAction::None, reason)
-        });
-        let chosen = fit.into_iter().map(|(_, services, name)| {
-            Choice::run(name, format!("has room, and the fewest services ({services})"))
-        });
-        Ok((chosen.collect(), passed_over.chain(refused).collect()))
-    }
-
-    /// A verdict on every node. New copies come first, so that their failure disturbs none that serves.
-    pub fn place(&self, spec: &ServiceSpec) -> Result<Vec<Choice>, Status> {
-        let (service, replicas) = (&spec.name, spec.replicas as usize);
-        let (mut tied, [tie, reason]) = self.ties(spec)?;
-        let is_lost = |name: &NodeName| self.nodes.get(name).is_none_or(|node| reachable(node).is_err());
-        let record = self.services.get(service).filter(|_| !spec.failover);
-        let is_draining = |name: &NodeName| self.nodes.get(name).is_some_and(|it| it.record.is_draining);
-        tied.sort_by_key(|name| (record.map(|it| it.seniority(name)), is_lost(name), is_draining(name)));
-        tied.truncate(replicas);
-        let answering = Vec::from_iter(tied.iter().copied().filter(|name| !is_lost(name)));
-        if spec.failover && self.pick(spec, replicas - answering.len(), |name| !tied.contains(&name)).is_ok()
-        {
-            tied = answering;
-        }
-
-        let refuse =
-            |name, why: &dyn fmt::Display| format!("cannot deploy {service}: {tie} {name}, which {why}");
-        for name in &tied {
-            let node = self.nodes.get(*name).ok_or_else(|| {
-                Status::not_found(refuse(
-                    name,
-                    &"is no longer a node; set `node` to start it empty elsewhere",
-                ))
-            })?;
-            match self.fits(node, spec) {
-                Err(Unfit::Unreachable(_)) if replicas > 1 => {}
-                fit => fit.map_err(|unfit| Status::failed_precondition(refuse(name, &unfit)))?,
-            }
-        }
-        let (mut choices, others) = self.pick(spec, replicas - tied.len(), |name| !tied.contains(&name))?;
-        choices.extend(tied.iter().map(|name| Choice::run(name, reason)));
-        let (losing, others): (Vec<_>, Vec<_>) = others
-            .into_iter()
-            .partition(|it| self.placement(service, &it.node).is_some_and(|it| it.spec.is_some()));
-        choices.extend(losing.iter().map(|it| {
-            Choice::remove(&it.node, if is_lost(&it.node) { "is lost" } else { "is no longer needed" })
+        return Err(Refusal::unmet(match spec.replicas {
+            1 => format!("no node can take {}: {why}", spec.name),
+            replicas => format!("too few nodes can take the {replicas} replicas of {}: {why}", spec.name),
         }));
-        choices.extend(others);
-        Ok(choices)
     }
+    fit.sort();
+    let passed_over = fit.split_off(count).into_iter().map(|(is_degraded, services, name)| {
+        let reason = if count == 0 {
+            "is not needed".into()
+        } else if is_degraded {
+            "is degraded (see `mcp node list`)".into()
+        } else {
+            format!("has no fewer services ({services})")
+        };
+        Choice::new(name, NodeAction::None, reason)
+    });
+    let chosen = fit.into_iter().map(|(_, services, name)| {
+        Choice::run(name, format!("has room, and the fewest services ({services})"))
+    });
+    Ok((chosen.collect(), passed_over.chain(refused).collect()))
+}
+
+/// A verdict on every node. New copies come first, so that their failure disturbs none that serves.
+pub fn place(fleet: &Fleet, spec: &ServiceSpec) -> Result<Vec<Choice>, Refusal> {
+    let (service, replicas) = (&spec.name, spec.replicas as usize);
+    let (mut tied, [tie, reason]) = ties(fleet, spec)?;
+    let is_lost = |name: &NodeName| fleet.nodes.get(name).is_none_or(|node| reachable(node).is_err());
+    let record = fleet.services.get(service).filter(|_| !spec.failover);
+    let is_draining = |name: &NodeName| fleet.nodes.get(name).is_some_and(|it| it.record.is_draining);
+    tied.sort_by_key(|name| (record.map(|it| it.seniority(name)), is_lost(name), is_draining(name)));
+    tied.truncate(replicas);
+    let answering = Vec::from_iter(tied.iter().copied().filter(|name| !is_lost(name)));
+    if spec.failover && pick(fleet, spec, replicas - answering.len(), |name| !tied.contains(&name)).is_ok() {
+        tied = answering;
+    }
+
+    let refuse = |name, why: &dyn fmt::Display| format!("cannot deploy {service}: {tie} {name}, which {why}");
+    for name in &tied {
+        let node = fleet.nodes.get(*name).ok_or_else(|| {
+            Refusal::not_found(refuse(name, &"is no longer a node; set `node` to start it empty elsewhere"))
+        })?;
+        match fits(fleet, node, spec) {
+            Err(Unfit::Unreachable(_)) if replicas > 1 => {}
+            fit => fit.map_err(|unfit| Refusal::unmet(refuse(name, &unfit)))?,
+        }
+    }
+    let (mut choices, others) = pick(fleet, spec, replicas - tied.len(), |name| !tied.contains(&name))?;
+    choices.extend(tied.iter().map(|name| Choice::run(name, reason)));
+    let (losing, others): (Vec<_>, Vec<_>) = others
+        .into_iter()
+        .partition(|it| fleet.placement(service, &it.node).is_some_and(|it| it.spec.is_some()));
+    choices.extend(losing.iter().map(|it| {
+        Choice::remove(&it.node, if is_lost(&it.node) { "is lost" } else { "is no longer needed" })
+    }));
+    choices.extend(others);
+    Ok(choices)
 }
 
 #[cfg(test)]
@@ -320,7 +284,7 @@ mod tests {
         let mut fleet = fleet(&["elm", "master"]);
         let mut core = spec("a", "");
         core.tier = mcp_proto::spec::Tier::Core;
-        assert_eq!(fleet.place(&core).unwrap()[0].node.as_str(), "master");
+        assert_eq!(super::place(&fleet, &core).unwrap()[0].node.as_str(), "master");
         core.node = Some("elm".parse().unwrap());
         assert_eq!(fleet.deploy(core), "elm");
     }
@@ -334,10 +298,9 @@ mod tests {
         assert_eq!(fleet.deploy(spec("a", "env = ['NEW=1']")), "elm");
         fleet.lose("elm");
         assert!(
-            fleet
-                .place(&spec("a", ""))
+            super::place(&fleet, &spec("a", ""))
                 .unwrap_err()
-                .message()
+                .message
                 .contains("it runs on elm, which is unreachable")
         );
     }
@@ -348,8 +311,8 @@ mod tests {
         fleet.lose("ash");
         assert_eq!([fleet.deploy(spec("a", "")), fleet.deploy(spec("b", ""))], ["elm", "elm"]);
         fleet.lose("elm");
-        let refusal = fleet.place(&spec("c", "")).unwrap_err();
-        assert!(refusal.message().contains("ash is unreachable (cut off); elm is unreachable"), "{refusal}");
+        let refusal = super::place(&fleet, &spec("c", "")).unwrap_err();
+        assert!(refusal.message.contains("ash is unreachable (cut off); elm is unreachable"), "{refusal}");
     }
 
     #[test]
@@ -385,8 +348,11 @@ mod tests {
         fleet.hear("elm", "wiki", 7, ComponentState::Running);
         let begun = fleet.begin_deploy(spec("wiki", ""));
         assert_eq!(
-            (&*begun.operation.node, begun.rollout.trials().next().unwrap().1.assignment.generation),
-            ("elm", 8)
+            (
+                &*begun.operation.node,
+                begun.rollout().unwrap().trials().next().unwrap().1.assignment.precedence(7)
+            ),
+            ("elm", mcp_proto::assignment::Precedence::Newer)
         );
     }
 
@@ -398,6 +364,6 @@ mod tests {
             [fleet.deploy(web("a")), fleet.deploy(spec("b", "")), fleet.deploy(web("c"))],
             ["ash", "elm", "elm"]
         );
-        assert!(fleet.place(&web("d")).unwrap_err().message().contains("ash has port 80 in use by a"));
+        assert!(super::place(&fleet, &web("d")).unwrap_err().message.contains("ash has port 80 in use by a"));
     }
 }

@@ -10,19 +10,19 @@ use mcp_proto::{
     assignment::{Assignment, Trial, TrialMode},
     names::{ComponentName, NodeName},
     spec::{self, ComponentSpec, ServiceSpec},
-    v1::{ComponentInfo, ComponentState, FieldChange, Plan, PlannedComponent, PlannedNode},
+    v1::{ComponentInfo, ComponentState, FieldChange, Plan, PlannedComponent, PlannedNode, UndoneRevision},
 };
 
 use super::{Intent, diff};
-use crate::model::{fleet::Fleet, rollout::TaskState};
+use crate::model::{fleet::Fleet, records::Revision, rollout::TaskState};
 
 /// What only the first node can say. Whatever it did not answer is absent.
 #[derive(Debug, Clone, Default)]
 pub struct Facts {
     /// By component, what its tag names there now.
     pub images: BTreeMap<ComponentName, ImageFacts>,
-    /// What runs there, if that is not what the master gave it.
-    pub drifted: Option<Arc<ServiceSpec>>,
+    /// What runs there, if the master has no record of that.
+    pub unrecorded: Option<Arc<ServiceSpec>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -45,7 +45,7 @@ fn change(
     FieldChange { component: component.into(), field: field.into(), before, after }
 }
 
-struct Preview<'a> {
+struct Draft<'a> {
     fleet: &'a Fleet,
     intent: &'a Intent,
     facts: &'a Facts,
@@ -54,11 +54,19 @@ struct Preview<'a> {
     /// A copy that runs now, with its node.
     present: Option<(&'a NodeName, &'a Assignment)>,
     running: Option<&'a ServiceSpec>,
+    is_drifted: bool,
     plan: Plan,
 }
 
-impl Fleet {
-    pub fn preview(&self, intent: &Intent, facts: &Facts) -> Plan {
+/// A plan that lacks only the comparison of definitions, which can be slow and needs no fleet.
+pub struct Preview {
+    plan: Plan,
+    /// What runs, and what will.
+    specs: Option<(Option<Arc<ServiceSpec>>, Arc<ServiceSpec>)>,
+}
+
+impl Preview {
+    pub fn of(fleet: &Fleet, intent: &Intent, facts: &Facts) -> Self {
         let nodes = intent.choices.iter().map(|it| PlannedNode {
             name: it.node.to_string(),
             action: it.action.into(),
@@ -70,23 +78,68 @@ impl Fleet {
             revision: intent.rollout.restores.unwrap_or_default(),
             ..Plan::default()
         };
-        let Some(((_, trial), spec)) = intent.rollout.trials().next().zip(intent.spec()) else { return plan };
+        let Some(((_, trial), spec)) = intent.rollout.trials().next().zip(intent.spec()) else {
+            return Self { plan, specs: None };
+        };
         // Of several copies, one that a failed rollout left behind has the most to change.
-        let copies = self.services.get(&spec.name).into_iter().flat_map(|record| record.deployed());
+        let copies = fleet.services.get(&spec.name).into_iter().flat_map(|record| record.deployed());
         let present = copies.min_by_key(|(_, it)| it.spec.as_ref() == Some(spec));
-        let running = facts.drifted.as_deref().or(present.and_then(|(_, it)| it.spec.as_deref()));
-        let mut preview = Preview { fleet: self, intent, facts, trial, spec, present, running, plan };
-        preview.plan.changes = diff::between(running, spec);
-        preview.plan.strategy = spec.effective_strategy().to_string();
-        preview.components();
-        preview.routes();
-        preview.downtime();
-        preview.warn();
-        preview.seal()
+        let running = present.and_then(|(_, it)| it.spec.clone()).or(facts.unrecorded.clone());
+        let is_drifted = fleet.nodes_concerned(&spec.name).any(|node| fleet.has_drifted(&spec.name, node));
+        let mut draft = Draft {
+            fleet,
+            intent,
+            facts,
+            trial,
+            spec,
+            present,
+            running: running.as_deref(),
+            is_drifted,
+            plan,
+        };
+        draft.plan.strategy = spec.effective_strategy().to_string();
+        draft.components();
+        draft.routes();
+        draft.downtime();
+        draft.warn();
+        Self { plan: draft.seal(), specs: Some((running, spec.clone())) }
+    }
+
+    pub fn token(&self) -> &str {
+        &self.plan.token
+    }
+
+    /// `others` are the revisions since the caller's own last, newest first, and then the one before them.
+    pub fn complete(self, others: &[Revision]) -> Plan {
+        let Self { mut plan, specs: Some((running, spec)) } = self else { return self.plan };
+        let differences = diff::between(running.as_deref(), &spec);
+        plan.empty &= differences.is_empty();
+        plan.undoes = others
+            .array_windows()
+            .filter_map(|[later, earlier]| undone(&differences, later, earlier))
+            .collect();
+        plan.warnings.extend(plan.undoes.iter().map(|it| format!("this undoes {it}")));
+        plan.changes.splice(..0, differences);
+        plan.changes.sort_by(|a, b| a.component.cmp(&b.component));
+        plan
     }
 }
 
-impl Preview<'_> {
+/// The fields that `later` changed, and that `changes` take back to what they were in `earlier`.
+fn undone(changes: &[FieldChange], later: &Revision, earlier: &Revision) -> Option<UndoneRevision> {
+    let made = diff::between(Some(&earlier.spec), &later.spec);
+    let takes_back = |change: &&FieldChange| {
+        made.iter().any(|it| {
+            (&it.component, &it.field, &it.before) == (&change.component, &change.field, &change.after)
+        })
+    };
+    let named = |it: &FieldChange| format!("{} {}", it.component, it.field).trim_start().to_owned();
+    let fields = Vec::from_iter(changes.iter().filter(takes_back).map(named));
+    let (number, author, rollback) = (later.number, later.author.clone(), later.restores.is_some());
+    (!fields.is_empty()).then_some(UndoneRevision { number, author, rollback, fields })
+}
+
+impl Draft<'_> {
     fn observed(&self, component: &ComponentName) -> impl Iterator<Item = &ComponentInfo> {
         let nodes = self.intent.rollout.tasks.iter().filter_map(|task| self.fleet.nodes.get(&task.node));
         let infos = nodes.filter_map(|node| node.reports.get(&self.spec.name)?.info.as_ref());
@@ -166,7 +219,6 @@ impl Preview<'_> {
             .flat_map(|it| &it.components)
             .filter(|old| spec.component(&old.name).is_none());
         self.plan.components.extend(gone.map(|old| planned(&old.name, "remove")));
-        self.plan.changes.sort_by(|a, b| a.component.cmp(&b.component));
     }
 
     fn routes(&mut self) {
@@ -223,12 +275,13 @@ impl Preview<'_> {
 
     fn warn(&mut self) {
         let warnings = &mut self.plan.warnings;
-        warnings.extend(
-            self.facts
-                .drifted
-                .iter()
-                .map(|_| "it was changed with --direct, and this overwrites that".into()),
-        );
+        if self.is_drifted {
+            let how = match self.present.and_then(|(_, it)| it.direct.as_ref()) {
+                None if self.present.is_some() => "since the master's backup",
+                _ => "with --direct",
+            };
+            warnings.push(format!("it was changed {how}, and this overwrites that"));
+        }
         let deferred = self.intent.rollout.tasks.iter().filter(|task| task.state == TaskState::Deferred);
         warnings.extend(deferred.map(|task| format!("{}, and is updated when it answers", task.error)));
         for (name, _) in self.intent.rollout.trials() {
@@ -265,13 +318,21 @@ impl Preview<'_> {
         );
         let tasks =
             Vec::from_iter(rollout.trials().map(|(node, it)| {
-                (node, it.assignment.generation, it.mode, &it.targets, &it.assignment.images)
+                (node, &it.assignment.replaces, it.mode, &it.targets, &it.assignment.images)
             }));
         let substance = format!(
             "{:?}",
-            (self.spec.digest(), tasks, &rollout.dropped, secrets, &plan.changes, &plan.downtime)
+            (
+                self.spec.digest(),
+                self.running.map(ServiceSpec::digest),
+                tasks,
+                &rollout.dropped,
+                secrets,
+                &plan.changes,
+                &plan.downtime
+            )
         );
-        self.plan.empty = is_in_place && is_kept && plan.changes.is_empty() && self.facts.drifted.is_none();
+        self.plan.empty = is_in_place && is_kept && plan.changes.is_empty() && !self.is_drifted;
         Plan { token: spec::digest(substance.as_bytes()), ..self.plan }
     }
 }

@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, sync::Arc};
 use mcp_proto::{assignment::Change, size::Size, spec::ServiceSpec, v1::NodeResources};
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{Facts, Relocation, Request, placement::reservation};
+use super::{Facts, Preview, Relocation, Request, placement::reservation};
 use crate::{
-    model::{fleet::Fleet, records::OperationRecord, rollout::TaskState},
-    testing::{NOW, fleet, spec},
+    model::{fleet::Fleet, operation::OperationRecord, rollout::TaskState},
+    testing::{NOW, Rig, fleet, spec},
 };
 
 const NODES: [&str; 5] = ["ash", "edge", "elm", "master", "oak"];
@@ -67,19 +67,20 @@ fn check_capacity(fleet: &Fleet) {
 }
 
 /// Ends the operation, and checks what a success or a failure promises.
-fn end(fleet: &mut Fleet, begun: &OperationRecord, tasks: &[TaskState]) {
+fn end(fleet: &mut Rig, begun: &OperationRecord, tasks: &[TaskState]) {
+    let rollout = begun.rollout().unwrap();
     let copies = |fleet: &Fleet| {
-        let deployed = fleet.services.get(&begun.service).into_iter().flat_map(|it| it.deployed());
+        let deployed =
+            fleet.services.get(begun.operation.service.as_str()).into_iter().flat_map(|it| it.deployed());
         Vec::from_iter(deployed.map(|(node, it)| (node.clone(), it.spec.clone())))
     };
     let before = copies(fleet);
     let has_failed = tasks
         .iter()
-        .zip(&begun.rollout.tasks)
+        .zip(&rollout.tasks)
         .any(|(ending, task)| *ending != TaskState::Done && task.state == TaskState::Pending);
     fleet.end(begun, tasks);
-    let Some(spec) = begun.rollout.trials().next().and_then(|(_, trial)| trial.assignment.spec.clone())
-    else {
+    let Some(spec) = rollout.trials().next().and_then(|(_, trial)| trial.assignment.spec.clone()) else {
         return;
     };
     if has_failed {
@@ -89,7 +90,7 @@ fn end(fleet: &mut Fleet, begun: &OperationRecord, tasks: &[TaskState]) {
     assert!(copies(fleet).iter().all(|(_, it)| it.as_ref() == Some(&spec)));
     if copies(fleet).iter().all(|(node, _)| super::reachable(&fleet.nodes[node]).is_ok()) {
         let again = fleet.intent(deploy(&spec), spec.name.as_str()).unwrap();
-        assert!(fleet.preview(&again, &Facts::default()).empty, "a second plan is empty");
+        assert!(Preview::of(fleet, &again, &Facts::default()).complete(&[]).empty, "a second plan is empty");
     }
 }
 
@@ -109,7 +110,7 @@ proptest! {
                 Happening::Deploy(spec) => fleet.intent(deploy(&spec), spec.name.as_str()).ok(),
                 Happening::Undeploy(service) => fleet.intent(Change::Undeploy, &service).ok(),
                 Happening::Migrate(service) => {
-                    fleet.intend(&Request::Migrate(Relocation::default()), &service.parse().unwrap(), NOW).ok()
+                    super::intend(&fleet, &Request::Migrate(Relocation::default()), &service.parse().unwrap(), NOW).ok()
                 }
                 Happening::End(tasks) if !under_way.is_empty() => {
                     end(&mut fleet, &under_way.remove(0), &tasks);

@@ -1,8 +1,11 @@
 use super::*;
-use crate::testing::{fleet, pinned, spec};
+use crate::{
+    model::rollout::TaskState,
+    testing::{Rig, fleet, pinned, spec},
+};
 
-fn refusal(fleet: &Fleet, change: Change, target: &str) -> String {
-    fleet.intent(change, target).unwrap_err().message().to_owned()
+fn refusal(fleet: &Rig, change: Change, target: &str) -> String {
+    fleet.intent(change, target).unwrap_err().message
 }
 
 fn deploy(spec: ServiceSpec) -> Change {
@@ -42,7 +45,9 @@ fn an_unconfirmed_deploy_is_outranked_by_what_ran_before() {
     let begun = fleet.begin_deploy(spec("wiki", "env = ['A=1']"));
     assert_eq!(fleet.end(&begun, &[TaskState::Unconfirmed]).outcome(), Outcome::Failed);
     let restated = &fleet.services["wiki"].placements["oak"];
-    assert_eq!((restated.generation, restated.spec.as_deref()), (3, Some(&spec("wiki", ""))));
+    assert_eq!(restated.spec.as_deref(), Some(&spec("wiki", "")));
+    let tried = &begun.rollout().unwrap().trials().next().unwrap().1.assignment;
+    assert_eq!(restated.precedence(tried.generation), mcp_proto::assignment::Precedence::Newer);
 }
 
 #[test]
@@ -67,7 +72,8 @@ fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() 
         ..spec("wiki", "")
     });
     fleet.lose("ash");
-    let intent = fleet.intend(
+    let intent = intend(
+        &fleet,
         &Request::Failover("ash".parse().unwrap()),
         &"wiki".parse().unwrap(),
         crate::testing::NOW,

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mcp_chassis::{tls_key, token};
 use mcp_proto::files;
@@ -16,13 +16,17 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
+use crate::config::MasterConfig;
+
 const DAY: Duration = Duration::from_secs(86_400);
-pub const LEAF_LIFE: Duration = DAY.saturating_mul(90);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
 /// A certificate is good from a little before it was made, for nodes whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::from_secs(300);
 
-pub const FILES: [&str; 5] = ["root.key", "intermediate.key", "ca.pem", "token.key", SECRETS_KEY];
+pub const FILES: [&str; 5] = ["root.key", "intermediate.key", ROOT_CERTIFICATE, TOKEN_KEY, SECRETS_KEY];
+/// A copy of what is in `root.key`, so it can be made again.
+const ROOT_CERTIFICATE: &str = "ca.pem";
+const TOKEN_KEY: &str = "token.key";
 pub const SECRETS_KEY: &str = "secrets.key";
 
 pub struct Authority {
@@ -84,14 +88,34 @@ fn open_authority(
     parse().with_context(|| format!("{} is damaged; restore it from a backup", path.display()))
 }
 
+/// A key that was made anew beside a fleet's state would orphan all that the old one had sealed or signed. The
+/// token key is made last, so keys without it, and with no database, are a first start that was cut short.
+fn check_whole(folder: &Path, database: &Path) -> Result<()> {
+    let is_in_use = database.exists() || folder.join(TOKEN_KEY).exists();
+    let missing = Vec::from_iter(
+        FILES.into_iter().filter(|name| *name != ROOT_CERTIFICATE && !folder.join(name).exists()),
+    );
+    ensure!(
+        missing.is_empty() || !is_in_use,
+        "{} lacks {}, and a new key would orphan the fleet's secrets, tokens or certificates; put it back from a backup \
+         (`mcp-master restore`), or move that folder and {} away to begin a new fleet",
+        folder.display(),
+        missing.join(", "),
+        database.display()
+    );
+    Ok(())
+}
+
 impl Authority {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(config: &MasterConfig) -> Result<Self> {
+        let folder = &config.keys_folder();
+        check_whole(folder, &config.database.path)?;
         files::create_private_dir(folder)?;
         let (root, root_pem) = open_authority(&folder.join("root.key"), || new_authority("MCP root", None))?;
         let (intermediate, intermediate_pem) = open_authority(&folder.join("intermediate.key"), || {
             new_authority("MCP intermediate", Some(&root))
         })?;
-        let root_path = folder.join("ca.pem");
+        let root_path = folder.join(ROOT_CERTIFICATE);
         read_or_make(&root_path, || Ok(root_pem.clone()))?;
 
         read_or_make(&folder.join(SECRETS_KEY), || {
@@ -100,7 +124,7 @@ impl Authority {
             Ok(BASE64_STANDARD.encode(key))
         })?;
 
-        let path = folder.join("token.key");
+        let path = folder.join(TOKEN_KEY);
         let key = read_or_make(&path, || Ok(KeyPair::generate_for(&PKCS_ED25519)?.serialize_pem()))?;
         let issuer = || token::Issuer::from_pkcs8(KeyPair::from_pem(&key)?.serialized_der());
         let tokens =

@@ -4,15 +4,16 @@
 mod wire;
 
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
-use tonic::Status;
 pub use wire::{names, texts};
 
 use crate::{
-    names::{ComponentName, ServiceName, Target},
+    Refusal,
+    names::{ComponentName, NodeName, ServiceName, Target},
     spec::ServiceSpec,
     store,
     text::suggest,
@@ -22,7 +23,7 @@ use crate::{
 #[derive(Debug, Clone, PartialEq)]
 pub struct Assignment {
     pub service: ServiceName,
-    /// A node never goes back to a lower one.
+    /// A node never goes back to a lower one. A direct change adds one, and the master far more.
     pub generation: u64,
     pub revision: u64,
     /// `None`: removed from the node.
@@ -33,6 +34,28 @@ pub struct Assignment {
     pub sets_aside: bool,
     /// The newest version among its secrets when it was deployed.
     pub secrets_version: u64,
+    /// The generations that its author knew the node might have. Empty: it replaces any lower one.
+    pub replaces: BTreeSet<u64>,
+    /// Names the replica, wherever it moves. Zero: it has no name yet.
+    pub replica: u64,
+    /// The generation that last made this node the replica's home. Of two nodes that have one replica, the
+    /// higher has its newest data.
+    pub placed_at: u64,
+    /// Of a removal: the node that has the replica now.
+    pub moved_to: Option<NodeName>,
+    /// What was last done to it on the agent itself.
+    pub direct: Option<store::DirectChange>,
+    /// The master learned of it from the node, and no operator has confirmed it since.
+    pub is_taken_over: bool,
+}
+
+/// How an assignment stands to the one that a node has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precedence {
+    Same,
+    Newer,
+    /// The node has one that this one's author did not know of.
+    Outdated,
 }
 
 /// By component, what its tag named when it was deployed.
@@ -44,6 +67,11 @@ pub fn same_images(ours: &Pins, theirs: &Pins) -> bool {
         a.id == b.id || (a.pulled && a.digest == b.digest && !a.digest.is_empty())
     };
     ours.keys().eq(theirs.keys()) && ours.values().zip(theirs.values()).all(|(a, b)| same(a, b))
+}
+
+/// The number of the revision that runs `spec` with `images`, given the last one's number, spec and images.
+pub fn next_revision(last: Option<(u64, &ServiceSpec, &Pins)>, spec: &ServiceSpec, images: &Pins) -> u64 {
+    last.map_or(1, |(number, had, pins)| number + u64::from(had != spec || !same_images(pins, images)))
 }
 
 /// Those of `before`'s pins that `after` has the same image reference for.
@@ -64,6 +92,8 @@ pub struct Trial {
     pub mode: TrialMode,
     /// For an adoption, by component.
     pub containers: BTreeMap<String, String>,
+    /// For a move: by component, the status of each that has run to its end, and so is not run again.
+    pub finished: BTreeMap<String, i32>,
 }
 
 crate::keywords! {
@@ -109,11 +139,9 @@ pub enum Change {
 }
 
 impl Change {
-    pub fn adoption(spec: Arc<ServiceSpec>, containers: BTreeMap<String, String>) -> Result<Self, Status> {
+    pub fn adoption(spec: Arc<ServiceSpec>, containers: BTreeMap<String, String>) -> Result<Self, Refusal> {
         match spec.components.iter().find(|it| !containers.contains_key(it.name.as_str())) {
-            Some(unnamed) => {
-                Err(Status::invalid_argument(format!("no container is named for {}", unnamed.name)))
-            }
+            Some(unnamed) => Err(Refusal::invalid(format!("no container is named for {}", unnamed.name))),
             None => Ok(Self::Adopt { spec, containers }),
         }
     }
@@ -154,13 +182,13 @@ impl Order {
 }
 
 /// The components of `spec` that `target` names.
-pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentName>, Status> {
+pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentName>, Refusal> {
     let names = || spec.components.iter().map(|component| &component.name);
     match &target.component {
         Some(wanted) if spec.component(wanted).is_none() => {
             let all: Vec<_> = names().map(ComponentName::as_str).collect();
             let hint = suggest(wanted.as_str(), all.iter().copied(), &format!("it has: {}", all.join(", ")));
-            Err(Status::not_found(format!("{} has no component \"{wanted}\"; {hint}", spec.name)))
+            Err(Refusal::not_found(format!("{} has no component \"{wanted}\"; {hint}", spec.name)))
         }
         _ => Ok(names().filter(|name| target.covers(name)).cloned().collect()),
     }
@@ -177,12 +205,37 @@ impl Assignment {
             images: Pins::new(),
             sets_aside: false,
             secrets_version: 0,
+            replaces: BTreeSet::new(),
+            replica: 0,
+            placed_at: 0,
+            moved_to: None,
+            direct: None,
+            is_taken_over: false,
         }
+    }
+
+    /// A node that is behind all that the author knew of, as after the loss of its database, has nothing newer.
+    pub fn precedence(&self, accepted: u64) -> Precedence {
+        let is_foreseen =
+            self.replaces.contains(&accepted) || self.replaces.first().is_none_or(|it| accepted < *it);
+        match self.generation.cmp(&accepted) {
+            Ordering::Equal => Precedence::Same,
+            Ordering::Greater if is_foreseen => Precedence::Newer,
+            Ordering::Greater | Ordering::Less => Precedence::Outdated,
+        }
+    }
+
+    /// Whether both run the same definition, images and secrets.
+    pub fn has_same_version(&self, other: &Self) -> bool {
+        self.spec == other.spec
+            && same_images(&self.images, &other.images)
+            && self.secrets_version == other.secrets_version
     }
 
     /// Under the same generation.
     pub fn removal(&self) -> Self {
-        Self { generation: self.generation, revision: self.revision, ..Self::nothing(self.service.clone()) }
+        let Self { generation, revision, replica, placed_at, .. } = *self;
+        Self { generation, revision, replica, placed_at, ..Self::nothing(self.service.clone()) }
     }
 
     /// A trial that brings up whatever of it is not stopped.
@@ -190,7 +243,7 @@ impl Assignment {
         let names =
             self.spec.iter().flat_map(|spec| &spec.components).map(|component| component.name.clone());
         let targets = names.filter(|name| !self.stopped.contains(name)).collect();
-        Trial { assignment: self, targets, mode, containers: BTreeMap::new() }
+        Trial { assignment: self, targets, mode, containers: BTreeMap::new(), finished: BTreeMap::new() }
     }
 
     pub fn wants_running(&self, component: &ComponentName) -> bool {
@@ -203,11 +256,11 @@ impl Assignment {
     }
 
     /// The order that makes this change. Its generation and revision are left for the caller to raise.
-    pub fn after(&self, change: &Change, target: &Target) -> Result<Order, Status> {
-        let mut next = Self { sets_aside: false, ..self.clone() };
+    pub fn after(&self, change: &Change, target: &Target) -> Result<Order, Refusal> {
+        let mut next = Self { sets_aside: false, moved_to: None, ..self.clone() };
         let deployed = || {
             let spec = self.spec.as_ref().ok_or_else(|| {
-                Status::not_found(format!("{0} is not deployed; run `mcp deploy {0}`", self.service))
+                Refusal::not_found(format!("{0} is not deployed; run `mcp deploy {0}`", self.service))
             })?;
             select(spec, target)
         };
@@ -215,20 +268,24 @@ impl Assignment {
             Change::Undeploy if target.component.is_some() => {
                 let message = "undeploy takes a whole service; to drop one component, remove it from the \
                                definition and deploy";
-                return Err(Status::invalid_argument(message));
+                return Err(Refusal::invalid(message));
             }
             Change::Undeploy => {
-                return Ok(Order::Settled(Self { sets_aside: self.sets_aside, ..self.removal() }));
+                return Ok(Order::Settled(Self {
+                    sets_aside: self.sets_aside,
+                    moved_to: self.moved_to.clone(),
+                    ..self.removal()
+                }));
             }
             Change::Rollback { .. } | Change::Adopt { .. } if target.component.is_some() => {
-                return Err(Status::invalid_argument(format!("{} takes a whole service", change.kind())));
+                return Err(Refusal::invalid(format!("{} takes a whole service", change.kind())));
             }
             Change::Rollback { spec, images, .. } => {
                 (next.spec, next.images) = (Some(spec.clone()), images.clone());
                 (select(spec, target)?, TrialMode::Exact)
             }
             Change::Adopt { .. } if self.spec.is_some() => {
-                return Err(Status::already_exists(format!(
+                return Err(Refusal::taken(format!(
                     "{target} is deployed already, so there is nothing to adopt"
                 )));
             }
@@ -259,11 +316,17 @@ impl Assignment {
         };
         let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
         next.stopped = self.stopped.difference(&targets).filter(|name| kept(name)).cloned().collect();
-        Ok(Order::Trial(Trial { assignment: next, targets, mode, containers: BTreeMap::new() }))
+        Ok(Order::Trial(Trial {
+            assignment: next,
+            targets,
+            mode,
+            containers: BTreeMap::new(),
+            finished: BTreeMap::new(),
+        }))
     }
 
     /// What runs now, with only the target taken from `offered`.
-    fn merged(&self, offered: &Arc<ServiceSpec>, target: &Target) -> Result<Arc<ServiceSpec>, Status> {
+    fn merged(&self, offered: &Arc<ServiceSpec>, target: &Target) -> Result<Arc<ServiceSpec>, Refusal> {
         let Some(component) = target.component.as_ref().and_then(|name| offered.component(name)) else {
             return Ok(offered.clone());
         };
@@ -278,7 +341,7 @@ impl Assignment {
         ServiceSpec::try_from(v1::ServiceSpec::from(&merged)).map(Arc::new).map_err(|invalid| {
             let message =
                 format!("{target} does not fit what is deployed ({invalid}); deploy the whole service");
-            Status::failed_precondition(message)
+            Refusal::unmet(message)
         })
     }
 }
@@ -301,7 +364,7 @@ mod tests {
         Change::Deploy { spec: Arc::new(wire.try_into().unwrap()), pull: false }
     }
 
-    fn apply(changes: &[(Change, &str)]) -> Result<Assignment, Status> {
+    fn apply(changes: &[(Change, &str)]) -> Result<Assignment, Refusal> {
         changes.iter().try_fold(Assignment::nothing("wiki".parse().unwrap()), |now, (change, target)| {
             Ok(now.after(change, &target.parse().unwrap())?.assignment().clone())
         })
@@ -317,9 +380,22 @@ mod tests {
     }
 
     #[test]
+    fn an_assignment_replaces_only_what_its_author_knew_of() {
+        let offer = Assignment {
+            generation: 9000,
+            replaces: [3000, 5000].into(),
+            ..Assignment::nothing("wiki".parse().unwrap())
+        };
+        let verdicts = [0, 3000, 3001, 4000, 5000, 9000, 9001].map(|accepted| offer.precedence(accepted));
+        use Precedence::*;
+        assert_eq!(verdicts, [Newer, Newer, Outdated, Outdated, Newer, Same, Outdated]);
+        assert_eq!(Assignment { replaces: BTreeSet::new(), ..offer }.precedence(3001), Newer);
+    }
+
+    #[test]
     fn an_unknown_component_is_refused_with_the_nearest_name() {
         let refusal = apply(&[(deploy("v1"), "wiki"), (Change::Stop, "wiki/wbe")]).unwrap_err();
-        assert_eq!(refusal.code(), tonic::Code::NotFound);
-        assert_eq!(refusal.message(), r#"wiki has no component "wbe"; did you mean "web"?"#);
+        assert_eq!(refusal.kind, crate::RefusalKind::NotFound);
+        assert_eq!(refusal.message, r#"wiki has no component "wbe"; did you mean "web"?"#);
     }
 }

@@ -2,10 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use tonic::Status;
-
 use super::{Assignment, Order, Trial};
-use crate::{BadValue, internal::apply_request, names::ComponentName, spec::ServiceSpec, store};
+use crate::{
+    BadValue, Refusal,
+    internal::apply_request,
+    names::{ComponentName, NodeName, or_empty},
+    spec::ServiceSpec,
+    store,
+};
 
 pub fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
     texts.iter().map(|text| text.parse()).collect()
@@ -16,9 +20,9 @@ pub fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
 }
 
 impl TryFrom<store::Assignment> for Assignment {
-    type Error = Status;
+    type Error = Refusal;
 
-    fn try_from(wire: store::Assignment) -> Result<Self, Status> {
+    fn try_from(wire: store::Assignment) -> Result<Self, Refusal> {
         Ok(Self {
             service: wire.service.parse()?,
             generation: wire.generation,
@@ -28,6 +32,12 @@ impl TryFrom<store::Assignment> for Assignment {
             images: wire.images,
             sets_aside: wire.sets_aside,
             secrets_version: wire.secrets_version,
+            replaces: wire.replaces.into_iter().collect(),
+            replica: wire.replica,
+            placed_at: wire.placed_at,
+            moved_to: NodeName::optional(&wire.moved_to)?,
+            direct: wire.direct,
+            is_taken_over: wire.taken_over,
         })
     }
 }
@@ -43,19 +53,27 @@ impl From<&Assignment> for store::Assignment {
             images: assignment.images.clone(),
             sets_aside: assignment.sets_aside,
             secrets_version: assignment.secrets_version,
+            replaces: assignment.replaces.iter().copied().collect(),
+            replica: assignment.replica,
+            placed_at: assignment.placed_at,
+            moved_to: or_empty(assignment.moved_to.as_ref()),
+            direct: assignment.direct.clone(),
+            taken_over: assignment.is_taken_over,
+            spec_digest: String::new(),
         }
     }
 }
 
 impl TryFrom<store::Trial> for Trial {
-    type Error = Status;
+    type Error = Refusal;
 
-    fn try_from(wire: store::Trial) -> Result<Self, Status> {
+    fn try_from(wire: store::Trial) -> Result<Self, Refusal> {
         Ok(Self {
             assignment: wire.assignment.unwrap_or_default().try_into()?,
             targets: names(&wire.targets)?,
             mode: wire.mode.parse()?,
             containers: wire.containers,
+            finished: wire.finished,
         })
     }
 }
@@ -67,14 +85,15 @@ impl From<&Trial> for store::Trial {
             targets: texts(&trial.targets),
             mode: trial.mode.to_string(),
             containers: trial.containers.clone(),
+            finished: trial.finished.clone(),
         }
     }
 }
 
 impl TryFrom<apply_request::Order> for Order {
-    type Error = Status;
+    type Error = Refusal;
 
-    fn try_from(wire: apply_request::Order) -> Result<Self, Status> {
+    fn try_from(wire: apply_request::Order) -> Result<Self, Refusal> {
         match wire {
             apply_request::Order::Settled(assignment) => assignment.try_into().map(Self::Settled),
             apply_request::Order::Trial(trial) => trial.try_into().map(Self::Trial),

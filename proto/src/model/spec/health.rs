@@ -48,6 +48,14 @@ impl Route {
 }
 
 impl ComponentSpec {
+    /// Whether it is a command that serves nothing and is not restarted.
+    pub fn may_run_to_an_end(&self) -> bool {
+        self.restart == RestartPolicy::No
+            && self.health.is_none()
+            && self.routes.is_empty()
+            && self.ports.is_empty()
+    }
+
     /// The route whose backend the health check asks, if it asks a route's.
     pub fn checked_route(&self) -> Option<&Route> {
         match &self.health {
@@ -73,10 +81,7 @@ impl ComponentSpec {
 impl ServiceSpec {
     /// Whether others wait for the component to end well, as for a schema migration, and not to come up.
     pub fn is_job(&self, component: &ComponentSpec) -> bool {
-        component.restart == RestartPolicy::No
-            && component.health.is_none()
-            && component.routes.is_empty()
-            && component.ports.is_empty()
+        component.may_run_to_an_end()
             && self.components.iter().any(|other| other.depends_on.contains(&component.name))
     }
 }

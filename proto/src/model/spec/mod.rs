@@ -112,6 +112,22 @@ fn cores<S: Serializer>(millicores: &Option<u32>, to: S) -> Result<S::Ok, S::Err
 }
 
 impl ServiceSpec {
+    /// Stands in for a stored one that can't be read. With no component it is not valid, so no node takes it.
+    pub fn placeholder(name: ServiceName) -> Self {
+        Self {
+            name,
+            tier: Tier::default(),
+            node: None,
+            comment: String::new(),
+            replicas: 1,
+            failover: false,
+            strategy: None,
+            on_failure: OnFailure::default(),
+            components: Vec::new(),
+            snapshot: Snapshot::default(),
+        }
+    }
+
     pub fn component(&self, name: &ComponentName) -> Option<&ComponentSpec> {
         self.components.iter().find(|component| component.name == *name)
     }

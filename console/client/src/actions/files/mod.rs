@@ -72,8 +72,11 @@ pub struct Download {
 impl Download {
     /// `None` once all of it has come.
     pub async fn next(&mut self, progress: &mut impl FnMut(&Step)) -> Result<Option<Vec<u8>>> {
-        let message =
-            self.pieces.message().await.map_err(|status| self.client.failed_on(&self.node, status))?;
+        let message = self
+            .pieces
+            .message()
+            .await
+            .map_err(|status| self.client.backend().failed_on(&self.node, status))?;
         match message.and_then(|message| message.part) {
             Some(Pulled::Data(data)) => {
                 self.meter.add(data.len()).map(progress);
@@ -128,8 +131,8 @@ impl Client {
         let placements = fleet.services.get(service).into_iter().flat_map(|it| &it.placements);
         let mut nodes = Vec::from_iter(placements.filter(|it| !it.removing).map(|it| it.node.clone()));
         let mut is_known = !nodes.is_empty() || self.folder().file(service).exists();
-        if nodes.is_empty() && !self.config().direct {
-            let stored = self.stored_definitions().await.unwrap_or_default();
+        if nodes.is_empty() {
+            let stored = self.backend().stored_definitions().await.unwrap_or_default();
             let stored = stored.into_iter().find(|it| it.service == service.as_str());
             is_known |= stored.is_some();
             nodes.extend(stored.iter().flat_map(|it| &it.data_nodes).filter_map(|node| node.parse().ok()));
@@ -149,7 +152,7 @@ impl Client {
             }
             None => return Ok(nodes),
         };
-        Err(Error::Refused { code: Code::NotFound, message })
+        Err(Error::refused(Code::NotFound, message))
     }
 
     /// Sends the file to each of the service's nodes. None replaces its old file before all have been sent
@@ -175,11 +178,11 @@ impl Client {
         let (mut upload, mut calls) = (Upload::new(), Vec::new());
         let message = |part| v1::PushFileRequest { part: Some(part) };
         for node in &nodes {
-            let mut files = Files::new(client.way_to(node).await?);
+            let mut files = Files::new(client.backend().way_to(node).await?);
             let start = v1::PushFileStart { location: to.on(node), facts: Some(facts) };
             let requests = upload.add_call(message(Pushed::Start(start)));
             calls.push(async move {
-                files.push_file(requests).await.map_err(|status| self.failed_on(node, status))
+                files.push_file(requests).await.map_err(|status| self.backend().failed_on(node, status))
             });
         }
         let send = async move {
@@ -204,10 +207,13 @@ impl Client {
             let nodes = Vec::from_iter(nodes.iter().map(NodeName::as_str)).join(", ");
             anyhow!("{} is on several nodes ({nodes}); name one with -n NODE", from.service)
         })?;
-        let (client, failed) = (self.apart(), |status| self.failed_on(&node, status));
+        let (client, failed) = (self.apart(), |status| self.backend().failed_on(&node, status));
         let request = v1::PullFileRequest { location: from.on(&node) };
-        let mut pieces =
-            Files::new(client.way_to(&node).await?).pull_file(request).await.map_err(failed)?.into_inner();
+        let mut pieces = Files::new(client.backend().way_to(&node).await?)
+            .pull_file(request)
+            .await
+            .map_err(failed)?
+            .into_inner();
         let Some(Pulled::Start(facts)) = pieces.message().await.map_err(failed)?.and_then(|first| first.part)
         else {
             return Err(Error::Local("the transfer was cut off".into()));

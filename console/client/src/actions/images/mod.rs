@@ -65,6 +65,7 @@ impl<P: FnMut(&Operation)> Journal<P> {
             step.detail.clear();
         }
         operation.set_outcome(Outcome::Failed);
+        operation.set_effect(mcp_proto::v1::Effect::Unchanged);
         (operation.error, operation.finished_at) = (format!("{error:#}"), Timestamp::now().to_string());
         operation.last_lines =
             error.downcast_ref().map(|it: &CommandFailed| it.last_lines.clone()).unwrap_or_default();

@@ -75,16 +75,16 @@ impl<'a> Supply<'a> {
         node: &NodeName,
         journal: &mut Journal<impl FnMut(&Operation)>,
     ) -> Result<bool> {
-        let Ok(connection) = self.client.way_to(node).await else { return Ok(false) };
-        let errands = Vec::from_iter(self.wanted.iter().map(|wanted| Delivery {
+        let Ok(connection) = self.client.backend().way_to(node).await else { return Ok(false) };
+        let deliveries = Vec::from_iter(self.wanted.iter().map(|wanted| Delivery {
             supply: self,
             wanted,
             node,
             connection: &connection,
         }));
-        let held = join_all(errands.iter().map(Delivery::inspect)).await;
+        let held = join_all(deliveries.iter().map(Delivery::inspect)).await;
         let steps_before = journal.operation.steps.len();
-        for (delivery, held) in errands.iter().zip(held) {
+        for (delivery, held) in deliveries.iter().zip(held) {
             match held {
                 Ok(Some(held)) => delivery.renew(&held, journal).await?,
                 Ok(None) => delivery.procure(journal).await?,
@@ -248,7 +248,7 @@ impl Delivery<'_> {
             Meter::new(Step { detail: image.to_string(), bytes_total: local.info.size, ..self.step("send") });
         journal.record(meter.step().clone());
 
-        let mut images = Images::new(client.apart().way_to(node).await?);
+        let mut images = Images::new(client.apart().backend().way_to(node).await?);
         let start = v1::LoadImageStart {
             node: node.to_string(),
             name: image.to_string(),
@@ -256,8 +256,12 @@ impl Delivery<'_> {
         };
         let mut upload = Upload::new();
         let requests = upload.add_call(v1::LoadImageRequest { part: Some(Part::Start(start)) });
-        let load =
-            async { Ok(images.load_image(requests).await.map_err(|status| client.failed_on(node, status))?) };
+        let load = async {
+            Ok(images
+                .load_image(requests)
+                .await
+                .map_err(|status| client.backend().failed_on(node, status))?)
+        };
         let save = async {
             let (upload, mut saving) = (upload, self.supply.engine.save(&local.info.id)?);
             let archive = saving.stdout.take().context("the engine gives no archive")?;
@@ -274,7 +278,11 @@ impl Delivery<'_> {
         let done = Step { bytes_total: meter.step().bytes_done, ..meter.step().clone() };
         let sent = format!("{image}, {}", format::bytes(done.bytes_done));
         match warning {
-            Some(warning) => journal.note(&done, Outcome::Warning, format!("{sent}{}{warning}", Step::BUT)),
+            Some(warning) => {
+                let Step { detail, result, warning, .. } =
+                    Step::with_warning(&done.name, sent, warning.into());
+                journal.note(&Step { result, warning, ..done }, Outcome::Warning, detail)
+            }
             None => journal.note(&done, Outcome::Ok, sent),
         }
         Ok(())

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     model::{Model, Row, severity_health},
-    theme::Role,
+    theme::{Coloured, Role},
 };
 
 const MOST_EVENTS: usize = 12;

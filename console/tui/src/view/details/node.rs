@@ -9,7 +9,7 @@ use mcp_proto::{names::or_empty, node::NodeStatus};
 use super::{moment, write_history};
 use crate::{
     model::{Health, Model, node_health},
-    theme::Role,
+    theme::{Coloured, Role},
     view::{
         figures::{bar, counted, graph},
         nodes::history,

@@ -13,7 +13,7 @@ use super::write_history;
 use crate::{
     commands::Command,
     model::{Health, Model, ServiceRow, State, route_health},
-    theme::Role,
+    theme::{Coloured, Role},
     view::{
         figures::{counted, transfer},
         report,

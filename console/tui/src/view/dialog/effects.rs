@@ -6,7 +6,7 @@ use mcp_client::{
 };
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
-    v1::{OperationKind, SnapshotInfo},
+    v1::{OperationKind, ServiceMove, SnapshotInfo},
 };
 
 use super::Face;
@@ -53,21 +53,23 @@ pub fn restore(sheet: &mut Sheet, model: &Model, service: &ServiceName, snapshot
     Face::asking("restore", service.as_str()).harsh_if(true)
 }
 
-pub fn drain(sheet: &mut Sheet, model: &Model, node: &NodeName) -> Face {
+pub fn drain(sheet: &mut Sheet, model: &Model, node: &NodeName, moves: &[ServiceMove]) -> Face {
     let key = model.settings.keymap.label(Command::Resume);
     sheet.text(Role::Text, &format!("{node} takes nothing new until {key} resumes it."));
-    let here = model
-        .fleet
-        .services
-        .values()
-        .filter(|it| it.placements.iter().any(|it| it.node == *node && !it.removing));
-    let names = some_of(here.map(|service| &service.name));
+    let (moving, staying): (Vec<_>, Vec<_>) = moves.iter().partition(|it| it.error.is_empty());
+    if !staying.is_empty() {
+        sheet.gap();
+    }
+    staying
+        .iter()
+        .for_each(|it| sheet.field("stays", Role::Warning, format!("{}: {}", it.service, it.error)));
+    let names = some_of(moving.iter().map(|it| &it.service));
     if !names.is_empty() {
         sheet.gap();
         sheet.text(Role::Heading, &names);
         sheet.text(
             Role::Text,
-            "Each in turn is moved to another node, and is down while its data is copied. Keep this console open until the last has moved.",
+            "Each in turn is moved to another node, and is down while its data is copied. The master goes on with that if you quit.",
         );
     }
     Face::asking("drain", node.as_str()).harsh_if(true)
@@ -97,7 +99,6 @@ pub fn sync(sheet: &mut Sheet, items: &[Item]) -> Face {
 pub fn quit(sheet: &mut Sheet, model: &Model) -> Face {
     sheet.text(Role::Text, "This console is doing work that the master would not carry on.");
     sheet.gap();
-    sheet.field("draining", Role::Text, some_of(model.emptying.keys()));
     sheet.field("preparing", Role::Text, some_of(model.services_in_preparation()));
     Face::asking("quit", "now").harsh_if(true)
 }

@@ -11,7 +11,7 @@ use super::Face;
 use crate::{
     commands::Command,
     model::{Health, Menu, Model},
-    theme::Role,
+    theme::{Coloured, Role},
     view::{figures::counted, sheet::Sheet},
 };
 
@@ -113,6 +113,7 @@ fn common_refusal(destinations: &[Destination]) -> Option<&str> {
 fn revision(model: &Model, revision: &Revision) -> Entry {
     let notes = [
         revision.current.then(|| "current".into()),
+        revision.abandoned.then(|| "rolled back".into()),
         (revision.restores != 0).then(|| format!("back to {}", revision.restores)),
     ];
     // Without its registry, and with enough of its id to tell two images of one tag apart.

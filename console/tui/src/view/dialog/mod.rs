@@ -75,9 +75,12 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
         }
         Confirmation::Snapshot(service) => effects::snapshot(sheet, model, service),
         Confirmation::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
-        Confirmation::Drain(node) => effects::drain(sheet, model, node),
+        Confirmation::Drain(node, moves) => effects::drain(sheet, model, node, moves),
         Confirmation::Resume(node) => {
-            sheet.text(Role::Text, &format!("{node} takes services again. Nothing is moved back, and a drain begun here moves no more."));
+            sheet.text(
+                Role::Text,
+                &format!("{node} takes services again. Nothing is moved back, and its drain moves no more."),
+            );
             Face::asking("resume", node.as_str())
         }
         Confirmation::SetSecret(name, _) => {

@@ -20,7 +20,7 @@ use mcp_proto::{
 use crate::{
     config::AgentConfig,
     host::Host,
-    node::{isolation, stored_holdings},
+    node::isolation,
     runtime::{
         Launch, Owner, Runtime,
         engine::{self, Engine},
@@ -118,7 +118,7 @@ async fn probe(socket: &Path, image: &ImageRef) -> Result<()> {
 }
 
 async fn halt(host: &Host) -> Result<()> {
-    let holdings = stored_holdings(host).await?;
+    let holdings = Vec::from_iter(host.store.services().await?.into_values().flatten());
     let halt_one = async |holding: &crate::store::ServiceRecord| {
         host.engine()
             .iter()

@@ -2,14 +2,14 @@
 
 pub mod probe;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use mcp_chassis::database::lock;
 use mcp_proto::{
     internal::{ProbeRequest, ProbeResult, ProxyStatus},
-    names::{Hostname, NodeName, ServiceName},
+    names::{ComponentName, Hostname, NodeName, ServiceName},
     node::CertificateSource,
     spec::{RouteMode, RuntimeKind, ServedName},
     tls,
@@ -27,7 +27,13 @@ use super::{
     plan::{Entry, Origin},
     table,
 };
-use crate::{host::BACKEND_IP, service::Service};
+use crate::{machine::ports::BACKEND_IP, store::ServiceRecord};
+
+/// The service on this node, and those of its components that run.
+pub struct Running {
+    pub record: ServiceRecord,
+    pub components: BTreeSet<ComponentName>,
+}
 
 /// What one probe has to go on.
 struct Scene<'a> {
@@ -44,7 +50,7 @@ impl Router {
     pub async fn probe(
         &self,
         request: ProbeRequest,
-        service: Option<Arc<Service>>,
+        running: Option<Running>,
     ) -> Result<ProbeResult, Status> {
         let site = self.site().map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
         let (roots_pem, zone) = {
@@ -74,23 +80,13 @@ impl Router {
             return Ok(scene.as_edge(entry).await);
         }
 
-        if let Some(service) = &service {
-            service.refresh().await;
-        }
-        let snapshot = service.map(|service| service.status().clone());
-        let spec = snapshot.as_ref().and_then(|snapshot| snapshot.holding.assignment.spec.as_ref());
+        let spec = running.as_ref().and_then(|it| it.record.assignment.spec.as_ref());
         let mut served = spec.into_iter().flat_map(|spec| spec.served_names(&zone));
         let served =
             served.find(|it| it.hostname == scene.hostname && u32::from(it.route.port) == request.port);
-        let port = served.as_ref().zip(snapshot.as_ref()).and_then(|(served, snapshot)| {
-            snapshot.components.get(&served.component.name).filter(|seen| seen.is_running())?;
-            snapshot
-                .holding
-                .components
-                .get(&served.component.name)?
-                .ports
-                .get(&served.route.backend_key())
-                .copied()
+        let port = served.as_ref().zip(running.as_ref()).and_then(|(served, running)| {
+            let name = running.components.get(&served.component.name)?;
+            running.record.component(name).ports.get(&served.route.backend_key()).copied()
         });
         let container = async {
             match served.as_ref().zip(port) {
@@ -99,11 +95,7 @@ impl Router {
             }
         };
         let (proxy, container) = tokio::join!(scene.worker_proxy(entry), container);
-        Ok(ProbeResult {
-            hops: vec![proxy, container],
-            report: snapshot.as_ref().map(|it| it.report()),
-            ..ProbeResult::default()
-        })
+        Ok(ProbeResult { hops: vec![proxy, container], ..ProbeResult::default() })
     }
 }
 
@@ -238,9 +230,9 @@ impl Scene<'_> {
             return (Hop::broken(HOP, &entry.problem, advice), false);
         }
         let is_here = |service| {
-            lock(&self.router.host.holdings)
+            lock(&self.router.services)
                 .get(service)
-                .is_some_and(|it| it.holding.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1))
+                .is_some_and(|it| it.record.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1))
         };
         if matches!(&entry.origin, Origin::Edge { service: Some(service), .. } if is_here(service)) {
             return (Hop::ok(HOP, "not crossed: the edge runs the service itself"), false);

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     names::or_empty,
     size::Size,
-    spec::{Device, RuntimeKind},
+    spec::{Device, Probe, RuntimeKind},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -217,6 +217,14 @@ fn endpoints(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
     json!({ network: endpoint })
 }
 
+/// An old instance and its replacement both answer to the component's name. As the hostname it is in the
+/// container's own /etc/hosts, so that a health check's command reaches the instance that it runs in.
+fn hostname(launch: &Launch, owner: &Owner) -> String {
+    let runs_a_command = launch.spec.health.as_ref().is_some_and(|it| matches!(it.probe, Probe::Exec(_)));
+    let has_that_name = launch.spec.network.as_ref() == Some(&owner.network_name(&launch.service));
+    or_empty((runs_a_command && has_that_name).then_some(&launch.spec.name))
+}
+
 fn log_config(most: Size, product: Product) -> Value {
     let most = most.0.to_string();
     match product {
@@ -255,6 +263,7 @@ pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner, p
         "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
         "Env": spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
         "User": or_empty(spec.user.as_ref()),
+        "Hostname": hostname(launch, owner),
         "Labels": labels,
         "ExposedPorts": exposed,
         "StopTimeout": spec.stop_timeout.0.as_secs(),

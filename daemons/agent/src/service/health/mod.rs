@@ -19,7 +19,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    host::BACKEND_IP,
+    machine::ports::BACKEND_IP,
     runtime::{InstanceId, Runtime},
 };
 
@@ -45,6 +45,8 @@ pub struct Check {
     question: Option<Question>,
     /// Only a check that the definition declares is repeated once it has passed.
     declared: Option<Health>,
+    /// Asked as well, until it first passes.
+    also: Option<Question>,
 }
 
 fn endpoint(spec: &ComponentSpec, record: &ComponentRecord) -> Option<Endpoint> {
@@ -60,8 +62,12 @@ fn endpoint(spec: &ComponentSpec, record: &ComponentRecord) -> Option<Endpoint> 
 }
 
 /// Where its first route leads.
+fn routed_endpoint(spec: &ComponentSpec, record: &ComponentRecord) -> Option<Endpoint> {
+    endpoint(&ComponentSpec { health: None, ..spec.clone() }, record)
+}
+
 pub fn routed_address(spec: &ComponentSpec, record: &ComponentRecord) -> Option<String> {
-    endpoint(spec, record).map(|endpoint| endpoint.address)
+    routed_endpoint(spec, record).map(|endpoint| endpoint.address)
 }
 
 impl Check {
@@ -74,12 +80,21 @@ impl Check {
             Some(Probe::Exec(cmd)) => Some(Question::Exec(cmd)),
             None => endpoint.filter(|_| spec.checked_route().is_some()).map(Question::Answers),
         };
-        Self { question, declared: spec.health.clone() }
+        Self { question, declared: spec.health.clone(), also: None }
     }
 
-    /// For the replacement of one that was listening: with no other check, it must listen too.
-    pub fn or_listening(self, spec: &ComponentSpec, record: &ComponentRecord) -> Self {
-        Self { question: self.question.or_else(|| endpoint(spec, record).map(Question::Listens)), ..self }
+    /// For the replacement of one that was listening: it must listen too. A command's success does not show that,
+    /// since it may have reached the old instance by a name that both answer to.
+    pub fn and_listening(self, spec: &ComponentSpec, record: &ComponentRecord) -> Self {
+        let listens = routed_endpoint(spec, record).map(Question::Listens);
+        match self.question {
+            None => Self { question: listens, ..self },
+            Some(_) => Self { also: listens, ..self },
+        }
+    }
+
+    pub fn asks_its_port(&self) -> bool {
+        self.question.as_ref().is_some_and(|question| !matches!(question, Question::Exec(_)))
     }
 
     pub fn is_declared(&self) -> bool {
@@ -93,8 +108,6 @@ impl Check {
 
 /// Checks one instance for as long as it is kept.
 pub struct Monitor {
-    pub instance: InstanceId,
-    pub check: Check,
     readiness: watch::Receiver<Readiness>,
     _task: AbortOnDropHandle<()>,
 }
@@ -108,23 +121,13 @@ impl Monitor {
         first: Readiness,
         changed: Arc<Notify>,
     ) -> Self {
-        let first =
-            if first == Readiness::Presumed && !check.is_declared() { Readiness::Ready } else { first };
         let (sender, readiness) = watch::channel(first);
-        let subject =
-            Subject { runtime, instance: instance.clone(), check: check.clone(), readiness: sender, changed };
-        Self { instance, check, readiness, _task: AbortOnDropHandle::new(tokio::spawn(subject.watch())) }
+        let subject = Subject { runtime, instance, check, readiness: sender, changed };
+        Self { readiness, _task: AbortOnDropHandle::new(tokio::spawn(subject.watch())) }
     }
 
     pub fn readiness(&self) -> Readiness {
         self.readiness.borrow().clone()
-    }
-
-    /// Waits until it has passed, or has run out of time to.
-    pub async fn verdict(&self) -> Readiness {
-        let mut readiness = self.readiness.clone();
-        let _ = readiness.wait_for(|now| !matches!(now, Readiness::Starting | Readiness::Presumed)).await;
-        self.readiness()
     }
 }
 
@@ -183,7 +186,11 @@ impl Subject {
     async fn start(&self, question: &Question, within: Period) -> Readiness {
         let began = Instant::now();
         loop {
-            match self.ask(question).await {
+            let answer = match (self.ask(question).await, &self.check.also) {
+                (Ok(()), Some(also)) => self.ask(also).await,
+                (answer, _) => answer,
+            };
+            match answer {
                 Ok(()) => return Readiness::Ready,
                 Err(why) if began.elapsed() >= within.0 => {
                     return Readiness::Failing(format!("after {within}, {why}"));

@@ -1,7 +1,7 @@
 //! A service's log, from all its copies. A follower stays with the service as they come, go and move.
 
-pub mod history;
-pub mod replica;
+mod history;
+mod replica;
 
 use std::{collections::BTreeMap, pin::pin};
 
@@ -61,7 +61,7 @@ fn chosen_copies(
 ) -> Result<Vec<NodeName>, Status> {
     let all = copies(fleet, service);
     match only {
-        _ if all.is_empty() => Err(fleet.unknown_service(service)),
+        _ if all.is_empty() => Err(fleet.unknown_service(service).into()),
         None => Ok(all),
         Some(node) if all.contains(node) || fleet.nodes.get(node).is_some_and(|it| it.runs(service)) => {
             Ok(vec![node.clone()])

@@ -14,7 +14,7 @@ use mcp_proto::{
 use tokio::time::sleep;
 use tonic::{Status, Streaming};
 
-use crate::{agents::pool, state::Master};
+use crate::{agents::pool, model::node::Link, state::Master};
 
 const RECONNECT: Duration = Duration::from_millis(500);
 
@@ -83,7 +83,7 @@ impl<'a> CopyLog<'a> {
     async fn next_live(&mut self) -> Option<[Option<LogBatch>; 2]> {
         if std::mem::take(&mut self.has_failed) {
             sleep(RECONNECT).await;
-            pool::until_up(self.master, &self.node).await;
+            self.master.wait_for(|fleet| (fleet.nodes.get(&self.node)?.link == Link::Up).then_some(())).await;
         }
         let read = self.read().await;
         let marker = |news: &str| LogBatch::marker("", format!("{} {news}", self.node));

@@ -3,9 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use mcp_proto::v1::{Alert, CertificateInfo, NodeProblem};
+use mcp_proto::v1::{Alert, CertificateInfo, ComponentState, NodeProblem};
 
-use crate::model::fleet::{Fleet, Link, NodeState};
+use crate::model::{
+    fleet::Fleet,
+    node::{Link, NodeState},
+};
 
 const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
@@ -61,17 +64,21 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
         }
         for component in info.components.iter().filter(|it| it.unstable && it.unhealthy.is_empty()) {
             let subject = format!("{service}/{}", component.name);
-            let cause = component
-                .detail
-                .trim_start_matches("restarted: ")
-                .split("; pausing")
-                .next()
-                .unwrap_or_default();
+            let cause = &component.last_failure;
             raise(
                 "crash-loop",
                 &subject,
                 service.as_str(),
                 format!("{subject} on {name} keeps failing: {cause}"),
+            );
+        }
+        for component in info.components.iter().filter(|it| it.state() == ComponentState::Failed) {
+            let subject = format!("{service}/{}", component.name);
+            raise(
+                "failed",
+                &subject,
+                service.as_str(),
+                format!("{subject} on {name} has failed: {}", component.detail),
             );
         }
         if fleet.has_drifted(service, node) {
@@ -102,6 +109,23 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
 pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key, Alert> {
     let mut found = Vec::new();
     fleet.nodes.values().for_each(|node| of_node(fleet, node, full_percent, now, &mut found));
+    let of_master = |kind: &str, subject: &str, text| Alert {
+        kind: kind.into(),
+        subject: subject.into(),
+        text,
+        ..Alert::default()
+    };
+    found.extend(fleet.store_error.iter().map(|why| {
+        of_master("master-store", "master", format!("{why}; no change can be made until that is mended"))
+    }));
+    for record in fleet.services.values().filter(|record| record.unreadable.is_some()) {
+        let alert = of_master(
+            "invalid-definition",
+            record.name.as_str(),
+            fleet.unknown_service(&record.name).message,
+        );
+        found.push(Alert { service: record.name.to_string(), ..alert });
+    }
     found.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)).collect()
 }
 

@@ -15,7 +15,6 @@ use tracing::warn;
 
 use crate::{
     model::{events, fleet::Fleet},
-    operations::snapshots,
     state::Master,
 };
 
@@ -60,14 +59,14 @@ async fn watch(master: &Master, pagers: [mpsc::Sender<News>; 2]) -> Infallible {
         }
         let now = Timestamp::now();
         let mut found = master.read(|fleet| conditions::current(fleet, config.disk_percent, now));
-        let overdue = master.read(|fleet| snapshots::overdue(fleet, &master.config, now));
+        let overdue = master.read(|fleet| super::schedule::overdue(fleet, &master.config, now));
         found.extend(overdue.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)));
         let changes = board.update(found, now);
         let raised = board.raised();
         if master.read(|fleet| fleet.alerts != raised) {
             master.observe(|fleet| {
-                (fleet.alerts, fleet.touched.alerts) = (raised, true);
-                fleet.touched.events.extend(changes.timeline.iter().map(timeline_entry));
+                fleet.set_alerts(raised);
+                changes.timeline.iter().for_each(|news| fleet.note_event(timeline_entry(news)));
             });
         }
         for (pager, news) in
@@ -91,8 +90,7 @@ async fn page(
         if let Err(error) = (|| send(&news)).retry(ExponentialBuilder::new().with_max_times(2)).await {
             let text = format!("the alert {what} failed: {error:#}");
             warn!("{text}");
-            master
-                .observe(|fleet| fleet.touched.events.push(events::event("alert", Severity::Warning, text)));
+            master.observe(|fleet| fleet.note_event(events::event("alert", Severity::Warning, text)));
         }
     }
     pending().await

@@ -1,22 +1,30 @@
-//! All that the master knows, in memory: what is stored, and what each node said last. No I/O.
+//! All that the master knows, in memory: what is stored, and what each node said last.
 
-pub mod reports;
+mod reports;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
 use mcp_proto::{
-    assignment::Assignment,
+    Refusal,
+    assignment::{Assignment, Precedence, Trial},
     names::{NodeName, SecretName, ServiceName},
     publication::Publication,
+    spec::ServiceSpec,
     text::suggest,
-    v1::{Alert, Event, Step},
+    v1::{Alert, Event, Operation, Step},
 };
 pub use reports::running_components;
 
-pub use super::node::{Link, NodeState, UNDECLARED_INTERVAL};
-use super::records::{Identity, NodeRecord, OperationRecord, SecretRecord, ServiceRecord, Write};
-use crate::plan::routing::Policy;
+use super::{
+    node::{Link, NodeState},
+    operation::{OperationRecord, Subject},
+    records::{Identity, NodeRecord, SecretRecord, ServiceRecord, Write},
+    routing::Policy,
+};
+
+/// Followers of an operation read its end from memory, since the store may be unable to take it.
+const RECENT_OPERATIONS: usize = 64;
 
 /// The rows that have changed since watchers were last told.
 #[derive(Debug, Default)]
@@ -48,9 +56,12 @@ pub struct Fleet {
     pub nodes: BTreeMap<NodeName, NodeState>,
     pub services: BTreeMap<ServiceName, ServiceRecord>,
     /// Each service's running operation, else its last.
-    pub operations: BTreeMap<ServiceName, OperationRecord>,
+    pub(super) operations: BTreeMap<ServiceName, OperationRecord>,
+    /// The drains that are running.
+    drains: BTreeMap<NodeName, OperationRecord>,
     /// The services whose operations are running.
     busy: BTreeSet<ServiceName>,
+    recently_ended: VecDeque<Operation>,
     /// The nodes that have reported each service, so that no view of one has to ask them all.
     reporters: BTreeMap<ServiceName, BTreeSet<NodeName>>,
     pub last_operation: u64,
@@ -65,13 +76,15 @@ pub struct Fleet {
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
     /// The services of which a scheduled snapshot has failed.
     pub failed_snapshots: BTreeSet<ServiceName>,
+    /// Why the last write to the store failed, until one succeeds.
+    pub store_error: Option<String>,
     /// Rises when there is something new in the stored timeline.
     pub events_written: u64,
-    pub touched: Touched,
+    touched: Touched,
     /// The copies with figures that watchers have yet to be told. Nearly all that a large fleet says is figures.
-    pub measured: BTreeSet<(ServiceName, NodeName)>,
+    measured: BTreeSet<(ServiceName, NodeName)>,
     /// The nodes whose heartbeats are told with those figures.
-    pub beating: BTreeSet<NodeName>,
+    beating: BTreeSet<NodeName>,
 }
 
 impl Fleet {
@@ -125,15 +138,29 @@ impl Fleet {
                     .flat_map(|it| it.content.public_routes.into_values());
                 self.touched.routes.extend(routes.map(|route| route.edge));
             }
-            Write::Operation(record) => {
-                self.last_operation = self.last_operation.max(record.operation.id);
-                self.touched.services.insert(record.service.clone());
-                if record.operation.is_running() {
-                    self.busy.insert(record.service.clone());
+            Write::PublicationRemoved(service) => drop(self.publications.remove(&service)),
+            Write::Operation(record) => self.apply_operation(*record),
+        }
+    }
+
+    fn apply_operation(&mut self, record: OperationRecord) {
+        self.last_operation = self.last_operation.max(record.operation.id);
+        let is_running = record.operation.is_running();
+        if !is_running {
+            self.recently_ended.truncate(RECENT_OPERATIONS - 1);
+            self.recently_ended.push_front(record.operation.clone());
+        }
+        match record.subject.clone() {
+            Subject::Node(node) if is_running => drop(self.drains.insert(node, record)),
+            Subject::Node(node) => drop(self.drains.remove(&node)),
+            Subject::Service(service) => {
+                self.touched.services.insert(service.clone());
+                if is_running {
+                    self.busy.insert(service.clone());
                 } else {
-                    self.busy.remove(&record.service);
+                    self.busy.remove(&service);
                 }
-                self.operations.insert(record.service.clone(), *record);
+                self.operations.insert(service, record);
             }
         }
     }
@@ -144,38 +171,21 @@ impl Fleet {
         self.nodes.insert(record.name.clone(), NodeState::untried(record, placed));
     }
 
-    pub fn unknown_node(&self, name: &NodeName) -> tonic::Status {
-        let hint = suggest(name.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
-        tonic::Status::not_found(format!("{name} is not a node; {hint}"))
+    pub fn take_touched(&mut self) -> Touched {
+        std::mem::take(&mut self.touched)
     }
 
-    pub fn running_operation(&self, service: &ServiceName) -> Option<&OperationRecord> {
-        self.operations.get(service).filter(|record| record.operation.is_running())
+    pub fn note_event(&mut self, event: Event) {
+        self.touched.events.push(event);
     }
 
-    pub fn running_operations(&self) -> impl Iterator<Item = &OperationRecord> {
-        self.busy.iter().filter_map(|service| self.operations.get(service))
+    pub fn set_alerts(&mut self, alerts: Vec<Alert>) {
+        (self.alerts, self.touched.alerts) = (alerts, true);
     }
 
-    /// By name, every node that has been given the service or has spoken of it.
-    pub fn nodes_concerned(&self, service: &ServiceName) -> impl Iterator<Item = &NodeState> {
-        let placed = self.services.get(service).into_iter().flat_map(|record| record.placements.keys());
-        let names = BTreeSet::from_iter(placed.chain(self.reporters.get(service).into_iter().flatten()));
-        names.into_iter().filter_map(|name| self.nodes.get(name))
-    }
-
-    /// Whether the node holds something other than the master last gave it.
-    pub fn has_drifted(&self, service: &ServiceName, node: &NodeState) -> bool {
-        let placement = self.placement(service, &node.record.name);
-        let is_flagged = node
-            .reports
-            .get(service)
-            .and_then(|report| report.info.as_ref())
-            .is_some_and(|info| !info.drift.is_empty());
-        let is_ahead = placement.is_some_and(|placement| node.generation_of(service) > placement.generation);
-        (placement.is_some() || node.runs(service))
-            && (is_flagged || is_ahead)
-            && self.running_operation(service).is_none()
+    pub fn note_snapshot(&mut self, service: ServiceName, taken: Timestamp) {
+        self.touched.services.extend(self.services.contains_key(&service).then(|| service.clone()));
+        self.snapshots.insert(service, taken);
     }
 
     pub fn record_step(&mut self, service: &ServiceName, step: Step) {
@@ -185,12 +195,118 @@ impl Fleet {
         }
     }
 
+    pub fn node(&self, name: &NodeName) -> Result<&NodeState, Refusal> {
+        self.nodes.get(name).ok_or_else(|| {
+            let hint = suggest(name.as_str(), self.nodes.keys().map(NodeName::as_str), "see `mcp node list`");
+            Refusal::not_found(format!("{name} is not a node; {hint}"))
+        })
+    }
+
+    pub fn unknown_service(&self, name: &ServiceName) -> Refusal {
+        let record = self.services.get(name);
+        if let Some(why) = record.and_then(|it| it.unreadable.as_ref()) {
+            return Refusal::unmet(format!(
+                "the stored definition of {name} is not valid ({why}); deploy a valid one"
+            ));
+        }
+        Refusal::not_found(if self.node_of(name).is_some() {
+            format!(
+                "the master has no record of {name} and leaves it alone; deploy its definition to take it over"
+            )
+        } else if record.is_some() {
+            format!("{name} is not deployed; run `mcp deploy {name}`")
+        } else {
+            let deployed = self.services.values().filter(|record| record.deployed().next().is_some());
+            let hint = suggest(name.as_str(), deployed.map(|record| record.name.as_str()), "see `mcp ps`");
+            format!("no service named \"{name}\" is deployed; {hint}")
+        })
+    }
+
+    /// Unless there is none, or its stored definition can't be read.
+    pub fn service(&self, name: &ServiceName) -> Result<&ServiceRecord, Refusal> {
+        self.services.get(name).filter(|it| it.unreadable.is_none()).ok_or_else(|| self.unknown_service(name))
+    }
+
+    pub fn running_operation(&self, service: &ServiceName) -> Option<&OperationRecord> {
+        self.operations.get(service).filter(|record| record.operation.is_running())
+    }
+
+    pub fn running(&self, subject: &Subject) -> Option<&OperationRecord> {
+        match subject {
+            Subject::Service(service) => self.running_operation(service),
+            Subject::Node(node) => self.drains.get(node),
+        }
+    }
+
+    pub fn running_operations(&self) -> impl Iterator<Item = &OperationRecord> {
+        self.busy.iter().filter_map(|service| self.operations.get(service)).chain(self.drains.values())
+    }
+
+    /// One that is running, or has ended lately.
+    pub fn operation(&self, id: u64) -> Option<&Operation> {
+        let running = self.running_operations().map(|record| &record.operation);
+        running.chain(&self.recently_ended).find(|operation| operation.id == id)
+    }
+
+    /// What the running operations are trying, and where.
+    pub fn trials(&self) -> impl Iterator<Item = (&NodeName, &Trial)> {
+        self.running_operations().filter_map(OperationRecord::rollout).flat_map(|rollout| rollout.trials())
+    }
+
+    /// By name, every node that has been given the service or has spoken of it.
+    pub fn nodes_concerned(&self, service: &ServiceName) -> impl Iterator<Item = &NodeState> {
+        let placed = self.services.get(service).into_iter().flat_map(|record| record.placements.keys());
+        let names = BTreeSet::from_iter(placed.chain(self.reporters.get(service).into_iter().flatten()));
+        names.into_iter().filter_map(|name| self.nodes.get(name))
+    }
+
+    /// Whether the node has an assignment that its placement does not account for.
+    pub fn is_ahead(&self, service: &ServiceName, node: &NodeState) -> bool {
+        let both = self.placement(service, &node.record.name).zip(node.reports.get(service));
+        both.is_some_and(|(placement, report)| match placement.precedence(report.generation) {
+            Precedence::Outdated => true,
+            // Release 0.1.0 stored a direct change under the generation that it had.
+            Precedence::Same => report.direct.is_some() && placement.direct.is_none(),
+            Precedence::Newer => false,
+        })
+    }
+
+    /// Whether the node runs something that this master did not order.
+    pub fn has_drifted(&self, service: &ServiceName, node: &NodeState) -> bool {
+        let placement = self.placement(service, &node.record.name);
+        let info = node.reports.get(service).and_then(|report| report.info.as_ref());
+        let is_flagged =
+            info.is_some_and(|info| !info.drift.is_empty()) || placement.is_some_and(|it| it.is_taken_over);
+        (placement.is_some() || node.runs(service))
+            && (is_flagged || self.is_ahead(service, node))
+            && self.running_operation(service).is_none()
+    }
+
     pub fn placement(&self, service: &ServiceName, node: &NodeName) -> Option<&Assignment> {
         self.services.get(service)?.placements.get(node)
     }
 
+    pub fn is_deployed_on(&self, service: &ServiceName, node: &NodeName) -> bool {
+        self.placement(service, node).is_some_and(|it| it.spec.is_some())
+    }
+
+    /// What is on the node and what is on its way there, by the master's records and not the node's word.
+    pub fn specs_on<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a ServiceSpec> {
+        let name = &node.record.name;
+        let placed = node.placed.iter().filter_map(move |service| self.placement(service, name));
+        let arriving = self.trials().filter(move |(to, _)| *to == name).map(|(_, trial)| &trial.assignment);
+        placed.chain(arriving).filter_map(|assignment| assignment.spec.as_deref())
+    }
+
+    /// The nodes that run the service and have no placement of it.
+    pub fn unrecorded_copies<'a>(&'a self, service: &'a ServiceName) -> impl Iterator<Item = &'a NodeName> {
+        let nodes =
+            self.nodes_concerned(service).filter(|node| !node.placed.contains(service) && node.runs(service));
+        nodes.map(|node| &node.record.name)
+    }
+
     /// Where it is deployed, a node that answers first, or, if the master has no record of that, where it is seen to be.
-    pub fn node_of(&self, service: &ServiceName) -> Option<&NodeName> {
+    pub fn node_of<'a>(&'a self, service: &'a ServiceName) -> Option<&'a NodeName> {
         let record = self.services.get(service);
         let placed = record.into_iter().flat_map(|record| record.deployed());
         let placed = placed.min_by_key(|(name, _)| {
@@ -199,9 +315,6 @@ impl Fleet {
                 record.map(|it| it.seniority(name)),
             )
         });
-        placed.map(|(node, _)| node).or_else(|| {
-            let mut unrecorded = self.nodes_concerned(service).filter(|node| !node.placed.contains(service));
-            unrecorded.find(|node| node.runs(service)).map(|node| &node.record.name)
-        })
+        placed.map(|(node, _)| node).or_else(|| self.unrecorded_copies(service).next())
     }
 }

@@ -2,18 +2,24 @@
 
 use std::{
     collections::BTreeSet,
+    mem::take,
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use mcp_proto::{
+    dial::Address,
     internal::{NodeUpdate, RoutingReport, ServiceReport},
     names::{NodeName, ServiceName},
     v1::NodeResources,
 };
 
-use super::{Fleet, Link, NodeState};
-use crate::model::{events, node::Absence};
+use super::Fleet;
+use crate::model::{
+    events,
+    node::{Absence, Link, NodeState},
+};
 
 /// An agent that is back within this was only restarted, which is no event.
 const RESTART_TAKES: Duration = Duration::from_secs(5);
@@ -43,6 +49,40 @@ impl Fleet {
             (true, Some(Instant::now() + node.heartbeat_interval * 3));
         if is_routine { &mut self.beating } else { &mut self.touched.nodes }.insert(name.clone());
         true
+    }
+
+    pub fn has_untold_figures(&self) -> bool {
+        !self.measured.is_empty() || !self.beating.is_empty()
+    }
+
+    pub fn tell_figures(&mut self) {
+        self.touched.figures.append(&mut take(&mut self.measured));
+        self.touched.nodes.append(&mut take(&mut self.beating));
+    }
+
+    /// The node has answered at `address` with this first update.
+    pub fn mark_up(&mut self, name: &NodeName, address: Address, ip: Option<IpAddr>, snapshot: NodeUpdate) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            (node.ip, node.address_in_use, node.published_through) = (ip.or(node.ip), Some(address), 0);
+        }
+        self.absorb(name, snapshot);
+        self.set_link(name, Link::Up);
+    }
+
+    /// Returns how long the node's heartbeats still vouch for it.
+    pub fn mark_down(&mut self, name: &NodeName, why: String, answers_probes: bool) -> Option<Duration> {
+        let node = self.nodes.get_mut(name)?;
+        let was_up = node.link == Link::Up;
+        node.heartbeats_lapse.take_if(|_| was_up);
+        let lapse = node.heartbeats_lapse.and_then(|lapse| lapse.checked_duration_since(Instant::now()));
+        node.is_vouched_for = answers_probes || lapse.is_some();
+        let last_heard = match node.link {
+            Link::Down { last_heard, .. } => last_heard,
+            Link::Untried | Link::Up => node.record.last_heartbeat.or(was_up.then(Timestamp::now)),
+        };
+        self.touched.nodes.insert(name.clone());
+        self.set_link(name, Link::Down { why, last_heard });
+        lapse
     }
 
     /// False if that is no news.

@@ -1,16 +1,27 @@
 //! From rows to values.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use mcp_proto::{assignment::Pins, names::ServiceName, spec::ServiceSpec, store, v1};
+use mcp_proto::{
+    assignment::{Assignment, Pins},
+    names::{NodeName, ServiceName},
+    spec::ServiceSpec,
+    store, v1,
+};
 use prost::Message;
 use rusqlite::{Params, Row, Transaction};
 
-use crate::model::records::{Identity, NodeRecord, OperationRecord, SecretRecord, ServiceRecord, Write};
+use super::specs;
+use crate::{
+    model::{
+        operation::{OperationRecord, Subject, Work},
+        records::{Identity, NodeRecord, Revision, SecretRecord, ServiceRecord, Write},
+    },
+    store::progress,
+};
 
-/// As the writes that would rebuild it. Of the operations, only those that have not finished.
 pub fn state(db: &Transaction) -> Result<Vec<Write>> {
     let parts = [load_nodes, load_services, load_running, load_publications, load_identities, load_secrets];
     Ok(parts.into_iter().map(|load| load(db)).collect::<Result<Vec<_>>>()?.concat())
@@ -40,10 +51,6 @@ fn words<T: std::str::FromStr<Err = mcp_proto::BadValue>, C: FromIterator<T>>(
     Ok(row.get_ref(column)?.as_str()?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
 }
 
-pub fn spec(row: &Row, column: usize) -> Result<Arc<ServiceSpec>> {
-    Ok(Arc::new(decoded::<v1::ServiceSpec>(row, column)?.unwrap_or_default().try_into()?))
-}
-
 pub fn pins(row: &Row, column: usize) -> Result<Pins> {
     Ok(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component)
 }
@@ -62,42 +69,92 @@ fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
     })
 }
 
+/// A definition that this release can't read must not keep the master from starting. Its service is loaded with
+/// where its data is, and nothing that could be sent to a node.
 fn load_services(db: &Transaction) -> Result<Vec<Write>> {
-    let query = "SELECT name, revision, spec, images, rolled_back, data_nodes, visited FROM services
+    let query = "SELECT name, revision, digest, images, rolled_back, data_nodes, visited FROM services
                  JOIN revisions ON service = name AND number = revision";
     rows(db, query, [], |row| {
         let name: ServiceName = parsed(row, 0)?;
-        let spec = spec(row, 2)?;
-        let placements =
-            rows(db, "SELECT node, assignment FROM placements WHERE service = ?", [name.as_str()], |row| {
-                let stored = decoded::<store::Assignment>(row, 1)?.unwrap_or_default();
-                let mut assignment = mcp_proto::assignment::Assignment::try_from(stored)?;
-                if assignment.spec.as_ref() == Some(&spec) {
-                    assignment.spec = Some(spec.clone());
-                }
-                Ok((parsed(row, 0)?, assignment))
-            })?;
+        let ((spec, placements), unreadable) = match definition(db, &name, row.get_ref(2)?.as_str()?) {
+            Ok(read) => (read, None),
+            Err(error) => {
+                ((ServiceSpec::placeholder(name.clone()).into(), BTreeMap::new()), Some(format!("{error:#}")))
+            }
+        };
         Ok(Write::Service(ServiceRecord {
             revision: row.get::<_, i64>(1)?.try_into()?,
             images: pins(row, 3)?,
             is_rolled_back: row.get(4)?,
             data_nodes: words(row, 5)?,
             visited: words(row, 6)?,
-            placements: placements.into_iter().collect(),
+            placements,
             spec,
             name,
+            unreadable,
         }))
     })
 }
 
+/// A service's spec, and its placements, most of which share that.
+fn definition(
+    db: &Transaction,
+    name: &ServiceName,
+    digest: &str,
+) -> Result<(Arc<ServiceSpec>, BTreeMap<NodeName, Assignment>)> {
+    let spec = Arc::new(specs::get(db, name.as_str(), digest)?);
+    let placements = rows(
+        db,
+        "SELECT node, assignment, digest FROM placements WHERE service = ?",
+        [name.as_str()],
+        |row| {
+            let assignment = Assignment::try_from(decoded::<store::Assignment>(row, 1)?.unwrap_or_default())?;
+            let spec = match row.get_ref(2)?.as_str()? {
+                "" => None,
+                same if same == digest => Some(spec.clone()),
+                other => Some(specs::get(db, name.as_str(), other)?.into()),
+            };
+            Ok((parsed(row, 0)?, Assignment { spec, ..assignment }))
+        },
+    )?;
+    Ok((spec, placements.into_iter().collect()))
+}
+
+pub fn revisions(db: &Transaction, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>> {
+    let query = "SELECT number, digest, images, author, created_at, restores, origin FROM revisions
+                 WHERE service = ? AND number <= ? ORDER BY number DESC LIMIT ?";
+    let read = |row: &Row| {
+        let Ok(spec) = specs::get(db, service.as_str(), row.get_ref(1)?.as_str()?) else { return Ok(None) };
+        Ok(Some(Revision {
+            number: row.get::<_, i64>(0)?.try_into()?,
+            spec: spec.into(),
+            images: pins(row, 2)?,
+            author: row.get(3)?,
+            created_at: Timestamp::from_millisecond(row.get(4)?)?,
+            restores: row.get::<_, Option<i64>>(5)?.map(i64::unsigned_abs),
+            origin: row.get(6)?,
+        }))
+    };
+    Ok(rows(db, query, (service.as_str(), i64::try_from(newest)?, most), read)?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+/// One whose work can't be read is given none, and so ends as failed.
 fn load_running(db: &Transaction) -> Result<Vec<Write>> {
-    rows(db, "SELECT operation, rollout FROM operations WHERE running", [], |row| {
+    rows(db, "SELECT operation, progress FROM operations WHERE running", [], |row| {
         let operation = decoded::<v1::Operation>(row, 0)?.unwrap_or_default();
-        Ok(Write::Operation(Box::new(OperationRecord {
-            service: operation.service.parse()?,
-            rollout: decoded::<store::Rollout>(row, 1)?.unwrap_or_default().try_into()?,
-            operation,
-        })))
+        let subject = match ServiceName::optional(&operation.service)? {
+            Some(service) => Subject::Service(service),
+            None => Subject::Node(operation.node.parse()?),
+        };
+        let mut stored = decoded::<store::Progress>(row, 1)?.unwrap_or_default();
+        let whole =
+            specs::assignments_in(&mut stored).try_for_each(|assignment| specs::put_back(db, assignment));
+        let work = whole.and_then(|()| progress::work_from(stored.work)).unwrap_or(Work::Ended);
+        let abort = Some(stored.abort).filter(|why| !why.is_empty());
+        Ok(Write::Operation(Box::new(OperationRecord { subject, operation, work, abort })))
     })
 }
 

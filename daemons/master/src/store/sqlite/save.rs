@@ -6,7 +6,11 @@ use mcp_proto::{store, v1};
 use prost::Message;
 use rusqlite::Transaction;
 
-use crate::model::records::{Identity, OperationRecord, Revision, SecretRecord, Write};
+use super::specs;
+use crate::{
+    model::records::{Identity, Revision, SecretRecord, Write},
+    store::{Retention, progress},
+};
 
 fn spaced(words: impl IntoIterator<Item = impl ToString>) -> String {
     Vec::from_iter(words.into_iter().map(|word| word.to_string())).join(" ")
@@ -36,27 +40,32 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
                 (name, i64::try_from(service.revision)?, service.is_rolled_back, data_nodes, visited),
             )?;
             for (node, assignment) in &service.placements {
-                let blob = store::Assignment::from(assignment).encode_to_vec();
-                db.execute("INSERT INTO placements VALUES (?, ?, ?)", (name, node.as_str(), blob))?;
+                let mut stored = store::Assignment::from(assignment);
+                specs::take_out(db, &mut stored)?;
+                let row = (name, node.as_str(), stored.encode_to_vec(), stored.spec_digest);
+                db.execute("INSERT INTO placements VALUES (?, ?, ?, ?)", row)?;
             }
         }
-        Write::Revision(Revision { number, spec, images, author, created_at, restores }) => {
+        Write::Revision(Revision { number, spec, images, author, created_at, restores, origin }) => {
             let row = (
                 spec.name.as_str(),
                 i64::try_from(*number)?,
-                v1::ServiceSpec::from(&**spec).encode_to_vec(),
                 author,
                 created_at.as_millisecond(),
                 store::ImagePins { by_component: images.clone() }.encode_to_vec(),
                 restores.map(i64::try_from).transpose()?,
+                specs::keep(db, spec.name.as_str(), &v1::ServiceSpec::from(&**spec).encode_to_vec())?,
+                origin,
             );
-            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+            db.execute("INSERT INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
         }
         Write::ServiceRemoved(name) => {
             for statement in [
                 "DELETE FROM placements WHERE service = ?",
                 "DELETE FROM services WHERE name = ?",
                 "DELETE FROM revisions WHERE service = ?",
+                "DELETE FROM specs WHERE service = ?",
+                "DELETE FROM operations WHERE service = ?",
             ] {
                 db.execute(statement, [name.as_str()])?;
             }
@@ -95,16 +104,43 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
             db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;
         }
+        Write::PublicationRemoved(service) => {
+            _ = db.execute("DELETE FROM publications WHERE service = ?", [service.as_str()])?
+        }
         Write::Event(time, event) => {
             let row = (time.as_millisecond(), &event.service, event.encode_to_vec());
             db.execute("INSERT INTO events (time, service, event) VALUES (?, ?, ?)", row)?;
         }
         Write::Operation(record) => {
-            let OperationRecord { service, operation, rollout } = &**record;
-            let rollout = store::Rollout::from(rollout).encode_to_vec();
+            let (operation, mut stored) = (&record.operation, progress::of(record));
+            specs::assignments_in(&mut stored).try_for_each(|assignment| specs::take_out(db, assignment))?;
             let id = i64::try_from(operation.id)?;
-            let row = (id, service.as_str(), operation.is_running(), operation.encode_to_vec(), rollout);
+            let row = (
+                id,
+                &operation.service,
+                operation.is_running(),
+                operation.encode_to_vec(),
+                stored.encode_to_vec(),
+            );
             db.execute("REPLACE INTO operations VALUES (?, ?, ?, ?, ?)", row)?;
+            db.execute("UPDATE counters SET last_operation = max(last_operation, ?)", [id])?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes what `writes` have pushed out.
+pub fn prune(db: &Transaction, writes: &[Write], kept: Retention) -> Result<()> {
+    db.execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", [kept.events])?;
+    for write in writes {
+        let Write::Operation(record) = write else { continue };
+        if !record.operation.is_running() {
+            let (service, revisions) = (&record.operation.service, kept.revisions.max(1));
+            let statement = "DELETE FROM revisions WHERE service = ?1 AND number <= (SELECT revision FROM services WHERE name = ?1) - ?2";
+            db.execute(statement, (service, revisions))?;
+            let statement = "DELETE FROM operations WHERE NOT running AND id <= (SELECT last_operation FROM counters) - ?";
+            db.execute(statement, [kept.operations])?;
+            specs::drop_unused(db, service)?;
         }
     }
     Ok(())

@@ -1,0 +1,187 @@
+//! The connection to the master, and how its calls fail.
+
+use mcp_proto::{
+    dial::{self, Address, Connection, Peer},
+    names::{NodeName, ServiceName, or_empty},
+    v1::{
+        self, change_route_request, mcp_container_service_client::McpContainerServiceClient,
+        mcp_master_service_client::McpMasterServiceClient,
+    },
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+use super::{Backend, Begun, Client, Error, FleetWatch, Result};
+use crate::model::fleet::{Change, Fleet};
+
+impl Client {
+    fn unreachable(&self, why: String) -> Error {
+        Error::Unreachable { address: or_empty(self.config().master.address.as_ref()), why }
+    }
+
+    /// The connection to the master, and the address that it is to.
+    pub(crate) async fn link(&self) -> Result<(Connection, Address)> {
+        let master = &self.config().master;
+        if !self.has_master() {
+            return Err(Error::refused(
+                Code::Unimplemented,
+                "only the master can do this, and it is bypassed",
+            ));
+        }
+        let mut shared = self.0.connection.lock().await;
+        if let Some(link) = shared.clone() {
+            return Ok(link);
+        }
+        let (roots, bearer) = self.credentials()?;
+        let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
+            .dial(bearer)
+            .await;
+        Ok(shared.insert(dialled.map_err(|error| self.unreachable(format!("{error:#}")))?).clone())
+    }
+
+    /// After a failure of the link or the token, the next call reads the files and dials anew.
+    pub(crate) fn failed(&self, status: Status) -> Error {
+        let is_link = dial::is_link_failure(&status);
+        if (is_link || status.code() == Code::Unauthenticated)
+            && let Ok(mut connection) = self.0.connection.try_lock()
+        {
+            *connection = None;
+        }
+        if is_link { self.unreachable(dial::describe(&status)) } else { Error::of_status(&status) }
+    }
+
+    pub(crate) fn hung_up(&self) -> Error {
+        self.unreachable("it hung up".into())
+    }
+
+    /// Makes one call on the master.
+    pub(crate) async fn call<T, F>(
+        &self,
+        call: impl FnOnce(McpMasterServiceClient<Connection>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
+    {
+        call(McpMasterServiceClient::new(self.link().await?.0))
+            .await
+            .map(tonic::Response::into_inner)
+            .map_err(|status| self.failed(status))
+    }
+}
+
+pub struct Master<'a>(pub &'a Client);
+
+#[tonic::async_trait]
+impl<'a> Backend<'a> for Master<'a> {
+    fn name(&self) -> &'static str {
+        "the master"
+    }
+
+    async fn way_to(&self, _: &NodeName) -> Result<Connection> {
+        Ok(self.0.link().await?.0)
+    }
+
+    fn failed_on(&self, _: &NodeName, status: Status) -> Error {
+        self.0.failed(status)
+    }
+
+    async fn watch_fleet(&self) -> Result<Box<dyn FleetWatch>> {
+        let (_, address) = self.0.link().await?;
+        let updates =
+            self.0.call(async move |mut master| master.watch_fleet(v1::WatchFleetRequest {}).await).await?;
+        Ok(Box::new(MasterWatch { client: self.0.clone(), address, updates }))
+    }
+
+    async fn choose_node(&self, _: &ServiceName, _: Option<&NodeName>) -> Result<Option<NodeName>> {
+        Ok(None)
+    }
+
+    async fn begin(&self, request: v1::SubmitOperationRequest) -> Result<Begun<'a>> {
+        self.0.call(async move |mut master| master.submit_operation(request).await).await.map(Begun::Stored)
+    }
+
+    async fn stored_definitions(&self) -> Result<Vec<v1::StoredDefinition>> {
+        self.0.stored_definitions().await
+    }
+
+    async fn definition(&self, request: v1::GetDefinitionRequest) -> Result<v1::Definition> {
+        self.0.call(async move |mut master| master.get_definition(request).await).await
+    }
+
+    async fn purge(&self, request: v1::PurgeRequest) -> Result<v1::PurgeResponse> {
+        self.0.call(async move |mut master| master.purge(request).await).await
+    }
+
+    async fn logs(&self, request: v1::LogsRequest) -> Result<Streaming<v1::LogBatch>> {
+        self.0.call(async move |mut master| master.logs(request).await).await
+    }
+
+    async fn exec(
+        &self,
+        _: &v1::ExecStart,
+        inputs: ReceiverStream<v1::ExecInput>,
+    ) -> Result<Streaming<v1::ExecOutput>> {
+        self.0.call(async move |mut master| master.exec(inputs).await).await
+    }
+
+    async fn orphans(&self) -> Result<v1::ListOrphansResponse> {
+        let answer = McpContainerServiceClient::new(self.0.link().await?.0)
+            .list_orphans(v1::ListOrphansRequest {})
+            .await;
+        Ok(answer.map_err(|status| self.0.failed(status))?.into_inner())
+    }
+
+    async fn change_route(
+        &self,
+        node: Option<&NodeName>,
+        change: change_route_request::Change,
+    ) -> Result<String> {
+        let request = v1::ChangeRouteRequest { node: or_empty(node), change: Some(change) };
+        Ok(self.0.call(async move |mut master| master.change_route(request).await).await?.node)
+    }
+
+    async fn proxy_routes(&self, node: &NodeName) -> Result<v1::ListProxyRoutesResponse> {
+        let request = v1::ListProxyRoutesRequest { node: node.to_string() };
+        self.0.call(async move |mut master| master.list_proxy_routes(request).await).await
+    }
+
+    async fn dns_records(&self) -> Result<v1::ListDnsRecordsResponse> {
+        self.0.call(async move |mut master| master.list_dns_records(v1::ListDnsRecordsRequest {}).await).await
+    }
+}
+
+struct MasterWatch {
+    client: Client,
+    address: Address,
+    updates: Streaming<v1::FleetUpdate>,
+}
+
+impl MasterWatch {
+    async fn receive(&mut self) -> Result<v1::FleetUpdate> {
+        self.updates
+            .message()
+            .await
+            .map_err(|status| self.client.failed(status))?
+            .ok_or_else(|| self.client.hung_up())
+    }
+}
+
+#[tonic::async_trait]
+impl FleetWatch for MasterWatch {
+    async fn next(&mut self) -> Result<Change> {
+        let mut update = self.receive().await?;
+        let Some(start) = update.snapshot_start.take() else { return Ok(Change::Rows(update.into())) };
+        self.client.remember_nodes(&update.nodes);
+        let fallback =
+            Some(self.address.clone()).filter(|it| self.client.config().master.address.as_ref() != Some(it));
+        let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };
+        loop {
+            let is_last = update.snapshot_end;
+            fleet.apply(Change::Rows(update.into()));
+            if is_last {
+                return Ok(Change::Snapshot(Box::new(fleet)));
+            }
+            update = self.receive().await?;
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Watching one node: reaching it, taking in its reports, catching it up, and judging whether it is lost.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::future::join_all;
+use mcp_chassis::{database::lock, sockets};
+use mcp_proto::{
+    dial,
+    internal::{NodeUpdate, WatchRequest, node_client::NodeClient},
+    names::{NodeName, ServiceName},
+    store::FleetSettings,
+    v1::{HealthCheckRequest, mcp_agent_service_client::McpAgentServiceClient},
+};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{
+    agents::pool::{self, Dialled, FIRST_ANSWER, LARGEST_REPORT},
+    model::{fleet::Fleet, node::Link, records::Write},
+    operations::{publish, upkeep},
+    plan,
+    state::Master,
+};
+
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+const RESYNC: Duration = Duration::from_secs(30);
+/// A node that fails an order reports a change, which must not have it sent again at once.
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+/// While it is held, other calls may use the node's connection.
+struct Pooled<'a>(&'a Master, &'a NodeName);
+
+impl Drop for Pooled<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.connections).remove(self.1);
+    }
+}
+
+pub async fn keep(master: &Master, node: &NodeName) -> Infallible {
+    let retries = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(LONGEST_RETRY)
+        .with_jitter()
+        .without_max_times();
+    let (mut pauses, redial, mut pooled) = (retries.build(), master.redial(node), None);
+    loop {
+        let (mut answers_probes, began) = (false, Instant::now());
+        let error = match pool::connect(master, node).await {
+            Err(error) => error,
+            Ok(dialled) => match open(master, node, &dialled).await {
+                Ok(updates) => {
+                    pooled.get_or_insert_with(|| Pooled(master, node));
+                    let Err(error) = watch(master, node, &redial, &dialled, updates).await;
+                    // A broken stream is only a reason to look again, at once. The node is lost if that fails.
+                    if began.elapsed() > Duration::from_secs(1) {
+                        pauses = retries.build();
+                        continue;
+                    }
+                    error
+                }
+                Err(error) => {
+                    let mut agent = McpAgentServiceClient::new(dialled.connection);
+                    let probe = timeout(
+                        master.config.timeouts.health_check.0,
+                        agent.health_check(HealthCheckRequest {}),
+                    );
+                    answers_probes = matches!(probe.await, Ok(Ok(_)));
+                    error
+                }
+            },
+        };
+        pooled = None;
+        let lapse = mark_down(master, node, format!("{error:#}"), answers_probes).await;
+        let pause = pauses.next().unwrap_or(LONGEST_RETRY).min(lapse.unwrap_or(LONGEST_RETRY));
+        let _ = timeout(pause, redial.notified()).await;
+    }
+}
+
+/// Returns how long its heartbeats still vouch for it.
+async fn mark_down(master: &Master, name: &NodeName, why: String, answers_probes: bool) -> Option<Duration> {
+    let was_up = master.read(|fleet| fleet.nodes.get(name).is_some_and(|node| node.link == Link::Up));
+    let lapse = master.observe(|fleet| fleet.mark_down(name, why.clone(), answers_probes));
+    if was_up {
+        warn!(node = %name, why, "lost");
+        let last_heartbeat = |fleet: &Fleet| Ok(((), vec![Write::Node(fleet.node(name)?.record.clone())]));
+        let _ = master.commit(last_heartbeat).await;
+    }
+    lapse
+}
+
+type Updates = tonic::Streaming<NodeUpdate>;
+
+async fn next_update(updates: &mut Updates) -> Result<NodeUpdate> {
+    updates.message().await.map_err(|status| anyhow!(dial::describe(&status)))?.context("it hung up")
+}
+
+async fn open(
+    master: &Master,
+    node: &NodeName,
+    Dialled { connection, addresses, in_use }: &Dialled,
+) -> Result<Updates> {
+    let ip = sockets::resolve(addresses.first().unwrap_or(in_use)).await.ok();
+    let settings =
+        FleetSettings { zone: master.config.zone().to_string(), root_pem: master.authority.root_pem.clone() };
+    let first = async {
+        let mut client = NodeClient::new(connection.clone()).max_decoding_message_size(LARGEST_REPORT);
+        let opened = client.watch(WatchRequest { settings: Some(settings) }).await;
+        let mut updates = opened.map_err(|status| anyhow!(dial::describe(&status)))?.into_inner();
+        anyhow::Ok((next_update(&mut updates).await?, updates))
+    };
+    let (snapshot, updates) = timeout(FIRST_ANSWER, first).await.context("it does not answer")??;
+    lock(&master.connections).insert(node.clone(), connection.clone());
+    master.observe(|fleet| fleet.mark_up(node, in_use.clone(), ip, snapshot));
+    info!(%node, address = %in_use, "watching");
+    Ok(updates)
+}
+
+/// Whether the update has a service at another generation than before, or has removed one.
+fn calls_for_upkeep(fleet: &Fleet, node: &NodeName, update: &NodeUpdate) -> bool {
+    let is_news = |report: &mcp_proto::internal::ServiceReport| {
+        let known = || fleet.nodes.get(node)?.reports.get(report.info.as_ref()?.name.as_str());
+        report.removed || known().is_none_or(|known| known.generation != report.generation)
+    };
+    update.snapshot || update.services.iter().any(is_news)
+}
+
+async fn watch(
+    master: &Master,
+    node: &NodeName,
+    redial: &Notify,
+    dialled: &Dialled,
+    mut updates: Updates,
+) -> Result<Infallible> {
+    let has_news = Notify::new();
+    let listen = async {
+        loop {
+            let update = next_update(&mut updates).await?;
+            if master.read(|fleet| calls_for_upkeep(fleet, node, &update)) {
+                has_news.notify_one();
+            }
+            master.observe(|fleet| fleet.absorb(node, update));
+        }
+    };
+    let catch_up = async {
+        let mut resyncs = master.resyncs();
+        loop {
+            let due = master.read(|fleet| plan::upkeep::due(fleet, node));
+            let outcomes = join_all(due.iter().map(|service| catch_up(master, service, node))).await;
+            if outcomes.contains(&false) {
+                sleep(AFTER_FAILURE).await;
+            }
+            tokio::select! {
+                () = has_news.notified() => {}
+                _ = timeout(RESYNC, resyncs.changed()) => {}
+            }
+        }
+    };
+    // Apart from the orders, so that a long pull holds up no name.
+    let publish = async {
+        let mut resyncs = master.resyncs();
+        loop {
+            publish::catch_up(master, node).await;
+            let _ = timeout(RESYNC, resyncs.changed()).await;
+        }
+    };
+    let moved = async {
+        while master.read(|fleet| {
+            fleet.nodes.get(node).is_some_and(|node| node.record.addresses == dialled.addresses)
+        }) {
+            redial.notified().await;
+        }
+        Err(anyhow!("its address has changed"))
+    };
+    tokio::select! {
+        lost = listen => lost,
+        never = catch_up => never,
+        never = publish => never,
+        lost = moved => lost,
+    }
+}
+
+/// False if the node is still owed something.
+async fn catch_up(master: &Master, service: &ServiceName, node: &NodeName) -> bool {
+    let settled = upkeep::settle(master, service, node, upkeep::Occasion::Idle).await;
+    settled
+        .inspect_err(|error| warn!(%node, %service, error = format!("{error:#}"), "cannot catch the node up"))
+        .is_ok()
+}

@@ -1,0 +1,262 @@
+//! The `dns` and `edge` steps of an operation, and keeping every node's copy of the names up to date.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use mcp_proto::{
+    Refusal,
+    internal::PublishRequest,
+    names::{Hostname, NodeName, ServiceName},
+    node::CertificateSource,
+    publication::{Content, Publication},
+    store,
+    v1::{Outcome, Step},
+};
+use tracing::warn;
+
+use super::mcns;
+use crate::{
+    agents::{public_dns, publish::send},
+    model::{fleet::Fleet, records::Write},
+    plan::upkeep,
+    state::Master,
+};
+
+const NAMES_PATIENCE: Duration = Duration::from_secs(5);
+const PER_MESSAGE: usize = 1000;
+
+/// Gathers what a step has to say. Its worst finding is its outcome.
+#[derive(Default)]
+struct Findings {
+    results: Vec<String>,
+    warnings: Vec<String>,
+    failures: Vec<String>,
+}
+
+impl Findings {
+    fn into_step(self, name: &str) -> Step {
+        let results = self.results.join("; ");
+        match (self.failures.is_empty(), self.warnings.is_empty()) {
+            (false, _) => Step::new(name, None, Outcome::Failed, self.failures.join("; ")),
+            (true, false) => Step::with_warning(name, results, self.warnings.join("; ")),
+            (true, true) => Step::new(name, None, Outcome::Ok, results),
+        }
+    }
+}
+
+/// Brings the service's names and public routes into line with where it is now placed.
+pub async fn run_steps(master: &Master, service: &ServiceName) {
+    let record = |step| master.observe(|fleet| fleet.record_step(service, step));
+    let (before, wanted) =
+        master.read(|fleet| (fleet.published(service), fleet.wanted_content(service, &BTreeMap::new())));
+    let wanted = match wanted {
+        Ok(wanted)
+            if wanted == Content::default() && !master.read(|fleet| may_be_published(fleet, service)) =>
+        {
+            return;
+        }
+        Ok(wanted) => wanted,
+        Err(refusal) => return record(Step::new("dns", None, Outcome::Failed, refusal.message)),
+    };
+    record(Step::new("dns", None, Outcome::Running, ""));
+
+    let hostnames = Vec::from_iter(wanted.public_routes.keys());
+    let resolved = join_all(hostnames.iter().map(|hostname| public_dns::resolve(master, hostname))).await;
+    let decide = |fleet: &Fleet| {
+        let mut edges = BTreeMap::new();
+        for ((hostname, present), addresses) in wanted.public_routes.iter().zip(&resolved) {
+            let edge =
+                fleet.choose_edge(addresses.as_ref().unwrap_or(&BTreeSet::new()), Some(&present.edge))?;
+            edges.insert(hostname.clone(), edge);
+        }
+        let publication =
+            fleet.publication(service, fleet.wanted_content(service, &edges)?, Timestamp::now());
+        Ok((publication.clone(), vec![Write::Publication(publication)]))
+    };
+    let publication = match master.commit_or_defer(decide, |_, writes, _| writes).await {
+        Ok(publication) => publication,
+        Err(refusal) => return record(Step::new("dns", None, Outcome::Failed, refusal.message)),
+    };
+    record(names(master, &publication, &before).await.into_step("dns"));
+
+    if !hostnames.is_empty() || !before.public_routes.is_empty() {
+        record(Step::new("edge", None, Outcome::Running, ""));
+        let mut findings = public_routes(master, &publication, &before).await;
+        for ((hostname, route), addresses) in publication.content.public_routes.iter().zip(&resolved) {
+            let judged = public_dns::judge(master, hostname, &route.edge, addresses);
+            findings.warnings.extend(judged.map(|(problem, fix)| format!("{problem}: {fix}")));
+        }
+        record(findings.into_step("edge"));
+    }
+}
+
+async fn names(master: &Master, publication: &Publication, before: &Content) -> Findings {
+    let mut findings = Findings::default();
+    let content = &publication.content;
+    let request = PublishRequest { publications: vec![publication.into()], ..PublishRequest::default() };
+    let nodes = master.read(|fleet| Vec::from_iter(fleet.nodes.keys().cloned()));
+    let tell = async |node| match send(master, node, request.clone(), NAMES_PATIENCE).await {
+        Ok(report) if report.dns_error.is_empty() || content.names.is_empty() => None,
+        Ok(report) => Some(format!("{node} does not answer for the zone: {}", report.dns_error)),
+        Err(why) => Some(format!("{why}, and is told when it answers")),
+    };
+    let (told, outside) = tokio::join!(
+        join_all(nodes.iter().map(tell)),
+        update_mcns(master, &publication.service, content, before)
+    );
+
+    let problems: Vec<_> = told.into_iter().flatten().collect();
+    let is_nowhere = problems.len() == nodes.len() && master.config.mcns.is_none();
+    if is_nowhere { &mut findings.failures } else { &mut findings.warnings }
+        .extend(problems.into_iter().take(3));
+    findings.failures.extend(outside.err().map(|error| format!("{error:#}")));
+    let addresses: Vec<_> = content.addresses.iter().map(ToString::to_string).collect();
+    findings.results.extend(content.names.iter().map(|name| format!("{name} is {}", addresses.join(", "))));
+    findings
+}
+
+async fn update_mcns(
+    master: &Master,
+    service: &ServiceName,
+    content: &Content,
+    before: &Content,
+) -> anyhow::Result<()> {
+    let Some(config) = &master.config.mcns else { return Ok(()) };
+    let (zone, none) = (master.config.zone(), BTreeSet::new());
+    // The service's own name is always looked at, so that a repeated operation mends an earlier failure.
+    let names: BTreeSet<Hostname> =
+        content.names.iter().chain(&before.names).cloned().chain([zone.of_service(service)]).collect();
+    for name in names.iter().filter(|name| name.is_within(&zone)) {
+        let addresses = if content.names.contains(name) { &content.addresses } else { &none };
+        mcns::set(config, &zone, name, addresses, &before.addresses).await?;
+    }
+    Ok(())
+}
+
+async fn public_routes(master: &Master, publication: &Publication, before: &Content) -> Findings {
+    let mut findings = Findings::default();
+    let routes = &publication.content.public_routes;
+    let edges: BTreeSet<_> =
+        routes.values().chain(before.public_routes.values()).map(|route| &route.edge).collect();
+    let request = PublishRequest {
+        publications: vec![publication.into()],
+        await_certificates: true,
+        revocations: None,
+    };
+    let patience = master.config.timeouts.edge_route.0;
+    let reports = join_all(edges.iter().map(|edge| send(master, edge, request.clone(), patience))).await;
+    for (edge, report) in edges.into_iter().zip(reports) {
+        let report = match report {
+            Ok(report) => report,
+            Err(why) => {
+                findings.failures.push(format!("{why}; the change is stored, and is made when it can be"));
+                continue;
+            }
+        };
+        for hostname in routes.iter().filter(|(_, route)| route.edge == *edge).map(|(hostname, _)| hostname) {
+            match report.routes.iter().find(|route| route.public && route.hostname == hostname.as_str()) {
+                None => findings.failures.push(format!("{edge} has not taken the route for {hostname}")),
+                Some(route) if !route.error.is_empty() => {
+                    findings.failures.push(format!("{hostname} on {edge}: {}", route.error))
+                }
+                Some(route) => {
+                    let url = hostname.https_url(report.public_port.try_into().ok());
+                    findings.results.push(format!("{url} is on {edge}"));
+                    if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn) {
+                        findings.warnings.push(
+                            "its certificate is from the built-in CA, which browsers won't trust".into(),
+                        );
+                    }
+                }
+            }
+        }
+    }
+    findings
+}
+
+/// Publishes again what a node's new address, a new zone, a takeover or a crash has left out of date.
+pub async fn refresh(
+    master: &Master,
+    outdated: impl Fn(&Fleet) -> Option<Publication>,
+) -> Result<(), Refusal> {
+    let decide = |fleet: &Fleet| {
+        let found = outdated(fleet).map(|publication| (fleet.published(&publication.service), publication));
+        let writes = found.iter().map(|(_, publication)| Write::Publication(publication.clone())).collect();
+        Ok((found, writes))
+    };
+    while let Some((before, publication)) = master.commit(decide).await? {
+        master.resync_nodes();
+        if let Err(error) = update_mcns(master, &publication.service, &publication.content, &before).await {
+            warn!(error = format!("{error:#}"), "MCNS is out of date");
+        }
+    }
+    Ok(())
+}
+
+/// Sends the node the revocations, and every publication that it has yet to get.
+pub async fn catch_up(master: &Master, node: &NodeName) {
+    let until = master.trust.revocations();
+    if !until.is_empty() {
+        let request =
+            PublishRequest { revocations: Some(store::Revocations { until }), ..PublishRequest::default() };
+        if let Err(why) = send(master, node, request, NAMES_PATIENCE).await {
+            warn!(why, "cannot send revocations");
+        }
+    }
+    let outdated = |fleet: &Fleet| {
+        fleet
+            .nodes
+            .get(node)?
+            .placed
+            .iter()
+            .find_map(|service| upkeep::republication(fleet, service, Timestamp::now()))
+    };
+    if let Err(refusal) = refresh(master, outdated).await {
+        warn!(error = refusal.message, "cannot publish");
+    }
+    let (missed, newest) = master.read(|fleet| {
+        let sent = fleet.nodes.get(node).map_or(0, |node| node.published_through);
+        let all = fleet.publications.values().take_while(|_| fleet.last_publication > sent);
+        let missed = all.filter(|publication| publication.generation > sent);
+        (missed.map(store::Publication::from).collect::<Vec<_>>(), fleet.last_publication)
+    });
+    for some in missed.chunks(PER_MESSAGE) {
+        let request = PublishRequest { publications: some.to_vec(), ..PublishRequest::default() };
+        if let Err(why) = send(master, node, request, NAMES_PATIENCE * 6).await {
+            return warn!(why, "cannot send names");
+        }
+    }
+    if !missed.is_empty() {
+        master.observe(|fleet| fleet.nodes.get_mut(node).map(|node| node.published_through = newest));
+        let _ = master.commit(|fleet| Ok(((), upkeep::spent_publications(fleet)))).await;
+    }
+}
+
+/// By the master's record or, if that is lost, by any node's word.
+fn may_be_published(fleet: &Fleet, service: &ServiceName) -> bool {
+    let mut reported = fleet.nodes.values().flat_map(|node| node.public_routes());
+    fleet.publications.get(service).is_some_and(|it| it.is_purged || it.content != Content::default())
+        || reported.any(|route| route.service == service.as_str())
+}
+
+/// Sends every node the service's publication. False if any did not take it.
+pub async fn announce(master: &Master, service: &ServiceName) -> bool {
+    let (publications, nodes) = master.read(|fleet| {
+        (
+            Vec::from_iter(fleet.publications.get(service).map(Into::into)),
+            Vec::from_iter(fleet.nodes.keys().cloned()),
+        )
+    });
+    let request = PublishRequest { publications, ..PublishRequest::default() };
+    let told =
+        join_all(nodes.iter().map(|node| send(master, node, request.clone(), NAMES_PATIENCE * 6))).await;
+    told.iter().all(Result::is_ok)
+}
+
+pub async fn ask_for_report(master: &Master, node: &NodeName) {
+    let _ = send(master, node, PublishRequest::default(), NAMES_PATIENCE).await;
+}

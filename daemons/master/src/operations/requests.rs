@@ -1,0 +1,72 @@
+//! From a client's request to a plan, or to an operation that has begun.
+
+use jiff::Timestamp;
+use mcp_proto::{
+    Refusal, RefusalKind,
+    names::Target,
+    v1::{Operation, OperationKind, Plan, SubmitOperationRequest},
+};
+
+use super::{history, upkeep};
+use crate::{
+    agents::facts,
+    model::{fleet::Fleet, records::Revision},
+    plan::{self, Intent, Preview},
+    state::Master,
+};
+
+/// What a rollback goes back to.
+async fn prepare(master: &Master, wire: &SubmitOperationRequest) -> Result<Option<Revision>, Refusal> {
+    let service = Target::from_wire(&wire.service, &wire.component)?.service;
+    upkeep::catch_up_with_nodes(master, &service).await;
+    if wire.kind() != OperationKind::Rollback {
+        return Ok(None);
+    }
+    history::to_go_back_to(master, &service, wire.revision).await.map(Some)
+}
+
+fn intend(
+    fleet: &Fleet,
+    wire: &SubmitOperationRequest,
+    revision: &Option<Revision>,
+) -> Result<Intent, Refusal> {
+    let (request, target) = plan::interpret(fleet, wire.clone(), revision.clone())?;
+    let mut intent = plan::intend(fleet, &request, &target, Timestamp::now())?;
+    if !wire.origin.is_empty() {
+        intent.rollout.origin = mcp_proto::spec::digest(wire.origin.as_bytes());
+    }
+    Ok(intent)
+}
+
+pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &str) -> Result<Plan, Refusal> {
+    let revision = prepare(master, &wire).await?;
+    let intent = master.read(|fleet| intend(fleet, &wire, &revision))?;
+    let facts = facts::gather(master, &intent).await;
+    let preview = master.read(|fleet| Preview::of(fleet, &intent, &facts));
+    let others = match wire.kind() {
+        OperationKind::Deploy => history::by_others(master, &intent, caller).await?,
+        _ => Vec::new(),
+    };
+    let completed = tokio::task::spawn_blocking(move || preview.complete(&others)).await;
+    completed.map_err(|error| Refusal::internal(error.into()))
+}
+
+pub async fn submit(
+    master: &Master,
+    wire: SubmitOperationRequest,
+    caller: &str,
+) -> Result<Operation, Refusal> {
+    let (revision, mut shown) = (prepare(master, &wire).await?, None);
+    if !wire.plan_token.is_empty() {
+        shown = Some(facts::gather(master, &master.read(|fleet| intend(fleet, &wire, &revision))?).await);
+    }
+    let begin = |fleet: &Fleet| {
+        let intent = intend(fleet, &wire, &revision)?;
+        if shown.is_some_and(|facts| Preview::of(fleet, &intent, &facts).token() != wire.plan_token) {
+            let message = "the fleet has changed since the plan was made; look at it again";
+            return Err(Refusal::new(RefusalKind::PlanChanged, message));
+        }
+        Ok(plan::begin(fleet, intent, caller, Timestamp::now()))
+    };
+    master.commit(begin).await
+}

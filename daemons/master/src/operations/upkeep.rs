@@ -1,0 +1,103 @@
+//! Giving a node what [`plan::upkeep`] says that it is owed of one service.
+
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use mcp_proto::{
+    assignment::{Order, TrialMode},
+    names::{NodeName, ServiceName},
+};
+use tracing::{info, warn};
+
+use super::publish;
+use crate::{
+    agents::{apply, images, pool, transfer},
+    model::{fleet::Fleet, node::Link, rollout::TaskState},
+    plan::{
+        self,
+        upkeep::{self, Upkeep},
+    },
+    state::Master,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// It stops as soon as an operation has the service.
+    Idle,
+    OwnOperation,
+}
+
+/// Returns whether the node was owed anything.
+pub async fn settle(
+    master: &Master,
+    service: &ServiceName,
+    node: &NodeName,
+    occasion: Occasion,
+) -> Result<bool> {
+    let mut last = None;
+    loop {
+        let owed = master.read(|fleet| {
+            let is_mine = occasion == Occasion::OwnOperation || fleet.running_operation(service).is_none();
+            upkeep::owed(fleet, service, node).filter(|_| is_mine)
+        });
+        // The same again means that the node's report has yet to show it.
+        let Some(owed) = owed.filter(|owed| last.as_ref() != Some(owed)) else { return Ok(last.is_some()) };
+        match last.insert(owed).clone() {
+            Upkeep::TakeOver => take_over(master, service, node).await?,
+            Upkeep::Deliver(assignment) => {
+                // The node says what is wrong if an image is still missing.
+                let _ =
+                    images::supply(master, node, &assignment.clone().tried(TrialMode::Exact), &|_| {}).await;
+                let ending = apply::give(master, node, &Order::Settled(assignment), None, &|_| {}).await;
+                info!(%node, %service, error = ending.error, "sent an order that the node was owed");
+                if !matches!(ending.state, TaskState::Done | TaskState::Outdated) {
+                    bail!(ending.error);
+                }
+            }
+            Upkeep::Forget(removal) => {
+                if removal.sets_aside {
+                    transfer::set_aside(master, service, node).await?;
+                }
+                master
+                    .commit(|fleet| Ok(((), upkeep::forget(fleet, node, &removal, Timestamp::now()))))
+                    .await?;
+            }
+        }
+    }
+}
+
+async fn take_over(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {
+    let theirs = apply::assignment_on(master, node, service).await?;
+    master.commit(|fleet| Ok(((), plan::take_over(fleet, node, theirs, Timestamp::now())))).await?;
+    publish::refresh(master, |fleet| upkeep::republication(fleet, service, Timestamp::now())).await?;
+    // Another node may now be owed a removal, or be ahead of the placement that it was given.
+    master.resync_nodes();
+    Ok(())
+}
+
+/// Before anything is decided about the service, takes over what its nodes know and the master does not.
+pub async fn catch_up_with_nodes(master: &Master, service: &ServiceName) {
+    pool::until_all_tried(master).await;
+    let ahead = |fleet: &Fleet| {
+        let answering =
+            fleet.nodes_concerned(service).filter(|node| node.link == Link::Up).map(|node| &node.record.name);
+        Vec::from_iter(
+            answering.filter(|node| upkeep::owed(fleet, service, node) == Some(Upkeep::TakeOver)).cloned(),
+        )
+    };
+    let mut tried = Vec::new();
+    // One node's record can lead to the next's. If one stays ahead, the decision is a refusal that says so.
+    while let nodes = master.read(ahead)
+        && !nodes.is_empty()
+        && !tried.contains(&nodes)
+    {
+        for error in join_all(nodes.iter().map(|node| take_over(master, service, node)))
+            .await
+            .into_iter()
+            .filter_map(Result::err)
+        {
+            warn!(%service, error = format!("{error:#}"), "cannot take over a node's record");
+        }
+        tried.push(nodes);
+    }
+}
