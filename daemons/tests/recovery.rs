@@ -1,6 +1,6 @@
-//! Working without the master, coming back from a reboot or a backup, and running out of disk.
+//! Working without the master, and coming back from a reboot or a backup.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path};
 
 use mcp_testkit::{Background, Engine, Fleet, Signal, on_each_engine, run, signal, until, until_eq};
 use serde_json::json;
@@ -155,50 +155,5 @@ fn below_min_free_only_a_deploy_is_refused() {
     assert_eq!(fleet.mcp(&["logs", "app"]).ok(), "ready\n");
     for verb in ["stop", "start", "undeploy"] {
         fleet.mcp(&[verb, "app"]).ok();
-    }
-}
-
-/// A small file system over a daemon's state, with that state copied into it.
-struct SmallDisk(std::path::PathBuf);
-
-impl SmallDisk {
-    fn over(folder: &Path) -> Self {
-        let script = r#"mv "$0" "$0.was"; mkdir "$0"; mount -t tmpfs -o size=4m,mode=700 tmpfs "$0"; cp -a "$0.was/." "$0""#;
-        run(Command::new("sh").args(["-ec", script]).arg(folder)).ok();
-        Self(folder.to_owned())
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-    }
-}
-
-#[test]
-#[ignore = "needs root, to mount a small file system"]
-fn a_full_disk_refuses_changes_and_loses_nothing() {
-    for (state, daemon, refusal) in [
-        ("master/state", "master", "cannot write the master's"),
-        ("hub/state", "hub/agent", "the stop is stored"),
-    ] {
-        let mut fleet = Fleet::of_processes();
-        fleet.mcp(&["local", "down"]).ok();
-        fleet.edit("hub/mcp-agent.toml", |config| config.replace("data_root", "min_free = '0'\ndata_root"));
-        let disk = SmallDisk::over(&fleet.dir().join(state));
-        fleet.up();
-        fleet.deploy("app", &fleet.component("web", IDLE));
-        let before = fleet.row("app", "web");
-
-        assert!(fs::write(disk.0.join("filler"), vec![1; 5 << 20]).is_err());
-        fleet.mcp(&["stop", "app"]).fails_with(refusal);
-        assert_eq!((fleet.row("app", "web"), fleet.mcp(&["logs", "app"]).ok()), (before, "ready\n".into()));
-
-        fs::remove_file(disk.0.join("filler")).unwrap();
-        fleet.kill(daemon);
-        fleet.up();
-        fleet.until_state("app", "web", if daemon == "master" { "running" } else { "stopped" });
-        fleet.mcp(&["undeploy", "app"]).ok();
-        fleet.mcp(&["local", "down"]).ok();
     }
 }

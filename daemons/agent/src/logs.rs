@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, future::try_join_all, stream::FuturesUnordered};
-use mcp_chassis::stream::Feed;
+use mcp_chassis::{logs::Merge, stream::Feed};
 use mcp_proto::{
     assignment::select,
     names::{ComponentName, Target},
-    v1::{ComponentState, LogBatch, LogLine, LogsRequest},
+    v1::{ComponentState, LogBatch, LogsRequest},
 };
 use tokio::time::timeout;
 use tonic::Status;
@@ -17,23 +17,17 @@ use crate::{
     host::Host,
     runtime::{
         Phase,
-        log_reader::{History, Reader, Tail},
+        log_reader::{InstanceHistory, Reader, unreadable},
     },
     service::{ComponentStatus, Service},
 };
 
-/// Well under the 4 MiB of a message.
-const BATCH_BYTES: usize = 256 << 10;
 /// For a log that ended although its instance is said to run.
 const REOPEN: Duration = Duration::from_secs(1);
 
 fn reader_of(host: &Host, status: &ComponentStatus) -> Option<Reader> {
     let instance = status.instance.as_ref()?;
     Some(Reader::new(host.runtime(instance.runtime).ok()?.clone(), instance.id.clone()))
-}
-
-fn failed(error: anyhow::Error) -> Status {
-    Status::failed_precondition(format!("cannot read the log: {error:#}"))
 }
 
 /// One component's place in its output.
@@ -118,35 +112,15 @@ async fn send_history(
             feed.send(LogBatch::marker(component.as_str(), note)).await?;
         }
         let tail = request.tail.filter(|_| cursor.is_none());
-        opening.push(async move {
-            Ok((component.to_string(), History::open(reader, tail).await.map_err(failed)?))
-        });
+        opening.push(InstanceHistory::open(component.as_str().into(), reader, tail));
     }
-    let opened: Result<_, Status> = try_join_all(opening).await;
-    let mut histories = opened?;
-
     // Each has its own last lines. Of those, only the last of all are wanted.
-    let mut kept = request.tail.filter(|_| request.cursors.is_empty()).map(Tail::new);
-    let mut batch = Batcher { feed, batch: LogBatch::default(), bytes: 0 };
-    loop {
-        let mut earliest = None;
-        for (index, (_, history)) in histories.iter_mut().enumerate() {
-            let next = history.next_time().await.map_err(failed)?.map(|time| (time, index));
-            earliest = [earliest, next].into_iter().flatten().min();
-        }
-        let Some((index, Some(line))) = earliest.map(|(_, index)| (index, histories[index].1.take())) else {
-            break;
-        };
-        match &mut kept {
-            Some(tail) => tail.push(index, line),
-            None => batch.push(&histories[index].0, line).await?,
-        }
+    let tail = request.tail.filter(|_| request.cursors.is_empty());
+    let mut merge = Merge::new(try_join_all(opening).await.map_err(unreadable)?, tail);
+    while let Some((_, batch)) = merge.next().await? {
+        feed.send(batch).await?;
     }
-    for (index, line) in kept.map(Tail::into_lines).unwrap_or_default() {
-        batch.push(&histories[index].0, line).await?;
-    }
-    batch.flush().await?;
-    drop(histories);
+    drop(merge);
 
     for Source { component, reader, .. } in sources {
         let Some(reader) = reader else { continue };
@@ -154,30 +128,6 @@ async fn send_history(
             .await?;
     }
     Ok(())
-}
-
-struct Batcher<'a> {
-    feed: &'a Feed<LogBatch>,
-    batch: LogBatch,
-    bytes: usize,
-}
-
-impl Batcher<'_> {
-    async fn push(&mut self, component: &str, line: LogLine) -> Result<(), Status> {
-        if self.batch.component != component || self.bytes > BATCH_BYTES {
-            self.flush().await?;
-            self.batch.component = component.to_owned();
-        }
-        self.bytes += line.text.len() + 32;
-        self.batch.lines.push(line);
-        Ok(())
-    }
-
-    async fn flush(&mut self) -> Result<(), Status> {
-        self.bytes = 0;
-        let batch = std::mem::take(&mut self.batch);
-        if batch.lines.is_empty() { Ok(()) } else { self.feed.send(batch).await }
-    }
 }
 
 /// What happened between two looks at a component, if it is worth a line in its log.
@@ -189,6 +139,8 @@ fn transition(before: Option<&ComponentStatus>, now: Option<&ComponentStatus>) -
     };
     let (old, new) = (&before.info.version, &now.info.version);
     match instance.phase {
+        // The old one has yet to say its last words.
+        _ if earlier.id != instance.id && now.alive.contains(&earlier.id) => None,
         _ if earlier.id != instance.id && old != new => Some(format!("replaced: {old} → {new}")),
         _ if earlier.id != instance.id => Some("replaced".into()),
         phase if phase == earlier.phase => None,

@@ -6,8 +6,8 @@ use crate::{
     names::{ComponentName, or_empty},
     store::{DirectChange, Secret},
     v1::{
-        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, NodeCheck, NodeProblem,
-        Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
+        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, LogsRequest, NodeCheck,
+        NodeProblem, Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
     },
 };
 
@@ -241,7 +241,25 @@ impl fmt::Display for NodeProblem {
     }
 }
 
+impl LogsRequest {
+    /// Makes it the request for what follows `batch`.
+    pub fn resume_after(&mut self, batch: &LogBatch) {
+        if batch.ends_history() {
+            self.tail = None;
+        } else if !batch.cursor.is_empty() {
+            // Names gain or lose their nodes as copies come and go, and cursors under the old ones are stale.
+            self.cursors.retain(|name, _| name.contains('@') == batch.component.contains('@'));
+            self.cursors.insert(batch.component.clone(), batch.cursor.clone());
+        }
+    }
+}
+
 impl LogBatch {
+    /// What follows it is live.
+    pub fn ends_history(&self) -> bool {
+        *self == Self::default()
+    }
+
     /// A note from MCP among a component's output.
     pub fn marker(component: &str, text: String) -> Self {
         let line = LogLine {

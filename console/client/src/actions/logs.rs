@@ -146,17 +146,13 @@ impl LogReader {
                     continue;
                 }
                 Err(Error::Unreachable { .. }) if self.is_live => {
-                    (self.batches, self.request.tail) = (None, None);
+                    self.batches = None;
                     LogBatch::marker("", format!("{peer} does not answer; waiting"))
                 }
                 Err(error) => return Err(error),
             };
-            if !batch.cursor.is_empty() {
-                // Names gain or lose their nodes as copies come and go, and cursors under the old ones are stale.
-                self.request.cursors.retain(|name, _| name.contains('@') == batch.component.contains('@'));
-                self.request.cursors.insert(batch.component.clone(), batch.cursor.clone());
-            }
-            if batch == LogBatch::default() && !std::mem::replace(&mut self.is_live, true) {
+            self.request.resume_after(&batch);
+            if batch.ends_history() && !std::mem::replace(&mut self.is_live, true) {
                 return Ok(Some(LogItem::CaughtUp));
             }
             let mut lines = Vec::new();

@@ -112,7 +112,7 @@ fn cancelling_ends_only_the_operation_that_was_named() {
     assert_eq!(console.performed(), ["cancel wiki"]);
     for (caller, is_news) in [("ada", false), ("grace", true)] {
         let mut ended = Operation { error: "it was cancelled".into(), ..fleet::deploy(Outcome::Failed) };
-        ended.record(Step::new("cancel", None, Outcome::Ok, format!("asked for by {caller}")));
+        ended.cancelled_by = caller.into();
         assert_eq!(
             console.end(confirmed("wiki", ""), Ok(ended)).screen().contains("deploy wiki failed"),
             is_news
@@ -131,7 +131,13 @@ fn a_refused_node_cannot_be_chosen_and_data_in_the_way_offers_force() {
         .press("esc k enter y");
     let (plain, error) =
         (answers::migration("elm"), "elm already has data; let `mcp migrate --force` set it aside");
-    let failed = || Ok(Operation { error: error.into(), ..fleet::deploy(Outcome::Failed) });
+    let failed = || {
+        Ok(Operation {
+            error: error.into(),
+            remedy: mcp_proto::v1::Remedy::Force.into(),
+            ..fleet::deploy(Outcome::Failed)
+        })
+    };
     console
         .end(Request::Migrate(plain.clone()), failed())
         .shows("the data that elm has is set aside")

@@ -204,6 +204,12 @@ pub fn deploy(outcome: Outcome) -> Operation {
         caller: "ada".into(),
         started_at: ago(4).to_string(),
         outcome: outcome.into(),
+        effect: if outcome == Outcome::Ok {
+            mcp_proto::v1::Effect::Applied
+        } else {
+            mcp_proto::v1::Effect::Unchanged
+        }
+        .into(),
         steps: vec![
             Step::new("pull", web.as_ref(), Outcome::Ok, ""),
             Step::new("start", web.as_ref(), outcome, ""),

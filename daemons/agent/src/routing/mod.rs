@@ -10,6 +10,7 @@ mod manual;
 mod plan;
 mod proxy;
 mod renewal;
+pub mod request;
 mod table;
 
 use std::{

@@ -4,7 +4,10 @@ use std::{collections::VecDeque, future::pending, pin::Pin, sync::Arc};
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
-use mcp_chassis::stream::Feed;
+use mcp_chassis::{
+    logs::{History, Tail},
+    stream::Feed,
+};
 use mcp_proto::v1::{LogBatch, LogLine};
 use tonic::Status;
 use tracing::debug;
@@ -144,26 +147,32 @@ impl Reader {
     }
 }
 
-/// What is in a log already, a piece at a time.
-pub struct History<'a> {
+pub fn unreadable(error: anyhow::Error) -> Status {
+    Status::failed_precondition(format!("cannot read the log: {error:#}"))
+}
+
+pub struct InstanceHistory<'a> {
+    component: Arc<str>,
     ready: VecDeque<LogLine>,
     rest: Option<(&'a mut Reader, Reading)>,
 }
 
-impl<'a> History<'a> {
-    pub async fn open(reader: &'a mut Reader, tail: Option<u32>) -> Result<Self> {
+impl<'a> InstanceHistory<'a> {
+    pub async fn open(component: Arc<str>, reader: &'a mut Reader, tail: Option<u32>) -> Result<Self> {
         Ok(match tail {
-            Some(count) => Self { ready: reader.tail(count).await?, rest: None },
+            Some(count) => Self { component, ready: reader.tail(count).await?, rest: None },
             None => {
                 let reading = reader.open(false).await?;
-                Self { ready: VecDeque::new(), rest: Some((reader, reading)) }
+                Self { component, ready: VecDeque::new(), rest: Some((reader, reading)) }
             }
         })
     }
+}
 
-    pub async fn next_time(&mut self) -> Result<Option<i64>> {
+impl History for InstanceHistory<'_> {
+    async fn next_time(&mut self) -> Result<Option<i64>, Status> {
         if let (true, Some((reader, reading))) = (self.ready.is_empty(), &mut self.rest) {
-            match reader.next(reading).await? {
+            match reader.next(reading).await.map_err(unreadable)? {
                 Some(lines) => self.ready = lines.into(),
                 None => self.rest = None,
             }
@@ -171,35 +180,8 @@ impl<'a> History<'a> {
         Ok(self.ready.front().map(|line| line.unix_nanos))
     }
 
-    pub fn take(&mut self) -> Option<LogLine> {
-        self.ready.pop_front()
-    }
-}
-
-/// The pieces of the last so many lines, each with a tag. The log's own size limit bounds it.
-pub struct Tail<T> {
-    pieces: VecDeque<(T, LogLine)>,
-    ended_lines: u32,
-    most: u32,
-}
-
-impl<T> Tail<T> {
-    pub fn new(most: u32) -> Self {
-        Self { pieces: VecDeque::new(), ended_lines: 0, most }
-    }
-
-    pub fn push(&mut self, tag: T, piece: LogLine) {
-        let open_line = u32::from(piece.continues);
-        self.ended_lines += 1 - open_line;
-        self.pieces.push_back((tag, piece));
-        while self.ended_lines + open_line > self.most {
-            let Some((_, dropped)) = self.pieces.pop_front() else { break };
-            self.ended_lines -= u32::from(!dropped.continues);
-        }
-    }
-
-    pub fn into_lines(self) -> VecDeque<(T, LogLine)> {
-        self.pieces
+    fn take(&mut self) -> Option<(Arc<str>, LogLine)> {
+        Some((self.component.clone(), self.ready.pop_front()?))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the rest of the agent, and the master, may know of a service.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -33,6 +33,8 @@ pub struct ServiceStatus {
 pub struct ComponentStatus {
     pub info: ComponentInfo,
     pub instance: Option<Instance>,
+    /// As [`Reconciler::alive`].
+    pub alive: BTreeSet<InstanceId>,
     sample: Option<(Instant, Usage)>,
 }
 
@@ -85,7 +87,10 @@ impl ServiceStatus {
                 healthy: declared == Some(Readiness::Ready),
                 secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
             };
-            (spec.name.clone(), ComponentStatus { info, instance, sample: None })
+            (
+                spec.name.clone(),
+                ComponentStatus { info, instance, alive: reconciler.alive(name), sample: None },
+            )
         });
         Self { record: reconciler.record().clone(), components: components.collect(), sequence: 0 }
     }

@@ -6,17 +6,18 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use hickory_proto::{
-    op::{Message, Query, ResponseCode},
-    rr::{Name, RecordType},
+use hickory_resolver::{
+    Resolver,
+    config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig},
+    net::runtime::TokioRuntimeProvider,
 };
 use mcp_proto::{
     names::{Hostname, NodeName},
     v1::DnsCheck,
 };
-use tokio::{net::UdpSocket, time::timeout};
+use tokio::time::timeout;
 
 use crate::state::Master;
 
@@ -27,33 +28,26 @@ pub fn is_only_for_tests(master: &Master, hostname: &Hostname) -> bool {
     master.config.dns.resolver.is_none() && hostname.as_str().ends_with(".test")
 }
 
-async fn ask(server: SocketAddr, hostname: &Hostname, kind: RecordType) -> Result<Vec<IpAddr>> {
-    let mut query = Message::query();
-    query.metadata.recursion_desired = true;
-    query.add_query(Query::query(Name::from_ascii(format!("{hostname}."))?, kind));
-    let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
-    socket.connect(server).await?;
-    socket.send(&query.to_vec()?).await?;
-    let mut datagram = Vec::with_capacity(4096);
-    socket.recv_buf(&mut datagram).await.with_context(|| format!("no answer from {server}"))?;
-    let reply = Message::from_vec(&datagram)?;
-    let code = reply.metadata.response_code;
-    ensure!(reply.metadata.id == query.metadata.id, "{server} answered another question");
-    ensure!(matches!(code, ResponseCode::NoError | ResponseCode::NXDomain), "{server} said: {code}");
-    Ok(reply.answers.iter().filter_map(|record| record.data.ip_addr()).collect())
+async fn ask(server: SocketAddr, hostname: &Hostname) -> Result<BTreeSet<IpAddr>> {
+    let mut name_server = NameServerConfig::udp_and_tcp(server.ip());
+    name_server.connections.iter_mut().for_each(|connection| connection.port = server.port());
+    let config = ResolverConfig::from_name_servers(vec![name_server]);
+    let mut resolver = Resolver::builder_with_config(config, TokioRuntimeProvider::default());
+    let options = resolver.options_mut();
+    (options.ip_strategy, options.use_hosts_file) = (LookupIpStrategy::Ipv4AndIpv6, ResolveHosts::Never);
+    options.timeout = PATIENCE / 3;
+    match resolver.build()?.lookup_ip(format!("{hostname}.")).await {
+        Ok(found) => Ok(found.iter().collect()),
+        Err(error) if error.is_no_records_found() => Ok(BTreeSet::new()),
+        Err(error) => Err(error).with_context(|| format!("no answer from {server}")),
+    }
 }
 
 /// Empty if there is no such name.
 pub async fn resolve(master: &Master, hostname: &Hostname) -> Result<BTreeSet<IpAddr>> {
     let look_up = async {
         match master.config.dns.resolver {
-            Some(server) => {
-                let (v4, v6) = tokio::join!(
-                    ask(server, hostname, RecordType::A),
-                    ask(server, hostname, RecordType::AAAA)
-                );
-                Ok(v4?.into_iter().chain(v6.unwrap_or_default()).collect())
-            }
+            Some(server) => ask(server, hostname).await,
             None if is_only_for_tests(master, hostname) => Ok(BTreeSet::new()),
             // The system's resolver does not say plainly whether a name is missing or it is itself broken.
             None => {

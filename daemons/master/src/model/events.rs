@@ -62,10 +62,11 @@ pub fn of_link(node: &NodeName, link: &Link) -> Event {
 
 fn of_component(before: &ComponentInfo, now: &ComponentInfo) -> Option<(Severity, String)> {
     let (state, detail) = (now.state(), &now.detail);
+    let is_back = before.state() != state && !now.last_failure.is_empty();
     match state {
         // A crash loop is one event and one alert, however long it lasts.
         _ if before.unstable && now.unstable => None,
-        ComponentState::Running if now.restarts > before.restarts => {
+        ComponentState::Running if now.restarts > before.restarts || is_back => {
             Some((Severity::Info, "was restarted".into()))
         }
         _ if state == before.state() || before.state() == ComponentState::Unknown => None,

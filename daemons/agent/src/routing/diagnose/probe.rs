@@ -2,14 +2,17 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use http::Method;
 use mcp_proto::{names::Hostname, tls};
 use rustls::{RootCertStore, pki_types::ServerName};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     time::timeout,
 };
 use tokio_rustls::TlsConnector;
+
+use crate::routing::request;
 
 /// For each stage. A healthy one takes milliseconds, and an operator is waiting.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -67,33 +70,21 @@ pub async fn probe(address: &str, manner: Manner<'_>) -> Reply {
     }
 }
 
-async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, manner: Manner<'_>) -> Reply {
+async fn ask(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, manner: Manner<'_>) -> Reply {
     if !manner.http {
         return Reply::Open;
     }
-    let request = format!(
-        "HEAD / HTTP/1.1\r\nHost: {}\r\nUser-Agent: mcp-why\r\nConnection: close\r\n\r\n",
-        manner.hostname
-    );
-    let mut reply = Vec::with_capacity(4096);
-    let exchange = async {
-        stream.write_all(request.as_bytes()).await?;
-        stream.read_buf(&mut reply).await
-    };
-    match timeout(PATIENCE, exchange).await {
+    match timeout(PATIENCE, request::ask(stream, Method::HEAD, (manner.hostname.as_str(), "/"), "mcp-why"))
+        .await
+    {
         Err(_) => Reply::Silent,
-        Ok(Err(_) | Ok(0)) => Reply::HungUp,
-        Ok(Ok(_)) => {
-            let head = String::from_utf8_lossy(&reply);
-            let code = head
-                .strip_prefix("HTTP/1.")
-                .and_then(|rest| rest.split_whitespace().nth(1)?.parse::<u16>().ok());
+        Ok(Err(_)) => Reply::HungUp,
+        Ok(Ok(None)) => Reply::Answered { status: "something other than HTTP/1".into(), proxy_error: None },
+        Ok(Ok(Some(head))) => {
+            let mut hops = head.headers.get_all("proxy-status").iter().filter_map(|it| it.to_str().ok());
             let proxy_error =
-                head.lines().find_map(|line| Some(line.split_once("mcp-proxy; error=")?.1.trim().to_owned()));
-            Reply::Answered {
-                status: code.map_or("something other than HTTP/1".into(), |code| format!("HTTP {code}")),
-                proxy_error,
-            }
+                hops.find_map(|it| Some(it.split_once("mcp-proxy; error=")?.1.trim().to_owned()));
+            Reply::Answered { status: format!("HTTP {}", head.status.as_u16()), proxy_error }
         }
     }
 }

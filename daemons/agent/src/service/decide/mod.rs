@@ -321,6 +321,12 @@ impl Reconciler {
         self.instances.as_ref().map(|instances| self.wanted.serving(name, instances))
     }
 
+    /// Every instance of the component that runs, those on trial and on their way out too.
+    pub fn alive(&self, name: &ComponentName) -> BTreeSet<InstanceId> {
+        let alive = self.listed().iter().filter(|it| it.component == *name && it.phase.is_alive());
+        alive.map(|it| it.id.clone()).collect()
+    }
+
     pub fn restarts(&self, name: &ComponentName) -> Option<&Restarts> {
         self.components.get(name).map(|it| &it.restarts)
     }
@@ -352,6 +358,8 @@ impl Reconciler {
         }
         if !record.runtimes.is_subset(&self.wanted.runtimes) || record.adopted != self.wanted.adopted {
             self.jobs.invalidate(Subject::Listing);
+            // A component may have an instance that the last listing could not show.
+            record.components.keys().for_each(|name| self.jobs.invalidate(Subject::Start(name.clone())));
         }
         self.components.retain(|name, _| record.components.contains_key(name));
         self.wanted = Wanted::new(record);

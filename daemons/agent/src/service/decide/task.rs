@@ -107,8 +107,9 @@ impl Task {
         self.phase > Phase::Accepting
     }
 
+    /// What the new record replaces must go on running until its requests have finished.
     pub fn is_draining(&self) -> bool {
-        self.phase == Phase::Retiring
+        matches!(self.phase, Phase::Accepting | Phase::Retiring)
     }
 
     pub fn shows_supervision(&self) -> bool {

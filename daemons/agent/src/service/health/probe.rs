@@ -3,6 +3,7 @@
 use std::{fmt, io, time::Duration};
 
 use futures_util::TryStreamExt;
+use http::Method;
 use hyper_util::rt::TokioIo;
 use mcp_proto::v1::exec_output::Output;
 use rustls::pki_types::ServerName;
@@ -16,7 +17,10 @@ use tonic_health::pb::{
 };
 
 use super::tls;
-use crate::runtime::{Command, InstanceId, Runtime};
+use crate::{
+    routing::request,
+    runtime::{Command, InstanceId, Runtime},
+};
 
 /// How soon an engine's forwarder hangs up when nothing is behind it.
 const HANG_UP: Duration = Duration::from_millis(100);
@@ -99,27 +103,9 @@ impl Endpoint {
 
     /// The status, if the answer is HTTP/1.
     async fn get(&self, path: &str) -> io::Result<Option<u16>> {
-        let mut stream = self.connect(&["http/1.1"]).await?;
-        let host = &self.hostname;
-        let request = format!(
-            "GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: mcp-health\r\nConnection: close\r\n\r\n"
-        );
-        stream.write_all(request.as_bytes()).await?;
-        // As long as "HTTP/1.1 200".
-        let mut head = Vec::new();
-        (&mut stream)
-            .take(12)
-            .read_to_end(&mut head)
-            .await
-            .or_else(|error| if head.is_empty() { Err(error) } else { Ok(0) })?;
-        if head.is_empty() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        // A server that is hung up on in mid-answer logs an error.
-        tokio::spawn(timeout(Duration::from_secs(1), async move {
-            tokio::io::copy(&mut stream.take(1 << 20), &mut tokio::io::sink()).await
-        }));
-        Ok(head.strip_prefix(b"HTTP/1.").and_then(|rest| str::from_utf8(rest.get(2..)?).ok()?.parse().ok()))
+        let stream = self.connect(&["http/1.1"]).await?;
+        let head = request::ask(stream, Method::GET, (&self.hostname, path), "mcp-health").await?;
+        Ok(head.map(|head| head.status.as_u16()))
     }
 
     async fn check_grpc(&self) -> io::Result<Option<String>> {

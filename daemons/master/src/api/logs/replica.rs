@@ -29,10 +29,6 @@ pub struct CopyLog<'a> {
     is_interrupted: bool,
 }
 
-fn ends_history(batch: &LogBatch) -> bool {
-    batch.component.is_empty()
-}
-
 /// Not `unavailable`, which would tell the client that its own link had failed.
 pub fn unreadable(status: Status) -> Status {
     match dial::is_link_failure(&status) {
@@ -56,17 +52,13 @@ impl<'a> CopyLog<'a> {
         };
         let Some(batch) = batches.message().await? else { return Ok(None) };
         self.batches = Some(batches);
-        if ends_history(&batch) {
-            self.request.tail = None;
-        } else if !batch.cursor.is_empty() {
-            self.request.cursors.insert(batch.component.clone(), batch.cursor.clone());
-        }
+        self.request.resume_after(&batch);
         Ok(Some(batch))
     }
 
     /// `None` at the end of what was there already.
     pub async fn next_of_history(&mut self) -> Result<Option<LogBatch>, Status> {
-        Ok(self.read().await?.filter(|batch| !ends_history(batch)))
+        Ok(self.read().await?.filter(|batch| !batch.ends_history()))
     }
 
     /// Goes on without its history, and returns the marker that says so. Lines of a history have no
@@ -89,7 +81,7 @@ impl<'a> CopyLog<'a> {
         let marker = |news: &str| LogBatch::marker("", format!("{} {news}", self.node));
         Some(match read {
             Ok(batch) => {
-                let batch = Some(batch?).filter(|batch| !ends_history(batch));
+                let batch = Some(batch?).filter(|batch| !batch.ends_history());
                 [std::mem::take(&mut self.is_interrupted).then(|| marker("answers again")), batch]
             }
             Err(status) => {

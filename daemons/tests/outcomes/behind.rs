@@ -1,0 +1,89 @@
+//! A master that knows less than its nodes, after `--direct` or a restored backup.
+
+use std::fs;
+
+use mcp_testkit::{Fleet, until, until_eq};
+
+use super::{copies, folder, gated, master, mcp, read, version};
+
+fn restore_master(fleet: &mut Fleet) {
+    fleet.kill("master");
+    master(fleet, &["restore", "backup.tar"]).ok();
+    fleet.up();
+}
+
+#[test]
+fn a_master_restored_from_before_a_move_finds_the_service_and_starts_no_second_copy() {
+    let mut fleet = Fleet::of_processes();
+    fleet.deploy("app", &version(&fleet, "v1"));
+    master(&fleet, &["backup", "backup.tar"]).ok();
+    mcp(&fleet, "migrate app --to worker").ok();
+    fs::write(folder(&fleet, "worker").join("file"), "newest").unwrap();
+
+    for (words, state) in [("deploy app", "running"), ("snapshot app", "running"), ("stop app", "stopped")] {
+        restore_master(&mut fleet);
+        mcp(&fleet, words).ok();
+        assert_eq!(copies(&fleet), [format!("worker {state}")], "{words}");
+    }
+    assert_eq!(mcp(&fleet, "snapshot list app --json").json()[0]["node"], "worker");
+    assert_eq!(
+        (read(folder(&fleet, "worker").join("file")), folder(&fleet, "hub").exists()),
+        ("newest".into(), false)
+    );
+
+    // With the new node away, the old one still says where the service went.
+    fleet.kill("master");
+    master(&fleet, &["restore", "backup.tar"]).ok();
+    fleet.kill("worker/agent");
+    let _master = mcp_testkit::Background::start(
+        fleet.command("mcp-master").args(["server", "-c"]).arg(fleet.dir().join("master/mcp-master.toml")),
+    );
+    until_eq(|| mcp(&fleet, "ps").code, Some(0));
+    mcp(&fleet, "deploy app").fails_with("worker");
+    assert!(!folder(&fleet, "hub").exists());
+}
+
+#[test]
+fn only_a_deploy_changes_the_version_that_a_node_was_given_behind_the_masters_back() {
+    let mut fleet = Fleet::of_processes();
+    fleet.deploy("app", &version(&fleet, "v1"));
+    master(&fleet, &["backup", "backup.tar"]).ok();
+    let check = |fleet: &Fleet, wanted: &str| {
+        for words in ["restart app", "stop app", "start app"] {
+            mcp(fleet, words).ok();
+            let log = mcp(fleet, "logs app").ok();
+            assert!(log.lines().all(|line| [wanted, "ready"].contains(&line)), "after {words}: {log}");
+        }
+    };
+    fleet.define("app", &version(&fleet, "v2"));
+    mcp(&fleet, "--direct deploy app").ok();
+    check(&fleet, "v2");
+
+    fleet.deploy("app", &version(&fleet, "v3"));
+    restore_master(&mut fleet);
+    check(&fleet, "v3");
+    fleet.define("app", &version(&fleet, "v1"));
+    let plan = mcp(&fleet, "plan app").stdout;
+    assert!(plan.contains("v3") && plan.contains("v1"), "{plan}");
+}
+
+#[test]
+fn a_source_that_is_started_by_hand_during_a_move_keeps_the_service_and_its_new_writes() {
+    let mut fleet = Fleet::of_processes();
+    let (component, gate) = gated(&fleet);
+    fleet.deploy("app", &component);
+    fs::remove_file(&gate).unwrap();
+    let moving = fleet.mcp_in_background(&["migrate", "app", "--to", "worker"]);
+    until(|| moving.stdout() + &moving.stderr(), |told| told.contains("start web: ok"));
+    fleet.kill("master");
+    fs::write(&gate, "").unwrap();
+    mcp(&fleet, "--direct start app -n hub").ok();
+    fs::write(folder(&fleet, "hub").join("file"), "newest").unwrap();
+    fleet.up();
+
+    moving.finish().fails_with("it stays there");
+    until_eq(|| copies(&fleet), ["hub running"]);
+    assert_eq!(read(folder(&fleet, "hub").join("file")), "newest");
+    mcp(&fleet, "migrate app --to worker").ok();
+    assert_eq!(read(folder(&fleet, "worker").join("file")), "newest");
+}
