@@ -4,7 +4,7 @@ use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
 use mcp_chassis::config::{LogSection, MetricsSection};
-use mcp_proto::{config::Config, duration::Period};
+use mcp_proto::{config::Config, dial::ListenAddress, duration::Period};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -92,6 +92,12 @@ impl Limits {
         ensure!(!self.response_timeout.0.is_zero(), "limits.response_timeout must be longer than 0s");
         Ok(())
     }
+}
+
+pub fn listen_address(text: &str) -> anyhow::Result<ListenAddress> {
+    let address: ListenAddress = text.parse()?;
+    ensure!(address.port != 0, "{text:?} names no port");
+    Ok(address)
 }
 
 #[cfg(test)]

@@ -2,150 +2,29 @@
 
 use std::{
     future::ready,
-    net::{IpAddr, SocketAddr},
-    sync::{
-        Arc,
-        atomic::{AtomicI64, Ordering::Relaxed},
-    },
-    time::Duration,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use arc_swap::ArcSwap;
-use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
+    io::AsyncWriteExt,
     net::TcpStream,
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout_at},
 };
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use crate::{
-    backend::{Backend, Backends, InFlight, Roster},
+    backend::{Backend, Backends, InFlight},
+    client::{Client, Shared},
     client_hello::{self, PeekedHello},
     config::Limits,
-    dns,
-    failure::{Cause, Failure, Tally},
+    failure::{Cause, Failure},
     hold::{self, Hold},
     route::{Handling, Route, Termination},
-    table::Table,
+    tcp::tunnel,
     trust::EdgeProof,
     web,
 };
-
-/// A quiet tunnel or stream is never cut, so this is what finds a peer that has vanished.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
-
-/// For each direction of a tunnel: one full TLS record.
-const TUNNEL_BUFFER: usize = 17 * 1024;
-
-/// What every connection sees.
-pub struct Shared {
-    pub table: ArcSwap<Table>,
-    pub swapped: Notify,
-    pub roster: Roster,
-    /// The places in which to wait for a backend.
-    pub held: Semaphore,
-    pub limits: Limits,
-    /// Whether metrics are served.
-    pub is_measured: bool,
-    /// For failures that belong to no listener of the table's. The status leaves them out.
-    pub tally: Arc<Tally>,
-    pub dns_clients: Arc<Semaphore>,
-    clients: Arc<Semaphore>,
-    accepted: AtomicI64,
-}
-
-impl Shared {
-    pub fn new(limits: Limits, is_measured: bool) -> Self {
-        Self {
-            table: ArcSwap::default(),
-            swapped: Notify::new(),
-            roster: Roster::default(),
-            held: Semaphore::new(limits.most_held),
-            tally: Arc::new(Tally::new("proxy")),
-            dns_clients: Arc::new(Semaphore::new(dns::MOST_TCP_CLIENTS)),
-            clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
-            accepted: AtomicI64::new(0),
-            limits,
-            is_measured,
-        }
-    }
-
-    /// Gives the previous table. From here on, nothing sets out for a backend that only it had.
-    pub fn swap(&self, table: Arc<Table>) -> Arc<Table> {
-        let backends = table.routes().filter_map(|route| route.backends());
-        let listed = backends.flat_map(|backends| backends.all.iter().cloned()).collect();
-        let previous = self.table.swap(table);
-        self.roster.keep_only(listed);
-        self.swapped.notify_waiters();
-        previous
-    }
-
-    pub fn open(&self) -> usize {
-        self.limits.max_connections.get() as usize - self.clients.available_permits()
-    }
-
-    pub fn accepted(&self) -> i64 {
-        self.accepted.load(Relaxed)
-    }
-}
-
-/// An admitted connection. It counts against the limit until this is dropped.
-pub struct Client {
-    pub shared: Arc<Shared>,
-    pub ip: IpAddr,
-    pub local: SocketAddr,
-    /// Its listener's.
-    pub tally: Arc<Tally>,
-    _slot: OwnedSemaphorePermit,
-}
-
-impl Client {
-    fn admit(shared: &Arc<Shared>, tcp: &TcpStream, local: SocketAddr, tally: Arc<Tally>) -> Option<Self> {
-        let ip = tcp.peer_addr().ok()?.ip().to_canonical();
-        let Ok(slot) = shared.clients.clone().try_acquire_owned() else {
-            let detail = format!("limits.max_connections is {}", shared.limits.max_connections);
-            tally.record(&Cause::ConnectionLimit.because(detail), Some(ip));
-            return None;
-        };
-        tune(tcp);
-        shared.accepted.fetch_add(1, Relaxed);
-        tally.open.fetch_add(1, Relaxed);
-        Some(Self { shared: shared.clone(), ip, local, tally, _slot: slot })
-    }
-
-    /// In the table of the moment.
-    pub fn route(&self, name: &str) -> Option<Arc<Route>> {
-        self.shared.table.load().listener_at(self.local)?.route(name).cloned()
-    }
-
-    pub fn is_routed_by(&self, name: &str, route: &Arc<Route>) -> bool {
-        self.route(name).is_some_and(|current| Arc::ptr_eq(&current, route))
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        self.tally.open.fetch_sub(1, Relaxed);
-    }
-}
-
-/// These fail only on a connection that is already dead, which its first read will say.
-pub fn tune(tcp: &TcpStream) {
-    let _ = tcp.set_nodelay(true);
-    let _ = SockRef::from(tcp).set_tcp_keepalive(&KEEPALIVE);
-}
-
-/// Copies both ways until both have ended. The end of one is passed on as a half-close.
-pub async fn tunnel(
-    mut one: impl AsyncRead + AsyncWrite + Unpin,
-    mut other: impl AsyncRead + AsyncWrite + Unpin,
-) {
-    // A reset is an ordinary way for either side to leave.
-    let _ = copy_bidirectional_with_sizes(&mut one, &mut other, TUNNEL_BUFFER, TUNNEL_BUFFER).await;
-}
 
 /// A socket for every interface shows IPv4 addresses in their IPv6 form.
 fn local_address(tcp: &TcpStream) -> Option<SocketAddr> {
@@ -202,7 +81,7 @@ async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
                     waited = hold.wait(client, &name, &route) => waited,
                     () = hold::until_closed(&tcp) => return None,
                 };
-                if waited.map_err(|failure| route.record(failure, client)).is_err() {
+                if waited.map_err(|failure| route.record(failure, client.ip)).is_err() {
                     break None;
                 }
             }
@@ -214,14 +93,14 @@ async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
             Handling::Terminate(termination) if termination.certificate.key().is_some() => {
                 let opened = timeout_at(deadline, terminate(tcp, hello, name, termination)).await;
                 let opened = opened.unwrap_or_else(|_| Err(too_slow()));
-                return opened.map_err(|failure| route.record(failure, client)).ok();
+                return opened.map_err(|failure| route.record(failure, client.ip)).ok();
             }
             Handling::Terminate(termination) => break termination.certificate.error(),
             Handling::Refuse(error) => break Some(error.clone()),
         }
         // The table has changed meanwhile.
         let Some(current) = client.route(&name) else {
-            route.record(Cause::NoBackend.because("the route has left the table"), client);
+            route.record(Cause::NoBackend.because("the route has left the table"), client.ip);
             break None;
         };
         (route, deadline) = (current, Instant::now() + client.shared.limits.handshake_timeout);
@@ -261,7 +140,7 @@ async fn connect(
     client: &Client,
 ) -> Option<(TcpStream, InFlight)> {
     let Limits { connect_timeout: limit, head_start, .. } = client.shared.limits;
-    let mut turn = backends.turn(|failure| route.record(failure, client));
+    let mut turn = backends.turn(|failure| route.record(failure, client.ip));
     loop {
         let (backend, mut far) =
             turn.race(head_start, |backend| backend.dial(limit, limit, |far| ready(Ok(far)))).await?;

@@ -22,8 +22,8 @@ use tonic::{Request, Response, Status, transport::Server};
 use tracing::info;
 
 use crate::{
+    client::Shared,
     config::ProxyConfig,
-    connection::Shared,
     metrics,
     reload::{Call, Reloader},
 };

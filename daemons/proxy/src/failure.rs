@@ -15,7 +15,7 @@ use mcp_chassis::database::lock;
 use mcp_proto::text;
 use tracing::warn;
 
-use crate::metrics::Responses;
+use crate::responses::Responses;
 
 /// One line for each cause on each route or listener in this time.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -137,4 +137,11 @@ impl Complaint {
     pub fn current(&self) -> Option<&str> {
         self.0.as_deref()
     }
+}
+
+/// Logs that a part of the table is not served, and gives the reason as the status shows it.
+pub fn rejected(part: &str, error: &anyhow::Error) -> String {
+    let error = format!("{error:#}");
+    warn!(part, error, "a part of the table is not served");
+    error
 }

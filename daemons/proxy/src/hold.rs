@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    connection::Client,
+    client::Client,
     failure::{Cause, Failure},
     route::Route,
 };

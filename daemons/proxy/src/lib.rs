@@ -3,6 +3,7 @@
 
 mod backend;
 mod certificate;
+mod client;
 mod client_hello;
 mod config;
 mod connection;
@@ -13,13 +14,18 @@ mod hold;
 mod key_pair;
 mod metrics;
 mod ports;
+mod protocol;
 mod reload;
+mod responses;
 mod route;
 mod table;
+mod tcp;
 #[cfg(test)]
 mod tests;
 mod trust;
+mod upload;
 mod web;
+mod zone;
 
 use std::{
     path::{Path, PathBuf},

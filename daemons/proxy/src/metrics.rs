@@ -2,10 +2,7 @@
 
 use std::{
     convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Instant,
 };
 
@@ -16,23 +13,11 @@ use mcp_chassis::{
 };
 
 use crate::{
-    connection::Shared,
+    client::Shared,
     failure::Tally,
+    responses::{BOUNDS, CLASSES},
     route::{Handling, Route},
 };
-
-const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
-/// The upper bounds of the histogram's buckets, in seconds.
-const BOUNDS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
-
-/// The responses of one route.
-#[derive(Default)]
-pub struct Responses {
-    by_class: [AtomicU64; CLASSES.len()],
-    /// The last has those beyond every bound.
-    by_delay: [AtomicU64; BOUNDS.len() + 1],
-    microseconds: AtomicU64,
-}
 
 /// Runs from a request's head to its response's.
 pub struct Stopwatch(Arc<Tally>, Instant);

@@ -18,9 +18,10 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    connection::{self, Shared},
-    dns,
+    client::Shared,
+    connection, dns,
     failure::{Cause, Complaint},
+    table::{Purpose, Socket},
 };
 
 /// After a failed accept, which mostly means that no file descriptor is free.
@@ -28,16 +29,6 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The most connections that can be waiting on a socket.
 const BACKLOG: usize = 1024;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Purpose {
-    Routes,
-    Plain,
-    DnsUdp,
-    DnsTcp,
-}
-
-pub type Socket = (Purpose, ListenAddress);
 
 pub struct Ports {
     shared: Arc<Shared>,

@@ -15,10 +15,10 @@ use tracing::{info, warn};
 
 use crate::{
     certificate::Reread,
-    connection::Shared,
+    client::Shared,
     failure::Complaint,
-    ports::{Ports, Purpose},
-    table::Table,
+    ports::Ports,
+    table::{Purpose, Table},
 };
 
 /// Asks for the status, after serving `table` if there is one.
@@ -131,7 +131,7 @@ impl Reloader {
     async fn upkeep(&mut self) -> anyhow::Result<()> {
         let table = self.shared.table.load_full();
         self.ports.open_only(table.sockets()).await;
-        table.routes().for_each(|route| route.probe(&self.shared.limits));
+        table.routes().for_each(|route| crate::web::hop::probe_route(route, &self.shared.limits));
         spawn_blocking(move || table.refresh(Reread::IfChanged)).await.context("cannot check the files")?;
         self.save().await?;
         self.publish();

@@ -1,6 +1,7 @@
 //! One hostname on one listener, and what becomes of its connections.
 
 use std::{
+    net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -15,12 +16,9 @@ use rustls::ServerConfig;
 use crate::{
     backend::{BackendTls, Backends},
     certificate::{Certificate, Reread},
-    config::Limits,
-    connection::Client,
-    failure::{Cause, Failure, Tally},
-    table::rejected,
+    failure::{Cause, Failure, Tally, rejected},
+    protocol,
     trust::EdgeTrust,
-    web::hop,
 };
 
 pub struct Route {
@@ -108,17 +106,9 @@ impl Route {
         Duration::from_secs(self.wire.hold_seconds.into())
     }
 
-    pub fn record(&self, failure: Failure, client: &Client) -> Cause {
-        self.tally.record(&failure, Some(client.ip));
+    pub fn record(&self, failure: Failure, client: IpAddr) -> Cause {
+        self.tally.record(&failure, Some(client));
         failure.cause
-    }
-
-    pub fn probe(&self, limits: &Limits) {
-        let tls = self.termination().and_then(|termination| termination.backend_tls.as_ref());
-        if let Some(backends) = self.backends() {
-            backends
-                .probe(limits.connect_timeout, |backend| hop::probe(backend, tls.cloned(), limits.clone()));
-        }
     }
 
     pub fn refresh(&self, reread: Reread) {
@@ -165,7 +155,8 @@ impl Termination {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(trust.verifier.clone())
             .with_cert_resolver(certificate.clone());
-        let for_edges = [hop::HTTP2, hop::HTTP1].into_iter().filter(|_| trust.verifier.offer_client_auth());
+        let for_edges =
+            [protocol::HTTP2, protocol::HTTP1].into_iter().filter(|_| trust.verifier.offer_client_auth());
         server.alpn_protocols = for_edges.chain(["h2", "http/1.1", "http/1.0"]).map(Vec::from).collect();
 
         let previous_tls = previous.and_then(|previous| previous.backend_tls.as_ref());

@@ -2,23 +2,21 @@
 //! holds up no other. Counts, certificates and pooled connections pass from each table to the next.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use mcp_proto::{dial::ListenAddress, names::Hostname, store, v1::ProxyListenerInfo};
-use tracing::warn;
 
 use crate::{
     certificate::Reread,
-    dns::Zone,
-    failure::Tally,
-    ports::{Purpose, Socket},
+    config::listen_address,
+    failure::{Tally, rejected},
     route::Route,
     trust::EdgeTrust,
-    web::Plain,
+    zone::Zone,
 };
 
 #[derive(Default)]
@@ -63,19 +61,6 @@ impl<T> Part<T> {
             Self::Served(part) => unbound(part).unwrap_or_default(),
         }
     }
-}
-
-/// Logs that a part of the table is not served, and gives the reason as the status shows it.
-pub fn rejected(part: &str, error: &anyhow::Error) -> String {
-    let error = format!("{error:#}");
-    warn!(part, error, "a part of the table is not served");
-    error
-}
-
-pub fn listen_address(text: &str) -> anyhow::Result<ListenAddress> {
-    let address: ListenAddress = text.parse()?;
-    ensure!(address.port != 0, "{text:?} names no port");
-    Ok(address)
 }
 
 impl Table {
@@ -199,5 +184,40 @@ impl Listener {
     /// `name` is in lower case, with no final dot.
     pub fn route(&self, name: &str) -> Option<&Arc<Route>> {
         self.routes.get(name)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Routes,
+    Plain,
+    DnsUdp,
+    DnsTcp,
+}
+
+pub type Socket = (Purpose, ListenAddress);
+
+/// Plain HTTP on an edge.
+pub struct Plain {
+    pub address: ListenAddress,
+    pub hostnames: HashSet<Hostname>,
+    /// Follows the hostname in a redirect.
+    pub port_suffix: String,
+    pub challenges: BTreeMap<String, String>,
+}
+
+impl Plain {
+    fn parse(wire: store::PlainListener) -> anyhow::Result<Self> {
+        let port_suffix = match u16::try_from(wire.https_port).context("https_port is not a port")? {
+            0 | 443 => String::new(),
+            port => format!(":{port}"),
+        };
+        let valid = |name: &String| name.parse().map_err(|bad| rejected(name, &anyhow::Error::new(bad))).ok();
+        Ok(Self {
+            address: listen_address(&wire.address)?,
+            hostnames: wire.hostnames.iter().filter_map(valid).collect(),
+            port_suffix,
+            challenges: wire.challenges,
+        })
     }
 }

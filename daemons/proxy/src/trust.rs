@@ -36,9 +36,10 @@ impl EdgeTrust {
         };
         let (verifier, error) = match (!pem.trim().is_empty()).then(optional) {
             Some(Ok(verifier)) => (verifier, None),
-            Some(Err(error)) => {
-                (WebPkiClientVerifier::no_client_auth(), Some(crate::table::rejected("edge_ca_pem", &error)))
-            }
+            Some(Err(error)) => (
+                WebPkiClientVerifier::no_client_auth(),
+                Some(crate::failure::rejected("edge_ca_pem", &error)),
+            ),
             None => (WebPkiClientVerifier::no_client_auth(), None),
         };
         Self { pem, verifier, error }

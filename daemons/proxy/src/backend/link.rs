@@ -24,7 +24,8 @@ use super::{Backend, BackendTls, InFlight};
 use crate::{
     config::Limits,
     failure::{Cause, Failure},
-    web::{LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW, Upload, hop},
+    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW},
+    upload::Upload,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,9 +93,9 @@ impl Link {
                 Some(tls) => {
                     let stream = tls.connect(tcp, only).await?;
                     let alpn = stream.get_ref().1.alpn_protocol();
-                    let protocol = if hop::is_http2(alpn) { Protocol::Http2 } else { Protocol::Http1 };
+                    let protocol = if protocol::is_http2(alpn) { Protocol::Http2 } else { Protocol::Http1 };
                     let secure = Peer::Secure { until: Instant::now() + limits.secure_reuse };
-                    let peer = if hop::is_between_proxies(alpn) { Peer::Proxy } else { secure };
+                    let peer = if protocol::is_between_proxies(alpn) { Peer::Proxy } else { secure };
                     (start(stream, protocol).await, peer)
                 }
                 None => (start(tcp, only.unwrap_or(Protocol::Http1)).await, Peer::Plain),

@@ -26,8 +26,8 @@ use tokio::{
 };
 
 use crate::{
-    connection::tune,
     failure::{Cause, Failure},
+    tcp::tune,
 };
 
 pub struct Backends {

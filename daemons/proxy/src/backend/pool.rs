@@ -10,7 +10,7 @@ use hyper::client::conn::http1;
 use mcp_chassis::database::lock;
 
 use super::link::{Multiplexed, Peer, Protocol, Sender};
-use crate::web::{MOST_STREAMS, Upload};
+use crate::{protocol::MOST_STREAMS, upload::Upload};
 
 /// Half of what another proxy allows by default, so that this side closes first and loses no request.
 const IDLE_FOR: Duration = Duration::from_secs(30);

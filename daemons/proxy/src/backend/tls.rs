@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{Protocol, blame};
-use crate::{certificate::Certificate, failure::Failure, trust, web::hop};
+use crate::{certificate::Certificate, failure::Failure, protocol, trust};
 
 pub struct BackendTls {
     wire: store::BackendTls,
@@ -52,8 +52,8 @@ impl BackendTls {
             wire: wire.clone(),
             name: name.to_string().try_into()?,
             client_certificate,
-            any_version: offering(&["h2", "http/1.1"], hop::HTTP2),
-            http1_only: offering(&["http/1.1"], hop::HTTP1),
+            any_version: offering(&["h2", "http/1.1"], protocol::HTTP2),
+            http1_only: offering(&["http/1.1"], protocol::HTTP1),
         }))
     }
 

@@ -8,7 +8,7 @@ use mcp_proto::store::{ProxyTable, Zone, ZoneRecord};
 use tokio::net::UdpSocket;
 
 use super::rig::*;
-use crate::dns::{read_framed, write_framed};
+use crate::zone::transport::{read_framed, write_framed};
 
 fn record(name: &str, addresses: &[&str]) -> ZoneRecord {
     ZoneRecord { name: name.into(), addresses: addresses.iter().map(ToString::to_string).collect() }

@@ -11,15 +11,14 @@ use http::{HeaderValue, Request, Response, StatusCode, uri::Scheme};
 use hyper::body::Incoming;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{
-    Upload, headers, hop,
-    upload::{Progress, Sending, Stage},
-};
+use super::{headers, hop};
+use crate::upload::{Progress, Sending, Stage};
 use crate::{
     backend::{Backend, Link, Protocol, Retry, blame},
     config::Limits,
     failure::{Cause, Failure},
     route::Termination,
+    upload::Upload,
 };
 
 /// Among several backends, a request that can't be repeated goes onto a kept connection only if the machine

@@ -7,7 +7,7 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{
-    Upload, authority,
+    authority,
     body::Download,
     exchange::{Exchange, Kind, Miss},
     headers::{self, Origin},
@@ -15,12 +15,14 @@ use super::{
 };
 use crate::{
     backend::Link,
-    connection::{Client, tunnel},
+    client::Client,
     failure::{Cause, Failure},
     hold::Hold,
     metrics::Stopwatch,
     route::Route,
+    tcp::tunnel,
     trust::EdgeProof,
+    upload::Upload,
 };
 
 /// What the requests of one connection have in common.
@@ -119,7 +121,7 @@ async fn relay(
     route.tally.served.fetch_add(1, Relaxed);
     *stopwatch = Stopwatch::start(&client.shared, &route);
     let authority =
-        session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client)))?;
+        session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client.ip)))?;
 
     let upgrade =
         headers::wanted_upgrade(&request).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
@@ -148,7 +150,7 @@ async fn relay(
     link.retire();
     let Some((asked, near)) = upgrade else {
         let failure = Cause::BackendHttp.because("the backend switched protocols unasked");
-        return Err(Refusal::Failed(route.record(failure, client)));
+        return Err(Refusal::Failed(route.record(failure, client.ip)));
     };
     let agreed = response.headers().get(UPGRADE).cloned().unwrap_or(asked);
     headers::strip(response.headers_mut(), speaks_for_a_worker);
@@ -168,7 +170,7 @@ async fn deliver(
     let (client, mut hold) = (&session.client, Hold::default());
     loop {
         let termination = route.termination().ok_or_else(|| session.misdirected())?;
-        let record = |failure| route.record(failure, client);
+        let record = |failure| route.record(failure, client.ip);
         if termination.backends.all.is_empty() {
             tokio::select! {
                 biased;

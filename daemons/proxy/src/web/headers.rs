@@ -7,8 +7,8 @@ use http::{
 };
 use hyper::body::Body;
 
-use super::{Upload, authority, hop};
-use crate::backend::Protocol;
+use super::{authority, hop};
+use crate::{backend::Protocol, upload::Upload};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");

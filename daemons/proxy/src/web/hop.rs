@@ -8,29 +8,20 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue, Method, Request, Response, uri::Scheme};
 use hyper::body::Incoming;
 
-use super::{Upload, body::Download, headers};
+use super::{body::Download, headers};
 use crate::{
     backend::{Backend, BackendTls, Backends, Link},
     config::Limits,
     failure::Cause,
+    route::Route,
+    upload::Upload,
 };
-
-pub const HTTP2: &str = "mcp-h2";
-pub const HTTP1: &str = "mcp-http/1.1";
 
 /// On a worker's own response: the request may go to another backend. The value is the cause.
 pub const UNDELIVERED: HeaderName = HeaderName::from_static("mcp-undelivered");
 
 /// On an edge's own request: the worker only says whether it could have delivered it.
 pub const PROBE: HeaderName = HeaderName::from_static("mcp-probe");
-
-pub fn is_between_proxies(alpn: Option<&[u8]>) -> bool {
-    alpn == Some(HTTP2.as_bytes()) || alpn == Some(HTTP1.as_bytes())
-}
-
-pub fn is_http2(alpn: Option<&[u8]>) -> bool {
-    alpn == Some(HTTP2.as_bytes()) || alpn == Some(b"h2")
-}
 
 pub fn mark_undelivered(response: &mut Response<Download>, cause: Cause) {
     response.headers_mut().insert(UNDELIVERED, HeaderValue::from_static(cause.as_str()));
@@ -43,7 +34,7 @@ pub fn undelivered(response: &Response<Incoming>, link: &Link) -> Option<Cause> 
 }
 
 /// Whether a request would be delivered. No application gets one.
-pub async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limits) -> bool {
+async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limits) -> bool {
     let Some(tls) = tls else { return backend.knock(limits.connect_timeout).await.is_ok() };
     let link = match Link::take(&backend, None).filter(Link::leads_to_a_proxy) {
         Some(link) => Ok(link),
@@ -69,4 +60,12 @@ pub async fn answer_probe(backends: &Backends, limits: &Limits) -> Result<Respon
     let mut turn = backends.turn(|failure| failure.cause);
     let reached = turn.race(limits.head_start, |backend| backend.knock(limits.connect_timeout)).await;
     reached.map(|_| Response::new(Download::own(""))).ok_or(turn.cause)
+}
+
+/// Asks the route's backends that have failed whether they are back.
+pub fn probe_route(route: &Route, limits: &Limits) {
+    let tls = route.termination().and_then(|termination| termination.backend_tls.as_ref());
+    if let Some(backends) = route.backends() {
+        backends.probe(limits.connect_timeout, |backend| probe(backend, tls.cloned(), limits.clone()));
+    }
 }

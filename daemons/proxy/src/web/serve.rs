@@ -17,12 +17,13 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{net::TcpStream, time::sleep};
 use tokio_rustls::server::TlsStream;
 
-use super::{
-    LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW,
-    forward::{Session, forward},
-    hop,
+use super::forward::{Session, forward};
+use crate::{
+    client::Client,
+    failure::Cause,
+    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW},
+    trust::EdgeProof,
 };
-use crate::{connection::Client, failure::Cause, trust::EdgeProof};
 
 /// Room for the headers that an edge adds to a request that was just within the limit.
 const EDGE_HEADERS: u32 = 4096;
@@ -38,10 +39,11 @@ pub async fn serve_tls(
 ) {
     let largest_head = LARGEST_HEAD + if proof.is_some() { EDGE_HEADERS } else { 0 };
     let alpn = tls.get_ref().1.alpn_protocol();
-    let Some(session) = Session::new(client, name, proof, hop::is_between_proxies(alpn)).map(Arc::new) else {
+    let Some(session) = Session::new(client, name, proof, protocol::is_between_proxies(alpn)).map(Arc::new)
+    else {
         return;
     };
-    if hop::is_http2(alpn) {
+    if protocol::is_http2(alpn) {
         return Box::pin(serve_http2(tls, session, largest_head)).await;
     }
     let service = service_fn(|request| {

@@ -1,5 +1,8 @@
 //! What a query gets. Deciding does no I/O.
 
+mod forward;
+pub mod transport;
+
 use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::{Context, ensure};
@@ -10,11 +13,11 @@ use hickory_proto::{
 };
 use mcp_proto::{dial::ListenAddress, names::Hostname, store};
 
-use super::{
-    Transport,
+use self::{
     forward::{Forwarder, Question},
+    transport::Transport,
 };
-use crate::table::{listen_address, rejected};
+use crate::{config::listen_address, failure::rejected};
 
 /// In seconds, for absences too: a service that moves or appears is found this soon.
 const TTL: u32 = 5;
@@ -31,7 +34,7 @@ pub struct Zone {
     names: HashMap<Name, Vec<IpAddr>>,
 }
 
-pub(super) enum Verdict {
+pub enum Verdict {
     Ignore,
     Answer(Vec<u8>),
     Forward(Question),
@@ -91,7 +94,7 @@ impl Zone {
         Ok(())
     }
 
-    pub(super) fn judge(&self, bytes: &[u8], client: IpAddr, transport: Transport) -> Verdict {
+    pub fn judge(&self, bytes: &[u8], client: IpAddr, transport: Transport) -> Verdict {
         // Answering an answer could start an endless exchange.
         let header = Header::from_bytes(bytes).ok().map(|header| header.metadata);
         let Some(asked) = header.filter(|asked| asked.message_type == MessageType::Query) else {

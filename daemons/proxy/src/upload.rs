@@ -19,7 +19,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use mcp_chassis::database::lock;
 use tokio::time::Instant;
 
-use super::STREAM_WINDOW;
+use crate::protocol::STREAM_WINDOW;
 
 /// More than a worker lets an edge send before it has a backend, so a body of any length can start again.
 const LONGEST_COPY: usize = 2 * STREAM_WINDOW as usize;

@@ -20,7 +20,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Transport, read_framed, write_framed};
+use super::transport::{Transport, read_framed, write_framed};
 use crate::failure::{Cause, Tally};
 
 /// A client's resolver waits 5 s, which leaves time to try a second and a third server.
@@ -35,7 +35,7 @@ pub struct Forwarder {
 }
 
 impl Forwarder {
-    pub(super) fn parse(wire: &store::Zone, own: ListenAddress) -> anyhow::Result<Self> {
+    pub fn parse(wire: &store::Zone, own: ListenAddress) -> anyhow::Result<Self> {
         let network = |text: &String| {
             let parsed = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
             parsed.with_context(|| format!("{text:?} is not a network"))
@@ -59,11 +59,11 @@ impl Forwarder {
         self.upstreams.store(Arc::new(upstreams));
     }
 
-    pub(super) fn serves(&self, client: IpAddr) -> bool {
+    pub fn serves(&self, client: IpAddr) -> bool {
         self.clients.iter().any(|network| network.contains(&client))
     }
 
-    pub(super) fn question(&self, query: &[u8], transport: Transport, server_failure: Vec<u8>) -> Question {
+    pub fn question(&self, query: &[u8], transport: Transport, server_failure: Vec<u8>) -> Question {
         Question { query: query.to_vec(), transport, upstreams: self.upstreams.load_full(), server_failure }
     }
 }
@@ -87,7 +87,7 @@ fn is_own(own: ListenAddress, upstream: SocketAddr) -> bool {
         }
 }
 
-pub(super) struct Question {
+pub struct Question {
     query: Vec<u8>,
     transport: Transport,
     upstreams: Arc<Vec<SocketAddr>>,

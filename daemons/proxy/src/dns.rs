@@ -1,23 +1,22 @@
 //! DNS over UDP and TCP: the zone from the table, and other names for the node's own containers.
 
-mod forward;
-mod zone;
-
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, UdpSocket},
     sync::oneshot,
     task::JoinSet,
     time::timeout,
 };
-use zone::Verdict;
-pub use zone::Zone;
 
-use crate::{connection::Shared, failure::Cause};
-
-pub const MOST_TCP_CLIENTS: usize = 256;
+use crate::{
+    client::Shared,
+    failure::Cause,
+    zone::{
+        Verdict,
+        transport::{Transport, read_framed, write_framed},
+    },
+};
 
 /// Over UDP. Each holds a socket while it waits.
 const MOST_FORWARDED: usize = 512;
@@ -27,12 +26,6 @@ const TCP_TURN: Duration = Duration::from_secs(10);
 
 /// Far more than any query needs.
 const LARGEST_QUERY: usize = 4096;
-
-#[derive(Clone, Copy)]
-enum Transport {
-    Udp,
-    Tcp,
-}
 
 pub async fn serve_udp(socket: UdpSocket, shared: Arc<Shared>, mut closed: oneshot::Receiver<()>) {
     let socket = Arc::new(socket);
@@ -98,15 +91,4 @@ async fn take_turn(shared: &Shared, tcp: &mut TcpStream, client: IpAddr) -> io::
 fn judge(shared: &Shared, query: &[u8], client: IpAddr, transport: Transport) -> Verdict {
     let table = shared.table.load();
     table.zone.served().map_or(Verdict::Ignore, |zone| zone.judge(query, client.to_canonical(), transport))
-}
-
-pub async fn read_framed(tcp: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; tcp.read_u16().await?.into()];
-    tcp.read_exact(&mut message).await?;
-    Ok(message)
-}
-
-pub async fn write_framed(tcp: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
-    tcp.write_all(&[&length.to_be_bytes(), message].concat()).await
 }
