@@ -2,9 +2,15 @@
 
 use std::fs;
 
-use mcp_testkit::{Fleet, until, until_eq};
+use mcp_testkit::{Background, Fleet, until, until_eq};
 
 use super::{copies, folder, gated, master, mcp, read, version};
+
+/// Whatever else has died stays so.
+fn master_alone(fleet: &Fleet) -> Background {
+    let config = fleet.dir().join("master/mcp-master.toml");
+    Background::start(fleet.command("mcp-master").args(["server", "-c"]).arg(config))
+}
 
 fn restore_master(fleet: &mut Fleet) {
     fleet.kill("master");
@@ -35,9 +41,7 @@ fn a_master_restored_from_before_a_move_finds_the_service_and_starts_no_second_c
     fleet.kill("master");
     master(&fleet, &["restore", "backup.tar"]).ok();
     fleet.kill("worker/agent");
-    let _master = mcp_testkit::Background::start(
-        fleet.command("mcp-master").args(["server", "-c"]).arg(fleet.dir().join("master/mcp-master.toml")),
-    );
+    let _master = master_alone(&fleet);
     until_eq(|| mcp(&fleet, "ps").code, Some(0));
     mcp(&fleet, "deploy app").fails_with("worker");
     assert!(!folder(&fleet, "hub").exists());
@@ -72,18 +76,27 @@ fn a_source_that_is_started_by_hand_during_a_move_keeps_the_service_and_its_new_
     let mut fleet = Fleet::of_processes();
     let (component, gate) = gated(&fleet);
     fleet.deploy("app", &component);
-    fs::remove_file(&gate).unwrap();
-    let moving = fleet.mcp_in_background(&["migrate", "app", "--to", "worker"]);
-    until(|| moving.stdout() + &moving.stderr(), |told| told.contains("start web: ok"));
-    fleet.kill("master");
-    fs::write(&gate, "").unwrap();
-    mcp(&fleet, "--direct start app -n hub").ok();
-    fs::write(folder(&fleet, "hub").join("file"), "newest").unwrap();
-    fleet.up();
-
-    moving.finish().fails_with("it stays there");
-    until_eq(|| copies(&fleet), ["hub running"]);
-    assert_eq!(read(folder(&fleet, "hub").join("file")), "newest");
+    for (writes, is_source_silent) in [("newer", false), ("newest", true)] {
+        fs::remove_file(&gate).unwrap();
+        let moving = fleet.mcp_in_background(&["migrate", "app", "--to", "worker"]);
+        until(|| moving.stdout() + &moving.stderr(), |told| told.contains("start web: ok"));
+        fleet.kill("master");
+        fs::write(&gate, "").unwrap();
+        mcp(&fleet, "--direct start app -n hub").ok();
+        fs::write(folder(&fleet, "hub").join("file"), writes).unwrap();
+        let master = is_source_silent.then(|| {
+            fleet.kill("hub/agent");
+            master_alone(&fleet)
+        });
+        if master.is_none() {
+            fleet.up();
+        }
+        moving.finish().fails_with("it stays ");
+        drop(master);
+        fleet.up();
+        until_eq(|| copies(&fleet), ["hub running"]);
+        assert_eq!(read(folder(&fleet, "hub").join("file")), writes);
+    }
     mcp(&fleet, "migrate app --to worker").ok();
     assert_eq!(read(folder(&fleet, "worker").join("file")), "newest");
 }

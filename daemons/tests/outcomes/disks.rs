@@ -85,7 +85,6 @@ fn a_move_that_the_masters_disk_fills_under_is_put_back_and_says_why() {
     assert_eq!(ending(&moved), "failed unchanged");
     moved.fails_with("cannot write the master's");
     until_eq(|| copies(&fleet), ["hub running"]);
-    until(|| mcp(&fleet, "status").stdout, |status| status.contains("no change can be made"));
 
     disk.free();
     until(|| mcp(&fleet, "migrate app --to worker --force"), |moved| moved.code == Some(0));

@@ -8,7 +8,7 @@ use super::{copies, folder, mcp, read, version};
 use crate::{
     IDLE,
     load::{SITE, serving, site},
-    visitor::{visit, web},
+    visitor::visit,
 };
 
 on_each_engine!(a_check_that_names_its_own_component_is_not_answered_by_the_old_version);
@@ -71,9 +71,9 @@ fn a_port_that_the_proxy_has_is_refused_by_the_plan_and_nothing_is_stopped(engin
 async fn a_drains_plan_names_what_will_be_refused() {
     use mcp_proto::v1::{DrainRequest, mcp_master_service_client::McpMasterServiceClient};
     let fleet = Fleet::of_processes();
-    fleet.deploy("app", &web("v1"));
-    fleet.deploy("pinned", &format!("node = 'hub'\n{}", web("v1")));
-    fleet.deploy("vital", &format!("tier = 'core'\n{}", web("v1")));
+    fleet.deploy("app", &version(&fleet, "v1"));
+    fleet.deploy("pinned", &format!("node = 'hub'\n{}", version(&fleet, "v1")));
+    fleet.deploy("vital", &format!("tier = 'core'\n{}", version(&fleet, "v1")));
     let mut master = McpMasterServiceClient::new(fleet.dial("master", "token").await);
     let planned = master.plan_drain(DrainRequest { node: "hub".into(), ..Default::default() }).await;
     let moves = planned.unwrap().into_inner().moves;

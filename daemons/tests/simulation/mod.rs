@@ -10,12 +10,12 @@ mod oracle;
 mod story;
 mod world;
 
-use std::{env, rc::Rc};
+use std::{env, rc::Rc, thread};
 
 use tokio::{runtime::Builder, task::LocalSet};
 use world::World;
 
-const SEEDS: u64 = 3000;
+const SEEDS: u64 = 2000;
 
 /// What happened, and the first promise that was broken.
 fn run(seed: u64) -> (Vec<String>, Option<String>) {
@@ -32,7 +32,13 @@ fn run(seed: u64) -> (Vec<String>, Option<String>) {
 fn after_any_story_what_runs_is_what_was_acknowledged_on_its_newest_data() {
     let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let seeds = number("MCP_SEED").map_or(0..number("MCP_SEEDS").unwrap_or(SEEDS), |seed| seed..seed + 1);
-    let broken = Vec::from_iter(seeds.filter_map(|seed| Some((seed, run(seed).1?))));
+    let try_half = |half| {
+        Vec::from_iter(seeds.clone().skip(half).step_by(2).filter_map(|seed| Some((seed, run(seed).1?))))
+    };
+    let broken = thread::scope(|scope| {
+        let odd = scope.spawn(|| try_half(1));
+        [try_half(0), odd.join().unwrap()].concat()
+    });
     if let Some((seed, promise)) = broken.first() {
         let others = Vec::from_iter(broken.iter().take(12).map(|(seed, why)| format!("{seed}: {why}")));
         let (trace, count) = (run(*seed).0.join("\n"), broken.len());

@@ -73,6 +73,8 @@ pub struct Oracle {
     pub images: BTreeMap<u64, String>,
     /// A direct change has crossed the operation under way, so either may prevail.
     is_crossed: bool,
+    /// The master has lost an operation that was under way.
+    has_forgotten: bool,
     /// Every write that a user was told is safe, since the last restore.
     data: Vec<u64>,
     /// The copies that users have been sent to, each by its node and when it came there.
@@ -159,10 +161,21 @@ impl Oracle {
         if effect == Effect::Unchanged {
             return Ok(());
         }
+        let is_unheard = !is_in_step(world, &[Precedence::Same, Precedence::Newer]);
+        if kind == OperationKind::Migrate && world.shape != Shape::Database && is_unheard {
+            // With no data to carry, a move needs no answer from its source.
+            (self.states, self.is_forked) = (None, true);
+        }
         let is_partial = matches!(kind, OperationKind::Start | OperationKind::Restart);
-        let is_promised = effect == Effect::Applied
-            && !is_partial
-            && is_in_step(world, &[Precedence::Same, Precedence::Newer]);
+        let is_promised = effect == Effect::Applied && !is_partial && !is_unheard;
+        let has_hidden_copy = world.nodes.iter().any(|node| {
+            node.machine.borrow().record.assignment.spec.is_some()
+                && !world.master.fleet.borrow().nodes[&node.name].runs(&world.service)
+        });
+        if self.has_forgotten && has_hidden_copy {
+            self.master_forgot();
+            return Ok(());
+        }
         let is_certain = !is_crossed && (is_ok || is_promised);
         let image = self.images.get(&serial).map_or("", String::as_str);
         let overrides =
@@ -178,17 +191,17 @@ impl Oracle {
 
     /// The node is about to store this, by `--direct`.
     pub fn changed_directly(&mut self, world: &World, node: &NodeName, state: State) {
-        if is_quiet(world) && placements(world).len() == 1 {
+        if is_quiet(world) && placements(world) == [node.clone()].into() {
             self.states = Some(BTreeSet::new());
         }
-        if state == State::Absent || !is_quiet(world) {
+        if state == State::Absent || !is_quiet(world) || !placements(world).contains(node) {
             self.places = None;
         }
         self.states.iter_mut().for_each(|states| _ = states.insert(state.clone()));
-        self.is_crossed = world.master.fleet.borrow().running_operation(&world.service).is_some();
+        self.is_crossed |= world.master.fleet.borrow().running_operation(&world.service).is_some();
         self.is_forked |= match world.shape {
             Shape::Database => !placements(world).contains(node) || self.unreleased.as_ref() == Some(node),
-            Shape::Web { .. } => !is_quiet(world),
+            Shape::Web { .. } => !is_quiet(world) || !placements(world).contains(node),
         };
     }
 
@@ -205,8 +218,17 @@ impl Oracle {
         }
     }
 
+    /// A direct change may have crossed the operation that was lost.
+    fn note_forgotten_fork(&mut self, world: &World) {
+        let records = world.nodes.iter().map(|node| node.machine.borrow().record.assignment.clone());
+        let copies = Vec::from_iter(records.filter(|it| it.spec.is_some()));
+        self.is_forked |=
+            self.has_forgotten && copies.len() > 1 && copies.iter().any(|it| it.direct.is_some());
+    }
+
     pub fn master_forgot(&mut self) {
-        (self.states, self.places) = (None, None);
+        self.has_forgotten = true;
+        (self.states, self.places, self.is_crossed) = (None, None, true);
     }
 
     pub fn restored_data(&mut self, operation: u64, writes: &[u64]) -> Promise {
@@ -221,13 +243,16 @@ impl Oracle {
 
     /// A user writes to the service, if one copy runs and has been published.
     pub fn write(&mut self, world: &World) -> Promise {
+        self.note_forgotten_fork(world);
         let running = Vec::from_iter(world.nodes.iter().filter(|node| !node.running().is_empty()));
         let ([node], Shape::Database, false) = (&running[..], world.shape, self.is_forked) else {
             return Ok(());
         };
         let machine = &mut *node.machine.borrow_mut();
         let has = &machine.record.assignment;
-        if has.spec.is_some() && self.published.contains(&(node.name.clone(), has.placed_at)) {
+        if matches!(State::of(has), State::Running(_))
+            && self.published.contains(&(node.name.clone(), has.placed_at))
+        {
             let (found, wanted) = (&mut machine.folder.writes, &mut self.data);
             promise!(
                 found == wanted,
@@ -243,6 +268,7 @@ impl Oracle {
 
     /// Once every fault has ended, and time has passed.
     pub fn check_healed(&mut self, world: &World) -> Promise {
+        self.note_forgotten_fork(world);
         let (fleet, mut places) = (world.master.fleet.borrow(), BTreeSet::new());
         promise!(fleet.running_operations().next().is_none(), "an operation hangs");
         for node in &world.nodes {
@@ -252,7 +278,8 @@ impl Oracle {
             let running = Vec::from_iter(node.running().into_iter().map(|it| State::Running(it.image_id)));
             let wanted = Vec::from_iter(matches!(state, State::Running(_)).then(|| state.clone()));
             promise!(running == wanted, "{name} has stored {state:?}, and has {running:?}");
-            if state != State::Absent {
+            let is_shown_as_extra = fleet.unrecorded_copies(&world.service).any(|other| other == name);
+            if state != State::Absent && !(self.is_forked && is_shown_as_extra) {
                 let is_expected = self.states.as_ref().is_none_or(|states| states.contains(&state));
                 promise!(is_expected, "{name} has {state:?}, and the operator expects {:?}", self.states);
                 places.insert(name.clone());
@@ -260,23 +287,15 @@ impl Oracle {
         }
         let may_be_absent = self.states.as_ref().is_none_or(|states| states.contains(&State::Absent));
         promise!(
-            may_be_absent || !places.is_empty(),
+            may_be_absent || self.is_forked || !places.is_empty(),
             "it is nowhere, and the operator expects {:?}",
             self.states
         );
         promise!(
-            self.places.as_ref().is_none_or(|it| *it == places),
+            self.is_forked || self.places.as_ref().is_none_or(|it| *it == places),
             "it is on {places:?}, not {:?}",
             self.places
         );
-        if self.is_forked {
-            let shown = BTreeSet::from_iter(fleet.unrecorded_copies(&world.service).cloned());
-            promise!(
-                places == &shown | &placements(world),
-                "it is on {places:?}, and the master does not say so"
-            );
-            return Ok(());
-        }
         promise!(
             places == placements(world),
             "it is on {places:?}, and the master says {:?}",

@@ -82,6 +82,8 @@ pub struct Move {
     pub stopped: BTreeSet<ComponentName>,
     /// The source's removal.
     pub release: Assignment,
+    /// The master has been down since it began, which is when operators use `--direct`. Not stored.
+    pub was_interrupted: bool,
 }
 
 impl NodeTask {

@@ -14,7 +14,7 @@ use super::{
     upkeep::{self, Occasion},
 };
 use crate::{
-    agents::{apply, images},
+    agents::{apply, images, pool},
     model::rollout::TaskState,
     plan::machine::{Ending, Purpose},
 };
@@ -42,7 +42,15 @@ impl Running<'_> {
             Ok(())
         };
         match purpose {
-            Purpose::ReleaseSource => apply::give(master, node, order, None, &|_| {}).await,
+            Purpose::ReleaseSource => {
+                // A source that is only restarting gets its say.
+                match apply::give(master, node, order, None, &|_| {}).await {
+                    Ending { state: TaskState::Unconfirmed, .. } if pool::comes_back(master, node).await => {
+                        apply::give(master, node, order, None, &|_| {}).await
+                    }
+                    ending => ending,
+                }
+            }
             Purpose::StopSource => {
                 self.report(Step::new("stop", None, Outcome::Running, ""));
                 let ending = apply::give(master, node, order, None, &|_| {}).await;

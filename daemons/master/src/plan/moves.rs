@@ -269,7 +269,8 @@ fn carry_data(
     let stopped = present.map(|it| it.stopped.clone()).unwrap_or_default();
     let Relocation { force, from_snapshot, .. } = *wish;
     intent.rollout.stage = Stage::Checking;
-    intent.rollout.movement = Some(Move { source: from.clone(), force, from_snapshot, stopped, release });
+    intent.rollout.movement =
+        Some(Move { source: from.clone(), force, from_snapshot, stopped, release, was_interrupted: false });
     Ok(())
 }
 

@@ -45,9 +45,7 @@ pub fn is_needed(fleet: &Fleet, service: &ServiceName, node: &NodeState) -> bool
     }
     match rival(record, name, report.replica) {
         Some((_, rival)) => rival.placed_at < report.placed_at || report.direct.is_none(),
-        None => {
-            report.direct.is_none() && (1..record.spec.replicas as usize).contains(&record.deployed().count())
-        }
+        None => report.direct.is_none() && record.deployed().count() < record.spec.replicas as usize,
     }
 }
 
@@ -81,6 +79,16 @@ fn superseded(record: &ServiceRecord, copy: &Assignment, winner: &NodeName, gene
     Assignment { generation, replaces, moved_to, sets_aside: record.spec.keeps_data(), ..copy.removal() }
 }
 
+/// Where the replica went after `copy` was placed on `node`, whether or not it is still deployed there.
+fn newer_home<'a>(record: &'a ServiceRecord, node: &NodeName, copy: &Assignment) -> Option<&'a NodeName> {
+    match rival(record, node, copy.replica) {
+        Some((home, rival)) => (rival.placed_at >= copy.placed_at).then_some(home),
+        None => {
+            record.placements.get(node).filter(|ours| ours.generation > copy.placed_at)?.moved_to.as_ref()
+        }
+    }
+}
+
 /// What to store, now that the node has said that it has `theirs`.
 pub fn take_over(fleet: &Fleet, node: &NodeName, theirs: Assignment, now: Timestamp) -> Vec<Write> {
     let service = &theirs.service.clone();
@@ -104,7 +112,9 @@ pub fn take_over(fleet: &Fleet, node: &NodeName, theirs: Assignment, now: Timest
     match (&theirs.spec, rival(stored, node, theirs.replica)) {
         (None, _) => take_removal(&mut record, node, theirs),
         // It was started by hand after its replica had left, so each copy may have writes that the other lacks.
-        (Some(_), Some((home, rival))) if rival.placed_at >= theirs.placed_at && theirs.direct.is_some() => {
+        (Some(_), _)
+            if let Some(home) = newer_home(stored, node, &theirs).filter(|_| theirs.direct.is_some()) =>
+        {
             tell(format!(
                 "has a copy of {service} that was changed with --direct after it moved to {home}; both are left as they are"
             ));

@@ -96,6 +96,7 @@ fn rollout_from(stored: store::Rollout) -> Result<Rollout> {
             force: stored.force,
             from_snapshot: stored.from_snapshot,
             stopped: assignment::names(&stored.stopped)?,
+            was_interrupted: false,
             release: stored.release.unwrap_or_default().try_into()?,
         })
     };
@@ -121,7 +122,7 @@ fn of_rollout(
         undoes: *undoes,
         takes_over: *takes_over,
     };
-    let of_move = |Move { source, force, from_snapshot, stopped, release }: &Move| store::Move {
+    let of_move = |Move { source, force, from_snapshot, stopped, release, .. }: &Move| store::Move {
         source: source.to_string(),
         force: *force,
         from_snapshot: *from_snapshot,

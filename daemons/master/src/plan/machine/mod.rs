@@ -253,6 +253,9 @@ pub fn resumed(mut record: OperationRecord) -> OperationRecord {
     if matches!(record.work, Work::Snapshot(_) | Work::Restore(_)) && record.is_revertible() {
         record.abort.get_or_insert_with(|| "the master was restarted before it ended".into());
     }
+    if let Work::Rollout(rollout) = &mut record.work {
+        rollout.movement.iter_mut().for_each(|movement| movement.was_interrupted = true);
+    }
     record
 }
 

@@ -103,11 +103,8 @@ pub fn advance(
     match (rollout.stage, answer) {
         (Stage::Finishing, _) => return Work::Ended,
         (Stage::Releasing, answer) => {
-            // A source that does not answer is stopped, and is sent its removal when it does.
-            if let (Some(Answer::Applied(Ending { state: TaskState::Outdated, .. })), Some(movement)) =
-                (answer, &rollout.movement)
-            {
-                rollout.error = Some(source_changed(movement));
+            if let (Some(Answer::Applied(ending)), Some(movement)) = (answer, &rollout.movement) {
+                rollout.error = refusal_to_release(movement, ending);
             }
             conclusion::conclude(step, service, &mut rollout);
         }
@@ -118,6 +115,21 @@ pub fn advance(
         }
     }
     Work::Rollout(Box::new(rollout))
+}
+
+/// A source that does not answer was stopped, and may be lost for good, so the move goes on without it. But if the
+/// master has been away, someone may have started it again.
+fn refusal_to_release(movement: &Move, Ending { state, error, .. }: Ending) -> Option<String> {
+    match state {
+        TaskState::Done => None,
+        TaskState::Outdated => Some(source_changed(movement)),
+        _ => movement.was_interrupted.then(|| {
+            format!(
+                "{error}; it may have run there while the master was down, so it stays on {}",
+                movement.source
+            )
+        }),
+    }
 }
 
 fn prepare_move(step: &mut Transition, service: &ServiceName, rollout: &mut Rollout, answer: Option<Answer>) {
