@@ -271,6 +271,8 @@ impl Node {
         }
         if after.generation == before + 1 {
             world.oracle.borrow_mut().changed_directly(world, &self.name, State::of(after));
+        } else if after.generation != before {
+            world.oracle.borrow_mut().ordered(after.generation);
         }
         self.machine.borrow_mut().record = record;
     }

@@ -75,6 +75,8 @@ pub struct Oracle {
     is_crossed: bool,
     /// The master has lost an operation that was under way.
     has_forgotten: bool,
+    /// As a generation. An order from before this may still be on its way.
+    restored_at: u64,
     /// Every write that a user was told is safe, since the last restore.
     data: Vec<u64>,
     /// The copies that users have been sent to, each by its node and when it came there.
@@ -189,6 +191,13 @@ impl Oracle {
         Ok(())
     }
 
+    /// A node is about to store an assignment of the master's.
+    pub fn ordered(&mut self, generation: u64) {
+        if self.has_forgotten && generation <= self.restored_at {
+            self.master_forgot();
+        }
+    }
+
     /// The node is about to store this, by `--direct`.
     pub fn changed_directly(&mut self, world: &World, node: &NodeName, state: State) {
         if is_quiet(world) && placements(world) == [node.clone()].into() {
@@ -213,17 +222,17 @@ impl Oracle {
 
     /// A backup is about to be restored. It loses only what no node knows yet.
     pub fn master_restored(&mut self, world: &World) {
+        self.restored_at = world.now().as_microsecond().unsigned_abs();
         if !is_quiet(world) {
             self.master_forgot();
         }
     }
 
-    /// A direct change may have crossed the operation that was lost.
+    /// An operation that the master has lost may have made a copy that it can't place among the others.
     fn note_forgotten_fork(&mut self, world: &World) {
-        let records = world.nodes.iter().map(|node| node.machine.borrow().record.assignment.clone());
-        let copies = Vec::from_iter(records.filter(|it| it.spec.is_some()));
-        self.is_forked |=
-            self.has_forgotten && copies.len() > 1 && copies.iter().any(|it| it.direct.is_some());
+        let fleet = world.master.fleet.borrow();
+        let is_left_alone = |node: &NodeName| upkeep::owed(&fleet, &world.service, node).is_none();
+        self.is_forked |= self.has_forgotten && fleet.unrecorded_copies(&world.service).any(is_left_alone);
     }
 
     pub fn master_forgot(&mut self) {

@@ -32,6 +32,12 @@ fn rival<'a>(
         .find(|(other, placement)| *other != node && replica != 0 && placement.replica == replica)
 }
 
+/// Whether a replica's former home has been given something since the replica was placed elsewhere. Either copy may
+/// then have writes that the other lacks.
+fn has_outlived(former: &Assignment, placed_at: u64) -> bool {
+    former.generation > placed_at
+}
+
 /// Whether the master must read the node's assignment before it does anything about the service.
 pub fn is_needed(fleet: &Fleet, service: &ServiceName, node: &NodeState) -> bool {
     let name = &node.record.name;
@@ -44,8 +50,19 @@ pub fn is_needed(fleet: &Fleet, service: &ServiceName, node: &NodeState) -> bool
         return !report.moved_to.is_empty() && record.data_nodes.contains(name);
     }
     match rival(record, name, report.replica) {
-        Some((_, rival)) => rival.placed_at < report.placed_at || report.direct.is_none(),
-        None => report.direct.is_none() && record.deployed().count() < record.spec.replicas as usize,
+        Some((_, rival)) if rival.placed_at < report.placed_at => !has_outlived(rival, report.placed_at),
+        Some(_) => report.direct.is_none(),
+        None => {
+            let copies = record.deployed().count();
+            let has_later_word = |other: &NodeState| {
+                let word = other.reports.get(service).filter(|_| other.record.name != *name);
+                word.is_some_and(|it| it.generation > report.placed_at && it.moved_to.is_empty())
+            };
+            // A copy that a master once placed fills a gap, unless the service was undeployed elsewhere since.
+            (report.direct.is_none() || report.replica != 0)
+                && copies < record.spec.replicas as usize
+                && (copies > 0 || !fleet.nodes_concerned(service).any(has_later_word))
+        }
     }
 }
 
