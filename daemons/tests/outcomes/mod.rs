@@ -49,7 +49,8 @@ fn copies(fleet: &Fleet) -> Vec<String> {
 /// The outcome and the effect in an operation's JSON.
 #[track_caller]
 fn ending(ran: &Ran) -> String {
-    let operation: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:#?}"));
+    assert!(!ran.stdout.is_empty(), "{ran:#?}");
+    let operation: Value = serde_json::from_str(&ran.stdout).unwrap();
     format!("{} {}", operation["outcome"].as_str().unwrap(), operation["effect"].as_str().unwrap())
 }
 

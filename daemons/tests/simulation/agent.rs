@@ -50,7 +50,7 @@ pub struct Agent {
     pub report: ServiceReport,
     pub staged: Option<Folder>,
     pub is_swapping: bool,
-    pub callers: BTreeMap<Ticket, mpsc::UnboundedSender<News>>,
+    pub callers: BTreeMap<Ticket, mpsc::Sender<News>>,
     pub tasks: JoinSet<()>,
     jobs: BTreeMap<JobId, AbortHandle>,
     last_watch: u64,
@@ -162,7 +162,7 @@ impl Node {
         request: Request,
         mut show: impl AsyncFnMut(Ticket, News),
     ) -> Result<(), Failure> {
-        let (ticket, (caller, mut told)) = (world.next_id(), mpsc::unbounded_channel());
+        let (ticket, (caller, mut told)) = (world.next_id(), mpsc::channel(64));
         self.agent().callers.insert(ticket, caller);
         self.tell(|reconciler| reconciler.request(ticket, request));
         loop {
@@ -257,7 +257,7 @@ impl Node {
             Action::Tell(tickets, news) => {
                 let agent = self.agent();
                 for caller in tickets.iter().filter_map(|ticket| agent.callers.get(ticket)) {
-                    caller.send(news.clone()).unwrap();
+                    caller.try_send(news.clone()).unwrap();
                 }
             }
             Action::RemoveNewFolders | Action::KeepFilesOf(_) | Action::Release => {}

@@ -96,7 +96,11 @@ async fn send(
     let terms = Terms { operation, awaits_promotion: operation.is_some(), ..Terms::default() };
     let says_ready = ready.clone();
     let apply = call(world, name, async move |world, node| {
-        let show = async |_, news| (news == News::Ready).then(|| says_ready.notify_one()).unwrap_or_default();
+        let show = async |_, news| {
+            if news == News::Ready {
+                says_ready.notify_one()
+            }
+        };
         let outcome = node.carry_out(world, Request::Order(Box::new(order), terms), show).await;
         let ending = outcome.map_or_else(
             |failure| match failure.kind {

@@ -79,7 +79,7 @@ impl Service {
         let callers = &mut lock(&self.core).callers;
         for ticket in tickets {
             if matches!(news, News::Ended(..)) {
-                callers.remove(ticket).map(|caller| caller.ended.send(news.clone()));
+                callers.remove(ticket).into_iter().for_each(|caller| drop(caller.ended.send(news.clone())));
             } else if let Some(caller) = callers.get(ticket) {
                 let _ = caller.news.try_send(news.clone());
             }

@@ -134,6 +134,7 @@ async fn send(
         covered: master.read(|fleet| is_covered(fleet, service, node)),
         awaits_promotion: operation.is_some(),
     };
+    let is_wanted = |fleet: &Fleet| fleet.running_operation(service).is_some_and(|it| it.abort.is_none());
     let silence = longest_silence(master, order);
     let too_slow = |_| Status::deadline_exceeded(format!("{node} took over {}", Period(silence)));
     let mut agent = NodeClient::new(pool::connection(master, node)?);
@@ -141,19 +142,16 @@ async fn send(
     while let Some(event) = timeout(silence, events.message()).await.map_err(too_slow)?? {
         match event.event {
             Some(Event::Step(step)) => progress(step),
-            Some(Event::Ready(_)) => {
-                if master.read(|fleet| fleet.running_operation(service).is_some_and(|it| it.abort.is_none()))
-                {
-                    agent
-                        .promote(PromoteRequest { service: service.to_string(), generation: *generation })
-                        .await?;
-                }
+            Some(Event::Ready(_)) if master.read(is_wanted) => {
+                agent
+                    .promote(PromoteRequest { service: service.to_string(), generation: *generation })
+                    .await?;
             }
             Some(Event::Result(mut result)) => {
                 master.observe(|fleet| result.report.take().map(|report| fleet.report(node, report)));
                 return Ok(result);
             }
-            None => {}
+            Some(Event::Ready(_)) | None => {}
         }
     }
     Err(Status::unavailable("hung up"))

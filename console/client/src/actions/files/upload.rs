@@ -51,7 +51,7 @@ impl Meter {
 pub struct Upload<T>(Vec<mpsc::Sender<T>>);
 
 impl<T: Clone> Upload<T> {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Vec::new())
     }
 

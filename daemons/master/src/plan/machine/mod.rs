@@ -37,7 +37,7 @@ pub enum Call {
     CheckMove {
         movement: Move,
         target: NodeName,
-        trial: Trial,
+        trial: Box<Trial>,
     },
     /// Make the source's data, or the newest snapshot, the target's data folder.
     Copy {

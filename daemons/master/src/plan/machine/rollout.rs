@@ -61,7 +61,7 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
         }
         _ if record.abort.is_some() => Call::Proceed,
         (Stage::Checking, Some((movement, (target, trial)))) => {
-            Call::CheckMove { movement, target: target.clone(), trial: trial.clone() }
+            Call::CheckMove { movement, target: target.clone(), trial: trial.clone().into() }
         }
         (Stage::Stopping, Some((Move { source, from_snapshot: false, .. }, _))) => {
             match fleet.placement(service, &source) {
