@@ -80,6 +80,9 @@ fn a_source_that_is_started_by_hand_during_a_move_keeps_the_service_and_its_new_
         fs::remove_file(&gate).unwrap();
         let moving = fleet.mcp_in_background(&["migrate", "app", "--to", "worker"]);
         until(|| moving.stdout() + &moving.stderr(), |told| told.contains("start web: ok"));
+        fleet
+            .mcp(&["push", fleet.dir().join("ca.pem").to_str().unwrap(), "app"])
+            .fails_with("busy with a migrate");
         fleet.kill("master");
         fs::write(&gate, "").unwrap();
         mcp(&fleet, "--direct start app -n hub").ok();
@@ -99,4 +102,50 @@ fn a_source_that_is_started_by_hand_during_a_move_keeps_the_service_and_its_new_
     }
     mcp(&fleet, "migrate app --to worker").ok();
     assert_eq!(read(folder(&fleet, "worker").join("file")), "newest");
+}
+
+#[test]
+fn a_restored_master_reverts_no_secret_and_starts_no_forgotten_service_empty() {
+    let mut fleet = Fleet::of_processes();
+    let set = |fleet: &Fleet, value: &str| {
+        let file = fleet.home().join("value");
+        fs::write(&file, value).unwrap();
+        let script = format!("{:?} secret set pw <{file:?}", mcp_testkit::program("mcp"));
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &script]).env("MCP_CONFIG", fleet.dir().join("mcp.toml"));
+        mcp_testkit::run(&mut shell).ok();
+    };
+    set(&fleet, "old");
+    fleet.deploy("shop", &(version(&fleet, "$PW") + "secrets = { PW = 'pw' }"));
+    master(&fleet, &["backup", "backup.tar"]).ok();
+    set(&fleet, "new");
+    mcp(&fleet, "deploy shop").ok();
+    fleet.deploy("app", &version(&fleet, "v1"));
+    for words in ["migrate app --to hub", "undeploy app"] {
+        mcp(&fleet, words).ok();
+    }
+    restore_master(&mut fleet);
+
+    for words in ["deploy shop", "migrate shop"] {
+        mcp(&fleet, words).fails_with("a newer value of the secret pw");
+    }
+    assert_eq!(mcp(&fleet, "logs shop").ok(), "new\nready\n");
+    set(&fleet, "old");
+    mcp(&fleet, "deploy shop").ok();
+    assert_eq!(mcp(&fleet, "logs shop").ok(), "old\nready\n");
+    mcp(&fleet, "deploy app").fails_with("app last ran on hub");
+}
+
+#[test]
+fn an_agent_that_has_lost_its_database_still_stops_what_it_is_told_to_remove() {
+    let mut fleet = Fleet::of_processes();
+    fleet.deploy("app", &fleet.component("web", &format!("echo $$ >pid; {}", crate::IDLE)));
+    let pid = read(folder(&fleet, "hub").join("pid")).trim().parse().unwrap();
+    fleet.kill("hub/agent");
+    mcp(&fleet, "undeploy app").fails_with("is stored");
+    for ending in ["", "-wal", "-shm"] {
+        let _ = fs::remove_file(fleet.dir().join(format!("hub/state/agent.db{ending}")));
+    }
+    fleet.up();
+    until_eq(|| mcp_testkit::is_alive(pid), false);
 }

@@ -101,3 +101,16 @@ fn a_volume_that_names_a_missing_file_is_refused_until_the_file_is_pushed(engine
     mcp(&fleet, "deploy app").ok();
     assert_eq!(mcp(&fleet, "logs app").ok(), "setting\nready\n");
 }
+
+#[test]
+fn a_restore_after_which_the_service_does_not_start_says_so() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("app", &fleet.component("web", &format!("test -e bad && exit 9; {IDLE}")));
+    let bad = folder(&fleet, "hub").join("bad");
+    fs::write(&bad, "data").unwrap();
+    mcp(&fleet, "snapshot app").ok();
+    fs::remove_file(&bad).unwrap();
+    let restored = mcp(&fleet, "snapshot restore app --yes --json");
+    assert_eq!(super::ending(&restored), "failed applied");
+    restored.fails_with("exited with status 9");
+}

@@ -117,7 +117,7 @@ impl<'a> Standing<'a> {
         let mut found = Vec::new();
         let mut note = |kind, holds: bool, text: &str| found.extend(holds.then(|| (kind, text.to_owned())));
         let (is_deployed, wanted) = (self.is_deployed(), self.definition.map(|file| file.active));
-        note(DriftKind::Direct, self.has_drifted(), "changed with --direct");
+        note(DriftKind::Direct, self.has_drifted(), "changed with --direct, or since the master's backup");
         note(DriftKind::Unrecorded, self.is_unrecorded(), "the master has no record of it");
         note(DriftKind::RolledBack, is_deployed && self.is_rolled_back(), "rolled back");
         note(DriftKind::Definition, self.has_file && wanted.is_none(), "its file is invalid");

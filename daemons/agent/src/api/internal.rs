@@ -50,6 +50,7 @@ impl node_server::Node for Api {
             operation: Some(request.operation).filter(|id| *id != 0),
             is_covered: request.covered,
             awaits_promotion: request.awaits_promotion,
+            runtimes: self.node.runtimes_in_use(),
             purged_through: self.node.host.store.purged_through().await.map_err(internal)?,
         };
         let (sender, mut events) = mpsc::channel(STEP_QUEUE);

@@ -10,7 +10,7 @@ pub mod metrics;
 pub mod namespace;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     sync::{Arc, Mutex},
     time::Duration,
@@ -194,6 +194,14 @@ impl Node {
     /// It has been reached, and still answers.
     pub fn has_engine(&self) -> bool {
         self.runtime_problems.borrow().get(&RuntimeKind::Container).is_some_and(String::is_empty)
+    }
+
+    /// Those that answer, and the engine if the node is meant to have one.
+    pub fn runtimes_in_use(&self) -> BTreeSet<RuntimeKind> {
+        let is_used = |kind: &RuntimeKind| {
+            *kind != RuntimeKind::Container || self.has_engine() || self.host.config.needs_engine()
+        };
+        self.host.runtimes.keys().copied().filter(is_used).collect()
     }
 
     /// All that keeps the node from doing its job.

@@ -28,7 +28,10 @@ pub async fn set(master: &Master, by: &str, name: SecretName, value: Vec<u8>) ->
     }
     let decide = |fleet: &Fleet| {
         let (before, now) = (fleet.secrets.get(&name), Timestamp::now());
-        if let Some(same) = before.filter(|it| master.vault.unseal(it).is_ok_and(|known| known == value)) {
+        let is_behind = fleet.services.keys().any(|service| fleet.has_newer_secret(service, &name).is_some());
+        if let Some(same) =
+            before.filter(|it| !is_behind && master.vault.unseal(it).is_ok_and(|known| known == value))
+        {
             return Ok((same.clone(), Vec::new()));
         }
         // By the clock, so that a secret that is removed and set again never repeats a version.

@@ -16,6 +16,7 @@ use tonic::{Request, Response, Streaming, service::Routes};
 
 use crate::{
     agents::forward::{Forwarder, forward, no_start},
+    plan,
     state::Master,
 };
 
@@ -38,6 +39,8 @@ impl McpFileService for Files {
         let first = rest.message().await?.unwrap_or_default();
         let Some(Part::Start(start)) = &first.part else { return Err(no_start()) };
         let v1::FileLocation { node, service, path } = start.location.clone().unwrap_or_default();
+        let name = service.parse()?;
+        self.0.read(|fleet| plan::data::check_settled(fleet, &name))?;
         let forwarder = Forwarder::for_bulk(&self.0, &node).await?;
         let pushed = forwarder
             .answer(Agent::new(forwarder.connection.clone()).push_file(forward(first, rest)).await)?;

@@ -2,7 +2,7 @@
 
 use mcp_proto::{
     Refusal,
-    names::SecretName,
+    names::{NodeName, SecretName, ServiceName},
     spec::ServiceSpec,
     text::suggest,
     v1::{ComponentInfo, SecretInfo},
@@ -10,16 +10,36 @@ use mcp_proto::{
 
 use super::{
     fleet::Fleet,
+    node::NodeState,
     records::{SecretRecord, ServiceRecord},
     view,
 };
 
 impl Fleet {
     pub fn check_secrets(&self, spec: &ServiceSpec) -> Result<(), Refusal> {
-        match spec.secret_names().into_iter().find(|name| !self.secrets.contains_key(*name)) {
-            Some(name) => Err(Refusal::unmet(self.no_secret(name, &format!("run `mcp secret set {name}`")))),
-            None => Ok(()),
+        for name in spec.secret_names() {
+            let set = format!("run `mcp secret set {name}`");
+            if !self.secrets.contains_key(name) {
+                return Err(Refusal::unmet(self.no_secret(name, &set)));
+            }
+            if let Some(node) = self.has_newer_secret(&spec.name, name) {
+                return Err(Refusal::unmet(format!(
+                    "{node} has a newer value of the secret {name} than the master's backup had; {set}"
+                )));
+            }
         }
+        Ok(())
+    }
+
+    /// A node that runs the service with a value that was set after the master's backup.
+    pub fn has_newer_secret(&self, service: &ServiceName, name: &SecretName) -> Option<&NodeName> {
+        let ours = self.secrets.get(name)?.version;
+        let is_ahead = |node: &&NodeState| {
+            let mut components =
+                node.reports.get(service).into_iter().flat_map(|it| &it.info).flat_map(|it| &it.components);
+            components.any(|it| it.secret_versions.get(name.as_str()) > Some(&ours))
+        };
+        self.nodes_concerned(service).find(is_ahead).map(|node| &node.record.name)
     }
 
     pub fn no_secret(&self, name: &SecretName, otherwise: &str) -> String {
@@ -31,7 +51,7 @@ impl Fleet {
 
     pub fn is_outdated(&self, name: &SecretName, component: &ComponentInfo) -> bool {
         let given = component.secret_versions.get(name.as_str());
-        given.zip(self.secrets.get(name)).is_some_and(|(given, secret)| *given != secret.version)
+        given.zip(self.secrets.get(name)).is_some_and(|(given, secret)| *given < secret.version)
     }
 
     /// By what its nodes say that they run it with.

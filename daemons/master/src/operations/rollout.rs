@@ -94,7 +94,7 @@ impl Running<'_> {
         for node in nodes {
             let stays = master.read(|fleet| fleet.is_deployed_on(service, node));
             let (name, done) = match stays {
-                true => ("restore", format!("it is on {node}, as before")),
+                true => ("restore", format!("{node} is to run it again")),
                 false => ("clear", format!("it is gone from {node}")),
             };
             let step = match upkeep::settle(master, service, node, Occasion::OwnOperation).await {

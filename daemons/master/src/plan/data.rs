@@ -35,6 +35,15 @@ fn check_reachable(fleet: &Fleet, name: &NodeName) -> Result<(), Refusal> {
     reachable(fleet.node(name)?).map_err(|unfit| Refusal::unmet(format!("{name} {unfit}")))
 }
 
+/// A file that is written while the data folder is being moved or replaced would be left behind.
+pub fn check_settled(fleet: &Fleet, service: &ServiceName) -> Result<(), Refusal> {
+    match fleet.running_operation(service).map(|record| &record.work) {
+        Some(Work::Rollout(rollout)) if rollout.movement.is_none() => Ok(()),
+        Some(Work::Snapshot(_)) | None => Ok(()),
+        Some(_) => check_idle(fleet, service),
+    }
+}
+
 /// The first of its homes that can be reached.
 pub fn snapshot_source(fleet: &Fleet, service: &ServiceName) -> Result<NodeName, Refusal> {
     let checked = homes(fleet, service)?.into_iter().map(|node| check_reachable(fleet, &node).map(|()| node));

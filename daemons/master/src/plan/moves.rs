@@ -149,6 +149,11 @@ pub fn intend_migration(
         return refusal(format!("{service} was changed on {from} behind the master's back; deploy it first"));
     }
     let mut intent = relocate(fleet, OperationKind::Migrate, target, from, wish.to.as_ref(), now)?;
+    fleet.check_secrets(spec)?;
+    let changed = fleet.outdated_secrets(record).into_iter();
+    intent.warnings.extend(
+        changed.map(|name| format!("it gets the present value of the secret {name}, which has changed")),
+    );
     // A process that may fail over has said that it needs nothing of its folder.
     if spec.keeps_data() && !spec.failover {
         carry_data(fleet, &mut intent, from, wish, now)?;
@@ -169,6 +174,19 @@ pub fn account_for_data(
     if let Some(present) = unrecorded.filter(|node| !is_chosen(node)) {
         return refusal(format!(
             "{service} runs on {present}, and the master has no record of it; set node = \"{present}\" and deploy it there first"
+        ));
+    }
+    // A node keeps its removal, with the replica's name, until the service moves on or is purged.
+    let was_home = |node: &&NodeState| {
+        node.reports.get(service).is_some_and(|it| it.removed && it.replica != 0 && it.moved_to.is_empty())
+    };
+    let homes = Vec::from_iter(fleet.nodes_concerned(service).filter(was_home).map(|node| &node.record.name));
+    if let Some(home) = homes
+        .first()
+        .filter(|_| record.is_none() && spec.keeps_data() && !homes.iter().any(|it| is_chosen(it)))
+    {
+        return refusal(format!(
+            "{service} last ran on {home}, and the master has no record of that; set node = \"{home}\" to use its data there, or run `mcp purge {service}` to start empty"
         ));
     }
     let left =

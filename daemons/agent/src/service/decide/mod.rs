@@ -77,6 +77,8 @@ pub struct Terms {
     pub awaits_promotion: bool,
     /// The highest generation of any service that the node has forgotten.
     pub purged_through: u64,
+    /// Where a node that has lost its record of the service may still have instances.
+    pub runtimes: BTreeSet<RuntimeKind>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

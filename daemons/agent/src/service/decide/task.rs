@@ -285,7 +285,11 @@ impl Reconciler {
                 // The same images can have other ids on this node.
                 let images =
                     next.spec.as_ref().map(|_| self.wanted.assignment.images.clone()).unwrap_or_default();
-                return self.store(successor(&self.wanted, Assignment { images, ..next }, &terms.secrets));
+                let mut record = successor(&self.wanted, Assignment { images, ..next }, &terms.secrets);
+                record
+                    .runtimes
+                    .extend(terms.runtimes.iter().filter(|_| self.wanted.assignment.generation == 0));
+                return self.store(record);
             }
         };
         self.start_task(ticket, Kind::Deploy(Box::new(deploy)), Phase::Looking);
@@ -441,6 +445,18 @@ impl Reconciler {
         }
     }
 
+    /// After a pause, what is wrong with the first component that it stopped and that is not healthy again.
+    fn why_not_back(&self) -> Option<Failure> {
+        let task = self.task.as_ref().filter(|task| matches!(task.kind, Kind::Pause { .. }))?;
+        let is_back = |name: &&ComponentName| {
+            self.wanted.component(name).finished == Some(0)
+                || self.watch(name).is_some_and(|it| it.readiness == Readiness::Ready)
+        };
+        let name = task.stopped.iter().find(|name| !is_back(name))?;
+        let cause = self.restarts(name).map(Restarts::last_failure).filter(|cause| !cause.is_empty());
+        Some(Failure::new(format!("{name}: {}", cause.unwrap_or("it is not healthy"))))
+    }
+
     fn end_if_converged(&mut self, phase: Phase) -> bool {
         let Some(task) = &self.task else { return false };
         // A long pull, or a slow start, must not keep the next request waiting.
@@ -473,6 +489,7 @@ impl Reconciler {
                 }
             }
         }
+        let not_back = self.why_not_back();
         let Some(task) = self.task.take() else { return false };
         // What a deploy could not tidy away is tried again, and changes no outcome.
         let trouble =
@@ -487,7 +504,7 @@ impl Reconciler {
         self.jobs.push(Action::Release);
         self.jobs.push(Action::Tell(
             task.tickets,
-            News::Ended(task.failure.or(trouble).map_or(Ok(()), Err), task.aged_images),
+            News::Ended(task.failure.or(trouble).or(not_back).map_or(Ok(()), Err), task.aged_images),
         ));
         true
     }
