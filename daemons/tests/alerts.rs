@@ -122,7 +122,7 @@ async fn a_full_disk_drift_a_dead_proxy_and_a_lost_node_each_alert() {
     until(|| timeline(&fleet, &[]), |events| events.contains(&"worker is healthy again".into()));
 }
 
-/// The first line and the body of the next request, which is answered with `status`.
+/// The head and the body of the next request, which is answered with `status`.
 fn receive(server: &TcpListener, status: u16) -> (String, String) {
     let (stream, _) = until(|| server.accept(), Result::is_ok).unwrap();
     let mut reader = BufReader::new(&stream);
@@ -135,7 +135,7 @@ fn receive(server: &TcpListener, status: u16) -> (String, String) {
     let mut body = String::new();
     reader.take(length).read_to_string(&mut body).unwrap();
     write!(&stream, "HTTP/1.1 {status} -\r\ncontent-length: 0\r\n\r\n").unwrap();
-    (head[0].clone(), body)
+    (head.join("\n"), body)
 }
 
 #[test]
@@ -154,10 +154,105 @@ fn a_webhook_is_tried_again_and_the_ping_goes_on_while_the_master_lives() {
     reconfigure(&mut fleet, "master", |config| config + &keys);
 
     let (refused, taken) = (receive(&hook, 500), receive(&hook, 200));
-    assert_eq!((&refused, &*taken.0), (&taken, "POST /in HTTP/1.1"));
+    assert!(refused == taken && taken.0.starts_with("POST /in HTTP/1.1"), "{taken:?}");
     let alert: Value = serde_json::from_str(&taken.1).unwrap();
     assert_eq!([&alert["state"], &alert["kind"]], ["firing", "disk"]);
     for _twice in 0..2 {
-        assert_eq!(receive(&ping, 200).0, "GET /in HTTP/1.1");
+        assert!(receive(&ping, 200).0.starts_with("GET /in HTTP/1.1"));
     }
+}
+
+/// Has the master page a server that the test answers for.
+fn page_a_server(fleet: &mut Fleet, userinfo: &str, more_keys: &str) -> TcpListener {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    server.set_nonblocking(true).unwrap();
+    let keys =
+        format!("\n[alerts]\nwebhook = 'http://{userinfo}{}/in'\n{more_keys}", server.local_addr().unwrap());
+    reconfigure(fleet, "master", |config| config + &keys);
+    server
+}
+
+fn next_page(server: &TcpListener, status: u16) -> String {
+    let page: Value = serde_json::from_str(&receive(server, status).1).unwrap();
+    ["state", "kind", "subject"].map(|key| page[key].as_str().unwrap()).join(" ")
+}
+
+/// Pages arrive in order, so if a test page is the next, no other was waiting.
+fn assert_nothing_more(fleet: &Fleet, server: &TcpListener) {
+    let test = fleet.mcp_in_background(&["alerts", "test"]);
+    assert!(next_page(server, 200).starts_with("firing test"));
+    assert_eq!(test.finish().ok(), "webhook: ok\n");
+}
+
+#[test]
+fn a_test_page_has_the_urls_credentials_and_says_whether_it_arrived() {
+    let mut fleet = Fleet::of_processes();
+    fleet.mcp(&["alerts", "test"]).fails_with("[alerts]");
+    let server = page_a_server(&mut fleet, "ops:p%40ss@", "format = 'slack'");
+    let test = fleet.mcp_in_background(&["alerts", "test"]);
+    let (head, body) = receive(&server, 403);
+    assert!(head.contains("authorization: Basic b3BzOnBAc3M=") && head.contains("user-agent: "), "{head}");
+    assert!(
+        serde_json::from_str::<Value>(&body).unwrap()["text"].as_str().unwrap().contains("test"),
+        "{body}"
+    );
+    assert!(test.finish().fails_with("would not arrive").stdout.contains("403 Forbidden"));
+}
+
+#[test]
+fn a_page_outlives_the_master_and_a_silence_holds_it_back() {
+    let mut fleet = Fleet::of_processes();
+    let server = page_a_server(&mut fleet, "", "");
+    for service in ["app", "quiet"] {
+        fleet.deploy(service, &fleet.component("web", IDLE));
+    }
+    fleet.mcp(&["alerts", "silence", "quite"]).fails_with("did you mean \"quiet\"?");
+    fleet.mcp(&["alerts", "silence", "quiet", "--for", "2h"]).ok();
+    fleet.mcp(&["--direct", "stop", "quiet"]).ok();
+    let listed =
+        until(|| fleet.mcp(&["alerts", "--json"]).json()[0].clone(), |alert| alert["subject"] == "quiet");
+    assert!(
+        listed["kind"] == "drift" && listed["since"].is_string() && listed["silenced_until"].is_string(),
+        "{listed}"
+    );
+
+    fleet.mcp(&["--direct", "stop", "app"]).ok();
+    assert_eq!(next_page(&server, 503), "firing drift app");
+    until(|| timeline(&fleet, &[]).concat(), |events| events.contains("503"));
+    fleet.kill("master");
+    while server.accept().is_ok() {}
+    fleet.up();
+    assert_eq!(next_page(&server, 200), "firing drift app");
+    assert_nothing_more(&fleet, &server);
+    fleet.mcp(&["alerts", "silence", "quiet", "--end"]).ok();
+    assert_eq!(next_page(&server, 200), "firing drift quiet");
+    fleet.mcp(&["deploy", "app"]).ok();
+    assert_eq!(next_page(&server, 200), "resolved drift app");
+}
+
+#[test]
+fn one_agent_pages_once_when_the_master_is_silent() {
+    let mut fleet = Fleet::of_processes();
+    let server = page_a_server(&mut fleet, "", "master_down_after = '2s'");
+    // Each agent is given its orders with the answer to a heartbeat.
+    let beats = || {
+        fleet
+            .mcp(&["node", "list", "--json"])
+            .json()
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["last_heartbeat"].clone())
+            .collect()
+    };
+    for _twice in 0..2 {
+        let before: Vec<Value> = beats();
+        until(beats, |now: &Vec<Value>| now.iter().zip(&before).all(|(now, before)| now != before));
+    }
+    fleet.kill("master");
+    assert_eq!(next_page(&server, 500), "firing master-down master");
+    assert_eq!(next_page(&server, 200), "firing master-down master");
+    fleet.up();
+    assert_eq!(next_page(&server, 200), "resolved master-down master");
+    assert_nothing_more(&fleet, &server);
 }

@@ -42,6 +42,7 @@ mod revisions;
 mod roles;
 mod rollouts;
 mod routes;
+mod safety;
 mod secrets;
 mod simulation;
 mod snapshots;

@@ -5,19 +5,22 @@ use mcp_testkit::{Fleet, run};
 use prost::Message;
 use tonic::{Code, Request, client::Grpc};
 
+use crate::safety::User;
+
 /// Each call of a daemon, and the roles that may make it: viewer, operator, admin, agent (n) and master.
 const WANTED: [(&str, &str); 7] = [
     (
         "voa",
         "Status ListNodes WatchFleet FollowOperation Events Diagnose CheckDNS ListDNSRecords ListServices GetServiceStatus NodeStatus ListEdgeRoutes \
-             McpMasterService/Logs McpMasterService/ListProxyRoutes ListDefinitions GetHistory ListSecrets ListSnapshots",
+             McpMasterService/Logs McpMasterService/ListProxyRoutes ListDefinitions GetHistory ListSecrets ListSnapshots \
+             Audit ListAlerts RenewToken",
     ),
     ("voam", "HealthCheck ListOrphans McpAgentService/Logs McpAgentService/ListProxyRoutes"),
     (
         "oa",
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
          PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining DrainNode PlanDrain \
-         TakeSnapshot RestoreSnapshot",
+         TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts",
     ),
     (
         "oam",
@@ -25,12 +28,18 @@ const WANTED: [(&str, &str); 7] = [
          PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers",
     ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
-    ("n", "Register Heartbeat GetTokenKey IssueCertificate"),
+    ("n", "Register Heartbeat GetTokenKey IssueCertificate ReportAudit"),
     (
         "m",
         "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment",
     ),
 ];
+
+/// Of an operator's calls, those that are open to one with rights on some services.
+const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit Diagnose CheckDNS McpMasterService/ListDNSRecords ListServices \
+    GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans \
+    McpMasterService/Deploy Undeploy SubmitOperation Exec UndeployService StopService StartService RestartService PlanOperation \
+    CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile";
 
 fn every_call() -> Vec<String> {
     let files = prost_types::FileDescriptorSet::decode(mcp_proto::ALL_DESCRIPTORS).unwrap().file;
@@ -49,7 +58,8 @@ fn every_call() -> Vec<String> {
 async fn every_call_lets_in_exactly_the_roles_that_it_should() {
     let (fleet, calls) = (Fleet::of_processes(), every_call());
     assert!(calls.len() > 40, "{calls:?}");
-    for (letter, role) in "voanm".chars().zip(Role::ALL) {
+    let limited = User::invited(&fleet, "bob --service wiki").token_file();
+    for (letter, role) in "voanm".chars().zip(Role::ALL).chain([('l', &Role::Operator)]) {
         let mut provision = fleet.command("mcp-master");
         provision
             .arg("-c")
@@ -57,13 +67,14 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
             .arg("provision")
             .arg(fleet.dir().join("as"));
         run(provision.args(["--name", "agent-x", "--role", role.as_str()])).ok();
-        let (master, agent) =
-            (fleet.dial("master", "as/token").await, fleet.dial("worker", "as/token").await);
+        let token = if letter == 'l' { &limited } else { "as/token" };
+        let (master, agent) = (fleet.dial("master", token).await, fleet.dial("worker", token).await);
         for path in &calls {
             let is_named =
                 |name: &str| path.ends_with(&format!("/{name}")) || path.ends_with(&format!(".{name}"));
             let wanted = WANTED
                 .iter()
+                .chain(&[("l", LIMITED)])
                 .any(|(roles, names)| roles.contains(letter) && names.split_whitespace().any(is_named));
             let mut grpc = Grpc::new(
                 if path.contains("Master") || path.contains("Snapshot") || path.contains("Authority") {
@@ -83,7 +94,7 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
             let refusal = reply.err().filter(|status| {
                 status.code() == Code::PermissionDenied && status.message().contains("may not call")
             });
-            assert_eq!(refusal.is_none(), wanted, "{role} calling {path}");
+            assert_eq!(refusal.is_none(), wanted, "{letter} calling {path}");
         }
     }
     for (role, only) in [

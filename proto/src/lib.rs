@@ -13,7 +13,7 @@ pub use model::{
     refusal::{Refusal, RefusalKind},
     size, spec,
 };
-pub use net::{dial, invite, tls};
+pub use net::{dial, holder, invite, tls, user_token};
 pub use support::{config, diagnostic::Diagnostic, files, pid, text};
 pub use wire::{internal, store, v1};
 

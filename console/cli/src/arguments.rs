@@ -3,10 +3,16 @@
 use std::{fmt::Display, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use mcp_client::local::RuntimeChoice;
-use mcp_proto::names::{NodeName, ServiceName, Target};
+use mcp_proto::{
+    duration::Period,
+    names::{NodeName, ServiceName, Target},
+};
 
 use crate::{
+    alerts::AlertsCommand,
+    audit::AuditArguments,
     dns::DnsCommand,
     edge::EdgeCommand,
     events::EventsArguments,
@@ -50,6 +56,17 @@ impl Format {
     pub fn print(self, object: serde_json::Value, text: impl Display) -> anyhow::Result<()> {
         Ok(if self.json { output::json(&object) } else { output::line(text) }?)
     }
+}
+
+pub fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = || Timestamp::now().checked_sub(text.parse::<Period>().ok()?.0).ok();
+    let local =
+        || Some(text.parse::<DateTime>().ok()?.to_zoned_datetime(TimeZone::system()).ok()?.timestamp());
+    text.parse()
+        .ok()
+        .or_else(ago)
+        .or_else(local)
+        .ok_or("write a time like 2026-03-01T12:00:00Z, or an age like 10m")
 }
 
 #[derive(Args)]
@@ -140,6 +157,12 @@ pub enum Command {
     /// Print what has happened: operations, state changes, node health and alerts
     #[command(after_help = "Example:\n  mcp events wiki -f")]
     Events(EventsArguments),
+    /// Print who did what
+    #[command(after_help = "Examples:\n  mcp audit wiki\n  mcp audit --user bob --since 7d")]
+    Audit(AuditArguments),
+    /// List what is wrong now, and the silences
+    #[command(after_help = "Example:\n  mcp alerts")]
+    Alerts(AlertsCommand),
     /// Run a command, or a shell, in a running component, and exit with its status
     #[command(after_help = "Example:\n  mcp exec wiki/web -- ls /data")]
     Exec {

@@ -1,6 +1,8 @@
 //! `mcp`: the console's actions, for scripts. Results go to stdout, progress and errors to stderr.
 
+mod alerts;
 mod arguments;
+mod audit;
 mod change;
 mod check;
 mod dns;
@@ -174,6 +176,8 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
                 .await?
         }
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
+        Command::Audit(arguments) => audit::run(&client()?, arguments).await?,
+        Command::Alerts(command) => alerts::run(&client()?, command).await?,
         Command::Route(command) => route::run(&client()?, command).await?,
         Command::Edge(command) => edge::run(&client()?, command).await?,
         Command::Dns { check: None, format } => dns::list(&client()?, format).await?,

@@ -3,20 +3,19 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use anyhow::Result;
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use jiff::Timestamp;
 use mcp_client::{
     Client,
     actions::logs::{Line, LogItem, LogQuery},
     ansi,
 };
 use mcp_proto::{
-    duration::Period,
     names::{NodeName, Target},
     v1::LogSource,
 };
 use serde_json::json;
 
-use crate::output;
+use crate::{arguments::parse_time, output};
 
 /// More than a node keeps of a whole log, so no line is cut, and yet a bound.
 const LONGEST_LINE: usize = 256 << 20;
@@ -32,7 +31,7 @@ pub struct LogsArguments {
     #[arg(short = 'n', long, value_name = "N")]
     tail: Option<u32>,
     /// Begin at a time (2026-03-01T12:00:00Z) or so long ago (10m)
-    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
     /// Put the time before each line
     #[arg(short, long)]
@@ -43,17 +42,6 @@ pub struct LogsArguments {
     /// Print each line as a JSON object
     #[arg(long)]
     json: bool,
-}
-
-fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
-    let ago = || Timestamp::now().checked_sub(text.parse::<Period>().ok()?.0).ok();
-    let local =
-        || Some(text.parse::<DateTime>().ok()?.to_zoned_datetime(TimeZone::system()).ok()?.timestamp());
-    text.parse()
-        .ok()
-        .or_else(ago)
-        .or_else(local)
-        .ok_or("write a time like 2026-03-01T12:00:00Z, or an age like 10m")
 }
 
 struct Printer {

@@ -14,14 +14,21 @@ use mcp_client::{
         node_entries,
     },
 };
-use mcp_proto::{dial::Address, duration::Period, names::NodeName, node::NodeRole, text::suggest, v1::User};
+use mcp_proto::{
+    dial::Address,
+    duration::Period,
+    names::{NodeName, ServiceName},
+    node::NodeRole,
+    text::suggest,
+    v1::User,
+};
 use serde_json::{Value, json};
 
 use crate::{
     Globals,
     arguments::Format,
     listings, moves,
-    output::{self, or_dash},
+    output::{self, or_dash, or_null},
 };
 
 #[derive(clap::Args)]
@@ -88,11 +95,16 @@ enum UserVerb {
     #[command(after_help = "Example:\n  mcp user list")]
     List,
     /// Print the command that logs someone in, once
-    #[command(after_help = "Example:\n  mcp user invite bob --role viewer")]
+    #[command(
+        after_help = "Examples:\n  mcp user invite bob --role viewer\n  mcp user invite eve --service wiki"
+    )]
     Invite {
         name: String,
         #[arg(long, default_value = "operator", ignore_case = true, value_parser = ["viewer", "operator", "admin"])]
         role: String,
+        /// Rights on these services only [default: on all]
+        #[arg(long = "service", value_name = "SERVICE", num_args = 1.., value_delimiter = ',')]
+        services: Vec<ServiceName>,
         #[command(flatten)]
         valid: Validity,
     },
@@ -230,8 +242,9 @@ pub async fn node(globals: &Globals, NodeCommand { format, verb }: NodeCommand) 
 
 pub async fn user(client: &Client, UserCommand { format, verb }: UserCommand) -> Result<()> {
     match verb {
-        UserVerb::Invite { name, role, valid } => {
-            invite(client, Invitee::User(&name, &role), valid, format).await
+        UserVerb::Invite { name, role, services, valid } => {
+            invite(client, Invitee::User { name: &name, role: &role, services: &services }, valid, format)
+                .await
         }
         UserVerb::Revoke { name, consent } => {
             consent.obtain(&format!("lock {name} out"))?;
@@ -239,16 +252,16 @@ pub async fn user(client: &Client, UserCommand { format, verb }: UserCommand) ->
             format.print(json!({ "name": name }), format_args!("{name} is revoked"))
         }
         UserVerb::List => {
-            let fields = |user: User| {
-                [user.name, user.role, user.joined_at, user.revoked_at]
-                    .map(|it| Some(it).filter(|it| !it.is_empty()))
-            };
-            let users = client.users().await?.into_iter().map(fields);
+            let users = client.users().await?.into_iter();
             if format.json {
-                let object = |[name, role, joined, revoked]: [_; 4]| json!({ "name": name, "role": role, "joined_at": joined, "revoked_at": revoked });
+                let object = |it: User| json!({ "name": it.name, "role": or_null(&it.role), "joined_at": or_null(&it.joined_at), "revoked_at": or_null(&it.revoked_at), "services": Some(&it.services).filter(|it| !it.is_empty()) });
                 return Ok(output::json(&users.map(object).collect::<Value>())?);
             }
-            Ok(output::table(["NAME", "ROLE", "JOINED", "REVOKED"], users.map(|row| row.map(or_dash)))?)
+            let row = |it: User| {
+                let services = if it.services.is_empty() { "all".into() } else { it.services.join(",") };
+                [it.name, it.role, it.joined_at, it.revoked_at, services].map(|cell| or_dash(Some(cell)))
+            };
+            Ok(output::table(["NAME", "ROLE", "JOINED", "REVOKED", "SERVICES"], users.map(row))?)
         }
     }
 }

@@ -26,7 +26,9 @@ fn style_of(verdict: &str) -> Style {
     match verdict.split(',').next().unwrap_or(verdict) {
         "ok" | "running" | "healthy" => GOOD,
         "warning" | "starting" | "restarting" | "paused" | "unknown" | "skipped" | "removing" => DOUBTFUL,
-        "error" | "failed" | "crash-loop" | "unhealthy" | "unreachable" | "broken" | "invalid" => BAD,
+        "error" | "failed" | "firing" | "crash-loop" | "unhealthy" | "unreachable" | "broken" | "invalid" => {
+            BAD
+        }
         _ => Style::new(),
     }
 }

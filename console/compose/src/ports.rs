@@ -57,6 +57,9 @@ pub fn read(service: &Key, on_host_network: bool) -> Result<Ports> {
                         host.start()
                     ));
                 }
+                if address.is_none() && published.iter().all(|it: &PortMapping| it.address.is_some()) {
+                    key.note("a port with no address is private here; for the internet, add a public route, or put \"0.0.0.0:\" before it");
+                }
                 for (host, container) in host.zip(container) {
                     let mapping = PortMapping { address, host, container, protocol };
                     if !published.contains(&mapping) {

@@ -68,6 +68,9 @@ pub enum Command {
     Resume,
     Sync,
     Secrets,
+    Silence,
+    TestAlerts,
+    Audit,
     Edit,
     New,
     Shell,
@@ -85,7 +88,9 @@ pub enum Command {
 impl Command {
     /// A read-only console refuses these.
     pub fn changes_something(self) -> bool {
-        self.changes_service() || self.takes_node() || matches!(self, Self::New | Self::Sync)
+        self.changes_service()
+            || self.takes_node()
+            || matches!(self, Self::New | Self::Sync | Self::Silence | Self::TestAlerts)
     }
 
     fn changes_service(self) -> bool {
@@ -96,7 +101,21 @@ impl Command {
     /// With `--direct` these are refused.
     pub fn needs_master(self) -> bool {
         use Command::*;
-        matches!(self, Rollback | Migrate | Cancel | Snapshot | Restore | Drain | Resume | Sync | Secrets)
+        matches!(
+            self,
+            Rollback
+                | Migrate
+                | Cancel
+                | Snapshot
+                | Restore
+                | Drain
+                | Resume
+                | Sync
+                | Secrets
+                | Silence
+                | TestAlerts
+                | Audit
+        )
     }
 
     /// On the command line, a node may follow these.
@@ -106,7 +125,8 @@ impl Command {
 
     /// On the command line, a service may follow these.
     pub fn takes_service(self) -> bool {
-        self.changes_service() || matches!(self, Self::Logs | Self::Why | Self::Details)
+        self.changes_service()
+            || matches!(self, Self::Logs | Self::Why | Self::Details | Self::Silence | Self::Audit)
     }
 
     /// These keys work in the log pane only, and there they come before any others.
@@ -154,6 +174,8 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Resume, "resume", "u", "let a drained node take services again"),
                 action(Sync, "sync", "=", "make the fleet match the services folder"),
                 action(Secrets, "secrets", "$", "list the secrets, and set one"),
+                action(Silence, "silence", "M", "keep the row's alerts from paging, or let them"),
+                action(TestAlerts, "test-alerts", "", "send a test page to each receiver"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition"),
                 action(Shell, "shell", "x", "open a shell in the component"),
@@ -166,6 +188,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Details, "details", "enter", "show all about the row"),
                 action(Logs, "logs", "l", "show the logs, zoomed"),
                 action(Why, "why", "w", "test each hop of a request, now"),
+                action(Audit, "audit", "A", "list who did what, to the service or the fleet"),
                 action(Filter, "filter", "/", "filter rows as you type; in the logs, search"),
                 action(Problems, "problems", "!", "show only what is wrong"),
                 action(Sort, "sort", "o", "sort by the next column"),

@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 use mcp_client::{
     Error,
-    actions::{logs::LogQuery, sync::Item},
+    actions::{alerts::Matcher, logs::LogQuery, sync::Item},
     model::fleet::{self, Change},
 };
 use mcp_proto::{
+    duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
-    v1::{Diagnosis, Operation, ServiceMove, SnapshotInfo},
+    v1::{AuditRecord, Diagnosis, Operation, ServiceMove, SnapshotInfo},
 };
 use ratatui::layout::{Position, Size};
 
@@ -53,6 +54,7 @@ pub enum Event {
     Settled(Result<String, Report>),
     Snapshots(ServiceName, Result<Vec<SnapshotInfo>, String>),
     Diagnosed(ServiceName, Result<Diagnosis, String>),
+    Audited(Option<ServiceName>, Result<Vec<AuditRecord>, String>),
     /// `None`: a new definition was left as it was offered, and has been discarded.
     Edited(ServiceName, Result<Option<DefinitionFile>, String>),
     ShellEnded(Target, Result<i32, String>),
@@ -79,6 +81,10 @@ pub enum Effect {
     Drain(NodeName),
     Resume(NodeName),
     SetSecret(SecretName, Hidden),
+    /// `None` ends the silence.
+    Silence(Matcher, Option<Period>),
+    TestAlerts,
+    ListAudit(Option<ServiceName>),
     ListSnapshots(ServiceName),
     Diagnose(ServiceName),
     OpenLog(StreamId, LogQuery),

@@ -135,7 +135,7 @@ mod tests {
     fn every_key_in_the_table_runs_its_own_action() {
         let (keymap, _) = Keymap::new(&BTreeMap::new());
         for action in actions() {
-            for name in action.keys.split(' ') {
+            for name in action.keys.split_whitespace() {
                 let key: Key = name.parse().unwrap();
                 assert_eq!(key.to_string(), name);
                 assert_eq!(keymap.command(key, action.command.is_for_logs()), Some(action.command));

@@ -20,6 +20,7 @@ use mcp_proto::{
     config::Config,
     dial::{Address, ListenAddress},
     duration::Period,
+    internal::Privileges,
     names::{NodeName, ServiceName},
     node::NodeRole,
     size::Size,
@@ -69,6 +70,11 @@ pub struct AgentSection {
     pub data_root: PathBuf,
     #[serde(default)]
     pub allowed_mounts: Vec<PathBuf>,
+    /// Beyond the safe set.
+    #[serde(default)]
+    pub allowed_capabilities: Vec<String>,
+    #[serde(default)]
+    pub allowed_devices: Vec<PathBuf>,
     runtimes: Option<BTreeSet<RuntimeKind>>,
     pub engine_socket: Option<PathBuf>,
     /// Registry credentials. `None`: where podman and Docker keep them.
@@ -242,6 +248,15 @@ impl Config for AgentConfig {
 }
 
 impl AgentConfig {
+    /// A device in `allowed_mounts` is allowed too.
+    pub fn privileges(&self) -> Privileges {
+        let devices = self.agent.allowed_devices.iter().chain(&self.agent.allowed_mounts);
+        Privileges {
+            capabilities: self.agent.allowed_capabilities.clone(),
+            devices: devices.map(|path| path.display().to_string()).collect(),
+        }
+    }
+
     /// `None`: no image is pruned. A fleet that shares its engine does not own the images in it.
     pub fn kept_revisions(&self) -> Option<usize> {
         self.agent.kept_revisions.or(self.agent.fleet.is_none().then_some(5)).filter(|kept| *kept > 0)

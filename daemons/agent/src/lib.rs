@@ -117,6 +117,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = isolation::keep(&node) => match never {},
         never = pruning::keep(&node.shared) => match never {},
         never = metrics::keep(&node) => match never {},
+        never = node.standby.keep() => match never {},
         never = uplink.announce_ready() => match never {},
         never = uplink.run() => match never {},
     }

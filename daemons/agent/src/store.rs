@@ -27,6 +27,7 @@ const MIGRATIONS: &[Migration] = &[Migration::sql(
     ) STRICT;
 ",
 )];
+pub const REVOKED: &str = "revoked";
 const PURGED_THROUGH: &str = "purged through";
 
 /// A message that the store can keep, by name.
@@ -65,6 +66,20 @@ impl Record for store::Revocations {
 /// The key that the master's tokens are verified with.
 impl Record for Vec<u8> {
     const KIND: &str = "key";
+}
+
+/// Until the master has it.
+impl Record for mcp_proto::v1::AuditRecord {
+    const KIND: &str = "audit";
+}
+
+impl Record for store::Standby {
+    const KIND: &str = "standby";
+}
+
+/// One that has been sent, until its resolution has.
+impl Record for store::Page {
+    const KIND: &str = "page";
 }
 
 impl Record for u64 {
@@ -107,6 +122,10 @@ impl Store {
             .into_iter()
             .map(|(name, body)| (name, body.try_into()))
             .collect())
+    }
+
+    pub async fn revocations(&self) -> anyhow::Result<BTreeMap<String, i64>> {
+        Ok(self.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until)
     }
 
     /// The highest generation of any service that has been purged here.

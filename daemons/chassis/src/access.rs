@@ -2,7 +2,13 @@
 
 use tonic::Status;
 
-use crate::token::{Bearing, Caller, Role, Role::*};
+use crate::{
+    scope::Scope,
+    token::{
+        Bearing, Caller,
+        Role::{self, *},
+    },
+};
 
 const EVERYONE: &[Role] = &[Viewer, Operator, Admin, Agent, Master];
 const READERS: &[Role] = &[Viewer, Operator, Admin];
@@ -28,6 +34,8 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         &["GetDefinition", "PlanOperation", "CancelOperation", "SetSecret", "RemoveSecret"],
     ),
     ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining", "DrainNode", "PlanDrain"]),
+    ("mcp.v1.McpMasterService", READERS, &["Audit", "ListAlerts", "RenewToken"]),
+    ("mcp.v1.McpMasterService", OPERATORS, &["TestAlerts", "SilenceAlerts"]),
     ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
     ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
     ("mcp.v1.McpFileService", &[Operator, Admin, Master], &["PushFile", "PullFile"]),
@@ -49,7 +57,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpMasterService", &[Invitee], &["Join"]),
     ("mcp.internal.v1.Authority", &[NodeKey], &["Renew"]),
     ("mcp.v1.McpMasterService", &[Agent], &["Register", "Heartbeat"]),
-    ("mcp.internal.v1.Authority", &[Agent], &["GetTokenKey", "IssueCertificate"]),
+    ("mcp.internal.v1.Authority", &[Agent], &["GetTokenKey", "IssueCertificate", "ReportAudit"]),
     (
         "mcp.v1.McpAgentService",
         READERS,
@@ -77,6 +85,46 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ),
 ];
 
+/// The calls whose handlers hold a caller to their [`Scope`]. A user with rights on some services may make no other.
+const SCOPED: &[(&str, &[&str])] = &[
+    ("grpc.health.v1.Health", &["Check", "Watch"]),
+    ("grpc.reflection.v1.ServerReflection", &["ServerReflectionInfo"]),
+    ("grpc.reflection.v1alpha.ServerReflection", &["ServerReflectionInfo"]),
+    (
+        "mcp.v1.McpMasterService",
+        &["Status", "ListNodes", "WatchFleet", "FollowOperation", "Logs", "Events", "Audit"],
+    ),
+    (
+        "mcp.v1.McpMasterService",
+        &["Diagnose", "ListDNSRecords", "CheckDNS", "ListAlerts", "SilenceAlerts", "Exec"],
+    ),
+    (
+        "mcp.v1.McpMasterService",
+        &["Deploy", "Undeploy", "SubmitOperation", "PlanOperation", "CancelOperation"],
+    ),
+    ("mcp.v1.McpMasterService", &["ListDefinitions", "GetDefinition", "GetHistory", "Purge", "RenewToken"]),
+    ("mcp.v1.McpMasterService", &["ListSecrets", "SetSecret", "RemoveSecret"]),
+    ("mcp.v1.McpSnapshotService", &["ListSnapshots", "TakeSnapshot", "RestoreSnapshot"]),
+    ("mcp.v1.McpFileService", &["PushFile", "PullFile"]),
+    ("mcp.v1.McpContainerService", &["ListOrphans"]),
+    // Only the master knows enough of the other services to judge a definition.
+    (
+        "mcp.v1.McpAgentService",
+        &["WatchFleet", "ListServices", "GetServiceStatus", "GetDefinition", "Logs", "Exec"],
+    ),
+    (
+        "mcp.v1.McpAgentService",
+        &["StopService", "StartService", "RestartService", "UndeployService", "HealthCheck"],
+    ),
+];
+
+pub fn is_scoped(path: &str) -> bool {
+    let call = path.strip_prefix('/').and_then(|path| path.split_once('/'));
+    call.is_some_and(|(service, method)| {
+        SCOPED.iter().any(|(name, methods)| *name == service && methods.contains(&method))
+    })
+}
+
 /// `path` is `/package.Service/Method`.
 pub fn may_call(role: Role, path: &str) -> bool {
     let Some((service, method)) = path.strip_prefix('/').and_then(|path| path.split_once('/')) else {
@@ -94,6 +142,17 @@ pub fn bearing<T>(request: &tonic::Request<T>) -> Result<Bearing, Status> {
 
 pub fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Status> {
     bearing(request).map(|bearing| bearing.caller)
+}
+
+pub fn scope<T>(request: &tonic::Request<T>) -> Result<Scope, Status> {
+    caller(request).map(|caller| caller.scope)
+}
+
+/// The caller, who has rights on `service`.
+pub fn caller_of<T>(request: &tonic::Request<T>, service: &str) -> Result<Caller, Status> {
+    let caller = caller(request)?;
+    caller.scope.check(service)?;
+    Ok(caller)
 }
 
 #[cfg(test)]

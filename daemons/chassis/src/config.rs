@@ -1,8 +1,13 @@
 //! The sections that daemons' configuration files share.
 
-use std::path::PathBuf;
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+    str::FromStr,
+};
 
-use mcp_proto::dial::ListenAddress;
+use mcp_proto::{BadValue, dial::ListenAddress};
 use serde::{Deserialize, Serialize};
 
 /// As a TOML string, for writing a configuration.
@@ -12,7 +17,7 @@ pub fn quoted(value: impl ToString) -> String {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ServerSection {
-    pub grpc_addr: ListenAddress,
+    pub grpc_addr: ControlAddress,
     pub tls_cert: PathBuf,
     pub tls_key: PathBuf,
 }
@@ -45,3 +50,29 @@ pub struct MetricsSection {
 mcp_proto::keywords! {
     pub enum LogLevel as "log level" { Info = "info", Debug = "debug", Warn = "warn", Error = "error" }
 }
+
+/// Where a daemon serves gRPC. `:port` is its own addresses, and `0.0.0.0:port` every interface.
+#[derive(Debug, Clone, Copy)]
+pub struct ControlAddress {
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+    pub is_everywhere: bool,
+}
+
+impl FromStr for ControlAddress {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let ListenAddress { ip, port } = text.parse()?;
+        Ok(Self { ip, port, is_everywhere: ip.is_none() && !text.trim().starts_with(':') })
+    }
+}
+
+impl fmt::Display for ControlAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ip = self.ip.or(self.is_everywhere.then_some(Ipv4Addr::UNSPECIFIED.into()));
+        ListenAddress { ip, port: self.port }.fmt(f)
+    }
+}
+
+mcp_proto::serde_as_text!(ControlAddress);

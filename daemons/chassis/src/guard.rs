@@ -16,15 +16,20 @@ use tokio::time::timeout;
 use tonic::{Status, body::Body};
 
 use crate::{
-    access::may_call,
+    access::{is_scoped, may_call},
+    scope::{HiddenNames, Scope},
     token::Bearing,
     trust::{REVOKED, Trust},
 };
+
+/// The names that a user with this scope must not be told.
+pub type HiddenFrom = Arc<dyn Fn(&Scope) -> HiddenNames + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Guard<S> {
     pub inner: S,
     pub trust: Arc<Trust>,
+    pub hidden_from: HiddenFrom,
 }
 
 impl<S> Guard<S> {
@@ -39,15 +44,34 @@ impl<S> Guard<S> {
             })?;
         let bearing = self.trust.identify(token.trim()).map_err(Status::unauthenticated)?;
         let (caller, path) = (&bearing.caller, request.uri().path());
-        if may_call(caller.role, path) {
-            return Ok(bearing);
-        }
+        let standing = match () {
+            () if !may_call(caller.role, path) => format!("has the role {}, which", caller.role),
+            () if !caller.scope.is_whole() && !is_scoped(path) => {
+                format!("has rights only on {}, and so", caller.scope.names().join(", "))
+            }
+            () => return Ok(bearing),
+        };
         let method = path.rsplit('/').next().unwrap_or(path);
-        Err(Status::permission_denied(format!(
-            "{} has the role {}, which may not call {method}",
-            caller.name, caller.role
-        )))
+        Err(Status::permission_denied(format!("{} {standing} may not call {method}", caller.name)))
     }
+}
+
+/// Takes the hidden names out of the call's error, which is in its head or in its trailers.
+fn with_names_hidden(mut reply: http::Response<Body>, hidden: HiddenNames) -> http::Response<Body> {
+    let hide = move |headers: &mut HeaderMap| {
+        if let Some(status) = Status::from_header_map(headers) {
+            let mut message = status.message().to_owned();
+            hidden.hide_in(&mut message);
+            let _ = Status::new(status.code(), message).add_header(headers);
+        }
+    };
+    hide(reply.headers_mut());
+    reply.map(|body| {
+        Body::new(body.map_frame(move |mut frame| {
+            frame.trailers_mut().map(&hide);
+            frame
+        }))
+    })
 }
 
 impl<S> tower::Service<http::Request<Body>> for Guard<S>
@@ -80,7 +104,12 @@ where
         }
         let [inbound, outbound] = [(); 2].map(|()| self.trust.until_revoked(bearing.clone()).boxed());
         let reply = self.inner.call(request.map(|body| Revocable::wrap(body, inbound)));
-        Box::pin(reply.map(|reply| Ok(reply?.map(|body| Revocable::wrap(body, outbound)))))
+        let scope = Some(&bearing.caller.scope).filter(|scope| !scope.is_whole());
+        let hidden = scope.map(|scope| (self.hidden_from)(scope));
+        Box::pin(reply.map(|reply| {
+            let reply = hidden.into_iter().fold(reply?, with_names_hidden);
+            Ok(reply.map(|body| Revocable::wrap(body, outbound)))
+        }))
     }
 }
 

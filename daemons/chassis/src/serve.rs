@@ -16,7 +16,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     sync::{Semaphore, mpsc},
     time::{sleep, timeout},
 };
@@ -25,7 +25,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{service::Routes, transport::Server};
 use tracing::{info, warn};
 
-use crate::{config::ServerSection, database::lock, guard::Guard, sockets, trust::Trust};
+use crate::{
+    config::ServerSection,
+    database::lock,
+    guard::{Guard, HiddenFrom},
+    listeners::{Listeners, OwnAddresses},
+    trust::Trust,
+};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const HANDSHAKES_AT_ONCE: usize = 256;
@@ -65,7 +71,7 @@ impl ResolvesServerCert for OwnCertificate {
 
 /// A bound port and its certificate. Opening it first makes a bad config fail before any work starts.
 pub struct Port {
-    listener: TcpListener,
+    listeners: Listeners,
     acceptor: TlsAcceptor,
 }
 
@@ -78,14 +84,21 @@ impl Port {
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(own));
         tls.alpn_protocols = vec![b"h2".to_vec()];
-        let listener = sockets::listen_tcp(config.grpc_addr)
+        let listeners = Listeners::open(config.grpc_addr)
             .with_context(|| format!("cannot listen on {} ([server] grpc_addr)", config.grpc_addr))?;
         info!(address = %config.grpc_addr, version = mcp_proto::VERSION, "listening");
-        Ok(Self { listener, acceptor: Arc::new(tls).into() })
+        Ok(Self { listeners, acceptor: Arc::new(tls).into() })
     }
 
     /// `public_service` is the name that health checks may ask about.
-    pub async fn serve(self, routes: Routes, public_service: &str, trust: Arc<Trust>) -> anyhow::Result<()> {
+    pub async fn serve(
+        self,
+        routes: Routes,
+        public_service: &str,
+        own: OwnAddresses,
+        trust: Arc<Trust>,
+        hidden_from: HiddenFrom,
+    ) -> anyhow::Result<()> {
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
         let reflection = || {
@@ -105,18 +118,22 @@ impl Port {
             .http2_keepalive_interval(Some(PING_INTERVAL * 10))
             .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
             .http2_max_header_list_size(LARGEST_HEADERS)
-            .serve_with_incoming(Guard { inner: routes.prepare(), trust }, ReceiverStream::new(connections));
+            .serve_with_incoming(
+                Guard { inner: routes.prepare(), trust, hidden_from },
+                ReceiverStream::new(connections),
+            );
         tokio::select! {
             outcome = serving => Ok(outcome?),
             outcome = self.accept(sender) => outcome,
+            never = self.listeners.keep(own) => match never {},
         }
     }
 
-    async fn accept(self, ready: mpsc::Sender<io::Result<TlsStream<TcpStream>>>) -> anyhow::Result<()> {
+    async fn accept(&self, ready: mpsc::Sender<io::Result<TlsStream<TcpStream>>>) -> anyhow::Result<()> {
         let handshakes = Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE));
         loop {
             let permit = handshakes.clone().acquire_owned().await?;
-            let (tcp, peer) = match self.listener.accept().await {
+            let (tcp, peer) = match self.listeners.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     // Usually out of file descriptors, which passes as connections close.

@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 const BACKLOG: i32 = 1024;
 
 /// Every interface means IPv4 and IPv6, or IPv4 alone on a machine without the other.
-fn bind(address: ListenAddress, kind: Type) -> io::Result<Socket> {
+fn bind(address: ListenAddress, kind: Type, may_be_absent: bool) -> io::Result<Socket> {
     let open = |ip: IpAddr| {
         let address = SocketAddr::new(ip, address.port);
         Socket::new(Domain::for_address(address), kind, None).map(|socket| (socket, address))
@@ -32,6 +32,10 @@ fn bind(address: ListenAddress, kind: Type) -> io::Result<Socket> {
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    match address {
+        SocketAddr::V4(_) => socket.set_freebind_v4(may_be_absent)?,
+        SocketAddr::V6(_) => socket.set_freebind_v6(may_be_absent)?,
+    }
     socket.set_reuse_address(kind == Type::STREAM)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
@@ -39,13 +43,21 @@ fn bind(address: ListenAddress, kind: Type) -> io::Result<Socket> {
 }
 
 pub fn listen_tcp(address: ListenAddress) -> io::Result<TcpListener> {
-    let socket = bind(address, Type::STREAM)?;
+    listen(bind(address, Type::STREAM, false)?)
+}
+
+/// On an address that the machine may not have yet, as before its overlay is up.
+pub fn listen_tcp_ahead(address: SocketAddr) -> io::Result<TcpListener> {
+    listen(bind(ListenAddress { ip: Some(address.ip()), port: address.port() }, Type::STREAM, true)?)
+}
+
+fn listen(socket: Socket) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
 }
 
 pub fn listen_udp(address: ListenAddress) -> io::Result<UdpSocket> {
-    UdpSocket::from_std(bind(address, Type::DGRAM)?.into())
+    UdpSocket::from_std(bind(address, Type::DGRAM, false)?.into())
 }
 
 /// A socket's path may have only 107 bytes. This names it through its open folder, however deep.

@@ -4,14 +4,21 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation, errors::ErrorKind};
-use mcp_proto::{names::NodeName, node::NodeRole};
+use mcp_proto::{
+    names::NodeName,
+    node::NodeRole,
+    user_token::{BY_MASTER, DirectKey, Proof, SEPARATOR},
+};
 use serde::{Deserialize, Serialize};
 
-const BY_MASTER: &str = "mcp-master";
+use crate::scope::Scope;
+
+pub use mcp_proto::holder::AGENT_PREFIX;
+
 const BY_NODE: &str = "mcp-node";
-pub const AGENT_PREFIX: &str = "agent-";
 
 mcp_proto::keywords! {
     pub enum Role as "role" {
@@ -36,11 +43,12 @@ pub struct Caller {
     pub node_role: Option<NodeRole>,
     /// For an agent, the digest of its node's key. For an invite, the name of whoever made it.
     pub vouched_by: Option<String>,
+    pub scope: Scope,
 }
 
 impl Caller {
     pub fn new(name: &str, role: Role) -> Self {
-        Self { name: name.to_owned(), role, node_role: None, vouched_by: None }
+        Self { name: name.to_owned(), role, node_role: None, vouched_by: None, scope: Scope::default() }
     }
 
     pub fn agent(node: &NodeName, node_role: NodeRole) -> Self {
@@ -49,7 +57,12 @@ impl Caller {
             role: Role::Agent,
             node_role: Some(node_role),
             vouched_by: None,
+            scope: Scope::default(),
         }
+    }
+
+    pub fn is_user(&self) -> bool {
+        self.role <= Role::Admin
     }
 
     /// The node that this caller speaks for.
@@ -68,6 +81,8 @@ pub struct Bearing {
     pub caller: Caller,
     /// In Unix seconds.
     pub issued: i64,
+    /// Of a token that the master signed for the whole fleet, which it renews.
+    pub life: Option<Duration>,
     pub invite: Option<Invitation>,
 }
 
@@ -86,6 +101,10 @@ pub enum Audience {
     Agent(NodeName),
     /// For the one call that uses it up.
     Invite,
+    /// As `Fleet`, for a user with rights on some services. A daemon that knows nothing of those refuses it.
+    Limited,
+    /// Nowhere, unless it comes with a proof of its key.
+    Grant,
 }
 
 impl Audience {
@@ -94,6 +113,8 @@ impl Audience {
             Self::Fleet => "mcp".into(),
             Self::Agent(node) => format!("{AGENT_PREFIX}{node}"),
             Self::Invite => "invite".into(),
+            Self::Limited => "mcp-limited".into(),
+            Self::Grant => "grant".into(),
         }
     }
 }
@@ -110,6 +131,14 @@ struct Claims {
     jti: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     by: Option<String>,
+    #[serde(default, skip_serializing_if = "Scope::is_whole")]
+    services: Scope,
+    /// Of a user's token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    direct: Option<DirectKey>,
+    /// Of a grant: the public key, in base64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
     iat: i64,
     exp: i64,
 }
@@ -152,7 +181,7 @@ impl Issuer {
     ) -> anyhow::Result<String> {
         let mut id = [0; 12];
         aws_lc_rs::rand::fill(&mut id)?;
-        let claims = Claims {
+        let mut claims = Claims {
             iss: if to.role == Role::NodeKey { BY_NODE } else { BY_MASTER }.into(),
             sub: to.name.clone(),
             aud: audience.claim(),
@@ -160,10 +189,22 @@ impl Issuer {
             node_role: to.node_role,
             by: to.vouched_by.clone(),
             jti: matches!(audience, Audience::Invite).then(|| mcp_proto::spec::digest(&id)),
+            services: to.scope.clone(),
+            direct: None,
+            key: None,
             iat: now.as_second(),
             exp: now.checked_add(life)?.as_second(),
         };
-        Ok(jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &self.key)?)
+        let sign = |claims: &Claims| jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), claims, &self.key);
+        if to.is_user() && matches!(audience, Audience::Fleet) {
+            let pair = Ed25519KeyPair::generate()?;
+            (claims.aud, claims.key) =
+                (Audience::Grant.claim(), Some(BASE64_STANDARD.encode(pair.public_key())));
+            let direct = DirectKey { grant: sign(&claims)?, key: BASE64_STANDARD.encode(pair.to_pkcs8v1()?) };
+            claims.aud = if to.scope.is_whole() { Audience::Fleet } else { Audience::Limited }.claim();
+            (claims.key, claims.direct) = (None, Some(direct));
+        }
+        Ok(sign(&claims)?)
     }
 }
 
@@ -190,19 +231,43 @@ impl Verifier {
     }
 
     pub(crate) fn claims_to_be_ours(token: &str) -> bool {
-        unverified(token).is_some_and(|claims| claims.iss == BY_MASTER)
+        token.contains(SEPARATOR) || unverified(token).is_some_and(|claims| claims.iss == BY_MASTER)
+    }
+
+    /// The grant's claims, if the proof is by its key and names this agent.
+    fn proven(&self, grant: &str, proof: &str) -> jsonwebtoken::errors::Result<Claims> {
+        let mut rules = self.rules.clone();
+        rules.set_audience(&[Audience::Grant.claim()]);
+        let claims = jsonwebtoken::decode::<Claims>(grant, &self.key, &rules)?.claims;
+        let key = claims
+            .key
+            .as_ref()
+            .and_then(|key| BASE64_STANDARD.decode(key).ok())
+            .ok_or(ErrorKind::InvalidToken)?;
+        let mut rules = Validation::new(Algorithm::EdDSA);
+        rules.set_audience(&Vec::from_iter(
+            self.rules.aud.iter().flatten().filter(|it| it.starts_with(AGENT_PREFIX)),
+        ));
+        jsonwebtoken::decode::<Proof>(proof, &DecodingKey::from_ed_der(&key), &rules).map(|_| claims)
     }
 
     pub fn verify(&self, token: &str) -> Result<Bearing, &'static str> {
-        let claims = jsonwebtoken::decode::<Claims>(token, &self.key, &self.rules).map_err(explain)?.claims;
+        let claims = match token.split_once(SEPARATOR) {
+            Some((grant, proof)) => self.proven(grant, proof),
+            None => jsonwebtoken::decode::<Claims>(token, &self.key, &self.rules).map(|token| token.claims),
+        };
+        let claims = claims.map_err(explain)?;
+        let life =
+            claims.exp.checked_sub(claims.iat).map(|seconds| Duration::from_secs(seconds.unsigned_abs()));
         let caller = Caller {
             name: claims.sub,
             role: claims.role,
             node_role: claims.node_role,
             vouched_by: claims.by,
+            scope: claims.services,
         };
         if claims.aud != Audience::Invite.claim() {
-            return Ok(Bearing { caller, issued: claims.iat, invite: None });
+            return Ok(Bearing { caller, issued: claims.iat, life, invite: None });
         }
         // The daemons' own clocks may differ by the minute that other tokens are allowed. Here one clock rules.
         if claims.exp < Timestamp::now().as_second() {
@@ -212,6 +277,7 @@ impl Verifier {
         Ok(Bearing {
             caller: invitee,
             issued: claims.iat,
+            life: None,
             invite: claims.jti.map(|id| Invitation { id, as_caller: caller }),
         })
     }
@@ -231,7 +297,7 @@ pub fn verify_node_proof(
         verifier.rules.set_issuer(&[BY_NODE]);
         verifier.verify(token)?;
         // Whatever it says of itself, it proves the key and no more. A revoked node has no key.
-        Ok(Bearing { caller: Caller::new(&name, Role::NodeKey), issued: i64::MAX, invite: None })
+        Ok(Bearing { caller: Caller::new(&name, Role::NodeKey), issued: i64::MAX, life: None, invite: None })
     };
     Some(verify())
 }

@@ -19,8 +19,7 @@ use crate::{
     token::{Bearing, Caller, Role, Verifier, explain},
 };
 
-/// By name, the Unix second up to which tokens are refused.
-pub type Revocations = BTreeMap<String, i64>;
+pub use mcp_proto::holder::Revocations;
 
 /// An issuer of Ed25519 JWTs, such as MCIAS.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -83,6 +82,7 @@ impl Outside {
         Ok(Bearing {
             caller: Caller::new(name, role),
             issued: claims["iat"].as_i64().unwrap_or(i64::MIN),
+            life: None,
             invite: None,
         })
     }
@@ -143,6 +143,10 @@ impl Trust {
             (None, Some(outside)) if !Verifier::claims_to_be_ours(token) => outside.verify(token),
             (None, _) => by_master(),
         }?;
+        // Only the master knows nodes' keys, and only there has a node any business.
+        if bearing.caller.role == Role::Agent && self.nodes.is_none() {
+            return Err("a node's token is good only on the master");
+        }
         if is_revoked(&self.revoked.borrow(), &bearing) { Err(REVOKED) } else { Ok(bearing) }
     }
 

@@ -13,6 +13,7 @@ use anyhow::{Context, ensure};
 use mcp_chassis::{
     config::{DatabaseSection, LogSection, MetricsSection, ServerSection},
     daemon,
+    paging::Format,
     trust::OutsideSection,
     web::Url,
 };
@@ -121,6 +122,10 @@ pub struct AlertsSection {
     /// A program and its arguments.
     pub command: Vec<String>,
     pub webhook: Option<Url>,
+    /// `None`: by the webhook's host.
+    pub format: Option<Format>,
+    /// How long the master is silent before an agent pages.
+    pub master_down_after: Period,
     pub cooldown: Period,
     pub disk_percent: u8,
     pub ping_url: Option<Url>,
@@ -134,6 +139,8 @@ impl Default for AlertsSection {
         Self {
             command: Vec::new(),
             webhook: None,
+            format: None,
+            master_down_after: Period::seconds(30),
             cooldown: Period::seconds(15 * 60),
             disk_percent: 90,
             ping_url: None,

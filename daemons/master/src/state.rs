@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
     sync::{Arc, Mutex, Weak},
 };
 
@@ -23,6 +22,7 @@ use mcp_proto::{
     v1::{Event, FleetUpdate},
 };
 use rustls::RootCertStore;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, OwnedMutexGuard, broadcast, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
@@ -30,6 +30,7 @@ use tracing::{error, warn};
 use crate::{
     config::MasterConfig,
     model::{
+        events,
         fleet::Fleet,
         records::{Identity, NodeRecord, Write},
         routing::Policy,
@@ -74,18 +75,22 @@ struct Ledger {
     unsaved: Vec<Write>,
 }
 
-/// A copy beside the key that the revoked tokens are signed with, so that they stay revoked if the database
-/// is lost or an older one is restored.
-fn revocations_file(config: &MasterConfig) -> PathBuf {
-    config.keys_folder().join("revoked.json")
-}
+/// Copies beside the key that tokens are signed with, so that what is revoked or used stays so if the database is
+/// lost or an older one is restored.
+const REVOKED: &str = "revoked.json";
+const USED_INVITES: &str = "used-invites.json";
 
-fn kept_revocations(config: &MasterConfig) -> anyhow::Result<Revocations> {
-    let file = revocations_file(config);
+fn kept<T: DeserializeOwned + Default>(config: &MasterConfig, name: &str) -> anyhow::Result<T> {
+    let file = config.keys_folder().join(name);
     if !file.exists() {
-        return Ok(Revocations::new());
+        return Ok(T::default());
     }
     serde_json::from_str(&files::read_text(&file)?).with_context(|| format!("{} is damaged", file.display()))
+}
+
+fn used_invites(fleet: &Fleet) -> BTreeMap<String, Vec<String>> {
+    let users = fleet.identities.values().filter(|identity| !identity.used_invites.is_empty());
+    users.map(|identity| (identity.name.clone(), identity.used_invites.clone())).collect()
 }
 
 fn revocations(fleet: &Fleet) -> Revocations {
@@ -127,7 +132,13 @@ fn fleet_of(config: &MasterConfig, last_operation: u64, stored: Vec<Write>) -> a
     for entry in &config.nodes {
         fleet.apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
     }
-    for (name, until) in kept_revocations(config)? {
+    for (name, mut used) in kept::<BTreeMap<String, Vec<String>>>(config, USED_INVITES)? {
+        let known =
+            &mut fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name)).used_invites;
+        used.retain(|id| !known.contains(id));
+        known.extend(used);
+    }
+    for (name, until) in kept::<Revocations>(config, REVOKED)? {
         let identity = fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name));
         identity.revoked_until = identity.revoked_until.max(Some(until));
         identity.node_key = identity.node_key.take().filter(|_| identity.is_member());
@@ -153,7 +164,10 @@ impl Master {
             verify_node_proof(token, |name| lock(&keys).identities.get(name)?.node_key.clone())
         };
         let trust = Arc::new(Trust::new(config.mcias.as_ref(), Some(Box::new(proofs)))?);
-        trust.believe(Verifier::new(authority.tokens.public_key(), &[Audience::Fleet, Audience::Invite]));
+        trust.believe(Verifier::new(
+            authority.tokens.public_key(),
+            &[Audience::Fleet, Audience::Limited, Audience::Invite],
+        ));
         trust.revoke(revocations(&lock(&fleet)));
         let (observed, to_store) = mpsc::channel(BACKLOG);
         Ok(Arc::new_cyclic(|this| Self {
@@ -209,6 +223,14 @@ impl Master {
         Ok(value)
     }
 
+    /// Stores what someone is about to do. If that fails, they must not do it.
+    pub async fn audit(&self, by: &str, doing: &str, service: &str, node: &NodeName) -> Result<(), Refusal> {
+        self.commit(|_| {
+            Ok(((), vec![events::of_action(by, doing, service, node.as_str(), Timestamp::now())]))
+        })
+        .await
+    }
+
     /// As [`Self::commit`], for an operation that is under way and must not stand still. If the store refuses the
     /// writes, what `instead` makes of them, and of its error, is kept in memory until the store takes it.
     pub async fn commit_or_defer<T>(
@@ -258,14 +280,14 @@ impl Master {
             }
             lock(&master.fleet).store_error = None;
             if master.apply(writes) {
-                master.copy_revocations().await;
+                master.copy_beside_keys().await;
             }
             Ok(())
         };
         tokio::spawn(save).await.map_err(|_| stopping())?
     }
 
-    /// Returns whether that revoked anyone.
+    /// Returns whether that changed an identity.
     fn apply(&self, writes: Vec<Write>) -> bool {
         let may_revoke = writes.iter().any(|write| matches!(write, Write::Identity(_)));
         let concerns_nodes = writes.iter().any(|write| match write {
@@ -278,14 +300,22 @@ impl Master {
         if concerns_nodes || has_revoked {
             self.resync_nodes();
         }
-        has_revoked
+        may_revoke
     }
 
-    async fn copy_revocations(&self) {
-        let (file, revocations) = (revocations_file(&self.config), self.trust.revocations());
-        let write = move || files::write_atomically(&file, serde_json::to_vec(&revocations)?, files::PRIVATE);
+    async fn copy_beside_keys(&self) {
+        let (folder, revocations, used) =
+            (self.config.keys_folder(), self.trust.revocations(), self.read(used_invites));
+        let write = move || {
+            files::write_atomically(
+                &folder.join(REVOKED),
+                serde_json::to_vec(&revocations)?,
+                files::PRIVATE,
+            )?;
+            files::write_atomically(&folder.join(USED_INVITES), serde_json::to_vec(&used)?, files::PRIVATE)
+        };
         if let Err(error) = async { tokio::task::spawn_blocking(write).await? }.await {
-            warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations");
+            warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations and used invites");
         }
     }
 

@@ -169,7 +169,6 @@ async fn terminate(
 ) -> Result<Opened, Failure> {
     let handshake = StartHandshake::from_parts(hello.accepted, tcp).into_stream(route.server.clone());
     let tls = handshake.await.map_err(|error| Cause::HandshakeFailed.because(error))?;
-    let chain = tls.get_ref().1.peer_certificates().filter(|chain| !chain.is_empty());
-    let proof = chain.map(|chain| EdgeProof { chain: chain.to_vec(), checked_by: route.trust.clone() });
+    let proof = tls.get_ref().1.peer_certificates().and_then(|chain| EdgeProof::of(chain, &route.trust));
     Ok(Opened::Terminated { tls: Box::new(tls), name, proof })
 }

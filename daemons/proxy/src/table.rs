@@ -152,8 +152,8 @@ impl Listener {
             listed: Vec::new(),
             routes: HashMap::new(),
             trust: trust
-                .filter(|trust| trust.pem == wire.edge_ca_pem)
-                .unwrap_or_else(|| Arc::new(EdgeTrust::new(wire.edge_ca_pem))),
+                .filter(|trust| trust.pem == wire.edge_ca_pem && trust.revoked == wire.revoked_nodes)
+                .unwrap_or_else(|| Arc::new(EdgeTrust::new(wire.edge_ca_pem, wire.revoked_nodes))),
             tally: previous.map_or_else(|| Arc::new(Tally::new(address)), |previous| previous.tally.clone()),
         };
         for wire in wire.routes {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use mcp_proto::{
-    dial::{Bearer, Connection, Peer},
+    dial::{self, Bearer, Connection, Peer},
     tls,
 };
 use serde_json::Value;
@@ -155,14 +155,14 @@ impl Fleet {
 
     /// gRPC to "master" or to a node's agent, with the token in this file of the fleet's folder.
     pub async fn dial(&self, daemon: &str, token: &str) -> Connection {
+        self.dial_with(daemon, dial::read_token(&self.dir().join(token)).unwrap()).await
+    }
+
+    pub async fn dial_with(&self, daemon: &str, token: String) -> Connection {
         let entry = if daemon == "master" { &self.summary["master"] } else { self.node(daemon) };
         let address = entry["address"].as_str().unwrap().parse().unwrap();
         let roots = tls::roots(Some(&self.dir().join("ca.pem"))).unwrap().into();
-        Peer::master(vec![address], roots)
-            .dial(Bearer::from_file(&self.dir().join(token)).unwrap())
-            .await
-            .unwrap()
-            .0
+        Peer::master(vec![address], roots).dial(Bearer::of(token)).await.unwrap().0
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use mcp_testkit::{Debian, Machine, Rig, Terminal, Wiring, program, until, until_eq};
 
-use super::{PAGE, ask, component, look_up, on, until_page, until_well, visit};
+use super::{PAGE, ask, component, look_up, on, scan::open_ports, until_page, until_well, visit};
 use crate::{
     compose::{fixture, with_route},
     isolation::{assert_apart, listener},
@@ -77,6 +77,27 @@ fn check_network(rig: &Rig, machine: &Machine, services: &[String]) {
     }
 }
 
+fn deploy_database(rig: &Rig, machine: &Machine) {
+    let keys = "ports = ['5432:5432', '5433:5433/udp']";
+    rig.deploy(
+        &format!("db-{}", machine.name),
+        &(on(machine) + &component("db", "exec httpd -f -p 5432 -h /www") + keys),
+    );
+}
+
+fn assert_only_the_edge_is_public(rig: &Rig, [oak, elm, gate]: [&Machine; 3]) {
+    for machine in [oak, elm] {
+        until_eq(
+            || rig.sh(&format!("curl -s --noproxy '*' {}:5432", machine.address())).stdout,
+            "page of v1",
+        );
+        machine.sh("bash -c ': </dev/tcp/127.0.0.1/5432'").ok();
+    }
+    if gate.public_address() != gate.address() {
+        assert_eq!([oak, elm, gate].map(open_ports), [&[][..], &[], &["80/tcp", "443/tcp"]]);
+    }
+}
+
 fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: &str) {
     let rig = Rig::new(wiring);
     let outside = NameServer::start_at((rig.gateway(), 53).into());
@@ -86,6 +107,9 @@ fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: 
     let printed = rig.follow_with(options, "Three machines", &[&oak, &elm, &gate]);
     assert!(printed.ends_with(PAGE), "{printed}");
     assert_eq!(gate.sh("command -v podman dockerd").stdout, "");
+
+    [&oak, &elm].into_iter().for_each(|machine| deploy_database(&rig, machine));
+    assert_only_the_edge_is_public(&rig, [&oak, &elm, &gate]);
 
     deploy_shop_from_the_console(&rig);
     until_page(&rig, &gate, SHOP, "hello: \n");
@@ -105,6 +129,7 @@ fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: 
     until_page(&rig, &gate, "hello.example.net", PAGE);
     until_page(&rig, &gate, SHOP, "hello: apple bread\n");
     [&oak, &elm, &gate].into_iter().for_each(|machine| until_well(&rig, machine));
+    assert_only_the_edge_is_public(&rig, [&oak, &elm, &gate]);
 
     if wiring != Wiring::OneNic {
         // The master answers by the public network too. The node must keep to its private address all the same.

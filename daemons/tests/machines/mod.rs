@@ -2,6 +2,7 @@
 
 mod fleets;
 mod one;
+mod scan;
 
 use mcp_testkit::{Machine, Ran, Rig, until};
 use serde_json::Value;

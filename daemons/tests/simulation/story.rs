@@ -178,7 +178,7 @@ impl Story<'_> {
                     self.ask(|fleet| data::begin_restore(fleet, service, snapshot.to_string(), "ada", now));
                 }
             }
-            Happening::Cancel => drop(self.ask(|fleet| machine::cancel(fleet, service, "ada"))),
+            Happening::Cancel => drop(self.ask(|fleet| machine::cancel(fleet, service, "ada", now))),
             Happening::DirectChange => home.into_iter().for_each(|node| self.change_directly(node)),
             Happening::KillInstances => node.kill_instances(),
             Happening::CrashAgent => {

@@ -168,7 +168,8 @@ fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_wh
 
     for _ in 0..3 {
         let before = until_busy();
-        assert_eq!(fleet.mcp(&["snapshot", "app"]).stderr, "");
+        let said = fleet.mcp(&["snapshot", "app"]);
+        assert!(said.code == Some(0) && !said.stderr.contains("warning"), "{said:?}");
         let copy = tempfile::tempdir().unwrap();
         run(Command::new("tar").arg("-C").arg(copy.path()).arg("-xf").arg(newest_archive(&fleet))).ok();
         assert_eq!(names_in(&copy.path().join("db")), ["delete.acks", "delete.db", "wal.acks", "wal.db"]);

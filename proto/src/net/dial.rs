@@ -21,9 +21,9 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
-
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
+use super::holder::Revocations;
 use crate::{BadValue, files, names::NodeName};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -126,12 +126,20 @@ impl Bearer {
         Self(Arc::new(mint))
     }
 
-    pub fn from_file(path: &Path) -> anyhow::Result<Self> {
-        let token = files::read_text(path)?.trim().to_owned();
-        let plausible = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(plausible, "{} should hold a token and nothing else", path.display());
-        Ok(Self::minted_by(move || Ok(token.clone())))
+    pub fn of(token: String) -> Self {
+        Self::minted_by(move || Ok(token.clone()))
     }
+
+    pub fn from_file(path: &Path) -> anyhow::Result<Self> {
+        read_token(path).map(Self::of)
+    }
+}
+
+pub fn read_token(path: &Path) -> anyhow::Result<String> {
+    let token = files::read_text(path)?.trim().to_owned();
+    let plausible = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(plausible, "{} should hold a token and nothing else", path.display());
+    Ok(token)
 }
 
 impl Interceptor for Bearer {
@@ -153,6 +161,7 @@ pub struct Peer {
     /// The name in the certificates that the fleet makes for it. One made by hand has its first address's host.
     name: String,
     roots: Arc<RootCertStore>,
+    revoked: Revocations,
 }
 
 impl Peer {
@@ -168,11 +177,16 @@ impl Peer {
     }
 
     pub fn master(addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
-        Self { addresses, name: Self::MASTER_NAME.into(), roots }
+        Self { addresses, name: Self::MASTER_NAME.into(), roots, revoked: Revocations::new() }
     }
 
-    pub fn node(node: &NodeName, addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
-        Self { addresses, name: Self::name_of_node(node), roots }
+    pub fn node(
+        node: &NodeName,
+        addresses: Vec<Address>,
+        roots: Arc<RootCertStore>,
+        revoked: Revocations,
+    ) -> Self {
+        Self { addresses, name: Self::name_of_node(node), roots, revoked }
     }
 
     /// Tries each address in turn, and returns the first that answers a real call. The connection stays
@@ -182,6 +196,7 @@ impl Peer {
         let tls = crate::tls::control_client(
             self.roots.clone(),
             vec![first.host.clone(), self.name.clone().try_into()?],
+            self.revoked.clone(),
         )?;
         let mut failures = Vec::new();
         for address in &self.addresses {

@@ -1,5 +1,7 @@
 //! Reaching a daemon: addresses, TLS and invites.
 
 pub mod dial;
+pub mod holder;
 pub mod invite;
 pub mod tls;
+pub mod user_token;

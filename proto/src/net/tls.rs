@@ -13,6 +13,8 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 
+use super::holder::{self, Revocations};
+
 pub const CONTROL_VERSIONS: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -26,6 +28,14 @@ pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'stat
         .with_context(|| format!("{} is not a valid PEM file", path.display()))?;
     ensure!(!chain.is_empty(), "{} holds no PEM certificate", path.display());
     Ok(chain)
+}
+
+/// The certificates in `pem`, or the system's if it is empty.
+pub fn roots_in(pem: &str) -> anyhow::Result<RootCertStore> {
+    let mut found = if pem.is_empty() { roots(None)? } else { RootCertStore::empty() };
+    CertificateDer::pem_slice_iter(pem.as_bytes())
+        .try_for_each(|certificate| anyhow::Ok(found.add(certificate?)?))?;
+    Ok(found)
 }
 
 pub fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
@@ -60,6 +70,7 @@ pub fn web_client(roots: RootCertStore) -> anyhow::Result<ClientConfig> {
 struct AnyName {
     names: Vec<ServerName<'static>>,
     verifier: Arc<WebPkiServerVerifier>,
+    revoked: Revocations,
 }
 
 type Verdict<T> = Result<T, rustls::Error>;
@@ -73,6 +84,9 @@ impl ServerCertVerifier for AnyName {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Verdict<ServerCertVerified> {
+        if holder::is_revoked(leaf, &self.revoked) {
+            return Err(rustls::Error::General(holder::REVOKED_CERTIFICATE.into()));
+        }
         let verdicts =
             self.names.iter().map(|name| self.verifier.verify_server_cert(leaf, rest, name, ocsp, now));
         verdicts.min_by_key(Result::is_err).unwrap_or(Err(rustls::Error::UnsupportedNameType))
@@ -105,6 +119,7 @@ impl ServerCertVerifier for AnyName {
 pub(crate) fn control_client(
     roots: Arc<RootCertStore>,
     names: Vec<ServerName<'static>>,
+    revoked: Revocations,
 ) -> anyhow::Result<Arc<ClientConfig>> {
     let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider())
         .build()
@@ -112,7 +127,7 @@ pub(crate) fn control_client(
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(CONTROL_VERSIONS)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(AnyName { names, verifier }))
+        .with_custom_certificate_verifier(Arc::new(AnyName { names, verifier, revoked }))
         .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config))

@@ -271,3 +271,17 @@ impl LogBatch {
         Self { component: component.to_owned(), lines: vec![line], cursor: String::new() }
     }
 }
+
+impl crate::v1::ExecStart {
+    /// For the audit log. Arguments may be secrets, even in the same word.
+    pub fn program(&self) -> &str {
+        self.cmd.first().and_then(|word| word.split([' ', '=', ':']).next()).unwrap_or("a shell")
+    }
+}
+
+impl crate::v1::Alert {
+    /// Less its text and its time. An agent raises it.
+    pub fn master_down() -> Self {
+        Self { kind: "master-down".into(), subject: "master".into(), ..Self::default() }
+    }
+}

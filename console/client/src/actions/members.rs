@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use mcp_proto::{
     files::{self, PRIVATE, PUBLIC},
     invite::{self, Invite},
-    names::NodeName,
+    names::{NodeName, ServiceName},
     node::NodeRole,
     v1::{self, InviteRequest, InviteResponse, JoinRequest},
 };
@@ -15,8 +15,12 @@ use crate::{Client, Error, Result, workspace::config::OperatorConfig};
 
 pub enum Invitee<'a> {
     Node(&'a NodeName, NodeRole),
-    /// A name and a role.
-    User(&'a str, &'a str),
+    /// With no `services`, they have rights on all.
+    User {
+        name: &'a str,
+        role: &'a str,
+        services: &'a [ServiceName],
+    },
 }
 
 /// Takes an invite, or an outside issuer's token, and returns a sentence that says what came of it.
@@ -76,14 +80,15 @@ pub fn is_unknown(error: &Error) -> bool {
 
 impl Client {
     pub async fn invite(&self, invitee: Invitee<'_>, valid: Duration) -> Result<InviteResponse> {
-        let (name, role, node) = match invitee {
-            Invitee::Node(name, role) => (name.to_string(), role.to_string(), true),
-            Invitee::User(name, role) => (name.to_owned(), role.to_owned(), false),
+        let (name, role, node, services) = match invitee {
+            Invitee::Node(name, role) => (name.to_string(), role.to_string(), true, &[][..]),
+            Invitee::User { name, role, services } => (name.to_owned(), role.to_owned(), false, services),
         };
         let request = InviteRequest {
             name,
             role,
             node,
+            services: services.iter().map(ToString::to_string).collect(),
             valid_seconds: valid.as_secs().max(1).try_into().unwrap_or(u32::MAX),
         };
         self.call(async move |mut master| master.create_invite(request).await).await
@@ -101,6 +106,9 @@ impl Client {
 
     pub async fn remove_node(&self, name: &NodeName, force: bool) -> Result<()> {
         let request = v1::RemoveNodeRequest { name: name.to_string(), force };
-        self.call(async move |mut master| master.remove_node(request).await).await.map(drop)
+        self.call(async move |mut master| master.remove_node(request).await).await?;
+        // This makes --direct forget the node, and refuse its certificate.
+        let _ = self.fleet().await;
+        Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! What an operator can do. Each action is written once, here, for both `mcp` and `mcp-console`.
 
+pub mod alerts;
+pub mod audit;
 pub mod changes;
 pub mod containers;
 pub mod exec;

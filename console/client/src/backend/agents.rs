@@ -1,17 +1,15 @@
 //! Talking to the agents when there is no master.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use mcp_proto::{
-    dial::{self, Address, Connection, Peer},
-    files,
+    dial::{self, Address, Bearer, Connection, Peer},
     names::{NodeName, ServiceName, or_empty},
     node::{NodeEntry, NodeStatus},
-    spec,
-    text::nearest,
+    user_token,
     v1::{
         self, Effect, Operation, OperationKind, Outcome, Step, SubmitOperationRequest,
         change_route_request::Change as RouteChange, mcp_agent_service_client::McpAgentServiceClient,
@@ -23,7 +21,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use super::{Backend, Begun, FleetWatch};
-use crate::{Client, Error, Result, workspace::config};
+use crate::{Client, Error, Result};
 
 const ORPHANS_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -41,59 +39,13 @@ pub(super) fn from_agent(node: &NodeName, status: Status) -> Error {
 }
 
 impl Client {
-    fn nodes_file(&self) -> anyhow::Result<PathBuf> {
-        let master = spec::digest(or_empty(self.config().master.address.as_ref()).as_bytes());
-        Ok(config::state_folder()?.join(format!("nodes-{master}.json")))
-    }
-
-    /// Keeps the master's list of nodes for the day that it is down. Failing to is not worth a word.
-    pub(super) fn remember_nodes(&self, nodes: &[v1::NodeInfo]) {
-        let entry = |node: &v1::NodeInfo| {
-            let mut addresses = node.addresses.iter().filter_map(|address| address.parse().ok());
-            Some(NodeEntry {
-                name: node.name.parse().ok()?,
-                role: node.role.parse().ok()?,
-                address: addresses.next()?,
-                addresses: addresses.collect(),
-            })
-        };
-        let remember = || {
-            let (file, listed) =
-                (self.nodes_file()?, serde_json::to_string(&Vec::from_iter(nodes.iter().filter_map(entry)))?);
-            if nodes.is_empty() || files::read_text(&file).is_ok_and(|known| known == listed) {
-                return Ok(());
-            }
-            files::write_atomically(&file, listed, files::PUBLIC)
-        };
-        let _ = remember();
-    }
-
-    /// `[[nodes]]`, and then the others that the master listed last. With `only`, that one.
-    pub(crate) fn known_nodes(&self, only: Option<&NodeName>) -> Result<Vec<NodeEntry>> {
-        let remembered =
-            || serde_json::from_str::<Vec<NodeEntry>>(&files::read_text(&self.nodes_file().ok()?).ok()?).ok();
-        let mut nodes = BTreeMap::new();
-        nodes.extend(
-            remembered()
-                .into_iter()
-                .flatten()
-                .chain(self.config().nodes.clone())
-                .map(|node| (node.name.clone(), node)),
-        );
-        let near = only.and_then(|only| nearest(only.as_str(), nodes.keys().map(NodeName::as_str)));
-        let hint = near.map(|near| format!("did you mean {near:?}? If not, ")).unwrap_or_default();
-        nodes.retain(|name, _| only.is_none_or(|only| only == name));
-        let (what, file) =
-            (only.map_or("no node is".into(), |node| format!("{node} is not")), self.config().file.display());
-        let nodes = Some(Vec::from_iter(nodes.into_values())).filter(|nodes| !nodes.is_empty());
-        Ok(nodes.with_context(|| {
-            format!("{what} known here; {hint}add [[nodes]] with name and address to {file}")
-        })?)
-    }
-
     pub(super) async fn dial_node(&self, entry: &NodeEntry) -> Result<(Connection, Address)> {
-        let (roots, bearer) = self.credentials()?;
-        let dialled = Peer::node(&entry.name, entry.all_addresses(), roots).dial(bearer).await;
+        let ((roots, token), node) = (self.credentials()?, entry.name.clone());
+        user_token::for_agent(&token, &node)?;
+        // Made for each call, since a console outlives any one proof.
+        let bearer = Bearer::minted_by(move || user_token::for_agent(&token, &node));
+        let dialled =
+            Peer::node(&entry.name, entry.all_addresses(), roots, self.revoked_nodes()).dial(bearer).await;
         Ok(dialled.with_context(|| format!("cannot reach {} at {}", entry.name, entry.address))?)
     }
 

@@ -1,18 +1,26 @@
 //! The connection to the master, and how its calls fail.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use mcp_proto::{
-    dial::{self, Address, Connection, Peer},
+    dial::{self, Address, Bearer, Connection, Peer},
+    files,
     names::{NodeName, ServiceName, or_empty},
+    user_token,
     v1::{
         self, change_route_request, mcp_container_service_client::McpContainerServiceClient,
         mcp_master_service_client::McpMasterServiceClient,
     },
 };
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use super::{Backend, Begun, Client, Error, FleetWatch, Result};
 use crate::model::fleet::{Change, Fleet};
+
+const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Client {
     fn unreachable(&self, why: String) -> Error {
@@ -32,11 +40,23 @@ impl Client {
         if let Some(link) = shared.clone() {
             return Ok(link);
         }
-        let (roots, bearer) = self.credentials()?;
+        let (roots, token) = self.credentials()?;
+        let is_due = user_token::is_due_for_renewal(&token, Timestamp::now());
         let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
-            .dial(bearer)
+            .dial(Bearer::of(token))
             .await;
-        Ok(shared.insert(dialled.map_err(|error| self.unreachable(format!("{error:#}")))?).clone())
+        let link = dialled.map_err(|error| self.unreachable(format!("{error:#}")))?;
+        if is_due {
+            // The old token is still good, and the next connection tries again.
+            let _ = timeout(RENEWAL_PATIENCE, self.renew_token(link.0.clone())).await;
+        }
+        Ok(shared.insert(link).clone())
+    }
+
+    async fn renew_token(&self, connection: Connection) -> anyhow::Result<()> {
+        let renewed = McpMasterServiceClient::new(connection).renew_token(v1::RenewTokenRequest {}).await?;
+        let file = self.config().token_path().canonicalize()?;
+        files::write_atomically(&file, renewed.into_inner().token, files::PRIVATE)
     }
 
     /// After a failure of the link or the token, the next call reads the files and dials anew.
@@ -171,7 +191,7 @@ impl FleetWatch for MasterWatch {
     async fn next(&mut self) -> Result<Change> {
         let mut update = self.receive().await?;
         let Some(start) = update.snapshot_start.take() else { return Ok(Change::Rows(update.into())) };
-        self.client.remember_nodes(&update.nodes);
+        self.client.remember_nodes(&update.nodes, start.revoked_nodes.clone().into_iter().collect());
         let fallback =
             Some(self.address.clone()).filter(|it| self.client.config().master.address.as_ref() != Some(it));
         let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };

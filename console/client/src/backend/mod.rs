@@ -2,6 +2,7 @@
 //! other than by [`Client::has_master`].
 
 mod agents;
+mod known_nodes;
 mod master;
 mod merged;
 
@@ -11,7 +12,7 @@ use anyhow::Context;
 use futures_util::future::BoxFuture;
 use mcp_proto::{
     Refusal,
-    dial::{self, Address, Bearer, Connection},
+    dial::{self, Address, Connection},
     names::{NodeName, ServiceName},
     tls,
     v1::{self, Operation, Remedy, change_route_request},
@@ -155,10 +156,10 @@ impl Client {
         Folder::new(self.config().services_dir())
     }
 
-    /// Read anew each time, so that replacing the files needs no restart.
-    pub(crate) fn credentials(&self) -> Result<(Arc<RootCertStore>, Bearer)> {
-        let bearer = Bearer::from_file(&self.config().token_path()).context("no token; run `mcp login`")?;
-        Ok((tls::roots(self.config().ca_cert())?.into(), bearer))
+    /// The roots and the token. They are read anew each time, so that replacing the files needs no restart.
+    pub(crate) fn credentials(&self) -> Result<(Arc<RootCertStore>, String)> {
+        let token = dial::read_token(&self.config().token_path()).context("no token; run `mcp login`")?;
+        Ok((tls::roots(self.config().ca_cert())?.into(), token))
     }
 
     /// Plans, history, events and the like need one.

@@ -17,6 +17,8 @@ use crate::actions::routes::Route;
 pub struct Fleet {
     pub caller: String,
     pub role: String,
+    /// The only services that the caller has rights on. Empty: all.
+    pub scope: Vec<String>,
     /// The master's address in use, if that is not its first.
     pub fallback: Option<Address>,
     /// Add it to this machine's time to get the master's, against which ages are counted.
@@ -121,6 +123,8 @@ pub struct Alert {
     pub subject: String,
     pub text: String,
     pub since: Option<Timestamp>,
+    /// Until then it pages nobody.
+    pub silenced_until: Option<Timestamp>,
     pub service: Option<ServiceName>,
     pub node: Option<NodeName>,
 }
@@ -160,6 +164,7 @@ impl Fleet {
         Self {
             caller: start.caller.clone(),
             role: start.role.clone(),
+            scope: start.services.clone(),
             clock_offset: offset.unwrap_or_default(),
             ..Self::default()
         }
@@ -262,7 +267,7 @@ impl From<v1::FleetUpdate> for Rows {
             removed_services: update.removed_services.iter().filter_map(|name| name.parse().ok()).collect(),
             routes: update.routes.into_iter().filter_map(routes).collect(),
             usages: update.usages,
-            alerts: update.alerts.map(|list| list.alerts.into_iter().map(alert).collect()),
+            alerts: update.alerts.map(|list| list.alerts.into_iter().map(Alert::from).collect()),
         }
     }
 }
@@ -338,14 +343,17 @@ fn component(wire: v1::ComponentInfo) -> Option<Component> {
     })
 }
 
-fn alert(wire: v1::Alert) -> Alert {
-    Alert {
-        since: wire.since.parse().ok(),
-        service: wire.service.parse().ok(),
-        node: wire.node.parse().ok(),
-        kind: wire.kind,
-        subject: wire.subject,
-        text: wire.text,
+impl From<v1::Alert> for Alert {
+    fn from(wire: v1::Alert) -> Self {
+        Self {
+            silenced_until: wire.silenced_until.parse().ok(),
+            since: wire.since.parse().ok(),
+            service: wire.service.parse().ok(),
+            node: wire.node.parse().ok(),
+            kind: wire.kind,
+            subject: wire.subject,
+            text: wire.text,
+        }
     }
 }
 

@@ -1,13 +1,15 @@
 //! A dialog: something to confirm, a list to choose from, or the wait for either.
 
 use mcp_client::actions::{
+    alerts::Matcher,
     changes::Action,
     moves::Destination,
     sync::{Item, Verdict},
 };
 use mcp_proto::{
+    duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
-    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, SnapshotInfo},
+    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, Silence, SnapshotInfo},
 };
 
 use super::{Hidden, Question, Ticket};
@@ -43,6 +45,7 @@ pub enum Confirmation {
     Drain(NodeName, Vec<ServiceMove>),
     Resume(NodeName),
     SetSecret(SecretName, Hidden),
+    TestAlerts,
     Sync(Vec<Item>),
     /// The definition is invalid.
     EditAgain(ServiceName),
@@ -66,6 +69,13 @@ pub enum Menu {
     Copies(Target, Vec<NodeName>),
     /// After them comes an entry for a new one.
     Secrets(Vec<SecretInfo>),
+    Silences(Vec<SilenceChoice>),
+}
+
+#[derive(Debug, Clone)]
+pub enum SilenceChoice {
+    Begin(Matcher, Period),
+    End(Silence),
 }
 
 impl Menu {
@@ -76,6 +86,7 @@ impl Menu {
             Self::Snapshots(_, snapshots) => snapshots.len().saturating_sub(1),
             Self::Copies(_, nodes) => nodes.len().saturating_sub(1),
             Self::Secrets(secrets) => secrets.len(),
+            Self::Silences(choices) => choices.len().saturating_sub(1),
         }
     }
 }
@@ -95,6 +106,7 @@ impl Confirmation {
             | Self::Drain(..)
             | Self::Resume(_)
             | Self::SetSecret(..)
+            | Self::TestAlerts
             | Self::EditAgain(_)
             | Self::Quit => true,
         }

@@ -12,7 +12,7 @@ mod service;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-pub use dialog::{Confirmation, Dialog, Menu, Proposal};
+pub use dialog::{Confirmation, Dialog, Menu, Proposal, SilenceChoice};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};
 pub use log_pane::{LogPane, StreamState};
@@ -42,6 +42,8 @@ use crate::{
 
 /// Long enough to read a line twice.
 const NOTICE_TIME: SignedDuration = SignedDuration::from_secs(6);
+/// The audit page is laid out afresh for each frame.
+pub const MOST_AUDIT_RECORDS: u32 = 500;
 const MOST_REPORTS: usize = 100;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -278,6 +280,7 @@ impl Model {
         match self.page.as_ref().map(|page| &page.topic) {
             Some(Topic::Details(row)) => Some(row.clone()),
             Some(Topic::Why(service, _)) => Some(Row::Service(service.clone().into())),
+            Some(Topic::Audit(service, _)) => Some(Row::Service(service.clone()?.into())),
             Some(Topic::Help) | None => self.list(self.focus).selected().cloned(),
         }
     }

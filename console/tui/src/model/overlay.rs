@@ -2,7 +2,7 @@
 
 use mcp_proto::{
     names::{SecretName, ServiceName},
-    v1::{Diagnosis, SnapshotInfo},
+    v1::{AuditRecord, Diagnosis, SnapshotInfo},
 };
 use tui_input::Input;
 
@@ -21,6 +21,8 @@ pub enum Topic {
     Details(Row),
     /// `None` while the hops are being tested.
     Why(ServiceName, Option<Result<Diagnosis, String>>),
+    /// Of one service or the whole fleet. `None` until the master answers.
+    Audit(Option<ServiceName>, Option<Result<Vec<AuditRecord>, String>>),
 }
 
 impl From<Topic> for Page {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mcp_client::actions::{changes::Action, moves::Migration};
+use mcp_client::actions::{alerts::Matcher, changes::Action, moves::Migration};
 use mcp_proto::{
     names::{NodeName, ServiceName, or_empty},
     v1::OperationKind,
@@ -21,6 +21,7 @@ pub enum Question {
     Snapshots(ServiceName),
     Drain(NodeName),
     Secrets,
+    Silences(Matcher),
     Sync,
 }
 
@@ -42,6 +43,7 @@ impl Question {
             Self::Snapshots(service) => format!("restore {service}"),
             Self::Drain(node) => format!("drain {node}"),
             Self::Secrets => "list the secrets".into(),
+            Self::Silences(matcher) => format!("silence {matcher}"),
             Self::Sync => "sync".into(),
         }
     }

@@ -5,12 +5,15 @@ use std::sync::{Mutex, PoisonError};
 use mcp_client::{
     Client, Error, Result,
     actions::{
+        alerts::Matcher,
+        audit::AuditQuery,
         changes::Action,
         moves::{Drain, Emptying},
         sync::{Item, News, Options, Verdict},
     },
 };
 use mcp_proto::{
+    duration::Period,
     names::{NodeName, SecretName, ServiceName},
     v1::Operation,
 };
@@ -18,7 +21,10 @@ use tokio::sync::mpsc::Sender;
 
 use crate::{
     event::Event,
-    model::{Confirmation, Health, Hidden, Menu, Proposal, Question, Report, Request},
+    model::{
+        Confirmation, Health, Hidden, MOST_AUDIT_RECORDS, Menu, Proposal, Question, Report, Request,
+        SilenceChoice,
+    },
 };
 
 pub async fn answer(client: &Client, question: Question) -> Result<Confirmation> {
@@ -50,6 +56,12 @@ pub async fn answer(client: &Client, question: Question) -> Result<Confirmation>
             Confirmation::Drain(node.clone(), client.plan_drain(&Drain::of(node)).await?)
         }
         Question::Secrets => Confirmation::Choose(Menu::Secrets(client.secrets().await?)),
+        Question::Silences(matcher) => {
+            let lengths = [3600, 8 * 3600, 86_400, 7 * 86_400].map(Period::seconds);
+            let begin = lengths.into_iter().map(|length| SilenceChoice::Begin(matcher.clone(), length));
+            let end = client.alerts().await?.1.into_iter().map(SilenceChoice::End);
+            Confirmation::Choose(Menu::Silences(begin.chain(end).collect()))
+        }
         Question::Sync => Confirmation::Sync(client.plan_sync(Options::default()).await?.items),
     })
 }
@@ -117,4 +129,30 @@ pub async fn set_secret(client: Client, name: SecretName, Hidden(value): Hidden)
             users => format!("{name} is set; deploy {} to use it", users.join(", ")),
         });
     settled(done, format!("set {name}"))
+}
+
+pub async fn silence(client: Client, matcher: Matcher, length: Option<Period>) -> Event {
+    let done = client.silence(matcher.clone(), length.map(|length| length.0)).await;
+    let (news, aim) = match length {
+        Some(length) => (format!("{matcher} are silenced for {length}"), "silence"),
+        None => (format!("the silence of {matcher} has ended"), "end the silence of"),
+    };
+    settled(done.map(|_| news), format!("{aim} {matcher}"))
+}
+
+pub async fn test_alerts(client: Client) -> Event {
+    let done = client.test_alerts().await.and_then(|results| {
+        let failed = results.iter().filter(|it| !it.error.is_empty());
+        match Vec::from_iter(failed.map(|it| format!("{}: {}", it.receiver, it.error))) {
+            failures if failures.is_empty() => Ok("each receiver took the test page".into()),
+            failures => Err(Error::Local(failures.join("\n"))),
+        }
+    });
+    settled(done, "deliver a test page".into())
+}
+
+pub async fn audit(client: Client, service: Option<ServiceName>) -> Event {
+    let query =
+        AuditQuery { service: service.clone(), tail: Some(MOST_AUDIT_RECORDS), ..AuditQuery::default() };
+    Event::Audited(service, client.audit(query).await.map_err(|error| error.to_string()))
 }

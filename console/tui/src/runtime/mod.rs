@@ -209,6 +209,11 @@ impl Console {
             Effect::SetSecret(name, value) => {
                 drop(self.effects.spawn(effects::set_secret(client, name, value)))
             }
+            Effect::Silence(matcher, length) => {
+                drop(self.effects.spawn(effects::silence(client, matcher, length)))
+            }
+            Effect::TestAlerts => drop(self.effects.spawn(effects::test_alerts(client))),
+            Effect::ListAudit(service) => drop(self.effects.spawn(effects::audit(client, service))),
             Effect::ListSnapshots(service) => drop(self.effects.spawn(async move {
                 let result = client.snapshots(Some(&service)).await.map_err(|error| error.to_string());
                 Event::Snapshots(service, result)

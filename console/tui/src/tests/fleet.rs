@@ -140,6 +140,7 @@ pub fn busy() -> Fleet {
         ..route("shop", 6)
     };
     let alert = |kind: &str, subject: &str, text: &str| Alert {
+        silenced_until: None,
         kind: kind.into(),
         subject: subject.into(),
         text: text.into(),

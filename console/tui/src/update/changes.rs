@@ -1,6 +1,6 @@
 //! Commands that change something.
 
-use mcp_client::actions::{changes::Action, sync::Verdict};
+use mcp_client::actions::{alerts::Matcher, changes::Action, sync::Verdict};
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
     v1::OperationKind,
@@ -90,6 +90,17 @@ pub fn propose_resume(model: &mut Model) {
     }
 }
 
+pub fn propose_silence(model: &mut Model) -> Option<Effect> {
+    let of = |subject: String| Matcher { subject, kind: String::new() };
+    let matcher = match model.current_row() {
+        Some(Row::Alert { kind, subject }) => Matcher { subject, kind },
+        Some(Row::Node(node)) => of(node.to_string()),
+        Some(Row::Route(hostname, _)) => of(hostname.to_string()),
+        Some(Row::Service(_) | Row::Event(_)) | None => of(need_target(model)?.service.to_string()),
+    };
+    dialog::ask(model, Question::Silences(matcher))
+}
+
 pub fn propose(model: &mut Model, kind: OperationKind) -> Option<Effect> {
     let is_on_marks =
         !model.marks.is_empty() && model.page.is_none() && matches!(model.focus, Pane::Services | Pane::Logs);
@@ -176,6 +187,7 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
             return vec![Effect::Resume(node)];
         }
         Confirmation::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
+        Confirmation::TestAlerts => return vec![Effect::TestAlerts],
         Confirmation::Sync(items) => {
             let changed = items.iter().filter(|item| matches!(item.verdict, Verdict::Change(_)));
             changed.for_each(|item| begin(model, &item.service, true));

@@ -9,7 +9,7 @@ use crate::{
     commands::{Command, Motion},
     event::Effect,
     keymap::Key,
-    model::{Confirmation, Dialog, Menu, Model, Question, Ticket},
+    model::{Confirmation, Dialog, Menu, Model, Question, SilenceChoice, Ticket},
     view,
 };
 
@@ -92,6 +92,14 @@ fn choose(model: &mut Model) -> Option<Effect> {
             let shell = Effect::Shell(target.clone(), Some(nodes.get(*position)?.clone()));
             model.dialog = None;
             return Some(shell);
+        }
+        Menu::Silences(choices) => {
+            let effect = match choices.get(*position)? {
+                SilenceChoice::Begin(matcher, length) => Effect::Silence(matcher.clone(), Some(*length)),
+                SilenceChoice::End(silence) => Effect::Silence(silence.into(), None),
+            };
+            model.dialog = None;
+            return changes::is_live(model).then_some(effect);
         }
         Menu::Secrets(secrets) => {
             let name = secrets.get(*position).and_then(|secret| secret.name.parse().ok());

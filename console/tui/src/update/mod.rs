@@ -85,6 +85,13 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
                 *answer = Some(result);
             }
         }
+        Event::Audited(service, result) => {
+            if let Some(Page { topic: Topic::Audit(asked, answer), .. }) = &mut model.page
+                && *asked == service
+            {
+                *answer = Some(result);
+            }
+        }
         Event::Saved(Ok(file)) => model.notify(Health::Good, format!("saved to {file}")),
         Event::Saved(Err(why)) => model.notify(Health::Bad, why),
     }
@@ -173,6 +180,9 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Resume => changes::propose_resume(model),
         Command::Sync => return dialog::ask(model, Question::Sync),
         Command::Secrets => return dialog::ask(model, Question::Secrets),
+        Command::Silence => return changes::propose_silence(model),
+        Command::TestAlerts => changes::offer(model, Confirmation::TestAlerts),
+        Command::Audit => return Some(navigate::ask_audit(model)),
         Command::Edit => return changes::edit(model),
         Command::New => prompt::open_new_service(model),
         Command::Shell => return changes::shell(model),

@@ -170,3 +170,14 @@ fn copied(model: &mut Model, text: &str) -> Effect {
     model.notify(Health::Good, format!("copied {text}"));
     Effect::Copy(text)
 }
+
+/// Of the selected service or, from another pane or a second time, of the whole fleet.
+pub fn ask_audit(model: &mut Model) -> Effect {
+    let is_open = matches!(model.page, Some(Page { topic: Topic::Audit(..), .. }));
+    let service = match model.current_row() {
+        Some(Row::Service(target)) if !is_open => Some(target.service),
+        _ => None,
+    };
+    model.page = Some(Topic::Audit(service.clone(), None).into());
+    Effect::ListAudit(service)
+}

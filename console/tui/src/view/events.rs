@@ -63,7 +63,12 @@ fn entry(model: &Model, row: &Row) -> Option<(Health, Spans, Spans)> {
     if let Some(alert) = model.alert(row) {
         let age = alert.since.map_or_else(|| "now".into(), |since| format!("for {}", model.age(since)));
         let lead = vec![theme.span(Role::Bad, format!("   {age:8} "))];
-        return Some((Health::Bad, lead, vec![theme.span(Role::Bad, &alert.text)]));
+        let silenced = alert.silenced_until.map(|_| theme.span(Role::Muted, "silenced: "));
+        return Some((
+            Health::Bad,
+            lead,
+            silenced.into_iter().chain([theme.span(Role::Bad, &alert.text)]).collect(),
+        ));
     }
     let event = model.event(row)?;
     let health = severity_health(event.severity);

@@ -53,12 +53,14 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
     };
     match (model.page.as_ref().map(|page| &page.topic), model.focus) {
         (Some(Topic::Help), _) => vec![Back],
+        (Some(Topic::Audit(..)), _) => vec![Back, Audit],
         (Some(Topic::Why(..)), _) => vec![Back, Why, Operate(Restart), Operate(Deploy), Logs],
         (Some(Topic::Details(Row::Service(_))), _) => {
             [vec![Back], for_service, vec![Shell, Snapshot, Restore, Rollback, Migrate, Copy]].concat()
         }
         (Some(Topic::Details(Row::Route(..))), _) => vec![Back, CopyCurl, Copy, Why, Logs],
         (Some(Topic::Details(Row::Node(_))), _) => vec![Back, Drain, Resume, Copy],
+        (Some(Topic::Details(Row::Alert { .. })), _) => vec![Back, Silence, Copy],
         (Some(Topic::Details(_)), _) => vec![Back, Copy],
         (None, Pane::Services) => {
             let more = vec![Details, Filter, Palette, Rollback, Migrate, Shell, Mark, Problems, Sort, Zoom];
@@ -68,7 +70,7 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         }
         (None, Pane::Nodes) => vec![Details, Drain, Resume, Filter, Sort, Problems, Copy, Zoom, Palette],
         (None, Pane::Routes) => vec![Details, CopyCurl, Why, Logs, Filter, Copy, Sort, Zoom, Palette],
-        (None, Pane::Events) => vec![Details, Filter, Problems, Logs, Copy, Zoom, Palette],
+        (None, Pane::Events) => vec![Details, Filter, Problems, Logs, Silence, Audit, Copy, Zoom, Palette],
         (None, Pane::Logs) => {
             let found = [LogCommand::OlderMatch, LogCommand::NewerMatch].map(Log);
             let found = found.into_iter().filter(|_| !model.logs.pattern().is_empty());

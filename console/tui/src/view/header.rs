@@ -45,6 +45,9 @@ fn identity(model: &Model, brevity: u8) -> Spans {
     let title = config.console.title.clone().unwrap_or_else(|| or_empty(config.master.address.as_ref()));
     let caller = match brevity {
         _ if !model.has_fleet() => None,
+        0 if !fleet.scope.is_empty() => {
+            Some(format!("{} ({} of {})", fleet.caller, fleet.role, fleet.scope.join(", ")))
+        }
         0 => Some(format!("{} ({})", fleet.caller, fleet.role)),
         1 | 2 => Some(fleet.caller.clone()),
         _ => None,

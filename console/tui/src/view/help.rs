@@ -52,8 +52,9 @@ fn write_groups(sheet: &mut Sheet, model: &Model, groups: &[(&str, &[Action])]) 
     for (group, actions) in groups {
         sheet.heading(group);
         for action in *actions {
-            let keys: Vec<_> =
+            let mut keys: Vec<_> =
                 model.settings.keymap.keys(action.command).map(|key| key.to_string()).collect();
+            keys.extend(keys.is_empty().then(|| ":".into()));
             let mut lead = vec![sheet.theme.span(Role::Accent, format!("{:11} ", keys.join(" ")))];
             if sheet.width >= 70 {
                 lead.push(sheet.theme.span(Role::Muted, format!("{:14}", action.name)));

@@ -1,5 +1,6 @@
 //! Drawing: a pure function from the model to a buffer of cells. It touches only the rows in view.
 
+mod audit;
 mod canvas;
 mod details;
 mod dialog;

@@ -1,9 +1,9 @@
-//! Pages: help, details and why, over the panes. On a wide screen, the selection's details beside them.
+//! Pages: help, details, why and the audit log, over the panes. On a wide screen, the selection's details beside them.
 
 use ratatui::layout::{Constraint, Rect};
 
 use super::{
-    Layout,
+    Layout, audit,
     canvas::{Canvas, cells, inside, padded},
     details, help,
     sheet::Sheet,
@@ -25,6 +25,7 @@ fn compose<'a>(model: &'a Model, topic: &Topic, area: Rect) -> (String, Sheet<'a
     let title = match topic {
         Topic::Help => help::write(&mut sheet, model),
         Topic::Details(row) => details::write(&mut sheet, model, row),
+        Topic::Audit(service, answer) => audit::write(&mut sheet, model, service.as_ref(), answer.as_ref()),
         Topic::Why(service, answer) => why::write(&mut sheet, service, answer.as_ref()),
     };
     (title, sheet)

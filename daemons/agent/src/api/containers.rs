@@ -82,9 +82,9 @@ impl Containers {
 
 #[tonic::async_trait]
 impl McpContainerService for Containers {
-    async fn list_orphans(&self, _: Request<v1::ListOrphansRequest>) -> Reply<v1::ListOrphansResponse> {
+    async fn list_orphans(&self, request: Request<v1::ListOrphansRequest>) -> Reply<v1::ListOrphansResponse> {
         let (host, mut response) = (&self.0.host, v1::ListOrphansResponse::default());
-        if host.config.allows(RuntimeKind::Container) {
+        if host.config.allows(RuntimeKind::Container) && mcp_chassis::access::scope(&request)?.is_whole() {
             match self.orphans().await {
                 Ok(orphans) => response.orphans = orphans,
                 Err(error) if host.config.needs_engine() => {

@@ -91,7 +91,7 @@ impl McpImageService for Images {
         &self,
         request: Request<Streaming<v1::LoadImageRequest>>,
     ) -> Reply<v1::LoadImageResponse> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         let mut messages = request.into_inner();
         let Some(Loaded::Start(v1::LoadImageStart { name, image: Some(mut expected), .. })) =
             messages.message().await?.and_then(|first| first.part)
@@ -106,14 +106,17 @@ impl McpImageService for Images {
             Loaded::End(count) => Some(Piece::End(count)),
             Loaded::Start(_) => None,
         });
+        let named = name.as_ref().map_or(expected.id.clone(), ToString::to_string);
+        self.0.audit.record(&caller, "", &format!("sent the image {named}")).await?;
         let image = self.engine()?.load(name.as_ref(), &expected, archive).await.map_err(failed)?;
         pruning::note_arrival(&self.0.shared, &image.id).await;
-        info!(caller, name = name.map(|name| name.to_string()), id = image.id, "image loaded");
+        info!(caller = caller.name, name = name.map(|name| name.to_string()), id = image.id, "image loaded");
         Ok(Response::new(v1::LoadImageResponse { image: Some(image) }))
     }
 
     async fn save_image(&self, request: Request<v1::SaveImageRequest>) -> Reply<Self::SaveImageStream> {
         let (name, node) = (&request.get_ref().image, &self.0.host.owner.node);
+        self.0.audit.record(&access::caller(&request)?, "", &format!("copied the image {name}")).await?;
         let image = self
             .find(name)
             .await?

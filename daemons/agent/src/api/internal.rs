@@ -175,6 +175,7 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
             problems: node.problems(),
             data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
+            privileges: changed.is_none().then(|| node.host.config.privileges()),
             resources: changed.is_none().then(|| node.machine.resources()),
             routing: (std::mem::take(&mut has_rerouted) || changed.is_none())
                 .then(|| routing.borrow_and_update().clone()),

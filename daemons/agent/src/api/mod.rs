@@ -9,7 +9,10 @@ pub mod purge;
 
 use std::sync::Arc;
 
-use mcp_chassis::serve::Port;
+use mcp_chassis::{
+    scope::{HiddenNames, Scope},
+    serve::Port,
+};
 use mcp_proto::{internal::node_server::NodeServer, v1::mcp_agent_service_server as agent};
 use tonic::service::Routes;
 
@@ -26,5 +29,11 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
     let routes = [containers::serve, images::serve, crate::data::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &node));
-    port.serve(routes, agent::SERVICE_NAME, node.trust.clone()).await
+    let (own, trust) = (node.host.address.to_listen_on(&node.host.config), node.trust.clone());
+    let hidden_from = move |scope: &Scope| {
+        HiddenNames(
+            node.services().iter().map(|it| it.name.to_string()).filter(|name| !scope.has(name)).collect(),
+        )
+    };
+    port.serve(routes, agent::SERVICE_NAME, own, trust, Arc::new(hidden_from)).await
 }

@@ -59,11 +59,12 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
         problems,
         ..NodeInfo::default()
     };
-    FleetUpdate {
+    let mut update = FleetUpdate {
         snapshot_start: Some(SnapshotStart {
             now: Timestamp::now().to_string(),
             caller: caller.name.clone(),
             role: caller.role.to_string(),
+            ..SnapshotStart::default()
         }),
         snapshot_end: true,
         nodes: vec![info],
@@ -74,7 +75,9 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
             stale: false,
         }],
         ..FleetUpdate::default()
-    }
+    };
+    caller.scope.limit(&mut update);
+    update
 }
 
 pub async fn watch(node: &Node, caller: &Caller, feed: Feed<FleetUpdate>) -> Result<(), Status> {

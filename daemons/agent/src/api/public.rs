@@ -7,16 +7,16 @@ use std::{
 
 use mcp_chassis::{
     access,
+    scope::Scope,
     stream::{Reply, Stream, detached, exec_start, stream},
 };
 use mcp_proto::{
     assignment::{Change, select},
-    names::{ServiceName, Target},
+    names::Target,
     spec::ServiceSpec,
     v1::{self, mcp_agent_service_server::McpAgentService},
 };
 use tonic::{Request, Response, Status};
-use tracing::info;
 
 use super::Api;
 use crate::{
@@ -34,12 +34,16 @@ impl Api {
         change: Change,
         target: Target,
     ) -> Result<Vec<v1::ComponentResult>, Status> {
+        let caller = access::caller_of(request, target.service.as_str())?;
         let service = match change.spec() {
             Some(_) => self.node.service(&target.service),
             None => self.node.deployed(&target.service)?,
         };
-        let caller = access::caller(request)?.name;
-        info!(caller, change = %change.kind(), %target, "direct change");
+        self.node
+            .audit
+            .record(&caller, target.service.as_str(), &format!("asked to {} {target}", change.kind()))
+            .await?;
+        let caller = caller.name;
         let (spec, node) = (service.status().record.assignment.spec.clone(), self.node.clone());
         let offered = change.spec().cloned();
         let components = offered
@@ -69,25 +73,23 @@ impl Api {
         Ok(components.iter().map(result).collect())
     }
 
-    /// Logs who changed a route, and sees the change through even if they hang up.
+    /// Records who changed a route, and sees the change through even if they hang up.
     async fn reroute<T, R: Default, F>(
         &self,
+        doing: String,
         request: Request<T>,
         work: impl FnOnce(Arc<Node>, T) -> F,
     ) -> Reply<R>
     where
-        T: std::fmt::Debug,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
-        info!(caller = access::caller(&request)?.name, request = ?request.get_ref(), "route change");
+        self.node.audit.record(&access::caller(&request)?, "", &doing).await?;
         detached(work(self.node.clone(), request.into_inner())).await.map(|()| Response::new(R::default()))
     }
 
-    fn infos(&self, only: Option<&ServiceName>) -> Vec<v1::ServiceInfo> {
+    fn infos(&self, only: &Scope) -> Vec<v1::ServiceInfo> {
         let mut services = self.node.services();
-        services.retain(|service| {
-            service.status().is_deployed() && only.is_none_or(|name| *name == service.name)
-        });
+        services.retain(|service| service.status().is_deployed() && only.has(service.name.as_str()));
         services.iter().map(|service| service.status().info()).collect()
     }
 }
@@ -148,19 +150,23 @@ impl McpAgentService for Api {
         }))
     }
 
-    async fn list_services(&self, _: Request<v1::ListServicesRequest>) -> Reply<v1::ListServicesResponse> {
-        Ok(Response::new(v1::ListServicesResponse { services: self.infos(None) }))
+    async fn list_services(
+        &self,
+        request: Request<v1::ListServicesRequest>,
+    ) -> Reply<v1::ListServicesResponse> {
+        Ok(Response::new(v1::ListServicesResponse { services: self.infos(&access::scope(&request)?) }))
     }
 
     async fn get_service_status(
         &self,
         request: Request<v1::GetServiceStatusRequest>,
     ) -> Reply<v1::GetServiceStatusResponse> {
-        let only = ServiceName::optional(&request.get_ref().name)?;
-        Ok(Response::new(v1::GetServiceStatusResponse { services: self.infos(only.as_ref()) }))
+        let only = access::scope(&request)?.narrow(&request.get_ref().name)?;
+        Ok(Response::new(v1::GetServiceStatusResponse { services: self.infos(&only) }))
     }
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
+        access::caller_of(&request, &request.get_ref().service)?;
         let held =
             self.node.deployed(&request.get_ref().service.parse()?)?.status().record.assignment.clone();
         if ![0, held.revision].contains(&request.get_ref().revision) {
@@ -173,7 +179,12 @@ impl McpAgentService for Api {
     }
 
     async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
-        info!(caller = access::caller(&request)?.name, request = ?request.get_ref(), "purge");
+        let v1::PurgeRequest { service, data, dry_run } = request.get_ref();
+        if !dry_run {
+            let which = if service.is_empty() { "what is undeployed" } else { service };
+            let doing = format!("asked to purge {which}{}", if *data { " with its data" } else { "" });
+            self.node.audit.record(&access::caller(&request)?, service, &doing).await?;
+        }
         detached(super::purge::run(self.node.clone(), request.into_inner())).await.map(Response::new)
     }
 
@@ -199,14 +210,16 @@ impl McpAgentService for Api {
         &self,
         request: Request<v1::SetupEdgeRouteRequest>,
     ) -> Reply<v1::SetupEdgeRouteResponse> {
-        self.reroute(request, async |node, route| node.router.set_up_edge_route(route).await).await
+        let doing = format!("asked to set up an edge route for {}", request.get_ref().hostname);
+        self.reroute(doing, request, async |node, route| node.router.set_up_edge_route(route).await).await
     }
 
     async fn remove_edge_route(
         &self,
         request: Request<v1::RemoveEdgeRouteRequest>,
     ) -> Reply<v1::RemoveEdgeRouteResponse> {
-        self.reroute(request, async |node, route| {
+        let doing = format!("asked to remove the edge route for {}", request.get_ref().hostname);
+        self.reroute(doing, request, async |node, route| {
             node.router.remove_edge_route(&route.hostname.parse()?).await
         })
         .await
@@ -223,14 +236,16 @@ impl McpAgentService for Api {
         &self,
         request: Request<v1::AddProxyRouteRequest>,
     ) -> Reply<v1::AddProxyRouteResponse> {
-        self.reroute(request, async |node, route| node.router.add_route(route).await).await
+        let doing = format!("asked to add a proxy route for {}", request.get_ref().hostname);
+        self.reroute(doing, request, async |node, route| node.router.add_route(route).await).await
     }
 
     async fn remove_proxy_route(
         &self,
         request: Request<v1::RemoveProxyRouteRequest>,
     ) -> Reply<v1::RemoveProxyRouteResponse> {
-        self.reroute(request, async |node, route| {
+        let doing = format!("asked to remove the proxy route for {}", request.get_ref().hostname);
+        self.reroute(doing, request, async |node, route| {
             node.router.remove_route(route.listener_addr.parse()?, &route.hostname.parse()?).await
         })
         .await
@@ -262,10 +277,15 @@ impl McpAgentService for Api {
     }
 
     async fn exec(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         let mut inputs = request.into_inner();
         let start = exec_start(&mut inputs).await?;
-        info!(caller, service = ?start.service, component = ?start.component, "exec");
+        let target = Target::from_wire(&start.service, &start.component)?;
+        self.node.check_confined(&caller, &start.service)?;
+        self.node
+            .audit
+            .record(&caller, &start.service, &format!("ran {} in {target}", start.program()))
+            .await?;
         let session = exec::start(&self.node, start).await?;
         Ok(Response::new(stream(|feed| exec::pump(session, inputs, feed))))
     }
@@ -276,6 +296,7 @@ impl McpAgentService for Api {
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
+        access::caller_of(&request, &request.get_ref().service)?;
         let request = request.into_inner();
         let (host, service) = (self.node.host.clone(), self.node.deployed(&request.service.parse()?)?);
         Ok(Response::new(stream(async move |feed| logs::serve(&host, &service, request, &feed).await)))

@@ -20,11 +20,19 @@ use crate::{
     machine::ports::BACKEND_IP,
     node::{Node, exec},
     runtime::Session,
-    service::{ServiceStatus, health::tls},
+    service::{ServiceStatus, health::tls, redaction::without_secrets},
 };
 
 /// How much of a failed command's output is shown.
 const LAST_WORDS: usize = 500;
+
+/// A hook's failure. What it said may hold the definition's values, so that is apart from the message.
+#[derive(Debug, thiserror::Error)]
+#[error("{what}")]
+pub struct HookFailure {
+    what: String,
+    pub said: String,
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Hook {
@@ -75,9 +83,17 @@ impl Hook {
                 async { see_out(session.await.map_err(|status| anyhow!(dial::describe(&status)))?).await }
                     .await
             }
-            Self::Call(method) => call(&seen, spec, &method).await.with_context(|| method.clone()),
+            Self::Call(method) => call(&seen, spec, &method).await,
         };
-        done.with_context(|| format!("the snapshot hook failed in {target}"))?;
+        let apart = |error: anyhow::Error| {
+            let HookFailure { what, said } = error.downcast().unwrap_or_else(|error| HookFailure {
+                what: "it could not be run".into(),
+                said: format!("{error:#}"),
+            });
+            let what = format!("the snapshot hook failed in {target}: {what}");
+            HookFailure { what, said: without_secrets(said, &seen.record) }
+        };
+        done.map_err(apart)?;
         Ok(format!("ran in {target}"))
     }
 }
@@ -85,7 +101,7 @@ impl Hook {
 async fn see_out(mut session: Session) -> Result<()> {
     let _ = session.input.shutdown().await;
     drop(session.input);
-    // Its standard output may be the data itself, which has no place in an event that viewers read.
+    // Its standard output may be the data itself.
     let mut complaints = Vec::new();
     while let Some(output) = session.output.try_next().await? {
         match output {
@@ -95,10 +111,12 @@ async fn see_out(mut session: Session) -> Result<()> {
                 complaints.drain(..complaints.len().saturating_sub(LAST_WORDS));
             }
             Output::ExitCode(0) => return Ok(()),
-            Output::ExitCode(code) => match String::from_utf8_lossy(&complaints).trim() {
-                "" => bail!("it exited with {code}"),
-                said => bail!("it exited with {code}: {said}"),
-            },
+            Output::ExitCode(code) => {
+                bail!(HookFailure {
+                    what: format!("it exited with {code}"),
+                    said: String::from_utf8_lossy(&complaints).trim().into()
+                })
+            }
         }
     }
     bail!("it ended with no status")
@@ -143,10 +161,10 @@ async fn call(seen: &ServiceStatus, spec: &ComponentSpec, method: &str) -> Resul
     let reply: SnapshotReply = match client.unary(tonic::Request::new(()), path, codec).await {
         Ok(reply) => reply.into_inner(),
         Err(status) if status.code() == tonic::Code::Unimplemented => {
-            bail!("it has no such method; set [snapshot] grpc_method")
+            bail!("it has no method {method}; set [snapshot] grpc_method")
         }
         Err(status) => bail!(dial::describe(&status)),
     };
-    ensure!(reply.success, "it answered with a failure: {}", reply.error);
+    ensure!(reply.success, HookFailure { what: "it answered with a failure".into(), said: reply.error });
     Ok(())
 }

@@ -174,8 +174,13 @@ impl Folder {
         }
         if let Some(hook) = hook::Hook::of(&self.name, method, &config.grpc_method) {
             outlet.step("hook", Outcome::Running, "").await?;
-            let done = outlet.while_read(hook.run(&self.node, &self.name, &config.component)).await?;
-            outlet.step("hook", Outcome::Ok, &done).await?;
+            let done = outlet.while_read(hook.run(&self.node, &self.name, &config.component)).await;
+            if let Some(hook::HookFailure { said, .. }) =
+                done.as_ref().err().and_then(|error| error.downcast_ref())
+            {
+                outlet.send(Piece::LastWords(said.clone())).await?;
+            }
+            outlet.step("hook", Outcome::Ok, &done?).await?;
         }
         self.pack(manner, outlet).await
     }

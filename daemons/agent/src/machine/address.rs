@@ -12,7 +12,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use mcp_chassis::sockets;
+pub use mcp_chassis::listeners::is_private;
+use mcp_chassis::{listeners::OwnAddresses, sockets};
 use mcp_proto::{dial::Address, files};
 use tokio::{
     net::{TcpStream, UdpSocket},
@@ -34,7 +35,7 @@ pub struct OwnAddress {
 enum Source<'a> {
     Configured(Address),
     RouteTo(&'a Address),
-    /// The node runs alone, on every interface.
+    /// The node runs alone, on all its private addresses.
     None,
 }
 
@@ -45,13 +46,6 @@ fn source(config: &AgentConfig) -> Source<'_> {
         (None, Some(ip), _) => Source::Configured(SocketAddr::new(ip, listen.port).into()),
         (None, None, Some(master)) => Source::RouteTo(master),
         (None, None, None) => Source::None,
-    }
-}
-
-pub fn is_private(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
-        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
     }
 }
 
@@ -82,6 +76,20 @@ impl OwnAddress {
             }
             (known, _) => Ok(known),
         }
+    }
+
+    /// What the agent listens on, beside loopback.
+    pub fn to_listen_on(&self, config: &AgentConfig) -> OwnAddresses {
+        OwnAddresses {
+            named: config.agent.address.iter().chain(&config.agent.addresses).cloned().collect(),
+            found: matches!(source(config), Source::RouteTo(_)).then(|| self.known.subscribe()),
+        }
+    }
+
+    /// Where `ports` with no address listen. A node whose own address is public, or that has none, has only loopback.
+    pub fn for_private_ports(&self, config: &AgentConfig) -> Result<IpAddr> {
+        let own = self.ip(config)?.filter(|ip| is_private(*ip) || config.is_on_overlay(*ip));
+        Ok(own.unwrap_or(super::ports::BACKEND_IP.into()))
     }
 
     /// Where others reach this agent.

@@ -17,6 +17,7 @@ const DAEMON_FOLDERS: [&str; 4] = ["mcp", "mcp-master", "mcp-agent", "mcp-proxy"
 pub struct MountRules {
     data_root: PathBuf,
     allowed: Vec<PathBuf>,
+    devices: Vec<PathBuf>,
     protected: Vec<PathBuf>,
 }
 
@@ -47,6 +48,7 @@ impl MountRules {
             .chain(state);
         Self {
             allowed: config.agent.allowed_mounts.iter().map(|path| real(path)).collect(),
+            devices: config.agent.allowed_devices.iter().map(|path| real(path)).collect(),
             protected: protected.map(|path| real(&path)).collect(),
             data_root,
         }
@@ -69,6 +71,13 @@ impl MountRules {
             "{shown} is outside the data root {}; add it to the node's [agent] allowed_mounts",
             self.data_root.display()
         );
+        // The service's own containers can make links in its data folder.
+        let own = self.data_folder(service);
+        ensure!(
+            !own.join(host).starts_with(&own) || path.starts_with(real(&own)),
+            "{} is a link that leads out of the data folder of {service}; if that is meant, write where it leads",
+            host.display()
+        );
         Ok(path)
     }
 
@@ -81,8 +90,8 @@ impl MountRules {
             fs::read_dir(device).into_iter().flatten().flatten().flat_map(|it| it.path().metadata());
         ensure!(
             !(is_disk(&metadata) || inside.any(|it| is_disk(&it)))
-                || self.allowed.iter().any(|root| real(device).starts_with(root)),
-            "{shown} is a disk; add it to the node's [agent] allowed_mounts"
+                || self.allowed.iter().chain(&self.devices).any(|root| real(device).starts_with(root)),
+            "{shown} is a disk; add it to the node's [agent] allowed_devices"
         );
         Ok(())
     }
@@ -128,6 +137,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let root = dir.path().canonicalize().unwrap();
         let rules = MountRules {
+            devices: Vec::new(),
             data_root: root.join("srv"),
             allowed: vec![root.join("media")],
             protected: vec![root.join("srv/mcp")],

@@ -84,7 +84,7 @@ impl Uplink {
         }
     }
 
-    async fn register(&self) -> Result<McpMasterServiceClient<Connection>> {
+    async fn register(&self) -> Result<Connection> {
         let config = &self.node.host.config;
         // The token that it has may yet be good, and a master that has lost this node's key learns it by that.
         if let Err(error) = credentials::renew_if_due(config).await {
@@ -98,7 +98,7 @@ impl Uplink {
         let own = &self.node.host.address;
         let refreshed = own.refresh(config).await;
         own.advertised(config).map_err(|error| refreshed.err().unwrap_or(error))?;
-        let mut master = McpMasterServiceClient::new(connection);
+        let mut master = McpMasterServiceClient::new(connection.clone());
         let request = RegisterRequest {
             name: config.agent.node_name.to_string(),
             role: config.master.role.to_string(),
@@ -111,11 +111,12 @@ impl Uplink {
         };
         call(master.register(request)).await?;
         info!(%address, "registered with the master");
-        Ok(master)
+        Ok(connection)
     }
 
     /// Returns when it is time to register again: to renew the node's credentials, or with a new address.
-    async fn beat(&self, mut master: McpMasterServiceClient<Connection>) -> Result<()> {
+    async fn beat(&self, connection: Connection) -> Result<()> {
+        let mut master = McpMasterServiceClient::new(connection.clone());
         let config = &self.node.host.config;
         // It is due at once only if it has just failed.
         let wait = |due: Duration| {
@@ -136,11 +137,19 @@ impl Uplink {
                 memory_total_bytes: figures.memory_total_bytes,
                 disk_total_bytes: figures.disk_total_bytes,
             };
-            call(master.heartbeat(request)).await?;
+            let answer = call(master.heartbeat(request)).await?;
+            let outcomes = [
+                self.node.standby.heard(&answer.standby).await,
+                self.node.audit.hand_over(&connection).await,
+            ];
+            for error in outcomes.into_iter().filter_map(Result::err) {
+                warn!("{error:#}");
+            }
             tokio::select! {
                 () = sleep(heartbeat_interval(config)) => {}
                 () = &mut renewal => return Ok(()),
                 _ = address.changed() => return Ok(()),
+                () = self.node.audit.filled.notified() => {}
                 () = self.node.master_called.notified() => {}
             }
         }

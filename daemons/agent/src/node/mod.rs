@@ -1,5 +1,6 @@
 //! The node as a whole: its services, and the runtimes' events that wake them.
 
+pub mod audit;
 pub mod boot;
 pub mod checks;
 pub mod credentials;
@@ -8,6 +9,7 @@ pub mod heartbeat;
 pub mod isolation;
 pub mod metrics;
 pub mod namespace;
+pub mod standby;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +21,7 @@ use std::{
 use futures_util::future::join_all;
 use mcp_chassis::{
     database::lock,
-    token::{Audience, Verifier},
+    token::{Audience, Caller, Verifier},
     trust::Trust,
 };
 use mcp_proto::{
@@ -44,12 +46,11 @@ use crate::{
     routing::Router,
     runtime::{Notice, Runtime},
     service::{Failure, Progress, Service, Shared},
-    store::ServiceRecord,
+    store::{REVOKED, ServiceRecord},
 };
 
 const REWATCH: Duration = Duration::from_secs(1);
 const MEASURE_EVERY: Duration = Duration::from_secs(5);
-const REVOKED: &str = "revoked";
 const TOKEN_KEY: &str = "token";
 
 pub struct Node {
@@ -70,6 +71,8 @@ pub struct Node {
     /// By service, why its stored record can't be read. What it runs is left alone until it is deployed again.
     unreadable: Mutex<BTreeMap<String, String>>,
     pub trust: Arc<Trust>,
+    pub audit: audit::Outbox,
+    pub standby: standby::Watchdog,
     /// The engine has come back, perhaps from a reboot of its own.
     pub engine_returned: Notify,
 }
@@ -97,15 +100,15 @@ impl Node {
             master_called: Notify::new(),
             services: Mutex::default(),
             trust: Arc::new(Trust::new(host.config.mcias.as_ref(), None)?),
+            audit: audit::Outbox::new(host.clone()),
+            standby: standby::Watchdog::open(host.clone()).await?,
             engine_returned: Notify::new(),
             host,
         });
         if let Some(key) = node.host.store.all::<Vec<u8>>().await?.get(TOKEN_KEY) {
             node.verify_with(key);
         }
-        node.trust.revoke(
-            node.host.store.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until,
-        );
+        node.trust.revoke(node.host.store.revocations().await?);
         for (name, record) in node.host.store.services().await? {
             match record {
                 Ok(record) => drop(
@@ -151,6 +154,20 @@ impl Node {
             );
             Status::not_found(format!("{name} is not deployed on {}; {hint}", self.host.owner.node))
         })
+    }
+
+    /// A command or a file in a host process, or on the host's network, reaches what the node can.
+    pub fn check_confined(&self, caller: &Caller, service: &str) -> Result<(), Status> {
+        caller.scope.check(service)?;
+        let shares_host = |it: Arc<Service>| {
+            it.status().record.assignment.spec.as_ref().is_some_and(|it| it.shares_its_host())
+        };
+        if !caller.scope.is_whole() && shares_host(self.deployed(&service.parse()?)?) {
+            return Err(Status::permission_denied(format!(
+                "{service} runs as a host process or on the host's network, which needs rights on the whole fleet"
+            )));
+        }
+        Ok(())
     }
 
     /// Does `work` on a service, with its routes checked before and served after. `deploying` is the
@@ -248,7 +265,7 @@ impl Node {
     }
 
     fn verify_with(&self, key: &[u8]) {
-        let audiences = [Audience::Fleet, Audience::Agent(self.host.owner.node.clone())];
+        let audiences = [Audience::Fleet, Audience::Limited, Audience::Agent(self.host.owner.node.clone())];
         self.trust.believe(Verifier::new(key, &audiences));
     }
 
@@ -264,6 +281,7 @@ impl Node {
 
     pub async fn revoke(&self, revocations: store::Revocations) -> anyhow::Result<()> {
         if self.trust.revoke(revocations.until) {
+            self.router.distrust(self.trust.revocations()).await;
             self.host.store.put(REVOKED, &store::Revocations { until: self.trust.revocations() }).await?;
         }
         Ok(())

@@ -14,7 +14,13 @@ use std::{
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_chassis::{database::lock, validity::Validity};
-use mcp_proto::{files, names::Hostname, store::KeyFiles};
+use mcp_proto::{
+    files,
+    holder::{self, Revocations},
+    names::Hostname,
+    store::KeyFiles,
+    tls,
+};
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,6 +135,22 @@ impl Certificates {
                     self.news.notify_one();
                 }
             });
+        }
+    }
+
+    /// Deletes those from before this node joined again. The next [`Self::want`] finds them gone.
+    pub fn renew_revoked(&self, revoked: &Revocations) {
+        let built_in = fs::read_dir(self.folder.join("built-in"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|file| file.path());
+        for path in built_in.chain([self.path(&Wanted::EdgeIdentity)]) {
+            if tls::read_certificates(&path)
+                .is_ok_and(|chain| chain.first().is_some_and(|it| holder::is_revoked(it, revoked)))
+            {
+                let _ = fs::remove_file(path);
+            }
         }
     }
 

@@ -29,7 +29,7 @@ use futures_util::future::join_all;
 use ipnet::IpNet;
 use mcp_chassis::database::lock;
 use mcp_proto::{
-    files,
+    files, holder,
     internal::{ProxyStatus, RoutingReport},
     names::{ComponentName, Hostname, ServiceName},
     publication::{self, Publication},
@@ -86,6 +86,7 @@ impl Router {
             publications: store.all().await?.into_iter().map(publication).collect::<Result<_>>()?,
             routes: manual::load::<store::ManualRoute, _>(store).await?,
             edge_routes: manual::load::<store::ManualEdgeRoute, _>(store).await?,
+            revoked_nodes: holder::of_nodes(store.revocations().await?),
         };
         let shown = Shown {
             entries: Vec::new(),
@@ -259,6 +260,14 @@ impl Router {
             self.apply_locked(&stored).await;
         }
         Ok(())
+    }
+
+    /// This node's own are among them if it has joined again, and are then obtained anew.
+    pub async fn distrust(&self, revoked: holder::Revocations) {
+        let mut stored = self.stored.lock().await;
+        stored.revoked_nodes = holder::of_nodes(revoked);
+        self.certificates.renew_revoked(&stored.revoked_nodes);
+        self.apply_locked(&stored).await;
     }
 
     /// Takes only what is newer, so that a master with an older database changes nothing.

@@ -26,6 +26,7 @@ pub struct Stored {
     pub publications: BTreeMap<ServiceName, Publication>,
     pub routes: BTreeMap<String, ManualRoute>,
     pub edge_routes: BTreeMap<String, ManualEdgeRoute>,
+    pub revoked_nodes: mcp_proto::holder::Revocations,
 }
 
 impl Stored {
@@ -371,8 +372,13 @@ mod tests {
             Publication { service: service.clone(), generation: 1, is_purged: false, content },
         )]
         .into();
-        let stored =
-            Stored { settings: None, publications, routes: BTreeMap::new(), edge_routes: BTreeMap::new() };
+        let stored = Stored {
+            settings: None,
+            revoked_nodes: BTreeMap::new(),
+            publications,
+            routes: BTreeMap::new(),
+            edge_routes: BTreeMap::new(),
+        };
         let site = Site {
             config: &toml::from_str(config).unwrap(),
             ip: ip.parse().ok(),

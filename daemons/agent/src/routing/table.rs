@@ -35,14 +35,14 @@ pub fn backend_roots(site: &Site, stored: &Stored) -> String {
 }
 
 /// `None` if it can't be served: no certificate, no route.
-fn route(entry: &Entry, certificates: &Certificates, roots_pem: &str) -> Option<ProxyRoute> {
+fn route(entry: &Entry, certificates: &Certificates, trust: &BackendTls) -> Option<ProxyRoute> {
     let certificate = match &entry.credential {
         _ if !entry.problem.is_empty() => return None,
         Credential::None => None,
         Credential::Files(files) => Some(files.clone()),
         Credential::Managed(wanted) => Some(certificates.files(wanted)?),
     };
-    let tls = |client_certificate| Some(BackendTls { roots_pem: roots_pem.to_owned(), client_certificate });
+    let tls = |client_certificate| Some(BackendTls { client_certificate, ..trust.clone() });
     Some(ProxyRoute {
         hold_seconds: if entry.is_held { HOLD_SECONDS } else { 0 },
         hostname: entry.hostname.to_string(),
@@ -59,9 +59,13 @@ fn route(entry: &Entry, certificates: &Certificates, roots_pem: &str) -> Option<
 }
 
 fn listeners(site: &Site, stored: &Stored, entries: &[Entry], certificates: &Certificates) -> Vec<Listener> {
-    let roots = backend_roots(site, stored);
+    let trust = BackendTls {
+        roots_pem: backend_roots(site, stored),
+        revoked_nodes: stored.revoked_nodes.clone(),
+        client_certificate: None,
+    };
     let routes: Vec<_> =
-        entries.iter().filter_map(|entry| Some((entry, route(entry, certificates, &roots)?))).collect();
+        entries.iter().filter_map(|entry| Some((entry, route(entry, certificates, &trust)?))).collect();
     let mut listeners = BTreeMap::<ListenAddress, Listener>::new();
     for (entry, route) in &routes {
         let listener = listeners.entry(entry.listener).or_default();
@@ -69,6 +73,7 @@ fn listeners(site: &Site, stored: &Stored, entries: &[Entry], certificates: &Cer
         listener.routes.push(route.clone());
         if let (Origin::Service(_), Some(settings)) = (&entry.origin, &stored.settings) {
             listener.edge_ca_pem.clone_from(&settings.root_pem);
+            listener.revoked_nodes.clone_from(&stored.revoked_nodes);
         }
     }
     // A listener on one address hides the one on every interface, so it takes over that one's names.

@@ -2,7 +2,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use mcp_chassis::database::lock;
 use mcp_proto::{assignment::TrialMode, names::ComponentName};
 use tokio::{
@@ -14,7 +14,7 @@ use tracing::warn;
 use super::{
     Service,
     decide::{Job, Output},
-    launch, volumes,
+    launch, redaction, volumes,
 };
 use crate::{
     machine::mounts::MadeFolders,
@@ -69,7 +69,11 @@ impl Service {
                 if is_candidate {
                     lock(scope).folders.extend(folders);
                 }
-                return started.map(Output::Started);
+                let redact = |error: anyhow::Error| {
+                    let text = redaction::without_secrets(format!("{error:#}"), &record);
+                    anyhow!(record.spec_of(&component).into_iter().fold(text, redaction::without_values))
+                };
+                return started.map(Output::Started).map_err(redact);
             }
             Job::Drain { ports, patience } => {
                 return Ok(Output::Drained(self.shared.router.drain(ports, patience).await));

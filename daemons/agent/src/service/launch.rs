@@ -2,7 +2,7 @@
 //! restart has all that the deploy had.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     path::Path,
 };
@@ -62,6 +62,15 @@ fn name_servers(host: &Host, spec: &ComponentSpec) -> Vec<IpAddr> {
     [proxy].into_iter().chain(others.into_iter().filter(|it| *it != proxy)).take(3).collect()
 }
 
+/// In what this returns, no address means every interface.
+fn bindings(port: &PortMapping, record: &ComponentRecord) -> Vec<PortMapping> {
+    let addresses = match (port.address, record.private_address.parse::<IpAddr>()) {
+        (None, Ok(private)) => BTreeSet::from([Some(private), Some(BACKEND_IP.into())]),
+        (address, _) => [address.filter(|address| !address.is_unspecified())].into(),
+    };
+    addresses.into_iter().map(|address| PortMapping { address, ..port.clone() }).collect()
+}
+
 /// Refuses what this node can't honour. It has no effect.
 pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyhow::Result<Launch> {
     let (service, record) = (&holding.assignment.service, holding.component(&spec.name));
@@ -89,6 +98,7 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
         name_servers: name_servers(host, spec),
         spec: ComponentSpec {
             volumes: spec.volumes.iter().map(mount).collect::<anyhow::Result<_>>()?,
+            ports: spec.ports.iter().flat_map(|port| bindings(port, record)).collect(),
             ..spec.clone()
         },
     };

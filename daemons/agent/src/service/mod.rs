@@ -8,6 +8,7 @@ mod keeper;
 mod launch;
 mod preparation;
 pub mod pruning;
+pub mod redaction;
 mod status;
 pub mod volumes;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use mcp_proto::{
     assignment::{Trial, TrialMode, next_revision},
     duration::Period,
@@ -68,6 +68,17 @@ impl Service {
                 !is_target || before.serving(name, instances).is_some_and(|it| it.phase.is_alive());
             next.component_mut(name).ports =
                 launch::assign_ports(host, &self.name, spec, &before.component(name).ports, may_hold_ports)?;
+            next.component_mut(name).private_address = match &before.component(name).private_address {
+                _ if !trial.assignment.private_ports.contains(name) => String::new(),
+                had if !is_target && !had.is_empty() => had.clone(),
+                _ => host.address.for_private_ports(&host.config)?.to_string(),
+            };
+            // What runs already keeps what it has, so that no upgrade or new setting keeps it from restarting.
+            if let Some(why) =
+                host.config.privileges().refusal(spec).filter(|_| before.spec_of(name) != Some(spec))
+            {
+                bail!("{name}: {} {why}", host.owner.node);
+            }
             let renews = match is_catch_up {
                 true => trial.assignment.secrets_version > before.assignment.secrets_version,
                 false => is_target && trial.mode.deploys(),

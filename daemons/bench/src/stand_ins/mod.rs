@@ -109,8 +109,12 @@ impl LargeFleet {
         wait("the master", || output(fleet.command("mcp").args(["login", &for_console])))?;
         let admin = fleet.runtime.block_on(log_in(for_us.parse()?))?;
         for node in 0..shape.nodes {
-            let request =
-                InviteRequest { name: node_name(node), role: "worker".into(), node: true, valid_seconds: 0 };
+            let request = InviteRequest {
+                name: node_name(node),
+                role: "worker".into(),
+                node: true,
+                ..InviteRequest::default()
+            };
             let invite = fleet.runtime.block_on(admin.clone().create_invite(request))?.into_inner().invite;
             let address = format!("127.1.{number}.{}:9444", node + 1);
             let phase = node as f64 / shape.nodes as f64;

@@ -5,6 +5,8 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use mcp_chassis::{
     config::ServerSection,
+    listeners::OwnAddresses,
+    scope::HiddenNames,
     serve::Port,
     tls_key,
     token::{Audience, Issuer, Verifier},
@@ -53,7 +55,14 @@ pub async fn join(invite: Invite, address: &str, phase: f64) -> Result<Arc<Agent
     })?;
     let agent = Arc::new(Agent::new(address.parse()?));
     let routes = Routes::new(NodeServer::from_arc(agent.clone())).add_service(Logs);
-    tokio::spawn(port.serve(routes, "mcp.v1.McpAgentService", trust));
+    let own = OwnAddresses { named: Vec::new(), found: None };
+    tokio::spawn(port.serve(
+        routes,
+        "mcp.v1.McpAgentService",
+        own,
+        trust,
+        Arc::new(|_| HiddenNames::default()),
+    ));
 
     let mut master = Master::new(connection);
     let request = RegisterRequest {

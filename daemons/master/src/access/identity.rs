@@ -57,6 +57,7 @@ pub fn certify_self(config: &MasterConfig, authority: &Authority) -> Result<()> 
         names,
         ExtendedKeyUsagePurpose::ServerAuth,
         config.certificates.lifetime.0,
+        None,
     )?;
     files::write_atomically(&server.tls_cert, chain, PUBLIC)
 }

@@ -1,12 +1,15 @@
 //! Who belongs to the fleet: invites, joining, renewing and revoking.
 //!
 //! An invite is a signed token, so `mcp-master init` can make one without the database. That it is used
-//! only once is the database's to remember.
+//! only once is remembered in the database, and in a copy beside the keys.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
-use mcp_chassis::token::{AGENT_PREFIX, Audience, Bearing, Caller, Invitation, Role};
+use mcp_chassis::{
+    scope::Scope,
+    token::{AGENT_PREFIX, Audience, Bearing, Caller, Invitation, Role},
+};
 use mcp_proto::{
     Refusal,
     dial::Peer,
@@ -30,6 +33,8 @@ use crate::{
 
 pub const INVITE_LIFE: Duration = Duration::from_secs(3600);
 const LONGEST_INVITE: Duration = Duration::from_secs(30 * 86_400);
+/// They are in every token of the user's, which must fit in a header.
+const MOST_SERVICES: usize = 100;
 const USER_TOKEN_LIFE: Duration = Duration::from_secs(365 * 86_400);
 
 /// Checks the name and the role of someone who is to be a user.
@@ -46,7 +51,7 @@ pub fn user(name: &str, role: Role) -> Result<Caller, Refusal> {
 }
 
 /// A token issued at this time is newer than any revocation of the name, even one in this very second.
-fn issue_time(fleet: &Fleet, name: &str) -> Timestamp {
+pub fn issue_time(fleet: &Fleet, name: &str) -> Timestamp {
     let revoked = fleet.identities.get(name).and_then(|identity| identity.revoked_until);
     revoked.and_then(|until| Timestamp::from_second(until + 1).ok()).unwrap_or_default().max(Timestamp::now())
 }
@@ -55,6 +60,7 @@ pub fn users(fleet: &Fleet) -> Vec<User> {
     let user = |identity: &Identity| User {
         name: identity.name.clone(),
         role: or_empty(identity.role),
+        services: identity.scope.names(),
         joined_at: or_empty(identity.joined_at.map(view::time)),
         revoked_at: or_empty(
             identity
@@ -73,10 +79,17 @@ fn revoked(fleet: &Fleet, name: &str) -> Identity {
 }
 
 pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result<InviteResponse, Refusal> {
-    let InviteRequest { name, role, node, valid_seconds } = request;
+    let InviteRequest { name, role, node, valid_seconds, services } = request;
+    let scope = Scope(services.iter().map(|name| name.parse()).collect::<Result<_, _>>()?);
     let invited =
         if node { Caller::agent(&name.parse()?, role.parse()?) } else { user(&name, role.parse()?)? };
-    let invited = Caller { vouched_by: Some(by.to_owned()), ..invited };
+    if !scope.is_whole() && (invited.role > Role::Operator || scope.0.len() > MOST_SERVICES) {
+        return Err(Refusal::invalid(format!(
+            "only a viewer or an operator can be limited to services, and to {MOST_SERVICES} at most"
+        )));
+    }
+    let limit = if scope.is_whole() { String::new() } else { format!(" of {}", scope.names().join(", ")) };
+    let invited = Caller { vouched_by: Some(by.to_owned()), scope, ..invited };
     let life =
         Some(Duration::from_secs(valid_seconds.into())).filter(|life| !life.is_zero()).unwrap_or(INVITE_LIFE);
     if life > LONGEST_INVITE {
@@ -88,11 +101,15 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
     let role = invited.node_role.map_or(invited.role.as_str(), |role| role.as_str());
     let event = events::recorded(
         by,
-        format!("invited the {} {name} as {role}", if node { "node" } else { "user" }),
+        format!("invited the {} {name} as {role}{limit}", if node { "node" } else { "user" }),
         Timestamp::now(),
     );
     // Known from now on, so that it is listed, and can be revoked before it is used.
-    let pending = Write::Identity(Identity { role: Some(invited.role), ..Identity::named(&invited.name) });
+    let pending = Write::Identity(Identity {
+        role: Some(invited.role),
+        scope: invited.scope.clone(),
+        ..Identity::named(&invited.name)
+    });
     let record = |fleet: &Fleet| {
         Vec::from_iter(
             (!fleet.identities.contains_key(&invited.name)).then_some(pending).into_iter().chain([event]),
@@ -123,6 +140,7 @@ fn credentials(
                 vec![Peer::name_of_node(node)],
                 ExtendedKeyUsagePurpose::ServerAuth,
                 life,
+                Some((&caller.name, now)),
             )
             .map_err(Refusal::internal)
     };
@@ -156,8 +174,9 @@ pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Re
         if known.used_invites.contains(&id) {
             return Err(Refusal::denied("this invite has been used; ask for a new one"));
         }
-        // A user may be on several machines. A node is one machine, and a new role ends the old.
-        let is_replaced = known.is_member() && (caller.node().is_some() || known.role != Some(caller.role));
+        // A user may be on several machines. A node is one machine, and new rights end the old.
+        let is_replaced = known.is_member()
+            && (caller.node().is_some() || known.role != Some(caller.role) || known.scope != caller.scope);
         let mut identity = if is_replaced { revoked(fleet, &caller.name) } else { known };
         let after_revocation =
             identity.revoked_until.and_then(|until| Timestamp::from_second(until + 1).ok());
@@ -166,6 +185,7 @@ pub async fn join(master: &Master, bearing: Bearing, request: JoinRequest) -> Re
             (Some(caller.role), caller.node_role, Some(now));
         identity.node_key = caller.node().map(|_| request.node_key);
         identity.used_invites.push(id);
+        identity.scope = caller.scope.clone();
         let granted = credentials(master, &caller, request.signing_request, now)?;
         Ok((
             granted,
@@ -190,6 +210,21 @@ pub fn renew(master: &Master, node: &NodeName, signing_request: Vec<u8>) -> Resu
         signing_request,
         now,
     )
+}
+
+/// It is issued under the fleet's lock, so that a revocation either refuses it or covers it.
+pub fn renew_token(
+    master: &Master,
+    Bearing { caller, issued, life, .. }: &Bearing,
+) -> Result<String, Refusal> {
+    let life = life.ok_or_else(|| Refusal::unmet("only its own issuer can renew this token"))?;
+    master.read(|fleet| {
+        if fleet.identities.get(&caller.name).and_then(|it| it.revoked_until) >= Some(*issued) {
+            return Err(Refusal::denied(mcp_chassis::trust::REVOKED));
+        }
+        let now = issue_time(fleet, &caller.name);
+        master.authority.tokens.issue_at(now, caller, &Audience::Fleet, life).map_err(Refusal::internal)
+    })
 }
 
 /// A master that has lost a node's key, or has an older one, takes the key that its own token vouches for.

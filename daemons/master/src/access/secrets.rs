@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use mcp_chassis::token::Caller;
 use mcp_proto::{Refusal, names::SecretName, v1::SecretInfo};
 
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
         fleet::Fleet,
         records::{SecretRecord, Write},
     },
+    plan::confinement,
     state::Master,
 };
 
@@ -19,14 +21,21 @@ use crate::{
 const LARGEST: usize = 256 << 10;
 
 /// Setting the value that it has already changes nothing.
-pub async fn set(master: &Master, by: &str, name: SecretName, value: Vec<u8>) -> Result<SecretInfo, Refusal> {
+pub async fn set(
+    master: &Master,
+    caller: &Caller,
+    name: SecretName,
+    value: Vec<u8>,
+) -> Result<SecretInfo, Refusal> {
     if value.is_empty() || value.len() > LARGEST {
         return Err(Refusal::invalid(format!(
             "a secret has from 1 byte to 256 KiB, and this has {}",
             value.len()
         )));
     }
+    let by = &caller.name;
     let decide = |fleet: &Fleet| {
+        confinement::check_secret(fleet, caller, &name)?;
         let (before, now) = (fleet.secrets.get(&name), Timestamp::now());
         let is_behind = fleet.services.keys().any(|service| fleet.has_newer_secret(service, &name).is_some());
         if let Some(same) =
@@ -51,8 +60,10 @@ pub async fn set(master: &Master, by: &str, name: SecretName, value: Vec<u8>) ->
     Ok(master.read(|fleet| fleet.secret_info(&record)))
 }
 
-pub async fn remove(master: &Master, by: &str, name: SecretName) -> Result<(), Refusal> {
+pub async fn remove(master: &Master, caller: &Caller, name: SecretName) -> Result<(), Refusal> {
+    let by = &caller.name;
     let decide = |fleet: &Fleet| {
+        confinement::check_secret(fleet, caller, &name)?;
         let secret = fleet
             .secrets
             .get(&name)
@@ -75,4 +86,19 @@ pub async fn remove(master: &Master, by: &str, name: SecretName) -> Result<(), R
         ))
     };
     master.commit(decide).await
+}
+
+pub fn list(fleet: &Fleet, caller: &Caller) -> Vec<SecretInfo> {
+    let describe = |secret| {
+        let mut info = fleet.secret_info(secret);
+        info.services.retain(|user| caller.scope.has(user));
+        info.outdated_services.retain(|user| caller.scope.has(user));
+        info
+    };
+    fleet
+        .secrets
+        .values()
+        .filter(|it| confinement::may_use_secret(fleet, caller, &it.name))
+        .map(describe)
+        .collect()
 }

@@ -1,12 +1,12 @@
 //! Passing a client's call on to a node. The master holds only the few pieces that are in transit.
 
 use mcp_chassis::stream::{Reply, Stream, stream};
-use mcp_proto::{dial::Connection, names::NodeName, v1::Event};
+use mcp_proto::{dial::Connection, names::NodeName};
 use tokio_stream::StreamExt;
 use tonic::{Response, Status, Streaming};
 
 use super::pool;
-use crate::{model::events, state::Master};
+use crate::state::Master;
 
 pub struct Forwarder<'a> {
     master: &'a Master,
@@ -47,9 +47,9 @@ impl<'a> Forwarder<'a> {
         })))
     }
 
-    pub fn record(&self, caller: &str, done: &str, service: &str) {
-        let event = Event { service: service.into(), ..events::of_action(caller, done, &self.node) };
-        self.master.observe(|fleet| fleet.note_event(event));
+    /// Before it is done, so that nothing is done unrecorded.
+    pub async fn record(&self, caller: &str, doing: &str, service: &str) -> Result<(), Status> {
+        Ok(self.master.audit(caller, doing, service, &self.node).await?)
     }
 }
 

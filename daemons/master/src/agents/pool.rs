@@ -107,6 +107,8 @@ pub async fn connect(master: &Master, node: &NodeName) -> Result<Dialled> {
             }),
         };
     let (connection, in_use) =
-        Peer::node(node, record.addresses.clone(), master.roots.clone()).dial(bearer).await?;
+        Peer::node(node, record.addresses.clone(), master.roots.clone(), master.trust.revocations())
+            .dial(bearer)
+            .await?;
     Ok(Dialled { connection, addresses: record.addresses, in_use })
 }

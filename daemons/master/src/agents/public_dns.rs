@@ -13,6 +13,7 @@ use hickory_resolver::{
     config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig},
     net::runtime::TokioRuntimeProvider,
 };
+use mcp_chassis::scope::Scope;
 use mcp_proto::{
     names::{Hostname, NodeName},
     v1::DnsCheck,
@@ -86,14 +87,14 @@ pub fn judge(
     }
 }
 
-pub async fn check_all(master: &Master) -> Vec<DnsCheck> {
+pub async fn check_all(master: &Master, scope: &Scope) -> Vec<DnsCheck> {
     let routes: Vec<(Hostname, NodeName)> = master.read(|fleet| {
         let routes = fleet
             .nodes
             .iter()
             .flat_map(|(name, node)| fleet.route_views(node).into_iter().map(move |it| (it, name)));
         routes
-            .filter(|(route, _)| route.public)
+            .filter(|(route, _)| route.public && scope.has(&route.service))
             .filter_map(|(route, edge)| Some((route.hostname.parse().ok()?, edge.clone())))
             .collect()
     });

@@ -106,6 +106,8 @@ pub enum Next {
 
 /// A data folder as a node sends it.
 pub struct Archive<'a> {
+    /// Of a hook that has failed.
+    pub last_words: String,
     node: &'a NodeName,
     pieces: Streaming<ArchivePiece>,
     meter: Meter<'a>,
@@ -129,7 +131,12 @@ impl<'a> Archive<'a> {
             })
             .await;
         let pieces = opened.map_err(|status| failure(node, status))?.into_inner();
-        Ok(Self { node, pieces, meter: Meter { name: step, progress, reported: None } })
+        Ok(Self {
+            last_words: String::new(),
+            node,
+            pieces,
+            meter: Meter { name: step, progress, reported: None },
+        })
     }
 
     pub async fn next(&mut self) -> Result<Next> {
@@ -139,6 +146,7 @@ impl<'a> Archive<'a> {
                 Some(Piece::Data(data)) => return Ok(Next::Data(data)),
                 Some(Piece::End(end)) => return Ok(Next::End(end)),
                 Some(Piece::Progress(so_far)) => self.meter.advance(so_far.done, so_far.total),
+                Some(Piece::LastWords(said)) => self.last_words = said,
                 Some(Piece::Step(step)) => (self.meter.progress)(step),
                 None => {}
             }

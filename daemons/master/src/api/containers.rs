@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use mcp_chassis::stream::Reply;
+use mcp_chassis::{access, stream::Reply};
 use mcp_proto::{
     dial,
     names::NodeName,
@@ -39,7 +39,10 @@ async fn orphans_on(master: &Master, node: &NodeName) -> Result<v1::ListOrphansR
 
 #[tonic::async_trait]
 impl McpContainerService for Containers {
-    async fn list_orphans(&self, _: Request<v1::ListOrphansRequest>) -> Reply<v1::ListOrphansResponse> {
+    async fn list_orphans(&self, request: Request<v1::ListOrphansRequest>) -> Reply<v1::ListOrphansResponse> {
+        if !access::scope(&request)?.is_whole() {
+            return Ok(Response::new(Default::default()));
+        }
         let nodes = self.0.read(|fleet| Vec::from_iter(fleet.nodes.keys().cloned()));
         let answers = join_all(nodes.iter().map(|node| orphans_on(&self.0, node))).await;
         let mut all = v1::ListOrphansResponse::default();

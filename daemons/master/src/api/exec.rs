@@ -1,16 +1,19 @@
 //! Passing streams between a client and a service's nodes.
 
-use mcp_chassis::stream::{Stream, exec_start, stream};
+use mcp_chassis::{
+    stream::{Stream, exec_start, stream},
+    token::Caller,
+};
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
-    v1::{Event, ExecInput, ExecOutput, exec_input::Input},
+    v1::{ExecInput, ExecOutput, exec_input::Input},
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 pub use super::logs::logs;
-use crate::{agents::pool, model::events, state::Master};
+use crate::{agents::pool, plan::confinement, state::Master};
 
 async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
     pool::until_all_tried(master).await;
@@ -23,17 +26,19 @@ async fn copy_of(master: &Master, service: &ServiceName, named: &str) -> Result<
     Ok(if named.is_empty() { usual } else { named.parse()? })
 }
 
-/// Joins the client to the service's node, and records who ran what. Arguments may be secrets, so only the
-/// program is named.
+/// Joins the client to the service's node, and records who ran what.
 pub async fn exec(
     master: &Master,
-    caller: &str,
+    caller: &Caller,
     mut inputs: Streaming<ExecInput>,
 ) -> Result<Stream<ExecOutput>, Status> {
     let start = exec_start(&mut inputs).await?;
     let target = Target::from_wire(&start.service, &start.component)?;
+    caller.scope.check(target.service.as_str())?;
+    master.read(|fleet| confinement::check_exec(fleet, &caller.scope, &target.service))?;
     let node = copy_of(master, &target.service, &start.node).await?;
-    let done = format!("ran {} in {target}", start.cmd.first().map_or("a shell", String::as_str));
+    let done = format!("ran {} in {target}", start.program());
+    master.audit(&caller.name, &done, target.service.as_str(), &node).await?;
 
     let (typed, to_node) = mpsc::channel(4);
     tokio::spawn(async move {
@@ -44,8 +49,6 @@ pub async fn exec(
     });
     let started = pool::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
     let mut outputs = started.map_err(|status| pool::relayed(&node, status))?.into_inner();
-    let event = Event { service: target.service.to_string(), ..events::of_action(caller, &done, &node) };
-    master.observe(|fleet| fleet.note_event(event));
     Ok(stream(async move |feed| {
         while let Some(output) = outputs.message().await.map_err(|status| pool::relayed(&node, status))? {
             feed.send(output).await?;

@@ -34,27 +34,30 @@ impl McpFileService for Files {
         &self,
         request: Request<Streaming<v1::PushFileRequest>>,
     ) -> Reply<v1::PushFileResponse> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         let mut rest = request.into_inner();
         let first = rest.message().await?.unwrap_or_default();
         let Some(Part::Start(start)) = &first.part else { return Err(no_start()) };
         let v1::FileLocation { node, service, path } = start.location.clone().unwrap_or_default();
+        caller.scope.check(&service)?;
         let name = service.parse()?;
         self.0.read(|fleet| plan::data::check_settled(fleet, &name))?;
+        self.0.read(|fleet| plan::confinement::check_exec(fleet, &caller.scope, &name))?;
         let forwarder = Forwarder::for_bulk(&self.0, &node).await?;
+        forwarder.record(&caller.name, &format!("pushed {path} to {service}"), &service).await?;
         let pushed = forwarder
             .answer(Agent::new(forwarder.connection.clone()).push_file(forward(first, rest)).await)?;
-        forwarder.record(&caller, &format!("pushed {path} to {service}"), &service);
         Ok(Response::new(pushed))
     }
 
     async fn pull_file(&self, request: Request<v1::PullFileRequest>) -> Reply<Self::PullFileStream> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         let request = request.into_inner();
         let v1::FileLocation { node, service, path } = request.location.clone().unwrap_or_default();
+        caller.scope.check(&service)?;
         let forwarder = Forwarder::for_bulk(&self.0, &node).await?;
+        forwarder.record(&caller.name, &format!("pulled {path} from {service}"), &service).await?;
         let pieces = forwarder.answers(Agent::new(forwarder.connection.clone()).pull_file(request).await)?;
-        forwarder.record(&caller, &format!("pulled {path} from {service}"), &service);
         Ok(pieces)
     }
 }

@@ -54,10 +54,10 @@ impl McpImageService for Images {
         let first = rest.message().await?.unwrap_or_default();
         let Some(Loaded::Start(start)) = first.part.clone() else { return Err(no_start()) };
         let forwarder = Forwarder::for_bulk(&self.0, &start.node).await?;
+        let name = if start.name.is_empty() { start.image.unwrap_or_default().id } else { start.name };
+        forwarder.record(&caller, &format!("sent the image {name} to {}", forwarder.node), "").await?;
         let loaded = forwarder
             .answer(Agent::new(forwarder.connection.clone()).load_image(forward(first, rest)).await)?;
-        let name = if start.name.is_empty() { start.image.unwrap_or_default().id } else { start.name };
-        forwarder.record(&caller, &format!("sent the image {name} to {}", forwarder.node), "");
         Ok(Response::new(loaded))
     }
 
@@ -66,9 +66,9 @@ impl McpImageService for Images {
         let request = request.into_inner();
         let forwarder = Forwarder::for_bulk(&self.0, &request.node).await?;
         let done = format!("copied the image {} from {}", request.image, forwarder.node);
+        forwarder.record(&caller, &done, "").await?;
         let archive =
             forwarder.answers(Agent::new(forwarder.connection.clone()).save_image(request).await)?;
-        forwarder.record(&caller, &done, "");
         Ok(archive)
     }
 }

@@ -10,6 +10,7 @@ mod logs;
 mod metrics;
 mod nodes;
 mod routes;
+mod shown;
 mod snapshots;
 mod waiting;
 mod watch;
@@ -20,6 +21,7 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use mcp_chassis::{
     access,
+    listeners::OwnAddresses,
     serve::Port,
     stream::{Reply, Stream, detached, stream},
 };
@@ -32,12 +34,14 @@ use mcp_proto::{
         mcp_master_service_server::{McpMasterService, McpMasterServiceServer, SERVICE_NAME},
     },
 };
+use prost::Message;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     access::{membership, secrets},
     agents::{pool, public_dns},
-    model::{events::of_action, fleet::Fleet, operation::Drain, records::Write},
+    leader::alerts::{deliver, silences, standby},
+    model::{fleet::Fleet, operation::Drain},
     operations::{self, history, purge, requests},
     plan::{drain, machine},
     state::Master,
@@ -55,9 +59,11 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let routes = [containers::serve, files::serve, images::serve, snapshots::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
+    let (own, asked) = (OwnAddresses { named: master.config.addresses(), found: None }, master.clone());
+    let hidden_from = Arc::new(move |scope: &_| shown::hidden_from(&asked, scope));
     mcp_chassis::daemon::announce_ready();
     tokio::select! {
-        outcome = port.serve(routes, SERVICE_NAME, trust) => outcome,
+        outcome = port.serve(routes, SERVICE_NAME, own, trust, hidden_from) => outcome,
         never = metrics::keep(&master) => match never {},
     }
 }
@@ -73,27 +79,64 @@ impl McpMasterService for Api {
     type LogsStream = Stream<v1::LogBatch>;
 
     type EventsStream = Stream<v1::EventBatch>;
+    type AuditStream = Stream<v1::AuditBatch>;
     type ExecStream = Stream<v1::ExecOutput>;
 
     async fn events(&self, request: Request<v1::EventsRequest>) -> Reply<Self::EventsStream> {
-        let master = self.master.clone();
-        Ok(Response::new(stream(async move |feed| events::serve(&master, request.into_inner(), &feed).await)))
+        let (master, scope) = (self.master.clone(), access::scope(&request)?);
+        Ok(Response::new(stream(async move |feed| {
+            events::serve(&master, &scope, request.into_inner(), &feed).await
+        })))
+    }
+
+    async fn audit(&self, request: Request<v1::AuditRequest>) -> Reply<Self::AuditStream> {
+        let (master, scope) = (self.master.clone(), access::scope(&request)?);
+        Ok(Response::new(stream(async move |feed| {
+            events::audit(&master, &scope, request.into_inner(), &feed).await
+        })))
+    }
+
+    async fn list_alerts(&self, request: Request<v1::ListAlertsRequest>) -> Reply<v1::ListAlertsResponse> {
+        let scope = access::scope(&request)?;
+        Ok(Response::new(self.master.read(|fleet| v1::ListAlertsResponse {
+            alerts: fleet.alerts.iter().filter(|alert| scope.has(&alert.service)).cloned().collect(),
+            silences: silences::in_force(fleet, &scope, Timestamp::now()),
+        })))
+    }
+
+    async fn test_alerts(&self, request: Request<v1::TestAlertsRequest>) -> Reply<v1::TestAlertsResponse> {
+        let results = deliver::test(&self.master.config.alerts, &access::caller(&request)?.name).await?;
+        Ok(Response::new(v1::TestAlertsResponse { results }))
+    }
+
+    async fn silence_alerts(&self, request: Request<v1::SilenceRequest>) -> Reply<v1::SilenceList> {
+        let (caller, now) = (access::caller(&request)?, Timestamp::now());
+        self.master.commit(|fleet| Ok(((), silences::set(fleet, &caller, request.get_ref(), now)?))).await?;
+        Ok(Response::new(v1::SilenceList {
+            silences: self.master.read(|fleet| silences::in_force(fleet, &caller.scope, now)),
+        }))
+    }
+
+    async fn renew_token(&self, request: Request<v1::RenewTokenRequest>) -> Reply<v1::RenewTokenResponse> {
+        let token = membership::renew_token(&self.master, &access::bearing(&request)?)?;
+        Ok(Response::new(v1::RenewTokenResponse { token }))
     }
 
     async fn exec(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::ExecStream> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         exec::exec(&self.master, &caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
-        diagnose::diagnose(&self.master, &request.get_ref().service.parse()?).await.map(Response::new)
+        let service = &request.get_ref().service;
+        let scope = access::caller_of(&request, service)?.scope;
+        let diagnosis = diagnose::diagnose(&self.master, &service.parse()?).await?;
+        Ok(Response::new(shown::diagnosis(&self.master, &scope, diagnosis)))
     }
 
     async fn change_route(&self, request: Request<v1::ChangeRouteRequest>) -> Reply<v1::ChangeRouteResponse> {
         let by = access::caller(&request)?.name;
-        let (node, done) = routes::change(&self.master, request.into_inner()).await?;
-        let event = Write::Event(Timestamp::now(), of_action(&by, &done, &node));
-        self.master.commit(|_| Ok(((), vec![event]))).await?;
+        let node = routes::change(&self.master, &by, request.into_inner()).await?;
         Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
     }
 
@@ -109,16 +152,21 @@ impl McpMasterService for Api {
 
     async fn list_dns_records(
         &self,
-        _: Request<v1::ListDnsRecordsRequest>,
+        request: Request<v1::ListDnsRecordsRequest>,
     ) -> Reply<v1::ListDnsRecordsResponse> {
-        Ok(Response::new(
-            self.master.read(|fleet| list_records(&fleet.policy.zone, fleet.publications.values())),
-        ))
+        let scope = access::scope(&request)?;
+        Ok(Response::new(self.master.read(|fleet| {
+            list_records(
+                &fleet.policy.zone,
+                fleet.publications.values().filter(|it| scope.has(it.service.as_str())),
+            )
+        })))
     }
 
-    async fn check_dns(&self, _: Request<v1::CheckDnsRequest>) -> Reply<v1::CheckDnsResponse> {
+    async fn check_dns(&self, request: Request<v1::CheckDnsRequest>) -> Reply<v1::CheckDnsResponse> {
         pool::until_all_tried(&self.master).await;
-        Ok(Response::new(v1::CheckDnsResponse { checks: public_dns::check_all(&self.master).await }))
+        let checks = public_dns::check_all(&self.master, &access::scope(&request)?).await;
+        Ok(Response::new(v1::CheckDnsResponse { checks }))
     }
 
     async fn create_invite(&self, request: Request<v1::InviteRequest>) -> Reply<v1::InviteResponse> {
@@ -149,7 +197,7 @@ impl McpMasterService for Api {
     }
 
     async fn deploy(&self, request: Request<v1::MasterDeployRequest>) -> Reply<v1::MasterDeployResponse> {
-        let by = access::caller(&request)?.name;
+        let by = access::caller(&request)?;
         Ok(Response::new(
             waiting::deploy(&self.master, request.into_inner().service.unwrap_or_default(), &by).await?,
         ))
@@ -159,21 +207,25 @@ impl McpMasterService for Api {
         &self,
         request: Request<v1::MasterUndeployRequest>,
     ) -> Reply<v1::MasterUndeployResponse> {
-        let by = access::caller(&request)?.name;
+        let by = access::caller(&request)?;
         Ok(Response::new(waiting::undeploy(&self.master, request.into_inner().service_name, &by).await?))
     }
 
     async fn status(&self, request: Request<v1::MasterStatusRequest>) -> Reply<v1::MasterStatusResponse> {
-        let views = self.master.read(|fleet| match request.get_ref().service_name.as_str() {
+        let scope = access::scope(&request)?;
+        let mut views = self.master.read(|fleet| match request.get_ref().service_name.as_str() {
             "" => fleet.service_views(),
             name => name.parse().ok().and_then(|name| fleet.service_view(&name)).into_iter().collect(),
         });
+        views.retain(|view| scope.has(&view.name));
         let services = self.master.read(|fleet| views.iter().flat_map(|view| fleet.statuses(view)).collect());
         Ok(Response::new(v1::MasterStatusResponse { services }))
     }
 
-    async fn list_nodes(&self, _: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
-        Ok(Response::new(v1::ListNodesResponse { nodes: self.master.read(Fleet::node_infos) }))
+    async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Reply<v1::ListNodesResponse> {
+        let (scope, mut nodes) = (access::scope(&request)?, self.master.read(Fleet::node_infos));
+        nodes.iter_mut().for_each(|node| scope.limit_node(node));
+        Ok(Response::new(v1::ListNodesResponse { nodes }))
     }
 
     async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterResponse> {
@@ -185,40 +237,44 @@ impl McpMasterService for Api {
     async fn heartbeat(&self, request: Request<v1::HeartbeatRequest>) -> Reply<v1::HeartbeatResponse> {
         let node = nodes::heartbeat(&self.master, &request)?;
         self.master.redial(&node).notify_one();
-        Ok(Response::new(v1::HeartbeatResponse { acknowledged: true }))
+        let standby =
+            standby::orders_for(&self.master, &node).map(|orders| orders.encode_to_vec()).unwrap_or_default();
+        Ok(Response::new(v1::HeartbeatResponse { acknowledged: true, standby }))
     }
 
     async fn submit_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<Operation> {
-        let by = access::caller(&request)?.name;
-        Ok(Response::new(requests::submit(&self.master, request.into_inner(), &by).await?))
+        let by = access::caller(&request)?;
+        let begun = requests::submit(&self.master, request.into_inner(), &by).await?;
+        Ok(Response::new(shown::operation(&self.master, &by, begun)))
     }
 
     async fn plan_operation(&self, request: Request<SubmitOperationRequest>) -> Reply<v1::Plan> {
-        let by = access::caller(&request)?.name;
-        Ok(Response::new(requests::plan(&self.master, request.into_inner(), &by).await?))
+        let by = access::caller(&request)?;
+        let plan = requests::plan(&self.master, request.into_inner(), &by).await?;
+        Ok(Response::new(shown::plan(&self.master, &by.scope, plan)))
     }
 
     async fn cancel_operation(&self, request: Request<v1::CancelOperationRequest>) -> Reply<Operation> {
-        let by = access::caller(&request)?.name;
-        let service = request.get_ref().service.parse()?;
-        Ok(Response::new(
-            self.master
-                .commit_or_defer(|fleet| machine::cancel(fleet, &service, &by), |_, writes, _| writes)
-                .await?,
-        ))
+        let (by, service) =
+            (access::caller_of(&request, &request.get_ref().service)?, request.get_ref().service.parse()?);
+        let cancel = |fleet: &Fleet| machine::cancel(fleet, &service, &by.name, Timestamp::now());
+        let operation = self.master.commit_or_defer(cancel, |_, writes, _| writes).await?;
+        Ok(Response::new(shown::operation(&self.master, &by, operation)))
     }
 
     async fn list_definitions(
         &self,
-        _: Request<v1::ListDefinitionsRequest>,
+        request: Request<v1::ListDefinitionsRequest>,
     ) -> Reply<v1::ListDefinitionsResponse> {
         pool::until_all_tried(&self.master).await;
-        Ok(Response::new(v1::ListDefinitionsResponse {
-            definitions: self.master.read(Fleet::stored_definitions),
-        }))
+        let (scope, mut definitions) =
+            (access::scope(&request)?, self.master.read(Fleet::stored_definitions));
+        definitions.retain(|definition| scope.has(&definition.service));
+        Ok(Response::new(v1::ListDefinitionsResponse { definitions }))
     }
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
+        access::caller_of(&request, &request.get_ref().service)?;
         let found =
             history::get(&self.master, &request.get_ref().service.parse()?, request.get_ref().revision)
                 .await?;
@@ -226,33 +282,35 @@ impl McpMasterService for Api {
     }
 
     async fn get_history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::History> {
+        access::caller_of(&request, &request.get_ref().service)?;
         Ok(Response::new(history::list(&self.master, &request.get_ref().service.parse()?).await?))
     }
 
     async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {
-        let by = access::caller(&request)?.name;
+        let by = access::caller(&request)?;
         let master = self.master.clone();
         detached(async move { Ok(Response::new(purge::run(&master, &by, request.into_inner()).await?)) })
             .await
     }
 
     async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::SecretInfo> {
-        let by = access::caller(&request)?.name;
+        let by = access::caller(&request)?;
         let v1::SetSecretRequest { name, value } = request.into_inner();
         Ok(Response::new(secrets::set(&self.master, &by, name.parse()?, value).await?))
     }
 
-    async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Reply<v1::ListSecretsResponse> {
-        let secrets =
-            self.master.read(|fleet| fleet.secrets.values().map(|it| fleet.secret_info(it)).collect());
-        Ok(Response::new(v1::ListSecretsResponse { secrets }))
+    async fn list_secrets(&self, request: Request<v1::ListSecretsRequest>) -> Reply<v1::ListSecretsResponse> {
+        let caller = access::caller(&request)?;
+        Ok(Response::new(v1::ListSecretsResponse {
+            secrets: self.master.read(|fleet| secrets::list(fleet, &caller)),
+        }))
     }
 
     async fn remove_secret(
         &self,
         request: Request<v1::RemoveSecretRequest>,
     ) -> Reply<v1::RemoveSecretResponse> {
-        let by = access::caller(&request)?.name;
+        let by = access::caller(&request)?;
         secrets::remove(&self.master, &by, request.get_ref().name.parse()?).await?;
         Ok(Response::new(v1::RemoveSecretResponse {}))
     }
@@ -287,10 +345,14 @@ impl McpMasterService for Api {
         &self,
         request: Request<v1::FollowOperationRequest>,
     ) -> Reply<Self::FollowOperationStream> {
-        let (master, id) = (self.master.clone(), request.get_ref().id);
+        let (master, caller, id) = (self.master.clone(), access::caller(&request)?, request.get_ref().id);
         Ok(Response::new(stream(async move |feed| {
-            let show = |operation| feed.send(operation).map(|sent| sent.is_ok());
-            feed.send(operations::follow(&master, id, show).await?).await
+            let send = async |operation: Operation| {
+                caller.scope.check(&operation.service)?;
+                feed.send(shown::operation(&master, &caller, operation)).await
+            };
+            send(operations::follow(&master, id, |operation| send(operation).map(|sent| sent.is_ok())).await?)
+                .await
         })))
     }
 
@@ -300,6 +362,7 @@ impl McpMasterService for Api {
     }
 
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
+        access::caller_of(&request, &request.get_ref().service)?;
         let master = self.master.clone();
         Ok(Response::new(stream(async move |feed| exec::logs(&master, request.into_inner(), &feed).await)))
     }

@@ -6,18 +6,18 @@ use jiff::Timestamp;
 use mcp_chassis::{
     access,
     stream::{Reply, internal},
-    token::Caller,
+    token::{AGENT_PREFIX, Caller},
 };
 use mcp_proto::{
     Refusal, RefusalKind,
     dial::{Address, ListenAddress, in_order},
     internal::{
-        GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, RenewRequest, TokenKey,
-        authority_server::Authority,
+        GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, RenewRequest, ReportAuditResponse,
+        TokenKey, authority_server::Authority,
     },
     names::{Hostname, NodeName},
     text::printable,
-    v1::{Credentials, HeartbeatRequest, NodeResources, RegisterRequest, Severity},
+    v1::{AuditBatch, AuditRecord, Credentials, HeartbeatRequest, NodeResources, RegisterRequest, Severity},
 };
 use rcgen::ExtendedKeyUsagePurpose;
 use tonic::{Request, Response, Status};
@@ -149,11 +149,14 @@ impl Authority for Api {
         }
         let key = membership::requested_key(request.signing_request)?;
         info!(%node, name, "issuing a certificate");
+        let identity = format!("{AGENT_PREFIX}{node}");
+        let issued = self.master.read(|fleet| membership::issue_time(fleet, &identity));
         let chain = self.master.authority.certify(
             &key,
             vec![name],
             purpose,
             self.master.config.certificates.lifetime.0,
+            Some((&identity, issued)),
         );
         Ok(Response::new(IssuedCertificate { chain_pem: chain.map_err(internal)? }))
     }
@@ -164,6 +167,29 @@ impl Authority for Api {
             &calling_node(&request)?,
             request.into_inner().signing_request,
         )?))
+    }
+
+    async fn report_audit(&self, request: Request<AuditBatch>) -> Reply<ReportAuditResponse> {
+        let node = calling_node(&request)?;
+        let short = |text: &str, most| printable(text).chars().take(most).collect();
+        let write = |record: &AuditRecord| {
+            let (user, service, text) =
+                (short(&record.user, 64), short(&record.service, 64), short(&record.text, 1000));
+            let time = record.time.parse().unwrap_or_else(|_| Timestamp::now());
+            Write::DirectAction(
+                time,
+                AuditRecord {
+                    id: record.id,
+                    user,
+                    service,
+                    text,
+                    node: node.to_string(),
+                    ..Default::default()
+                },
+            )
+        };
+        self.master.commit(|_| Ok(((), request.get_ref().records.iter().map(write).collect()))).await?;
+        Ok(Response::new(ReportAuditResponse {}))
     }
 
     async fn get_token_key(&self, _: Request<GetTokenKeyRequest>) -> Reply<TokenKey> {

@@ -1,5 +1,6 @@
 //! Routes that an operator changes by hand, passed on to their node once the fleet's rules allow them.
 
+use jiff::Timestamp;
 use mcp_proto::{
     names::{Hostname, NodeName},
     v1::{ChangeRouteRequest, change_route_request::Change},
@@ -9,6 +10,7 @@ use tonic::Status;
 
 use crate::{
     agents::{pool, public_dns},
+    model::events,
     state::Master,
 };
 
@@ -49,8 +51,8 @@ async fn edge_for(
     Ok(master.read(|fleet| fleet.choose_edge(&resolved, None))?)
 }
 
-/// Returns the node, and what was done in words.
-pub async fn change(master: &Master, request: ChangeRouteRequest) -> Result<(NodeName, String), Status> {
+/// Returns the node.
+pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> Result<NodeName, Status> {
     pool::until_all_tried(master).await;
     let change = request.change.ok_or_else(|| Status::invalid_argument("there is no change"))?;
     let (hostname, verb) = match &change {
@@ -85,6 +87,8 @@ pub async fn change(master: &Master, request: ChangeRouteRequest) -> Result<(Nod
         .map_err(|status| pool::relayed(&node, status))?;
     // So that a listing made straight after this call shows the change.
     crate::operations::publish::ask_for_report(master, &node).await;
-    let done = format!("{verb} {hostname} on {node}");
-    Ok((node, done))
+    let action =
+        events::of_action(by, &format!("{verb} {hostname} on {node}"), "", node.as_str(), Timestamp::now());
+    master.commit_or_defer(|_| Ok(((), vec![action])), |_, writes, _| writes).await?;
+    Ok(node)
 }

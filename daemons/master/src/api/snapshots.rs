@@ -30,7 +30,10 @@ impl McpSnapshotService for Snapshots {
         request: Request<v1::ListSnapshotsRequest>,
     ) -> Reply<v1::ListSnapshotsResponse> {
         let service = ServiceName::optional(&request.get_ref().service)?;
-        let snapshots = SnapshotStore::of(&self.0.config).list(service.as_ref()).await.map_err(internal)?;
+        let scope = access::scope(&request)?.narrow(&request.get_ref().service)?;
+        let mut snapshots =
+            SnapshotStore::of(&self.0.config).list(service.as_ref()).await.map_err(internal)?;
+        snapshots.retain(|snapshot| scope.has(&snapshot.service));
         self.0.read(|fleet| match service {
             Some(name) if snapshots.is_empty() && !fleet.services.contains_key(&name) => {
                 Err(fleet.unknown_service(&name).into())
@@ -40,13 +43,16 @@ impl McpSnapshotService for Snapshots {
     }
 
     async fn take_snapshot(&self, request: Request<v1::TakeSnapshotRequest>) -> Reply<Operation> {
-        let (service, caller) = (request.get_ref().service.parse()?, access::caller(&request)?.name);
+        let (service, caller) = (
+            request.get_ref().service.parse()?,
+            access::caller_of(&request, &request.get_ref().service)?.name,
+        );
         Ok(Response::new(snapshots::begin(&self.0, &service, &caller).await?))
     }
 
     async fn restore_snapshot(&self, request: Request<v1::RestoreSnapshotRequest>) -> Reply<Operation> {
         let (v1::RestoreSnapshotRequest { service, id }, caller) =
-            (request.get_ref(), access::caller(&request)?.name);
+            (request.get_ref(), access::caller_of(&request, &request.get_ref().service)?.name);
         Ok(Response::new(snapshots::begin_restore(&self.0, &service.parse()?, id, &caller).await?))
     }
 }

@@ -1,11 +1,13 @@
 //! The calls that the Go implementation has too: they deploy or undeploy, and wait for the end.
 
+use mcp_chassis::token::Caller;
 use mcp_proto::{
     RefusalKind,
     v1::{self, Operation, OperationKind, Outcome, SubmitOperationRequest},
 };
 use tonic::Status;
 
+use super::shown;
 use crate::{
     operations::{self, requests},
     state::Master,
@@ -15,17 +17,20 @@ use crate::{
 async fn perform(
     master: &Master,
     request: SubmitOperationRequest,
-    caller: &str,
+    caller: &Caller,
 ) -> Result<Operation, Status> {
-    match requests::submit(master, request, caller).await {
+    let ended: Result<_, Status> = match requests::submit(master, request, caller).await {
         Ok(begun) => Ok(operations::follow(master, begun.id, |_| async { true }).await?),
-        Err(refusal) if matches!(refusal.kind, RefusalKind::Invalid | RefusalKind::Internal) => {
+        Err(refusal)
+            if matches!(refusal.kind, RefusalKind::Invalid | RefusalKind::Denied | RefusalKind::Internal) =>
+        {
             Err(refusal.into())
         }
         Err(refusal) => {
             Ok(Operation { outcome: Outcome::Failed.into(), error: refusal.message, ..Operation::default() })
         }
-    }
+    };
+    Ok(shown::operation(master, caller, ended?))
 }
 
 fn step_result(operation: &Operation, name: &str, wire_name: &str) -> Option<v1::StepResult> {
@@ -41,7 +46,7 @@ fn step_result(operation: &Operation, name: &str, wire_name: &str) -> Option<v1:
 pub async fn deploy(
     master: &Master,
     spec: v1::ServiceSpec,
-    caller: &str,
+    caller: &Caller,
 ) -> Result<v1::MasterDeployResponse, Status> {
     let (kind, service) = (OperationKind::Deploy.into(), spec.name.clone());
     let request = SubmitOperationRequest { kind, service, spec: Some(spec), ..Default::default() };
@@ -59,7 +64,7 @@ pub async fn deploy(
 pub async fn undeploy(
     master: &Master,
     service: String,
-    caller: &str,
+    caller: &Caller,
 ) -> Result<v1::MasterUndeployResponse, Status> {
     let request =
         SubmitOperationRequest { kind: OperationKind::Undeploy.into(), service, ..Default::default() };

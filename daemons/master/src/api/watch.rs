@@ -4,10 +4,14 @@ use std::{mem::take, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
-use mcp_proto::v1::{AlertList, FleetUpdate, SnapshotStart};
+use mcp_proto::{
+    holder,
+    v1::{AlertList, FleetUpdate, SnapshotStart},
+};
 use prost::Message;
 use tonic::Status;
 
+use super::shown;
 use crate::{agents::pool, model::view, state::Master};
 
 /// A client holds several times this while it decodes one.
@@ -24,6 +28,8 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
                 now: view::time(Timestamp::now()),
                 caller: caller.name.clone(),
                 role: caller.role.to_string(),
+                revoked_nodes: holder::of_nodes(master.trust.revocations()),
+                services: Vec::new(),
             }),
             snapshot_end: true,
             nodes: fleet.node_infos(),
@@ -32,11 +38,21 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
             ..FleetUpdate::default()
         });
-        send_in_parts(snapshot, feed).await?;
+        send_in_parts(limited(master, caller, snapshot), feed).await?;
         while let Ok(Some(delta)) = deltas.recv().await {
-            send_in_parts(Arc::unwrap_or_clone(delta), feed).await?;
+            send_in_parts(limited(master, caller, Arc::unwrap_or_clone(delta)), feed).await?;
         }
     }
+}
+
+fn limited(master: &Master, caller: &Caller, mut update: FleetUpdate) -> FleetUpdate {
+    caller.scope.limit(&mut update);
+    if !update.services.is_empty() {
+        let hidden = shown::hidden_from(master, &caller.scope);
+        let operations = update.services.iter_mut().flat_map(|service| &mut service.operation);
+        operations.for_each(|operation| shown::limit_operation(operation, caller, &hidden));
+    }
+    update
 }
 
 async fn send_in_parts(mut update: FleetUpdate, feed: &Feed<FleetUpdate>) -> Result<(), Status> {

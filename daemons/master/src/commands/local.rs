@@ -35,7 +35,7 @@ impl Request {
         if let Some(host) = self.host {
             let key = tls_key::generate()?;
             let chain =
-                authority.certify(&key, vec![host], ExtendedKeyUsagePurpose::ServerAuth, LEAF_LIFE)?;
+                authority.certify(&key, vec![host], ExtendedKeyUsagePurpose::ServerAuth, LEAF_LIFE, None)?;
             write_atomically(&self.folder.join("tls.key"), key.serialize_pem(), PRIVATE)?;
             write_atomically(&self.folder.join("tls.pem"), chain, PUBLIC)?;
         }

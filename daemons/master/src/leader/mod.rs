@@ -1,7 +1,7 @@
 //! The one owner of the master's background work. Nothing below it starts a lasting task, so dropping [`lead`]
 //! stops all of it, and whoever calls that next goes on from what is stored.
 
-mod alerts;
+pub mod alerts;
 mod events;
 mod failover;
 mod schedule;

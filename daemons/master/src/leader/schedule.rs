@@ -60,7 +60,7 @@ fn older_than_twice(fleet: &Fleet, interval: Period, now: Timestamp) -> Vec<Aler
             text,
             service: service.to_string(),
             node: or_empty(fleet.node_of(service)),
-            since: String::new(),
+            ..Alert::default()
         })
     };
     covered(fleet, interval.0).filter_map(alert).collect()

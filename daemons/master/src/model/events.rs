@@ -32,21 +32,15 @@ pub fn of_operation(operation: &Operation) -> Event {
     Event { service, node, caller, ..said }
 }
 
-/// For a change to the fleet that is no node's.
+/// For a change to the fleet that is no service's or node's.
 pub fn recorded(by: &str, done: String, now: Timestamp) -> Write {
-    Write::Event(
-        now,
-        Event { caller: by.into(), ..event("operation", Severity::Info, format!("{by} {done}")) },
-    )
+    of_action(by, &done, "", "", now)
 }
 
-/// For a change that has no steps.
-pub fn of_action(caller: &str, done: &str, node: &NodeName) -> Event {
-    Event {
-        caller: caller.into(),
-        node: node.to_string(),
-        ..event("operation", Severity::Info, format!("{caller} {done}"))
-    }
+/// For a change that has no steps. `service` may be empty.
+pub fn of_action(by: &str, done: &str, service: &str, node: &str, now: Timestamp) -> Write {
+    let said = event("operation", Severity::Info, format!("{by} {done}"));
+    Write::Action(now, Event { caller: by.into(), service: service.into(), node: node.into(), ..said })
 }
 
 pub fn of_node(node: &NodeName, severity: Severity, what: &str) -> Event {

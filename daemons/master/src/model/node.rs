@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     assignment::Assignment,
     dial::Address,
-    internal::{RoutingReport, ServiceReport},
+    internal::{Privileges, RoutingReport, ServiceReport},
     names::ServiceName,
     node::NodeStatus,
     spec::RuntimeKind,
@@ -61,6 +61,8 @@ pub struct NodeState {
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
+    /// `None` until it has said.
+    pub privileges: Option<Privileges>,
     pub(super) problems: Vec<NodeProblem>,
     pub reports: BTreeMap<ServiceName, ServiceReport>,
     /// The services that have a placement on it.
@@ -86,6 +88,7 @@ impl NodeState {
             published_through: 0,
             resources: None,
             runtimes: BTreeMap::new(),
+            privileges: None,
             problems: Vec::new(),
             reports: BTreeMap::new(),
         }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use mcp_chassis::token::Role;
+use mcp_chassis::{scope::Scope, token::Role};
 use mcp_proto::{
     assignment::{Assignment, Pins, next_revision},
     dial::Address,
@@ -14,7 +14,8 @@ use mcp_proto::{
     node::NodeRole,
     publication::Publication,
     spec::ServiceSpec,
-    v1::Event,
+    store::AlertBoard,
+    v1::{AuditRecord, Event, Silence},
 };
 
 use super::operation::OperationRecord;
@@ -44,6 +45,7 @@ pub struct Identity {
     /// The Unix second up to which its tokens and invites are refused.
     pub revoked_until: Option<i64>,
     pub used_invites: Vec<String>,
+    pub scope: Scope,
 }
 
 impl Identity {
@@ -136,4 +138,10 @@ pub enum Write {
     Publication(Publication),
     PublicationRemoved(ServiceName),
     Event(Timestamp, Event),
+    /// An event that is someone's doing, and so goes into the audit log too.
+    Action(Timestamp, Event),
+    /// As a node has reported it, under that node's own id for it.
+    DirectAction(Timestamp, AuditRecord),
+    Alerts(AlertBoard),
+    Silences(Vec<Silence>),
 }

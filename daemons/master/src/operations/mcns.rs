@@ -40,7 +40,8 @@ impl Session {
             .uri(format!("{}{suffix}", self.records_url))
             .header(header::AUTHORIZATION, format!("Bearer {}", self.token))
             .header(header::CONTENT_TYPE, "application/json");
-        let (status, reply) = web::send(&self.client, request.body(body)?).await?;
+        let answer = web::send(&self.client, request.body(body)?).await?;
+        let (status, reply) = (answer.status(), answer.into_body());
         ensure!(
             status.is_success(),
             "it answered {method} with {status}: {:.200}",

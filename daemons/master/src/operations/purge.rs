@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use mcp_chassis::token::Caller;
 use mcp_proto::{
     Refusal,
     names::{NodeName, ServiceName},
@@ -16,7 +17,8 @@ use crate::{
     state::Master,
 };
 
-pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<PurgeResponse, Refusal> {
+pub async fn run(master: &Master, caller: &Caller, request: PurgeRequest) -> Result<PurgeResponse, Refusal> {
+    let (by, scope) = (&caller.name, caller.scope.narrow(&request.service)?);
     pool::until_all_tried(master).await;
     let named = ServiceName::optional(&request.service)?;
     let dead = master.read(|fleet| match &named {
@@ -24,6 +26,7 @@ pub async fn run(master: &Master, by: &str, request: PurgeRequest) -> Result<Pur
         None => Ok(fleet
             .services
             .keys()
+            .filter(|it| scope.has(it.as_str()))
             .filter_map(|it| Some((it.clone(), check_dead(fleet, it).ok()?)))
             .collect()),
     })?;

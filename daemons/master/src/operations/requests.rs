@@ -1,6 +1,7 @@
 //! From a client's request to a plan, or to an operation that has begun.
 
 use jiff::Timestamp;
+use mcp_chassis::token::Caller;
 use mcp_proto::{
     Refusal, RefusalKind,
     names::Target,
@@ -11,13 +12,21 @@ use super::{history, upkeep};
 use crate::{
     agents::facts,
     model::{fleet::Fleet, records::Revision},
-    plan::{self, Intent, Preview},
+    plan::{self, Intent, Preview, confinement},
     state::Master,
 };
 
 /// What a rollback goes back to.
-async fn prepare(master: &Master, wire: &SubmitOperationRequest) -> Result<Option<Revision>, Refusal> {
+async fn prepare(
+    master: &Master,
+    wire: &SubmitOperationRequest,
+    caller: &Caller,
+) -> Result<Option<Revision>, Refusal> {
     let service = Target::from_wire(&wire.service, &wire.component)?.service;
+    caller.scope.check(service.as_str())?;
+    if wire.kind() == OperationKind::Adopt && !caller.scope.is_whole() {
+        return Err(Refusal::denied("adopting containers needs rights on the whole fleet"));
+    }
     upkeep::catch_up_with_nodes(master, &service).await;
     if wire.kind() != OperationKind::Rollback {
         return Ok(None);
@@ -29,22 +38,24 @@ fn intend(
     fleet: &Fleet,
     wire: &SubmitOperationRequest,
     revision: &Option<Revision>,
+    caller: &Caller,
 ) -> Result<Intent, Refusal> {
     let (request, target) = plan::interpret(fleet, wire.clone(), revision.clone())?;
     let mut intent = plan::intend(fleet, &request, &target, Timestamp::now())?;
+    confinement::check(fleet, caller, &intent)?;
     if !wire.origin.is_empty() {
         intent.rollout.origin = mcp_proto::spec::digest(wire.origin.as_bytes());
     }
     Ok(intent)
 }
 
-pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &str) -> Result<Plan, Refusal> {
-    let revision = prepare(master, &wire).await?;
-    let intent = master.read(|fleet| intend(fleet, &wire, &revision))?;
+pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &Caller) -> Result<Plan, Refusal> {
+    let revision = prepare(master, &wire, caller).await?;
+    let intent = master.read(|fleet| intend(fleet, &wire, &revision, caller))?;
     let facts = facts::gather(master, &intent).await;
     let preview = master.read(|fleet| Preview::of(fleet, &intent, &facts));
     let others = match wire.kind() {
-        OperationKind::Deploy => history::by_others(master, &intent, caller).await?,
+        OperationKind::Deploy => history::by_others(master, &intent, &caller.name).await?,
         _ => Vec::new(),
     };
     let completed = tokio::task::spawn_blocking(move || preview.complete(&others)).await;
@@ -54,19 +65,20 @@ pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &str) -
 pub async fn submit(
     master: &Master,
     wire: SubmitOperationRequest,
-    caller: &str,
+    caller: &Caller,
 ) -> Result<Operation, Refusal> {
-    let (revision, mut shown) = (prepare(master, &wire).await?, None);
+    let (revision, mut shown) = (prepare(master, &wire, caller).await?, None);
     if !wire.plan_token.is_empty() {
-        shown = Some(facts::gather(master, &master.read(|fleet| intend(fleet, &wire, &revision))?).await);
+        shown =
+            Some(facts::gather(master, &master.read(|fleet| intend(fleet, &wire, &revision, caller))?).await);
     }
     let begin = |fleet: &Fleet| {
-        let intent = intend(fleet, &wire, &revision)?;
+        let intent = intend(fleet, &wire, &revision, caller)?;
         if shown.is_some_and(|facts| Preview::of(fleet, &intent, &facts).token() != wire.plan_token) {
             let message = "the fleet has changed since the plan was made; look at it again";
             return Err(Refusal::new(RefusalKind::PlanChanged, message));
         }
-        Ok(plan::begin(fleet, intent, caller, Timestamp::now()))
+        Ok(plan::begin(fleet, intent, &caller.name, Timestamp::now()))
     };
     master.commit(begin).await
 }

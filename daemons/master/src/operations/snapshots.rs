@@ -83,7 +83,10 @@ impl Running<'_> {
         let (mut draft, progress) = (store.draft().await?, |step| self.report(step));
         let mut archive = Archive::open(master, service, node, Some(config), "archive", &progress).await?;
         let end = loop {
-            match archive.next().await? {
+            let next = archive.next().await;
+            let keep_last_words =
+                |_: &_| master.observe(|fleet| fleet.record_last_lines(service, &archive.last_words));
+            match next.inspect_err(keep_last_words)? {
                 Next::Data(data) => draft = draft.append(data).await?,
                 Next::End(end) => break end,
             }

@@ -4,6 +4,7 @@
 //! [`machine`] then takes the operation from step to step, and [`upkeep`] says what a node is owed between operations.
 
 mod change;
+pub mod confinement;
 pub mod data;
 mod diff;
 pub mod drain;

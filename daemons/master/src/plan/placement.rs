@@ -30,6 +30,7 @@ pub enum Unfit {
     Runtime(RuntimeKind, String),
     Degraded(NodeProblem),
     PortTaken(PortClash),
+    NotAllowed(String),
 }
 
 impl fmt::Display for Unfit {
@@ -46,7 +47,7 @@ impl fmt::Display for Unfit {
                 *free as f64 / 1000.0,
                 *needed as f64 / 1000.0
             ),
-            Self::Unreachable(why) => f.write_str(why),
+            Self::Unreachable(why) | Self::NotAllowed(why) => f.write_str(why),
             Self::Runtime(kind, why) => write!(f, "can't run a {kind} ({why})"),
             Self::Degraded(problem) => write!(f, "is degraded ({problem})"),
             Self::PortTaken(clash) => clash.fmt(f),
@@ -109,6 +110,9 @@ pub fn fits(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Result<(), U
             Some("") => {}
             why => return Err(Unfit::Runtime(kind, why.unwrap_or("it has not said that it can").into())),
         }
+    }
+    if let Some(why) = spec.components.iter().find_map(|it| node.privileges.as_ref()?.refusal(it)) {
+        return Err(Unfit::NotAllowed(why));
     }
     ports::clash(fleet, node, spec).map_or(Ok(()), |clash| Err(Unfit::PortTaken(clash)))
 }

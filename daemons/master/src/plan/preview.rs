@@ -160,6 +160,13 @@ impl Draft<'_> {
                 )
             }),
         );
+        let was_open = old.has_unaddressed_ports()
+            && self.present.is_some_and(|(_, it)| !it.private_ports.contains(name));
+        if was_open && self.trial.assignment.private_ports.contains(name) {
+            let (before, after) =
+                ("every interface".into(), "the node's private address and loopback".into());
+            changes.push(change(name, "ports with no address", Some(before), Some(after)));
+        }
         let Some(pin) =
             self.present.and_then(|(_, it)| it.images.get(name)).filter(|_| new.image == old.image)
         else {
@@ -297,9 +304,12 @@ impl Draft<'_> {
                 ));
             }
             for port in
-                ports.iter().filter(|port| port.address.is_none_or(|address| address.is_unspecified()))
+                ports.iter().filter(|port| port.address.is_some_and(|address| address.is_unspecified()))
             {
-                warnings.push(format!("{name} publishes port {} on every interface; to keep it private, put an address before it", port.host));
+                warnings.push(format!(
+                    "{name} publishes port {} on every interface; to keep it private, leave out the address",
+                    port.host
+                ));
             }
         }
     }

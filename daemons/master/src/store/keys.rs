@@ -8,8 +8,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
 use mcp_chassis::{tls_key, token};
-use mcp_proto::files;
+use mcp_proto::{files, holder};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose, PKCS_ED25519, PublicKeyData, SerialNumber,
@@ -137,16 +138,23 @@ impl Authority {
         files::read_text(chain).is_ok_and(|pem| pem.ends_with(&self.intermediate_pem))
     }
 
-    /// The leaf and the intermediate, as PEM. Only the public key is the requester's: the rest is ours.
+    /// The leaf and the intermediate, as PEM. Only the public key is the requester's: the rest is ours. `holder` is a
+    /// node's identity, whose revocation after that time ends the trust in it.
     pub fn certify(
         &self,
         key: &impl PublicKeyData,
         names: Vec<String>,
         purpose: ExtendedKeyUsagePurpose,
         life: Duration,
+        holder: Option<(&str, Timestamp)>,
     ) -> Result<String> {
         let common_name = names.first().context("a certificate needs a name")?.clone();
         let mut parameters = parameters(names, &common_name, life)?;
+        if let Some((identity, issued)) = holder {
+            parameters
+                .distinguished_name
+                .push(DnType::OrganizationalUnitName, holder::mark(identity, issued.as_second()));
+        }
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = vec![purpose];

@@ -9,6 +9,8 @@ mod tests;
 pub mod vault;
 
 use anyhow::Result;
+use jiff::Timestamp;
+use mcp_chassis::scope::Scope;
 use mcp_proto::{names::ServiceName, v1};
 
 use crate::{
@@ -54,6 +56,14 @@ impl Retention {
     }
 }
 
+#[derive(Debug, Clone, Default)]
+pub struct AuditFilter {
+    pub services: Scope,
+    /// Empty: any.
+    pub user: String,
+    pub since: Timestamp,
+}
+
 #[tonic::async_trait]
 pub trait Store: Send + Sync {
     async fn load(&self) -> Result<Loaded>;
@@ -62,10 +72,16 @@ pub trait Store: Send + Sync {
     async fn commit(&self, expected: Version, writes: Vec<Write>) -> Result<Version, CommitError>;
 
     /// The id that the last `count` events come after.
-    async fn before_last_events(&self, service: Option<ServiceName>, count: u32) -> Result<u64>;
+    async fn before_last_events(&self, services: &Scope, count: u32) -> Result<u64>;
 
     /// One page, oldest first.
-    async fn events(&self, service: Option<ServiceName>, after: u64, most: u32) -> Result<Vec<v1::Event>>;
+    async fn events(&self, services: &Scope, after: u64, most: u32) -> Result<Vec<v1::Event>>;
+
+    /// The id that the last `count` matching records come after.
+    async fn before_last_audit(&self, filter: &AuditFilter, count: u32) -> Result<u64>;
+
+    /// One page, oldest first.
+    async fn audit(&self, filter: &AuditFilter, after: u64, most: u32) -> Result<Vec<v1::AuditRecord>>;
 
     /// The last `most` up to `newest`, newest first, less any that this release can't read.
     async fn revisions(&self, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>>;

@@ -1,6 +1,7 @@
 //! What any store must do.
 
 use jiff::Timestamp;
+use mcp_chassis::scope::Scope;
 use mcp_proto::assignment::Change;
 
 use super::{sqlite::Sqlite, *};
@@ -81,9 +82,15 @@ async fn only_the_newest_events_are_kept() {
     };
     commit(&store, ["a", "a", "a", "b", "a", "b"].map(event).into()).await;
     let last = async |service: &str, count| {
-        let after = store.before_last_events(service.parse().ok(), count).await.unwrap();
+        let after =
+            store.before_last_events(&Scope::default().narrow(service).unwrap(), count).await.unwrap();
         Vec::from_iter(
-            store.events(service.parse().ok(), after, 100).await.unwrap().iter().map(|event| event.id),
+            store
+                .events(&Scope::default().narrow(service).unwrap(), after, 100)
+                .await
+                .unwrap()
+                .iter()
+                .map(|event| event.id),
         )
     };
     assert_eq!([last("", 100).await, last("", 0).await, last("a", 1).await], [&[3, 4, 5, 6][..], &[], &[5]]);

@@ -5,7 +5,7 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Instant,
@@ -17,6 +17,7 @@ use hyper::{
     client::conn::{TrySendError, http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use mcp_chassis::database::lock;
 use mcp_proto::text;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -72,13 +73,39 @@ pub struct Link {
     peer: Peer,
     pub is_reused: bool,
     flight: InFlight,
+    /// Where it goes after its request, in place of the pool.
+    owner: Option<Arc<Reserved>>,
+}
+
+/// One client's own HTTP/1 connection, between its requests. NTLM and Negotiate sign in a connection and not a
+/// request, so one that has carried either must serve nobody else.
+#[derive(Default)]
+pub struct Reserved(Mutex<Option<(Arc<Backend>, http1::SendRequest<Upload>, Peer)>>);
+
+impl Reserved {
+    pub fn backend(&self) -> Option<Arc<Backend>> {
+        lock(&self.0).as_ref().map(|(backend, ..)| backend.clone())
+    }
+
+    /// If it leads to this backend, and takes another request.
+    pub async fn take(&self, backend: &Arc<Backend>) -> Option<Link> {
+        let (_, mut sender, peer) = lock(&self.0).take().filter(|(to, ..)| Arc::ptr_eq(to, backend))?;
+        sender.ready().await.ok()?;
+        Some(Link {
+            sender: Sender::Http1(sender),
+            peer,
+            is_reused: true,
+            flight: backend.board().ok()?,
+            owner: None,
+        })
+    }
 }
 
 impl Link {
     /// From the pool. `only` is `None` for either protocol.
     pub fn take(backend: &Arc<Backend>, only: Option<Protocol>) -> Option<Self> {
         let (sender, peer) = backend.pool.take(only)?;
-        Some(Self { sender, peer, is_reused: true, flight: backend.board().ok()? })
+        Some(Self { sender, peer, is_reused: true, flight: backend.board().ok()?, owner: None })
     }
 
     /// `only` is `None` to let a TLS backend choose.
@@ -109,7 +136,7 @@ impl Link {
         if let Sender::Http2(connection) = &sender {
             backend.pool.share(connection, peer);
         }
-        Ok(Self { sender, peer, is_reused: false, flight })
+        Ok(Self { sender, peer, is_reused: false, flight, owner: None })
     }
 
     pub fn leads_to_a_proxy(&self) -> bool {
@@ -130,10 +157,18 @@ impl Link {
         }
     }
 
+    pub fn reserve_for(&mut self, owner: &Arc<Reserved>) {
+        self.owner = Some(owner.clone());
+    }
+
     /// Offers the connection to the next request.
     pub fn release(self) {
-        if let Sender::Http1(sender) = self.sender {
-            self.flight.0.pool.put(sender, self.peer);
+        match (self.sender, self.owner) {
+            (Sender::Http1(sender), Some(owner)) => {
+                *lock(&owner.0) = Some((self.flight.0.clone(), sender, self.peer))
+            }
+            (Sender::Http1(sender), None) => self.flight.0.pool.put(sender, self.peer),
+            (Sender::Http2(_), _) => {}
         }
     }
 

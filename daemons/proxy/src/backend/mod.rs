@@ -15,7 +15,7 @@ use std::{
 };
 
 pub use in_flight::{InFlight, Roster};
-pub use link::{Link, Protocol, blame};
+pub use link::{Link, Protocol, Reserved, blame};
 use mcp_proto::dial::Address;
 pub use pool::Pool;
 pub use retry::Retry;

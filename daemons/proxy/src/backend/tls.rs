@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use mcp_proto::{names::Hostname, store, tls::provider};
+use mcp_proto::{holder, names::Hostname, store, tls::provider};
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -64,6 +64,12 @@ impl BackendTls {
         only: Option<Protocol>,
     ) -> Result<TlsStream<TcpStream>, Failure> {
         let connector = if only == Some(Protocol::Http1) { &self.http1_only } else { &self.any_version };
-        connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))
+        let stream = connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))?;
+        let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        if leaf.is_some_and(|leaf| holder::is_revoked(leaf, &self.wire.revoked_nodes)) {
+            let revoked = rustls::Error::InvalidCertificate(rustls::CertificateError::Revoked);
+            return Err(blame(&std::io::Error::other(revoked)));
+        }
+        Ok(stream)
     }
 }

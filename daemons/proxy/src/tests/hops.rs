@@ -1,4 +1,7 @@
+use std::net::SocketAddr;
+
 use mcp_proto::store::Listener;
+use tokio::io::AsyncWriteExt;
 
 use super::rig::*;
 
@@ -86,4 +89,39 @@ async fn the_workers_verdict_reaches_the_client_through_the_edge() {
     let (edge, _worker) = two_hops(free_address()).await;
     assert_eq!(edge.visitor().http(H1).await.get("/").await.error(), (502, "connection_refused"));
     assert!(edge.route().await.failures.is_empty());
+}
+
+/// Signs a connection in, as IIS does, and tells each request who it is.
+async fn backend_that_signs_in_connections() -> SocketAddr {
+    tcp_backend(|mut stream, _| async move {
+        let mut user = "nobody".to_owned();
+        while let head = read_head(&mut stream).await.to_lowercase()
+            && !head.is_empty()
+        {
+            let claimed =
+                head.lines().find_map(|line| line.strip_prefix("authorization: ")?.split(' ').nth(1));
+            user = claimed.map_or(user, String::from);
+            let response = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{user}", user.len());
+            stream.write_all(response.as_bytes()).await.unwrap();
+        }
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_backend_connection_that_a_client_has_signed_in_serves_that_client_alone() {
+    let (edge, worker) = two_hops(backend_that_signs_in_connections().await).await;
+    for (rig, protocol, scheme) in
+        [(&worker, H1, "NTLM"), (&worker, H2, "negotiate"), (&edge, H1, "Negotiate"), (&edge, H2, "NTLM")]
+    {
+        let (mut ada, mut other) = (rig.visitor().http(protocol).await, rig.visitor().http(protocol).await);
+        assert_eq!(other.get("/").await.text, "nobody");
+        assert_eq!(
+            ada.fetch(ada.request("GET", "/").header("authorization", format!("{scheme} ada"))).await.text,
+            "ada"
+        );
+        assert_eq!([other.get("/").await.text, ada.get("/").await.text], ["nobody", "ada"]);
+        drop(ada);
+        assert_eq!(rig.visitor().http(protocol).await.get("/").await.text, "nobody");
+    }
 }

@@ -12,13 +12,12 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{headers, hop};
-use crate::upload::{Progress, Sending, Stage};
 use crate::{
-    backend::{Backend, Link, Protocol, Retry, blame},
+    backend::{Backend, Link, Protocol, Reserved, Retry, blame},
     config::Limits,
     failure::{Cause, Failure},
     route::Termination,
-    upload::Upload,
+    upload::{Progress, Sending, Stage, Upload},
 };
 
 /// Among several backends, a request that can't be repeated goes onto a kept connection only if the machine
@@ -40,6 +39,8 @@ pub struct Exchange<'a> {
     pub limits: &'a Limits,
     pub authority: &'a HeaderValue,
     pub kind: Kind,
+    /// Present once the client has signed in a connection.
+    pub reserved: Option<&'a Arc<Reserved>>,
 }
 
 /// Why there is no response.
@@ -77,7 +78,13 @@ impl Exchange<'_> {
             let is_at_hand =
                 |best: &&Arc<Backend>| may_reuse && (!is_wary || best.was_heard(JUST_NOW, Instant::now()));
             let at_hand = turn.best().filter(is_at_hand);
-            let reached = match at_hand.and_then(|best| Some((best, Link::take(best, self.only())?))) {
+            let own = match self.reserved.filter(|_| may_reuse) {
+                Some(reserved) => Box::pin(self.own_link(reserved)).await,
+                None => None,
+            };
+            let reached = match own
+                .or_else(|| at_hand.and_then(|best| Some((best, Link::take(best, self.only())?))))
+            {
                 Some(reached) => Some(reached),
                 // Boxed, so that requests that find a connection don't carry a handshake's memory.
                 None => {
@@ -90,6 +97,7 @@ impl Exchange<'_> {
             let Some((backend, mut link)) = reached else {
                 return Err(Miss { why: turn.cause, again: Some(Box::new(request)) });
             };
+            self.reserved.inspect(|owner| link.reserve_for(owner));
             let Miss { why, again } = match self.attempt(backend, &mut link, request, &turn).await {
                 Ok(response) => {
                     if backends.are_several() {
@@ -122,9 +130,16 @@ impl Exchange<'_> {
         }
     }
 
+    async fn own_link(&self, reserved: &Reserved) -> Option<(&Arc<Backend>, Link)> {
+        let last = reserved.backend()?;
+        let backend = self.termination.backends.all.iter().find(|it| Arc::ptr_eq(it, &last))?;
+        Some((backend, reserved.take(backend).await?))
+    }
+
     /// `None` lets the backend choose.
     fn only(&self) -> Option<Protocol> {
         match (self.kind, &self.termination.backend_tls) {
+            (Kind::Ordinary, _) if self.reserved.is_some() => Some(Protocol::Http1),
             (Kind::Upgrade, _) | (Kind::Ordinary, None) => Some(Protocol::Http1),
             (Kind::Grpc, None) => Some(Protocol::Http2),
             (Kind::Ordinary | Kind::Grpc, Some(_)) => None,

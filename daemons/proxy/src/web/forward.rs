@@ -1,6 +1,6 @@
 //! One request: its route in the table of the moment, and the response that the client gets.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::UPGRADE};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
@@ -14,7 +14,7 @@ use super::{
     hop, reply,
 };
 use crate::{
-    backend::Link,
+    backend::{Link, Reserved},
     client::Client,
     failure::{Cause, Failure},
     hold::Hold,
@@ -33,6 +33,7 @@ pub struct Session {
     name: String,
     proof: Option<EdgeProof>,
     is_between_proxies: bool,
+    reserved: OnceLock<Arc<Reserved>>,
 }
 
 impl Session {
@@ -42,7 +43,14 @@ impl Session {
         proof: Option<EdgeProof>,
         is_between_proxies: bool,
     ) -> Option<Self> {
-        Some(Self { ip: client.ip.to_string().try_into().ok()?, client, name, proof, is_between_proxies })
+        Some(Self {
+            ip: client.ip.to_string().try_into().ok()?,
+            client,
+            name,
+            proof,
+            is_between_proxies,
+            reserved: OnceLock::new(),
+        })
     }
 
     pub fn is_from_edge(&self) -> bool {
@@ -55,6 +63,16 @@ impl Session {
         let listener = table.listener_at(self.client.local)?;
         let is_edge = self.proof.as_ref().is_some_and(|proof| proof.satisfies(&listener.trust));
         Some((listener.route(&self.name)?.clone(), is_edge))
+    }
+
+    /// From the first request that signs in a connection, the client has one of its own.
+    fn reserved(&self, request: &Request<Upload>) -> Option<Arc<Reserved>> {
+        match headers::signs_in_connection(request.headers()) {
+            false => self.reserved.get().cloned(),
+            // An edge's HTTP/2 connection carries many clients.
+            true if self.is_between_proxies && request.version() == Version::HTTP_2 => Some(Arc::default()),
+            true => Some(self.reserved.get_or_init(Arc::default).clone()),
+        }
     }
 
     fn misdirected(&self) -> Refusal {
@@ -167,7 +185,7 @@ async fn deliver(
     authority: &HeaderValue,
     kind: Kind,
 ) -> Result<(Response<Incoming>, Link), Refusal> {
-    let (client, mut hold) = (&session.client, Hold::default());
+    let (client, mut hold, reserved) = (&session.client, Hold::default(), session.reserved(&request));
     loop {
         let termination = route.termination().ok_or_else(|| session.misdirected())?;
         let record = |failure| route.record(failure, client.ip);
@@ -183,7 +201,13 @@ async fn deliver(
                 }
             }
         } else {
-            let exchange = Exchange { termination, limits: &client.shared.limits, authority, kind };
+            let exchange = Exchange {
+                termination,
+                limits: &client.shared.limits,
+                authority,
+                kind,
+                reserved: reserved.as_ref(),
+            };
             request = match exchange.run(request, record).await {
                 Ok(answered) => return Ok(answered),
                 Err(Miss { why, again: None }) => return Err(Refusal::Failed(why)),

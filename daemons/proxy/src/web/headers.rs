@@ -160,3 +160,11 @@ fn join_cookies(headers: &mut HeaderMap) -> http::Result<()> {
     }
     Ok(())
 }
+
+/// Whether it has credentials of a scheme that signs in the connection, and not the request.
+pub fn signs_in_connection(headers: &HeaderMap) -> bool {
+    headers.get_all(http::header::AUTHORIZATION).iter().any(|value| {
+        let scheme = value.as_bytes().trim_ascii().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+        ["ntlm", "negotiate", "kerberos"].iter().any(|known| scheme.eq_ignore_ascii_case(known.as_bytes()))
+    })
+}

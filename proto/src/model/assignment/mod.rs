@@ -14,7 +14,7 @@ pub use wire::{names, texts};
 use crate::{
     Refusal,
     names::{ComponentName, NodeName, ServiceName, Target},
-    spec::ServiceSpec,
+    spec::{ComponentSpec, ServiceSpec},
     store,
     text::suggest,
     v1::{self, OperationKind},
@@ -47,6 +47,9 @@ pub struct Assignment {
     pub direct: Option<store::DirectChange>,
     /// The master learned of it from the node, and no operator has confirmed it since.
     pub is_taken_over: bool,
+    /// The components whose `ports` with no address are private. One that was deployed by release 0.1.0, or was
+    /// adopted, has them on every interface until its next deploy.
+    pub private_ports: BTreeSet<ComponentName>,
 }
 
 /// How an assignment stands to the one that a node has.
@@ -211,6 +214,7 @@ impl Assignment {
             moved_to: None,
             direct: None,
             is_taken_over: false,
+            private_ports: BTreeSet::new(),
         }
     }
 
@@ -230,6 +234,7 @@ impl Assignment {
         self.spec == other.spec
             && same_images(&self.images, &other.images)
             && self.secrets_version == other.secrets_version
+            && self.private_ports == other.private_ports
     }
 
     /// Under the same generation.
@@ -251,8 +256,10 @@ impl Assignment {
             && self.spec.as_ref().is_some_and(|spec| spec.component(component).is_some())
     }
 
+    /// An agent that has lost a field of the spec, or `private_ports`, gets another.
     pub fn spec_digest(&self) -> String {
         self.spec.as_ref().map(|spec| spec.digest()).unwrap_or_default()
+            + &texts(&self.private_ports).join(" ")
     }
 
     /// The order that makes this change. Its generation and revision are left for the caller to raise.
@@ -314,6 +321,14 @@ impl Assignment {
                 (chosen, if *pull { TrialMode::Pull } else { TrialMode::Deploy })
             }
         };
+        if let Some(spec) = next.spec.as_ref().filter(|_| mode.deploys()) {
+            let is_private = |it: &&ComponentSpec| {
+                it.has_unaddressed_ports()
+                    && (targets.contains(&it.name) || self.private_ports.contains(&it.name))
+            };
+            next.private_ports =
+                spec.components.iter().filter(is_private).map(|it| it.name.clone()).collect();
+        }
         let kept = |name| next.spec.as_ref().is_some_and(|spec| spec.component(name).is_some());
         next.stopped = self.stopped.difference(&targets).filter(|name| kept(name)).cloned().collect();
         Ok(Order::Trial(Trial {

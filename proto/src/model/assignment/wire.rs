@@ -38,6 +38,7 @@ impl TryFrom<store::Assignment> for Assignment {
             moved_to: NodeName::optional(&wire.moved_to)?,
             direct: wire.direct,
             is_taken_over: wire.taken_over,
+            private_ports: names(&wire.private_ports)?,
         })
     }
 }
@@ -59,6 +60,7 @@ impl From<&Assignment> for store::Assignment {
             moved_to: or_empty(assignment.moved_to.as_ref()),
             direct: assignment.direct.clone(),
             taken_over: assignment.is_taken_over,
+            private_ports: texts(&assignment.private_ports),
             spec_digest: String::new(),
         }
     }

@@ -6,6 +6,7 @@ mod field;
 mod health;
 mod image;
 mod port;
+mod privileges;
 mod rollout;
 mod route;
 mod snapshot;

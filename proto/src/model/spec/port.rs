@@ -15,7 +15,7 @@ crate::keywords! {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PortMapping {
-    /// `None`: every interface.
+    /// `None`: the node's private address, and loopback.
     pub address: Option<IpAddr>,
     pub host: u16,
     pub container: u16,
@@ -73,6 +73,12 @@ impl fmt::Display for PortMapping {
 }
 
 crate::serde_as_text!(PortMapping);
+
+impl super::ComponentSpec {
+    pub fn has_unaddressed_ports(&self) -> bool {
+        self.ports.iter().any(|port| port.address.is_none())
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -51,6 +51,8 @@ fn write_alert(sheet: &mut Sheet, model: &Model, alert: &Alert) {
     sheet.gap();
     sheet.field("kind", Role::Text, &alert.kind);
     sheet.field("since", Role::Text, or_empty(alert.since.map(|since| moment(model, since))));
+    let until = alert.silenced_until.map(|until| format!("until {}", model.local_time(until, MOMENT)));
+    sheet.field("silenced", Role::Warning, or_empty(until));
     sheet.field("service", Role::Text, or_empty(alert.service.as_ref()));
     sheet.field("node", Role::Text, or_empty(alert.node.as_ref()));
 }

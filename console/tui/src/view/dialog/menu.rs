@@ -1,6 +1,10 @@
-//! Lists to choose from: revisions, nodes, snapshots, copies and secrets.
+//! Lists to choose from: revisions, nodes, snapshots, copies, secrets and silences.
 
-use mcp_client::{actions::moves::Destination, format::bytes};
+use jiff::Timestamp;
+use mcp_client::{
+    actions::moves::Destination,
+    format::{bytes, span},
+};
 use mcp_proto::{
     names::{NodeName, Target, or_empty},
     v1::{Revision, SecretInfo, SnapshotInfo},
@@ -10,7 +14,7 @@ use unicode_width::UnicodeWidthStr;
 use super::Face;
 use crate::{
     commands::Command,
-    model::{Health, Menu, Model},
+    model::{Health, Menu, Model, SilenceChoice},
     theme::{Coloured, Role},
     view::{figures::counted, sheet::Sheet},
 };
@@ -54,6 +58,12 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
             "open it",
             &["NODE", "STATE"],
             nodes.iter().map(|node| copy(model, target, node)).collect(),
+        ),
+        Menu::Silences(choices) => (
+            "Silences: the alerts still show, and page nobody".into(),
+            "do it",
+            &[" ", "ALERTS", ""],
+            choices.iter().map(|it| silence(model, it)).collect(),
         ),
         Menu::Secrets(secrets) => {
             let new = Entry { cells: vec!["a new one…".into()], role: Role::Text, note: String::new() };
@@ -180,4 +190,18 @@ fn secret(model: &Model, secret: &SecretInfo) -> Entry {
             Vec::from_iter(secret.services.iter().map(user)).join(", ")
         },
     }
+}
+
+fn silence(model: &Model, choice: &SilenceChoice) -> Entry {
+    let (verb, matcher, note) = match choice {
+        SilenceChoice::Begin(matcher, length) => ("silence", matcher.clone(), format!("for {length}")),
+        SilenceChoice::End(silence) => {
+            let left = span(
+                model.master_now(),
+                Timestamp::from_second(silence.until_unix_seconds).unwrap_or_default(),
+            );
+            ("end the silence of", silence.into(), format!("set by {}, with {left} left", silence.by))
+        }
+    };
+    Entry { cells: vec![verb.into(), matcher.to_string()], role: Role::Text, note }
 }

@@ -87,6 +87,10 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             sheet.text(Role::Text, "Any earlier value is replaced for good. Services that use it get the new one when they are next deployed.");
             Face::asking("set", &format!("the secret {name}"))
         }
+        Confirmation::TestAlerts => {
+            sheet.text(Role::Text, "Whoever gets this fleet's alerts gets one that says it is a test.");
+            Face::asking("send", "a test page")
+        }
         Confirmation::Sync(items) => effects::sync(sheet, items),
         Confirmation::Quit => effects::quit(sheet, model),
         Confirmation::EditAgain(service) => {

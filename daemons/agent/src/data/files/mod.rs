@@ -19,7 +19,6 @@ use mcp_proto::v1::{
     push_file_request::Part as Pushed,
 };
 use tonic::{Request, Response, Status, Streaming, service::Routes};
-use tracing::info;
 use transfer::Opening;
 pub use transfer::Transfer;
 
@@ -62,11 +61,14 @@ impl McpFileService for Files {
         &self,
         request: Request<Streaming<v1::PushFileRequest>>,
     ) -> Reply<v1::PushFileResponse> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
         let mut messages = request.into_inner();
         let Some(Pushed::Start(start)) = messages.message().await?.and_then(|first| first.part) else {
             return Err(Status::invalid_argument("the first message must be `start`"));
         };
+        let v1::FileLocation { service, path, .. } = start.location.clone().unwrap_or_default();
+        self.0.check_confined(&caller, &service)?;
+        self.0.audit.record(&caller, &service, &format!("pushed {path} to {service}")).await?;
         let place = self.place(start.location)?;
         let (path, mode) = (place.path().display().to_string(), start.facts.unwrap_or_default().mode);
         let (mut helper, _) = self.begin(Transfer::Push { place, mode }).await?;
@@ -95,16 +97,16 @@ impl McpFileService for Files {
         // Also after a failure, so that the draft is gone before the caller hears of it.
         sent.and(helper.finish().await)
             .map_err(|error| Status::failed_precondition(format!("cannot write {path}: {error:#}")))?;
-        info!(caller, ?path, "file pushed");
         Ok(Response::new(v1::PushFileResponse { path }))
     }
 
     async fn pull_file(&self, request: Request<v1::PullFileRequest>) -> Reply<Self::PullFileStream> {
-        let caller = access::caller(&request)?.name;
+        let caller = access::caller(&request)?;
+        let v1::FileLocation { service, path, .. } = request.get_ref().location.clone().unwrap_or_default();
+        caller.scope.check(&service)?;
+        self.0.audit.record(&caller, &service, &format!("pulled {path} from {service}")).await?;
         let place = self.place(request.into_inner().location)?;
-        let path = place.path();
         let (mut helper, Opening { mode, size, .. }) = self.begin(Transfer::Pull(place)).await?;
-        info!(caller, ?path, "file pulled");
         Ok(Response::new(stream(async move |feed| {
             let send = async |part| feed.send(v1::PullFileResponse { part: Some(part) }).await;
             send(Pulled::Start(v1::FileFacts { mode, size })).await?;

@@ -23,7 +23,10 @@ use super::{
 };
 use crate::{
     runtime::{self, Exit, Instance, InstanceId},
-    service::health::{Check, Readiness},
+    service::{
+        health::{Check, Readiness},
+        redaction::without_secrets,
+    },
     store::ServiceRecord,
 };
 
@@ -508,18 +511,8 @@ impl Reconciler {
 
     pub(super) fn explained(&mut self, lines: Result<Output, String>) -> Phase {
         let mut lines = if let Ok(Output::Lines(lines)) = lines { lines } else { Vec::new() };
-        // These are stored with the operation, where any viewer reads them.
-        let components = self
-            .deploy()
-            .into_iter()
-            .flat_map(|deploy| &deploy.next)
-            .flat_map(|next| next.components.values());
-        for secret in components.flat_map(|record| record.secrets.values()) {
-            for part in
-                String::from_utf8_lossy(&secret.value).lines().map(str::trim).filter(|part| part.len() > 2)
-            {
-                lines.iter_mut().for_each(|line| *line = line.replace(part, "[secret]"));
-            }
+        if let Some(next) = self.deploy().and_then(|deploy| deploy.next.as_ref()) {
+            lines = lines.into_iter().map(|line| without_secrets(line, next)).collect();
         }
         if let Some(failure) = self.task.as_mut().and_then(|task| task.failure.as_mut()) {
             failure.last_lines = lines;

@@ -75,6 +75,7 @@ impl Wanted {
 pub fn fingerprint(spec: &ComponentSpec, record: &ComponentRecord) -> String {
     let mut shape = spec.shape();
     shape.env.extend(record.secrets.iter().map(|(name, secret)| format!("{name} {}", secret.version)));
+    shape.ports.extend(Some(record.private_address.clone()).filter(|address| !address.is_empty()));
     for (key, backend) in spec.backends() {
         let port = record.ports.get(&key).copied().unwrap_or_default();
         shape.ports.push(format!("{key}={port}={}", backend.variables.join(",")));

@@ -42,13 +42,14 @@ pub enum Question {
     Exec(Vec<String>),
 }
 
+/// With neither the path nor the command, which viewers may not read.
 impl fmt::Display for Question {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Listens(_) | Self::Answers(_) => f.write_str("its port"),
-            Self::Http(_, path) => write!(f, "GET {path}"),
+            Self::Http(..) => f.write_str("its HTTP check"),
             Self::Grpc(_) => f.write_str("its gRPC health service"),
-            Self::Exec(cmd) => write!(f, "`{}`", cmd.first().map_or("", String::as_str)),
+            Self::Exec(_) => f.write_str("its check's command"),
         }
     }
 }
@@ -71,9 +72,9 @@ impl Question {
                 None => Some("was answered with something other than HTTP/1".into()),
             }),
             Self::Grpc(at) => at.check_grpc().await,
-            Self::Exec(cmd) => {
-                run(runtime, instance, cmd).await.map_err(|error| io::Error::other(format!("{error:#}")))
-            }
+            Self::Exec(cmd) => Ok(run(runtime, instance, cmd)
+                .await
+                .unwrap_or_else(|_| Some("could not be run; is its program there?".into()))),
         };
         let trouble = trouble.unwrap_or_else(|error| {
             use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};

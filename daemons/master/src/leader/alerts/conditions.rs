@@ -14,6 +14,22 @@ const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
+pub const KINDS: [&str; 13] = [
+    "certificate-expiry",
+    "certificate-renewal",
+    "crash-loop",
+    "disk",
+    "drift",
+    "failed",
+    "invalid-definition",
+    "master-down",
+    "master-store",
+    NODE_DEGRADED,
+    NODE_DOWN,
+    "snapshot-overdue",
+    "unhealthy",
+];
+
 /// An alert's kind and subject.
 pub type Key = (String, String);
 
@@ -35,7 +51,7 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
     let name = &node.record.name;
     let mut raise = |kind: &str, subject: &str, service: &str, text: String| {
         let (kind, subject, service) = (kind.into(), subject.into(), service.into());
-        found.push(Alert { kind, subject, text, since: String::new(), service, node: name.to_string() });
+        found.push(Alert { kind, subject, text, service, node: name.to_string(), ..Alert::default() });
     };
     if let Link::Down { why, .. } = &node.link {
         raise(NODE_DOWN, name.as_str(), "", format!("{name} is down: {why}"));
@@ -104,6 +120,11 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
             raise("certificate-renewal", hostname, &route.service, format!("{name} {}", route.renewal_error));
         }
     }
+}
+
+/// Whether a master that has just started can't tell yet if a stored alert still holds.
+pub fn is_unknown(fleet: &Fleet, alert: &Alert) -> bool {
+    fleet.nodes.get(alert.node.as_str()).is_some_and(|node| node.address_in_use.is_none())
 }
 
 pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key, Alert> {

@@ -11,8 +11,9 @@ use mcp_proto::{
     names::{NodeName, SecretName, ServiceName},
     publication::Publication,
     spec::ServiceSpec,
+    store::AlertBoard,
     text::suggest,
-    v1::{Alert, Event, Operation, Step},
+    v1::{Alert, Event, Operation, Silence, Step},
 };
 pub use reports::running_components;
 
@@ -72,6 +73,8 @@ pub struct Fleet {
     pub secrets: BTreeMap<SecretName, SecretRecord>,
     pub identities: BTreeMap<String, Identity>,
     pub alerts: Vec<Alert>,
+    pub stored_alerts: AlertBoard,
+    pub silences: Vec<Silence>,
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
     /// The services of which a scheduled snapshot has failed.
@@ -128,7 +131,10 @@ impl Fleet {
             Write::SecretRemoved(name) => drop(self.secrets.remove(&name)),
             Write::NodeRemoved(name) => self.touched.everything = self.nodes.remove(&name).is_some(),
             Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
-            Write::Event(..) => self.events_written += 1,
+            Write::Event(..) | Write::Action(..) => self.events_written += 1,
+            Write::DirectAction(..) => {}
+            Write::Alerts(board) => self.stored_alerts = board,
+            Write::Silences(silences) => self.silences = silences,
             Write::Publication(publication) => {
                 self.last_publication = self.last_publication.max(publication.generation);
                 let before = self.publications.insert(publication.service.clone(), publication.clone());
@@ -192,6 +198,12 @@ impl Fleet {
         if let Some(record) = self.operations.get_mut(service) {
             record.operation.record(step);
             self.touched.services.insert(service.clone());
+        }
+    }
+
+    pub fn record_last_lines(&mut self, service: &ServiceName, text: &str) {
+        if let Some(record) = self.operations.get_mut(service) {
+            record.operation.last_lines = text.lines().map(Into::into).collect();
         }
     }
 

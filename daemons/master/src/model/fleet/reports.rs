@@ -119,7 +119,7 @@ impl Fleet {
             );
             node.reports.values_mut().for_each(|report| report.sequence = 0);
             self.touched.nodes.insert(name.clone());
-            node.routing.sequence = 0;
+            (node.routing.sequence, node.privileges) = (0, update.privileges);
             (node.resources, node.data_root) = (update.resources.or(node.resources), update.data_root.into());
         }
         let runtimes =

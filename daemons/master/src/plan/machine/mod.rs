@@ -150,7 +150,7 @@ impl Transition<'_> {
             Vec::from_iter(failed.map(|step| step.detail.as_str()).filter(|it| !it.is_empty())).join("; ");
         operation.set_outcome(if operation.error.is_empty() { Outcome::Ok } else { Outcome::Failed });
         operation.finished_at = view::time(self.now);
-        self.writes.push(Write::Event(self.now, events::of_operation(operation)));
+        self.writes.push(Write::Action(self.now, events::of_operation(operation)));
         self.writes.extend(drain::note_ended(self.fleet, operation));
     }
 
@@ -229,7 +229,12 @@ pub fn without_store(record: &OperationRecord, mut writes: Vec<Write>, why: &str
     vec![Write::Operation(Box::new(OperationRecord { abort, ..record.clone() }))]
 }
 
-pub fn cancel(fleet: &Fleet, service: &ServiceName, by: &str) -> Result<(Operation, Vec<Write>), Refusal> {
+pub fn cancel(
+    fleet: &Fleet,
+    service: &ServiceName,
+    by: &str,
+    now: Timestamp,
+) -> Result<(Operation, Vec<Write>), Refusal> {
     let idle = || match fleet.service_view(service) {
         Some(_) => Refusal::unmet(format!("{service} has no operation under way")),
         None => fleet.unknown_service(service),
@@ -244,7 +249,9 @@ pub fn cancel(fleet: &Fleet, service: &ServiceName, by: &str) -> Result<(Operati
     record.abort.get_or_insert_with(|| "it was cancelled".into());
     record.operation.cancelled_by = by.to_owned();
     record.operation.record(Step::new("cancel", None, Outcome::Ok, format!("asked for by {by}")));
-    Ok((record.operation.clone(), vec![Write::Operation(Box::new(record))]))
+    let done = format!("asked to cancel the {} of {service}", record.operation.kind());
+    let action = events::of_action(by, &done, service.as_str(), "", now);
+    Ok((record.operation.clone(), vec![Write::Operation(Box::new(record)), action]))
 }
 
 /// An operation as a restarted master takes it up. A snapshot or a restore that had changed nothing is given up:

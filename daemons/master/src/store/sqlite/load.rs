@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use jiff::Timestamp;
+use mcp_chassis::scope::Scope;
 use mcp_proto::{
     assignment::{Assignment, Pins},
     names::{NodeName, ServiceName},
@@ -23,7 +24,15 @@ use crate::{
 };
 
 pub fn state(db: &Transaction) -> Result<Vec<Write>> {
-    let parts = [load_nodes, load_services, load_running, load_publications, load_identities, load_secrets];
+    let parts = [
+        load_nodes,
+        load_services,
+        load_running,
+        load_publications,
+        load_identities,
+        load_secrets,
+        load_alerts,
+    ];
     Ok(parts.into_iter().map(|load| load(db)).collect::<Result<Vec<_>>>()?.concat())
 }
 
@@ -167,7 +176,7 @@ fn load_publications(db: &Transaction) -> Result<Vec<Write>> {
 fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
     rows(
         db,
-        "SELECT name, role, node_role, node_key, joined_at, revoked_until, used_invites FROM identities",
+        "SELECT name, role, node_role, node_key, joined_at, revoked_until, used_invites, services FROM identities",
         [],
         |row| {
             Ok(Write::Identity(Identity {
@@ -178,6 +187,7 @@ fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
                 joined_at: row.get::<_, Option<i64>>(4)?.map(Timestamp::from_millisecond).transpose()?,
                 revoked_until: row.get(5)?,
                 used_invites: row.get_ref(6)?.as_str()?.split_whitespace().map(Into::into).collect(),
+                scope: Scope(words(row, 7)?),
             }))
         },
     )
@@ -193,4 +203,12 @@ fn load_secrets(db: &Transaction) -> Result<Vec<Write>> {
             updated_by: row.get(4)?,
         }))
     })
+}
+
+fn load_alerts(db: &Transaction) -> Result<Vec<Write>> {
+    let read = |row: &Row| {
+        let silences = decoded::<v1::SilenceList>(row, 1)?.unwrap_or_default().silences;
+        Ok([Write::Alerts(decoded(row, 0)?.unwrap_or_default()), Write::Silences(silences)])
+    };
+    Ok(rows(db, "SELECT board, silences FROM alerts", [], read)?.concat())
 }

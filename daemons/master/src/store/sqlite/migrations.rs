@@ -98,11 +98,28 @@ const SECOND: &str = "
     ALTER TABLE revisions ADD COLUMN origin TEXT NOT NULL DEFAULT '';
     ALTER TABLE placements ADD COLUMN digest TEXT NOT NULL DEFAULT '';
     ALTER TABLE operations RENAME COLUMN rollout TO progress; -- mcp.store.v1.Progress
+    ALTER TABLE identities ADD COLUMN services TEXT NOT NULL DEFAULT ''; -- separated by spaces
+    CREATE TABLE audit (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        time INTEGER NOT NULL,
+        user TEXT NOT NULL,
+        service TEXT NOT NULL,
+        node TEXT NOT NULL,
+        text TEXT NOT NULL,
+        node_id INTEGER, -- of a direct action, its node's own id for it
+        UNIQUE (node, node_id)
+    ) STRICT;
+    CREATE TABLE alerts (
+        board BLOB NOT NULL, -- mcp.store.v1.AlertBoard
+        silences BLOB NOT NULL -- mcp.v1.SilenceList
+    ) STRICT;
+    INSERT INTO alerts VALUES (x'', x'');
     CREATE TABLE counters (version INTEGER NOT NULL, last_operation INTEGER NOT NULL) STRICT;
     INSERT INTO counters SELECT 0, coalesce(max(id), 0) FROM operations;
 ";
 
-/// Takes the specs out of the rows that held them, and gives operations their stage and effect.
+/// Takes the specs out of the rows that held them, and gives operations their stage and effect. The audit log
+/// begins with the events that name a caller.
 fn to_second(db: &Transaction) -> Result<()> {
     for row in rows(db, "SELECT rowid FROM revisions", [], |row| Ok(row.get::<_, i64>(0)?))? {
         let query = "SELECT service, spec FROM revisions WHERE rowid = ?";
@@ -121,6 +138,14 @@ fn to_second(db: &Transaction) -> Result<()> {
         specs::take_out(db, &mut assignment)?;
         let values = (assignment.encode_to_vec(), assignment.spec_digest, row);
         db.execute("UPDATE placements SET assignment = ?, digest = ? WHERE rowid = ?", values)?;
+    }
+
+    let event =
+        |row: &rusqlite::Row| Ok((row.get::<_, i64>(0)?, decoded::<v1::Event>(row, 1)?.unwrap_or_default()));
+    for (time, event) in rows(db, "SELECT time, event FROM events ORDER BY id", [], event)? {
+        if !event.caller.is_empty() {
+            super::save::audit(db, time, &event)?;
+        }
     }
 
     let both =

@@ -10,20 +10,26 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use load::{decoded, rows};
-use mcp_chassis::database::Database;
-use mcp_proto::{
-    names::{ServiceName, or_empty},
-    v1,
-};
+use mcp_chassis::{database::Database, scope::Scope};
+use mcp_proto::{names::ServiceName, v1};
 use migrations::MIGRATIONS;
 use prost::Message;
 use rusqlite::{OptionalExtension, Row, Transaction};
 
-use super::{CommitError, Loaded, Retention, Store, Version};
+use super::{AuditFilter, CommitError, Loaded, Retention, Store, Version};
 use crate::model::{
     records::{Revision, Write},
     view,
 };
+
+/// For a query whose first parameter is from [`listed`].
+const IN_SCOPE: &str = "(?1 = '' OR instr(?1, ' ' || service || ' '))";
+/// The second and third parameters are an [`AuditFilter`]'s user and time.
+const AUDITED: &str = "?2 IN ('', user) AND time >= ?3";
+
+fn listed(services: &Scope) -> String {
+    if services.is_whole() { String::new() } else { format!(" {} ", services.names().join(" ")) }
+}
 
 pub struct Sqlite {
     database: Database,
@@ -68,24 +74,54 @@ impl Store for Sqlite {
         commit.await.context("cannot write the master's database").map_err(CommitError::Failed)?
     }
 
-    async fn before_last_events(&self, service: Option<ServiceName>, count: u32) -> Result<u64> {
-        let query = "SELECT id FROM events WHERE ?1 IN ('', service) ORDER BY id DESC LIMIT 1 OFFSET ?2";
+    async fn before_last_events(&self, services: &Scope, count: u32) -> Result<u64> {
+        let query = format!("SELECT id FROM events WHERE {IN_SCOPE} ORDER BY id DESC LIMIT 1 OFFSET ?2");
+        let services = listed(services);
         let find = move |db: &Transaction| {
-            Ok(db.query_row(query, (or_empty(service), count), |row| row.get(0)).optional()?)
+            Ok(db.query_row(&query, (services, count), |row| row.get(0)).optional()?)
         };
         Ok(self.database.transact(find).await?.map_or(0, i64::unsigned_abs))
     }
 
-    async fn events(&self, service: Option<ServiceName>, after: u64, most: u32) -> Result<Vec<v1::Event>> {
+    async fn events(&self, services: &Scope, after: u64, most: u32) -> Result<Vec<v1::Event>> {
         let query =
-            "SELECT id, time, event FROM events WHERE id > ? AND ? IN ('', service) ORDER BY id LIMIT ?";
+            format!("SELECT id, time, event FROM events WHERE {IN_SCOPE} AND id > ?2 ORDER BY id LIMIT ?3");
+        let services = listed(services);
         let read = |row: &Row| {
             let (id, time) =
                 (row.get::<_, i64>(0)?.unsigned_abs(), Timestamp::from_millisecond(row.get(1)?)?);
             Ok(v1::Event { id, time: view::time(time), ..decoded(row, 2)?.unwrap_or_default() })
         };
         let after = i64::try_from(after).unwrap_or(i64::MAX);
-        self.database.transact(move |db| rows(db, query, (after, or_empty(service), most), read)).await
+        self.database.transact(move |db| rows(db, &query, (services, after, most), read)).await
+    }
+
+    async fn before_last_audit(&self, filter: &AuditFilter, count: u32) -> Result<u64> {
+        let query =
+            format!("SELECT id FROM audit WHERE {IN_SCOPE} AND {AUDITED} ORDER BY id DESC LIMIT 1 OFFSET ?4");
+        let values = (listed(&filter.services), filter.user.clone(), filter.since.as_millisecond(), count);
+        let find = move |db: &Transaction| Ok(db.query_row(&query, values, |row| row.get(0)).optional()?);
+        Ok(self.database.transact(find).await?.map_or(0, i64::unsigned_abs))
+    }
+
+    async fn audit(&self, filter: &AuditFilter, after: u64, most: u32) -> Result<Vec<v1::AuditRecord>> {
+        let query = format!(
+            "SELECT id, time, user, service, node, text, node_id IS NOT NULL FROM audit
+             WHERE {IN_SCOPE} AND {AUDITED} AND id > ?4 ORDER BY id LIMIT ?5"
+        );
+        let read = |row: &Row| {
+            let (id, time, user, service, node, text, direct): (i64, _, _, _, _, _, _) = row.try_into()?;
+            let time = view::time(Timestamp::from_millisecond(time)?);
+            Ok(v1::AuditRecord { id: id.unsigned_abs(), time, user, service, node, text, direct })
+        };
+        let values = (
+            listed(&filter.services),
+            filter.user.clone(),
+            filter.since.as_millisecond(),
+            after.cast_signed(),
+            most,
+        );
+        self.database.transact(move |db| rows(db, &query, values, read)).await
     }
 
     async fn revisions(&self, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>> {

@@ -16,6 +16,15 @@ fn spaced(words: impl IntoIterator<Item = impl ToString>) -> String {
     Vec::from_iter(words.into_iter().map(|word| word.to_string())).join(" ")
 }
 
+pub fn audit(
+    db: &Transaction,
+    time: i64,
+    v1::Event { caller, service, node, text, .. }: &v1::Event,
+) -> Result<()> {
+    db.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, NULL)", (time, caller, service, node, text))?;
+    Ok(())
+}
+
 pub fn save(db: &Transaction, write: &Write) -> Result<()> {
     match write {
         Write::Node(node) => {
@@ -87,6 +96,7 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
             joined_at,
             revoked_until,
             used_invites,
+            scope,
         }) => {
             let (role, node_role) = (role.map(|role| role.as_str()), node_role.map(|role| role.as_str()));
             let row = (
@@ -97,8 +107,9 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
                 joined_at.map(Timestamp::as_millisecond),
                 revoked_until,
                 used_invites.join(" "),
+                spaced(&scope.0),
             );
-            db.execute("REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+            db.execute("REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
         }
         Write::Publication(publication) => {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
@@ -106,6 +117,21 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
         }
         Write::PublicationRemoved(service) => {
             _ = db.execute("DELETE FROM publications WHERE service = ?", [service.as_str()])?
+        }
+        Write::Action(time, event) => {
+            audit(db, time.as_millisecond(), event)?;
+            save(db, &Write::Event(*time, event.clone()))?;
+        }
+        Write::DirectAction(time, v1::AuditRecord { id, user, service, node, text, .. }) => {
+            let row = (time.as_millisecond(), user, service, node, text, id.cast_signed());
+            db.execute("INSERT OR IGNORE INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)?;
+        }
+        Write::Alerts(board) => _ = db.execute("UPDATE alerts SET board = ?", [board.encode_to_vec()])?,
+        Write::Silences(silences) => {
+            db.execute(
+                "UPDATE alerts SET silences = ?",
+                [v1::SilenceList { silences: silences.clone() }.encode_to_vec()],
+            )?;
         }
         Write::Event(time, event) => {
             let row = (time.as_millisecond(), &event.service, event.encode_to_vec());

@@ -69,7 +69,7 @@ pub fn free_address() -> SocketAddr {
 }
 
 pub fn listener(address: impl ToString, routes: Vec<ProxyRoute>) -> Listener {
-    Listener { address: address.to_string(), routes, edge_ca_pem: String::new() }
+    Listener { address: address.to_string(), routes, ..Listener::default() }
 }
 
 pub fn table(listeners: Vec<Listener>) -> ProxyTable {
@@ -223,7 +223,7 @@ impl Rig {
         let roots_pem = workers.iter().map(|worker| worker.ca.root_pem.as_str()).collect();
         let client_certificate = Some(edges.issue("edge").write(&self.path("edge")));
         let addresses: Vec<_> = workers.iter().map(|worker| worker.address).collect();
-        let backend_tls = Some(BackendTls { roots_pem, client_certificate });
+        let backend_tls = Some(BackendTls { roots_pem, client_certificate, ..BackendTls::default() });
         assert_eq!(self.serve(vec![ProxyRoute { backend_tls, ..self.l7(NAME, &addresses) }]).await.error, "");
     }
 
@@ -256,7 +256,7 @@ impl Rig {
 
     /// For a backend with a certificate from `ca`.
     pub fn reencrypting(&self, backend: SocketAddr, ca: &Authority) -> ProxyRoute {
-        let backend_tls = Some(BackendTls { roots_pem: ca.root_pem.clone(), client_certificate: None });
+        let backend_tls = Some(BackendTls { roots_pem: ca.root_pem.clone(), ..BackendTls::default() });
         ProxyRoute { backend_tls, ..self.l7(NAME, &[backend]) }
     }
 

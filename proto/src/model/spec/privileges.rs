@@ -1,0 +1,68 @@
+//! The capabilities and devices that a container may have.
+
+use std::path::Path;
+
+use super::ComponentSpec;
+use crate::internal::Privileges;
+
+/// Docker's defaults, and three that act only on the container's own processes or network.
+const SAFE_CAPABILITIES: [&str; 17] = [
+    "AUDIT_WRITE",
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "IPC_LOCK",
+    "KILL",
+    "MKNOD",
+    "NET_ADMIN",
+    "NET_BIND_SERVICE",
+    "NET_RAW",
+    "SETFCAP",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_CHROOT",
+    "SYS_NICE",
+];
+/// These are safe only on a network that nothing else is on.
+const ON_OWN_NETWORK: [&str; 2] = ["NET_ADMIN", "NET_RAW"];
+const SAFE_DEVICES: [&str; 7] =
+    ["/dev/dri", "/dev/full", "/dev/net/tun", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
+
+impl Privileges {
+    /// What the component asks for beyond these and the safe set, and how a node allows that. It follows a node's name.
+    pub fn refusal(&self, spec: &ComponentSpec) -> Option<String> {
+        let shares_network = spec.network.as_deref().is_some_and(|network| network != "none");
+        let has_capability = |name: &&String| {
+            let is_it = |allowed: &String| {
+                let allowed = allowed.trim().to_ascii_uppercase();
+                [name.as_str(), "ALL"].contains(&allowed.trim_start_matches("CAP_"))
+            };
+            (SAFE_CAPABILITIES.contains(&name.as_str())
+                && !(shares_network && ON_OWN_NETWORK.contains(&name.as_str())))
+                || self.capabilities.iter().any(is_it)
+        };
+        let has_device = |path: &&Path| {
+            SAFE_DEVICES
+                .into_iter()
+                .chain(self.devices.iter().map(String::as_str))
+                .any(|allowed| path.starts_with(allowed))
+        };
+        let capability = spec.cap_add.iter().find(|name| !has_capability(name));
+        let device = spec.devices.iter().map(|device| device.host.as_path()).find(|path| !has_device(path));
+        let (what, key) = match (capability, device) {
+            (Some(name), _) => (format!("the capability {name}"), "allowed_capabilities"),
+            (None, Some(path)) => (format!("the device {}", path.display()), "allowed_devices"),
+            (None, None) => return None,
+        };
+        Some(format!("does not allow {what} (add it to the node's [agent] {key})"))
+    }
+}
+
+impl super::ServiceSpec {
+    /// Whether a command in it can reach what its node can.
+    pub fn shares_its_host(&self) -> bool {
+        self.components.iter().any(|it| it.runtime == super::RuntimeKind::Process || it.on_host_network())
+    }
+}
