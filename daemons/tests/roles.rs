@@ -92,7 +92,8 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
                 )
                 .await;
             let refusal = reply.err().filter(|status| {
-                status.code() == Code::PermissionDenied && status.message().contains("may not call")
+                status.code() == Code::Unauthenticated
+                    || status.code() == Code::PermissionDenied && status.message().contains("may not call")
             });
             assert_eq!(refusal.is_none(), wanted, "{letter} calling {path}");
         }

@@ -72,6 +72,7 @@ fn make_everything_fail(mut fleet: Fleet) {
     )
     .replace("node = 'hub'\n", "");
     fleet.deploy("app", &app);
+    fs::write(data.join("rows"), "1").unwrap();
     mcp(&fleet, "snapshot app").ok();
     fleet.deploy("app", &format!("{hook}{app}"));
     let failed = mcp(&fleet, "snapshot app");
@@ -88,7 +89,7 @@ fn make_everything_fail(mut fleet: Fleet) {
         "node drain hub",
         "snapshot app",
         "exec app -- /nowhere marker-exec",
-        "rollback app --yes",
+        "rollback app",
         "stop app",
         "start app",
         "snapshot restore app --yes",

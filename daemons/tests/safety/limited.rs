@@ -22,6 +22,7 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
         route("pay.example.test")
     );
     fleet.deploy("payroll", &web(&keys));
+    mcp(&fleet, "exec payroll -- touch /db/rows").ok();
     mcp(&fleet, "snapshot payroll").ok();
     fleet.define("payroll-failing", &fleet.component("web", "exit 1"));
     mcp(&fleet, "deploy payroll-failing").fails_with("status 1");
@@ -29,7 +30,7 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
     until(|| mcp(&fleet, "audit payroll").ok(), |log| log.contains("directly"));
     mcp(&fleet, "alerts silence payroll").ok();
 
-    mcp(&fleet, "user invite bob --role admin --service wiki").fails_with("admin");
+    mcp(&fleet, "user invite bob --role admin --service wiki").fails_with("only a viewer or an operator");
     let bob = User::invited(&fleet, "bob --service wiki");
     assert_eq!(mcp(&fleet, "user list --json").json()[0]["services"], serde_json::json!(["wiki"]));
     let (note, own) = (
@@ -59,8 +60,8 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
     let before = mcp(&fleet, "audit payroll").ok();
     bob.define("payroll", &web(""));
     let refused = format!(
-        "deploy S,plan S,stop S,restart S,undeploy S,logs S,events S,audit S,why S,history S,rollback S --yes,exec S -- true,service show S,\
-         snapshot S,snapshot list S,snapshot restore S --yes,pull S db -,push {note} S db/note,purge S --data --yes,migrate S --to worker,cancel S,\
+        "deploy S,plan S,stop S,restart S,undeploy S,logs S,events S,audit S,why S,history S,rollback S,exec S -- true,service show S,\
+         snapshot S,snapshot list S,snapshot restore S --yes,pull S db/rows -,push {note} S db/note,purge S --data --yes,migrate S --to worker,cancel S,\
          alerts silence S,--direct logs S -n 1 --node hub,--direct stop S -n hub,--direct exec S -n hub -- true,--direct deploy S -n hub,\
          --direct undeploy S -n hub,secret remove S-key --yes,node drain hub,alerts silence,alerts test,user list"
     );
@@ -73,7 +74,7 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
 
     let folder = fleet.dir().join("hub/data/payroll");
     bob.mcp(&fleet, &format!("exec wiki -- ln -s {} /data/link", folder.display())).ok();
-    assert_ne!(bob.mcp(&fleet, "pull wiki data/link/db -").code, Some(0));
+    assert_ne!(bob.mcp(&fleet, "pull wiki data/link/db/rows -").code, Some(0));
     assert_ne!(bob.mcp(&fleet, &format!("push {note} wiki data/link/db/note")).code, Some(0));
     let network = engine.inspect("payroll", "web")["NetworkSettings"]["Networks"]
         .as_object()
@@ -92,7 +93,7 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
         ("cap_add = ['SYS_ADMIN']".into(), "capability"),
         ("ports = ['7001:8000']".into(), "7001"),
         (route("pay.example.test"), "pay.example.test"),
-        (route("payroll.svc.mcp.internal").replace("public = true", ""), "not a name of wiki"),
+        (route("payroll.svc.mcp.internal").replace("public = true", ""), "belongs to the service (hidden)"),
     ] {
         bob.define("wiki", &web(&keys));
         let refusal = bob.mcp(&fleet, "deploy wiki").fails_with(cause);
@@ -101,6 +102,6 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
     }
     bob.define("wiki", "[[components]]\nname = 'web'\nruntime = 'process'\ncmd = ['true']");
     bob.mcp(&fleet, "deploy wiki").fails_with("host process");
-    assert!(fs::read_dir(folder.join("db")).unwrap().next().is_none());
+    assert_eq!(fs::read_dir(folder.join("db")).unwrap().count(), 1);
     assert_eq!(fleet.row("payroll", "web")["state"], "running");
 }

@@ -85,9 +85,14 @@ pub fn check(fleet: &Fleet, caller: &Caller, intent: &Intent) -> Result<(), Refu
         let is_sent_for_another = |other: &&ServiceRecord| {
             let is_sent =
                 |it: &ComponentSpec| other.images.get(it.name.as_str()).is_some_and(|pin| !pin.pulled);
-            other.spec.components.iter().any(|it| is_sent(it) && is_same_repository(it, component))
+            repository(component).is_some_and(|name| name.contains(other.name.as_str()))
+                && other
+                    .spec
+                    .components
+                    .iter()
+                    .any(|it| is_sent(it) && repository(it) == repository(component))
         };
-        if !before.iter().any(|it| is_same_repository(it, component))
+        if !before.iter().any(|it| repository(it) == repository(component))
             && others.iter().any(is_sent_for_another)
         {
             return refusal(format_args!("the image of {} is another service's own", component.name));
@@ -110,13 +115,10 @@ pub fn check(fleet: &Fleet, caller: &Caller, intent: &Intent) -> Result<(), Refu
     Ok(())
 }
 
-fn is_same_repository(one: &ComponentSpec, other: &ComponentSpec) -> bool {
-    let repository = |spec: &ComponentSpec| {
-        let image = spec.image.as_ref()?.to_string();
-        let name = image.split('@').next()?.rsplit('/').next()?.split(':').next()?;
-        Some(name.to_owned())
-    };
-    repository(one) == repository(other)
+/// The last part of its name, which is the same in any registry.
+fn repository(spec: &ComponentSpec) -> Option<String> {
+    let image = spec.image.as_ref()?.to_string();
+    Some(image.split('@').next()?.rsplit('/').next()?.split(':').next()?.to_owned())
 }
 
 fn check_component(spec: &ComponentSpec, before: &[&ComponentSpec]) -> Result<(), Refusal> {
