@@ -32,7 +32,7 @@ fn a_named_volume_starts_with_the_images_contents_and_owner_and_only_once(engine
         .ok();
     let db = |mark: &str| {
         let keys = format!(
-            "env = ['MARK={mark}']\nvolumes = ['db:/data', 'spool:/not/there', 'far:/var/link', './plain:/www:ro']\nports = ['5353:53/udp']"
+            "env = ['MARK={mark}']\nvolumes = ['db:/data', 'spool:/not/there', 'far:/var/link', './plain:/www:ro']\nports = ['0.0.0.0:5353:53/udp']"
         );
         format!("node = 'worker'{}{keys}", fleet.component("db", IDLE).replace(IMAGE, "localhost/db:v1"))
     };

@@ -70,8 +70,9 @@ fn a_file_goes_there_and_back_with_its_bytes_and_mode_through_the_master_or_with
     }
     mcp(&fleet, &["pull", "wiki", "a/b/é b.bin", "back", "--yes"]).ok();
     assert_same(here("back/é b.bin"));
-    let events = until(|| fleet.mcp(&["events", "wiki"]).ok(), |events| events.contains("ada pulled a/b/"));
-    assert!(events.contains("ada pushed a/b/é b.bin to wiki"), "{events}");
+    let events =
+        until(|| fleet.mcp(&["events", "wiki"]).ok(), |events| events.contains("ada asked to pull a/b/"));
+    assert!(events.contains("ada asked to push a/b/é b.bin to wiki"), "{events}");
 
     let size = 128 << 20;
     File::create(here("large")).unwrap().set_len(size).unwrap();

@@ -258,7 +258,10 @@ mod tests {
         for (group, actions) in GROUPS {
             table += &format!("| **{group}** | | |\n");
             for Action { name, keys, help, .. } in *actions {
-                table += &format!("| `{}` | `{name}` | {help} |\n", keys.replace(' ', "` `"));
+                table += &format!(
+                    "| `{}` | `{name}` | {help} |\n",
+                    if keys.is_empty() { ":".into() } else { keys.replace(' ', "` `") }
+                );
             }
         }
         let manual =

@@ -83,6 +83,9 @@ impl HiddenNames {
         if self.0.is_empty() {
             return;
         }
+        for dotted in self.0.iter().rev().filter(|name| name.contains('.')) {
+            *text = text.replace(dotted, "(hidden)");
+        }
         let is_in_name = |it: char| it.is_ascii_alphanumeric() || "-_".contains(it);
         let hide = |piece: &str| {
             let word = piece.trim_end_matches(|it| !is_in_name(it));
@@ -95,7 +98,7 @@ impl HiddenNames {
 #[cfg(test)]
 #[test]
 fn only_whole_names_are_hidden() {
-    let mut text = "port 80 is in use by shop (not shop-2 or bishop); did you mean \"shop\"?".to_owned();
-    HiddenNames(["shop".into()].into()).hide_in(&mut text);
+    let mut text = "port 80 is in use by shop (not shop-2 or bishop); did you mean \"key.live\"?".to_owned();
+    HiddenNames(["shop".into(), "key.live".into()].into()).hide_in(&mut text);
     assert_eq!(text, "port 80 is in use by (hidden) (not shop-2 or bishop); did you mean \"(hidden)\"?");
 }

@@ -28,6 +28,7 @@ fn make_everything_fail(mut fleet: Fleet) {
     let missing = component(IDLE, "").replace("'sh', '-c'", "'/nowhere', '--password=marker-argument'");
     for (service, definition) in [
         ("ends", component(&format!("{SPILL}; exit 3 # marker-command"), "")),
+        ("joined", missing.replace("/nowhere', '", "/nowhere ")),
         ("missing", missing),
         (
             "checked",

@@ -60,6 +60,10 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
     line
 }
 
+/// Of a command's first word, what may be shown. A whole command line is often typed as one word, secrets and all.
+pub fn program(word: &str) -> &str {
+    word.split([' ', '=', ':']).next().unwrap_or(word)
+}
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -273,9 +273,9 @@ impl LogBatch {
 }
 
 impl crate::v1::ExecStart {
-    /// For the audit log. Arguments may be secrets, even in the same word.
+    /// For the audit log.
     pub fn program(&self) -> &str {
-        self.cmd.first().and_then(|word| word.split([' ', '=', ':']).next()).unwrap_or("a shell")
+        self.cmd.first().map_or("a shell", |word| crate::text::program(word))
     }
 }
 

@@ -43,7 +43,8 @@ fn awkward_text() -> impl Strategy<Value = String> {
 }
 
 fn input() -> impl Strategy<Value = Input> {
-    let names = actions().flat_map(|action| action.keys.split(' ')).chain(["y", "y", "a", "日", "backspace"]);
+    let names =
+        actions().flat_map(|action| action.keys.split_whitespace()).chain(["y", "y", "a", "日", "backspace"]);
     let position = || (0..100_u16, 0..40_u16).prop_map(Position::from);
     prop_oneof![
         12 => select(Vec::from_iter(names)).prop_map(|name| Input::Key(name.parse().unwrap())),

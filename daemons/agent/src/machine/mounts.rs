@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use mcp_proto::names::ServiceName;
+use mcp_proto::{names::ServiceName, spec::ServiceSpec};
 
 use crate::config::AgentConfig;
 
@@ -79,6 +79,25 @@ impl MountRules {
             host.display()
         );
         Ok(path)
+    }
+
+    /// A container that has the outer volume could swap a folder in it for a link, just as the inner is mounted.
+    pub fn check_apart(&self, spec: &ServiceSpec) -> anyhow::Result<()> {
+        let (own, volumes) =
+            (self.data_folder(&spec.name), spec.components.iter().flat_map(|it| &it.volumes));
+        let paths =
+            Vec::from_iter(volumes.map(|it| own.join(&it.host)).map(|written| (real(&written), written)));
+        for (inner, written) in paths.iter().filter(|(_, written)| written.starts_with(&own)) {
+            let holds_it = |(outer, as_written): &(PathBuf, PathBuf)| {
+                inner != outer && inner.starts_with(outer) && !written.starts_with(as_written)
+            };
+            ensure!(
+                !paths.iter().any(holds_it),
+                "{} is a link into another volume; write where it leads",
+                written.display()
+            );
+        }
+        Ok(())
     }
 
     /// A disk would open every file on it, the daemons' own among them.

@@ -110,7 +110,7 @@ impl Watchdog {
                 let Err(failure) = paging::post(webhook, &page).await else { break };
                 warn!(why = failure.why, "cannot deliver a page; will keep trying");
                 sleep(failure.pause(failures)).await;
-                if lock(&self.orders).webhook != orders.webhook {
+                if lock(&self.orders).webhook != orders.webhook || failure.is_refused && failures > 3 {
                     break;
                 }
             }

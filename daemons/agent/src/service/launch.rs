@@ -76,6 +76,7 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
     let (service, record) = (&holding.assignment.service, holding.component(&spec.name));
     host.runtime(spec.runtime)?;
     let rules = MountRules::of(&host.config);
+    holding.assignment.spec.iter().try_for_each(|service| rules.check_apart(service))?;
     let mount = |volume: &Volume| {
         let mut mount = Volume { host: rules.resolve(service, &volume.host)?, ..volume.clone() };
         // Under SELinux a container may use only what is labelled for it. The operator's own folders are left as they are.

@@ -1,6 +1,9 @@
 //! Keeping a definition's values out of text that viewers read: errors, steps and statuses.
 
-use mcp_proto::spec::{ComponentSpec, Probe};
+use mcp_proto::{
+    spec::{ComponentSpec, Probe},
+    text::program,
+};
 
 use crate::store::ServiceRecord;
 
@@ -30,7 +33,8 @@ pub fn without_values(text: String, spec: &ComponentSpec) -> String {
         .health
         .iter()
         .flat_map(|health| if let Probe::Exec(words) = &health.probe { &words[..] } else { &[] });
-    let arguments = spec.entrypoint.iter().chain(&spec.cmd).skip(1);
+    let mut arguments = spec.entrypoint.iter().chain(&spec.cmd);
+    let text = arguments.next().into_iter().fold(text, |text, first| text.replace(first, program(first)));
     let is_name = |value: &str| {
         value == spec.name.as_str() || spec.image.as_ref().is_some_and(|it| it.to_string().contains(value))
     };

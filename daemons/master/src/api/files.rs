@@ -44,7 +44,7 @@ impl McpFileService for Files {
         self.0.read(|fleet| plan::data::check_settled(fleet, &name))?;
         self.0.read(|fleet| plan::confinement::check_exec(fleet, &caller.scope, &name))?;
         let forwarder = Forwarder::for_bulk(&self.0, &node).await?;
-        forwarder.record(&caller.name, &format!("pushed {path} to {service}"), &service).await?;
+        forwarder.record(&caller.name, &format!("asked to push {path} to {service}"), &service).await?;
         let pushed = forwarder
             .answer(Agent::new(forwarder.connection.clone()).push_file(forward(first, rest)).await)?;
         Ok(Response::new(pushed))
@@ -56,7 +56,7 @@ impl McpFileService for Files {
         let v1::FileLocation { node, service, path } = request.location.clone().unwrap_or_default();
         caller.scope.check(&service)?;
         let forwarder = Forwarder::for_bulk(&self.0, &node).await?;
-        forwarder.record(&caller.name, &format!("pulled {path} from {service}"), &service).await?;
+        forwarder.record(&caller.name, &format!("asked to pull {path} from {service}"), &service).await?;
         let pieces = forwarder.answers(Agent::new(forwarder.connection.clone()).pull_file(request).await)?;
         Ok(pieces)
     }

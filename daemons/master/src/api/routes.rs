@@ -1,6 +1,5 @@
 //! Routes that an operator changes by hand, passed on to their node once the fleet's rules allow them.
 
-use jiff::Timestamp;
 use mcp_proto::{
     names::{Hostname, NodeName},
     v1::{ChangeRouteRequest, change_route_request::Change},
@@ -10,7 +9,6 @@ use tonic::Status;
 
 use crate::{
     agents::{pool, public_dns},
-    model::events,
     state::Master,
 };
 
@@ -56,10 +54,10 @@ pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> R
     pool::until_all_tried(master).await;
     let change = request.change.ok_or_else(|| Status::invalid_argument("there is no change"))?;
     let (hostname, verb) = match &change {
-        Change::AddProxyRoute(route) => (&route.hostname, "added a proxy route for"),
-        Change::RemoveProxyRoute(route) => (&route.hostname, "removed the proxy route for"),
-        Change::SetupEdgeRoute(route) => (&route.hostname, "set up an edge route for"),
-        Change::RemoveEdgeRoute(route) => (&route.hostname, "removed the edge route for"),
+        Change::AddProxyRoute(route) => (&route.hostname, "asked to add a proxy route for"),
+        Change::RemoveProxyRoute(route) => (&route.hostname, "asked to remove the proxy route for"),
+        Change::SetupEdgeRoute(route) => (&route.hostname, "asked to set up an edge route for"),
+        Change::RemoveEdgeRoute(route) => (&route.hostname, "asked to remove the edge route for"),
     };
     let hostname: Hostname = hostname.parse()?;
     let node = match &change {
@@ -72,6 +70,7 @@ pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> R
         }
     };
     let mut agent = pool::agent(master, &node)?;
+    master.audit(by, &format!("{verb} {hostname} on {node}"), "", &node).await?;
     let call = async {
         match change {
             Change::AddProxyRoute(route) => agent.add_proxy_route(route).await.map(drop),
@@ -87,8 +86,5 @@ pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> R
         .map_err(|status| pool::relayed(&node, status))?;
     // So that a listing made straight after this call shows the change.
     crate::operations::publish::ask_for_report(master, &node).await;
-    let action =
-        events::of_action(by, &format!("{verb} {hostname} on {node}"), "", node.as_str(), Timestamp::now());
-    master.commit_or_defer(|_| Ok(((), vec![action])), |_, writes, _| writes).await?;
     Ok(node)
 }

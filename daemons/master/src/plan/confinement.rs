@@ -10,7 +10,7 @@ use mcp_proto::{
     Refusal,
     internal::Privileges,
     names::{SecretName, ServiceName},
-    spec::{ComponentSpec, ServiceSpec, Volume},
+    spec::{ComponentSpec, ServiceSpec, Strategy, Volume},
     v1::OperationKind,
 };
 
@@ -59,11 +59,13 @@ pub fn check_secret(fleet: &Fleet, caller: &Caller, name: &SecretName) -> Result
 
 /// A command or a file in a host process, or on the host's network, reaches what the node can.
 pub fn check_exec(fleet: &Fleet, scope: &Scope, service: &ServiceName) -> Result<(), Refusal> {
-    let is_confined =
-        fleet.services.get(service).is_some_and(|record| !specs(record).any(ServiceSpec::shares_its_host));
+    let is_confined = match fleet.services.get(service) {
+        Some(record) => !specs(record).any(ServiceSpec::shares_its_host),
+        // Files may be pushed ahead of a first deploy.
+        None => fleet.service_view(service).is_none(),
+    };
     match scope.is_whole() || is_confined {
         true => Ok(()),
-        false if fleet.service_view(service).is_none() => Err(fleet.unknown_service(service)),
         false => refusal(format_args!("{service} may run as a host process or on the host's network")),
     }
 }
@@ -151,6 +153,9 @@ fn check_volumes(spec: &ServiceSpec, before: &[&ComponentSpec]) -> Result<(), Re
             return refusal(format_args!(
                 "the volume {volume} is a whole path, and not one in the data folder"
             ));
+        }
+        if spec.strategy == Some(Strategy::Rolling) && had.clone().next().is_some() {
+            return refusal(format_args!("the volume {volume} would be added while the old version runs"));
         }
         let own = path(volume);
         if all.iter().any(|other| *other != own && (own.starts_with(other) || other.starts_with(&own))) {

@@ -68,7 +68,7 @@ impl McpFileService for Files {
         };
         let v1::FileLocation { service, path, .. } = start.location.clone().unwrap_or_default();
         self.0.check_confined(&caller, &service)?;
-        self.0.audit.record(&caller, &service, &format!("pushed {path} to {service}")).await?;
+        self.0.audit.record(&caller, &service, &format!("asked to push {path} to {service}")).await?;
         let place = self.place(start.location)?;
         let (path, mode) = (place.path().display().to_string(), start.facts.unwrap_or_default().mode);
         let (mut helper, _) = self.begin(Transfer::Push { place, mode }).await?;
@@ -104,7 +104,7 @@ impl McpFileService for Files {
         let caller = access::caller(&request)?;
         let v1::FileLocation { service, path, .. } = request.get_ref().location.clone().unwrap_or_default();
         caller.scope.check(&service)?;
-        self.0.audit.record(&caller, &service, &format!("pulled {path} from {service}")).await?;
+        self.0.audit.record(&caller, &service, &format!("asked to pull {path} from {service}")).await?;
         let place = self.place(request.into_inner().location)?;
         let (mut helper, Opening { mode, size, .. }) = self.begin(Transfer::Pull(place)).await?;
         Ok(Response::new(stream(async move |feed| {

@@ -154,7 +154,7 @@ fn explain_start(error: anyhow::Error) -> anyhow::Error {
         Some((program, cause)) => {
             let cause =
                 if cause.contains("permission denied") { "is not executable" } else { "is not in the image" };
-            anyhow!("the command {program:?} {cause}; check `cmd`")
+            anyhow!("the command {:?} {cause}; check `cmd`", mcp_proto::text::program(program))
         }
         None => error,
     }

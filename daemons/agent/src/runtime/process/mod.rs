@@ -19,7 +19,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use exec::attach;
 use folder::{Folder, Recipe, Run};
-use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind};
+use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind, text};
 use rustix::process::Signal;
 pub(crate) use supervisor::supervise;
 use tokio::{
@@ -99,7 +99,8 @@ impl Runtime for Processes {
         let runs = |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
         ensure!(
             candidates.iter().any(|path| path.metadata().is_ok_and(runs)),
-            "the command {program:?} is not an executable file on the node; check `cmd`"
+            "the command {:?} is not an executable file on the node; check `cmd`",
+            text::program(program)
         );
         Ok(())
     }

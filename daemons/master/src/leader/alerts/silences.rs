@@ -62,14 +62,18 @@ pub fn set(
         fleet.nodes.values().flat_map(|node| &node.routing.routes).map(|route| route.hostname.as_str());
     let names = fleet.services.keys().map(|it| it.as_str()).chain(fleet.nodes.keys().map(|it| it.as_str()));
     let known = Vec::from_iter(
-        names.chain(routes).chain(fleet.alerts.iter().map(|it| it.subject.as_str())).chain(["", "master"]),
+        names.chain(routes).chain(fleet.alerts.iter().map(|it| it.subject.as_str())).chain(["master"]),
     );
     if seconds == 0 && !was_silenced {
         return Err(Refusal::not_found("there is no such silence; see `mcp alerts`"));
     }
-    if !was_silenced && !known.contains(&service) && !known.contains(&subject.as_str()) {
-        let hint = suggest(service, known, "see `mcp alerts`");
-        return Err(Refusal::not_found(format!("{subject} is no service, node or hostname; {hint}")));
+    let components = fleet.services.get(service).into_iter().flat_map(|it| &it.spec.components);
+    let is_component = components.map(|it| format!("{service}/{}", it.name)).any(|it| it == subject);
+    if !(was_silenced || subject.is_empty() || is_component || known.contains(&subject.as_str())) {
+        let hint = suggest(&subject, known, "see `mcp alerts`");
+        return Err(Refusal::not_found(format!(
+            "{subject} is no deployed service or component, node or hostname; {hint}"
+        )));
     }
     let which =
         format!("{kind} alerts{}", if subject.is_empty() { String::new() } else { format!(" of {subject}") });

@@ -20,8 +20,10 @@ pub fn orders_for(master: &Master, name: &NodeName) -> Option<Standby> {
     config.webhook.as_ref()?;
     let (ahead, silenced) = master.read(|fleet| {
         let mut nodes = Vec::from_iter(fleet.nodes.values().map(|node| &node.record));
+        // One that gets no orders would still seem alive to those behind it.
+        nodes.retain(|node| node.last_heartbeat.is_some());
         // The master's own machine may be what has failed.
-        nodes.sort_by_key(|node| node.role == NodeRole::Master);
+        nodes.sort_by_key(|node| (node.version != mcp_proto::VERSION, node.role == NodeRole::Master));
         let rank = nodes.iter().take(STANDBYS).position(|node| node.name == *name)?;
         let peer = |node: &&NodeRecord| StandbyPeer {
             node: node.name.to_string(),
