@@ -4,11 +4,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: [&str; 6] = [
+const PUBLIC: [&str; 7] = [
     "mcp/v1/master.proto",
     "mcp/v1/agent.proto",
     "mcp/v1/containers.proto",
     "mcp/v1/files.proto",
+    "mcp/v1/history.proto",
     "mcp/v1/images.proto",
     "mcp/v1/snapshots.proto",
 ];

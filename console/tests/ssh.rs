@@ -79,10 +79,7 @@ fn a_deploy_outlives_a_cut_connection_and_is_in_the_events_at_the_next_login() {
     session.until_line(&["main", "ready"]);
     session.until_line(&["app", "running"]);
     session.press("5z");
-    session.until(|screen| {
-        screen.lines().filter(|line| line.contains("deploy of app") && line.contains("succeeded")).count()
-            == 2
-    });
+    session.until(|screen| screen.lines().filter(|line| line.contains("deployed app")).count() == 2);
     session.press("q");
     assert_eq!(session.until_exit(), 0);
 }

@@ -54,10 +54,10 @@ fn the_timeline_says_who_did_what_and_is_followed_across_a_restart_of_the_master
     fleet.mcp(&["deploy", "app"]).fails_with("status 1");
 
     let wanted = [
-        "deploy of app on hub by ada succeeded",
+        "deployed app on hub by ada",
         "app/web on hub is restarting: exited with status 5; pausing 1s",
         "app/web on hub was restarted",
-        "deploy of app on hub by ada failed: web exited with status 1 as soon as it started",
+        "deploy failed: app on hub by ada: web exited with status 1 as soon as it started",
     ];
     assert_eq!(timeline(&fleet, &["app"]), wanted);
     assert_eq!(timeline(&fleet, &["--tail", "1"]), wanted[3..]);

@@ -57,7 +57,12 @@ impl Subject {
     }
 
     async fn output(&self, id: &InstanceId, source: LogSource) -> Vec<u8> {
-        let pieces = self.runtime.logs(id, 0, false).await.unwrap().try_concat().await.unwrap();
+        let (mut log, mut pieces) = (self.runtime.log(id, Default::default()).await.unwrap(), Vec::new());
+        while let more = log.read().await.unwrap()
+            && !more.is_empty()
+        {
+            pieces.extend(more);
+        }
         let pieces = pieces.into_iter().filter(|piece| piece.source() == source);
         pieces.flat_map(|piece| piece.text.into_iter().chain((!piece.continues).then_some(b'\n'))).collect()
     }

@@ -25,7 +25,8 @@ fn a_component_that_turns_unhealthy_is_shown_alerted_on_and_restarted(engine: &m
     assert!(!visit(&fleet, SITE).starts_with("v1"));
     let events = || fleet.mcp(&["events"]).ok();
     until(events, |events| {
-        events.contains("alert: site/web on hub is unhealthy") && events.contains("GET /health answered 404")
+        events.contains("alert: site/web on hub is unhealthy")
+            && events.contains("its HTTP check answered 404")
     });
     // Each restart that does not mend it is followed by a longer pause.
     until(|| fleet.mcp(&["ps", "--json"]).ok(), |listed| listed.contains("pausing 2s"));
@@ -82,7 +83,7 @@ fn a_new_check_on_an_unchanged_component_must_pass_too() {
     fleet.deploy("app", &checked("true"));
     let started = fleet.row("app", "app")["started_at"].clone();
     fleet.define("app", &checked("false"));
-    fleet.mcp(&["deploy", "app"]).fails_with("`false` exited with status 1");
+    fleet.mcp(&["deploy", "app"]).fails_with("its check's command exited with status 1");
     let row = fleet.row("app", "app");
     assert_eq!((&row["state"], &row["started_at"]), (&"running".into(), &started));
 }

@@ -288,7 +288,7 @@ async fn an_outside_issuer_and_a_node_made_by_hand_work_together() {
     fleet.define("app", &format!("node = 'ash'\n{}", fleet.component("job", "true") + "restart = 'no'"));
     fs::copy(token("eve", json!({})), fleet.dir().join("token")).unwrap();
     fleet.mcp(&["deploy", "app"]).ok();
-    assert!(fleet.mcp(&["events", "app"]).ok().contains("deploy of app on ash by eve succeeded"));
+    assert!(fleet.mcp(&["events", "app"]).ok().contains("deployed app on ash by eve"));
     fleet.mcp(&["user", "list"]).fails_with("eve has the role operator");
     for (changes, cause) in [
         (json!({ "exp": 1 }), "expired"),

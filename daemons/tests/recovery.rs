@@ -139,7 +139,7 @@ fn a_backup_of_a_running_master_brings_it_back_on_an_empty_machine_and_reverts_n
     assert_eq!(fleet.mcp(&["logs", "app"]).ok(), "v2\nready\n");
     until(
         || fleet.mcp(&["events", "app"]).ok(),
-        |events| events.matches("succeeded").count() == 1 && events.contains("behind the master's back"),
+        |events| events.matches("deployed ").count() == 1 && events.contains("behind the master's back"),
     );
     fleet.mcp(&["deploy", "app"]).ok();
 }

@@ -130,7 +130,7 @@ fn a_copy_whose_node_is_lost_is_replaced_and_the_stale_one_goes_when_it_returns(
     fleet.kill("hub/agent");
     until(
         || fleet.mcp(&["events"]).ok(),
-        |events| events.contains("failover of app on worker by mcp-master succeeded"),
+        |events| events.contains("replaced a lost copy of app hub → worker by mcp-master"),
     );
     assert_eq!((alive(), &fleet.row("tied", "app")["node"]), (vec![true, true], &"hub".into()));
     fleet.up();

@@ -15,7 +15,10 @@ const WANTED: [(&str, &str); 7] = [
              McpMasterService/Logs McpMasterService/ListProxyRoutes ListDefinitions GetHistory ListSecrets ListSnapshots \
              Audit ListAlerts RenewToken",
     ),
-    ("voam", "HealthCheck ListOrphans McpAgentService/Logs McpAgentService/ListProxyRoutes"),
+    (
+        "voam",
+        "HealthCheck ListOrphans GetFigures ListRequests McpAgentService/Logs McpAgentService/ListProxyRoutes",
+    ),
     (
         "oa",
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
@@ -37,7 +40,7 @@ const WANTED: [(&str, &str); 7] = [
 
 /// Of an operator's calls, those that are open to one with rights on some services.
 const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit Diagnose CheckDNS McpMasterService/ListDNSRecords ListServices \
-    GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans \
+    GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans GetFigures ListRequests \
     McpMasterService/Deploy Undeploy SubmitOperation Exec UndeployService StopService StartService RestartService PlanOperation \
     CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile";
 

@@ -63,7 +63,7 @@ fn a_deploy_that_fails_says_why_and_leaves_the_old_version_serving(engine: &mut 
             site(IMAGE, "v2", "echo no database; exit 3"),
             "exited with status 3 while starting\n  | no database",
         ),
-        (sick, "GET /missing answered 404"),
+        (sick, "its HTTP check answered 404"),
     ];
     for strategy in ["rolling", "recreate"] {
         for (web, cause) in &faults {

@@ -11,11 +11,11 @@ pub use model::{
     keyword::BadValue,
     names, node, publication,
     refusal::{Refusal, RefusalKind},
-    size, spec,
+    size, spec, traffic,
 };
 pub use net::{dial, holder, invite, tls, user_token};
 pub use support::{config, diagnostic::Diagnostic, files, pid, text};
-pub use wire::{internal, store, v1};
+pub use wire::{internal, store, unix_nanos, v1};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

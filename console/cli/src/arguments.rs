@@ -7,7 +7,7 @@ use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use mcp_client::local::RuntimeChoice;
 use mcp_proto::{
     duration::Period,
-    names::{NodeName, ServiceName, Target},
+    names::{FleetName, NodeName, ServiceName, Target},
 };
 
 use crate::{
@@ -16,12 +16,15 @@ use crate::{
     dns::DnsCommand,
     edge::EdgeCommand,
     events::EventsArguments,
+    fleets::FleetCommand,
     logs::LogsArguments,
     members::{NodeCommand, UserCommand},
     output,
+    requests::RequestsArguments,
     route::RouteCommand,
     stored::{ServiceCommand, Which},
     sync::SyncArguments,
+    top::TopArguments,
 };
 
 const TARGET: &str = "SERVICE[/COMPONENT]";
@@ -34,9 +37,12 @@ const TARGET: &str = "SERVICE[/COMPONENT]";
     after_help = "Examples:\n  mcp local up\n  mcp deploy wiki\n  mcp status\n  mcp help sync"
 )]
 pub struct Arguments {
-    /// The configuration file [default: mcp/mcp.toml in your config folder, else the running local fleet's]
+    /// The configuration file [default: the chosen fleet's, else mcp/mcp.toml in your config folder, else the running local fleet's]
     #[arg(short, long, global = true, env = "MCP_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// One of the fleets in `mcp fleet list`, in place of --config
+    #[arg(long, global = true, env = "MCP_FLEET", value_name = "NAME")]
+    pub fleet: Option<FleetName>,
     /// Go to the agents, not to the master. A change made so shows as drift
     #[arg(long, global = true)]
     pub direct: bool,
@@ -152,8 +158,18 @@ pub enum Command {
         on: OnNode,
     },
     /// Print a service's output
-    #[command(after_help = "Examples:\n  mcp logs -f wiki\n  mcp logs wiki/web --since 10m -t")]
+    #[command(
+        after_help = "Examples:\n  mcp logs -f wiki\n  mcp logs wiki/web --since 10m -t\n  mcp logs wiki --revision 7 --grep 'timeout|refused'"
+    )]
     Logs(LogsArguments),
+    /// Show each service's CPU, memory and traffic, now or over time
+    #[command(after_help = "Examples:\n  mcp top\n  mcp top wiki --since 6h")]
+    Top(TopArguments),
+    /// Print a service's recent requests
+    #[command(after_help = "Example:\n  mcp requests wiki -f --errors")]
+    Requests(RequestsArguments),
+    /// The fleets that you use
+    Fleet(FleetCommand),
     /// Print what has happened: operations, state changes, node health and alerts
     #[command(after_help = "Example:\n  mcp events wiki -f")]
     Events(EventsArguments),
@@ -258,6 +274,7 @@ impl Command {
             | Self::Restart(Switch { target, .. }) => Some(&target.service),
             Self::Undeploy { service, .. }
             | Self::Why { service, .. }
+            | Self::Requests(RequestsArguments { service, .. })
             | Self::Edit(Which { service, .. }) => Some(service),
             Self::Service(command) => Some(&command.which().service),
             _ => None,

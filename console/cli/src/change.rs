@@ -66,7 +66,7 @@ impl Narrator {
                 continue;
             }
             match outcome {
-                Outcome::Running if ["pull", "queue", "build"].contains(&name.as_str()) => {
+                Outcome::Running if ["pull", "queue", "build", "verify"].contains(&name.as_str()) => {
                     output::note(format_args!("  {title}{}", after_colon(detail)))
                 }
                 Outcome::Running | Outcome::Unknown => {}

@@ -10,6 +10,8 @@ mod edge;
 mod events;
 #[cfg(test)]
 mod examples;
+mod fleets;
+mod help;
 mod hints;
 mod import;
 mod listings;
@@ -21,11 +23,13 @@ mod moves;
 mod output;
 mod progress;
 mod releases;
+mod requests;
 mod route;
 mod services;
 mod snapshots;
 mod stored;
 mod sync;
+mod top;
 mod transfer;
 mod why;
 
@@ -33,9 +37,12 @@ use std::{fmt, io, path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, anyhow, ensure};
 use arguments::{Arguments, Command, OnNode, Switch};
-use clap::Parser;
+use clap::{FromArgMatches, error::ErrorKind, parser::ValueSource};
 use mcp_client::{
-    Client, actions::changes::Action, model::survey::Survey, workspace::config::OperatorConfig,
+    Client,
+    actions::changes::Action,
+    model::survey::Survey,
+    workspace::{self, config::OperatorConfig},
 };
 use mcp_proto::{config::Loaded, names::NodeName, v1::OperationKind};
 use serde_json::json;
@@ -53,11 +60,24 @@ impl fmt::Display for NodeNeedsDirect {
 }
 
 pub fn main() -> ExitCode {
-    let Arguments { config, direct, command } =
-        Arguments::try_parse().unwrap_or_else(|error| hints::add_to(error).exit());
+    let matches = help::command().try_get_matches().unwrap_or_else(|error| hints::add_to(error).exit());
+    let Arguments { config, fleet, direct, command } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let is_typed = |option| matches.value_source(option) == Some(ValueSource::CommandLine);
+    if is_typed("config") && is_typed("fleet") {
+        help::command().error(ErrorKind::ArgumentConflict, "give --config or --fleet, not both").exit();
+    }
+    // What is typed comes before the environment.
+    let fleet = fleet.filter(|_| is_typed("fleet") || config.is_none());
     let is_deploy = matches!(command, Command::Deploy { .. });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let locate = if matches!(command, Command::Login { .. }) {
+            workspace::fleets::file_of
+        } else {
+            workspace::fleets::existing
+        };
+        let config = fleet.as_ref().map(locate).transpose()?.or(config);
         let outcome = runtime.block_on(run_with_hint(command, &Globals { config, direct }));
         // A name lookup that hangs must not hold up the exit.
         runtime.shutdown_background();
@@ -176,6 +196,9 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
                 .await?
         }
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
+        Command::Top(arguments) => top::run(&client()?, arguments).await?,
+        Command::Requests(arguments) => requests::run(&client()?, arguments).await?,
+        Command::Fleet(command) => fleets::run(globals, command)?,
         Command::Audit(arguments) => audit::run(&client()?, arguments).await?,
         Command::Alerts(command) => alerts::run(&client()?, command).await?,
         Command::Route(command) => route::run(&client()?, command).await?,

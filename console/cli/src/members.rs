@@ -11,7 +11,7 @@ use mcp_client::{
     actions::members::{self, Invitee},
     workspace::{
         config::{self, OperatorConfig},
-        node_entries,
+        fleets, node_entries,
     },
 };
 use mcp_proto::{
@@ -152,7 +152,8 @@ impl Consent {
 }
 
 pub async fn log_in(config: Option<&Path>, invite: Option<String>, format: Format) -> Result<()> {
-    let file = config.map_or_else(config::default_file, |file| Ok(std::path::absolute(file)?))?;
+    let chosen = || fleets::chosen()?.map_or_else(config::default_file, |name| fleets::file_of(&name));
+    let file = config.map_or_else(chosen, |file| Ok(std::path::absolute(file)?))?;
     let secret =
         invite.map_or_else(|| ask("Paste an invite, or a token of your fleet's outside issuer:"), Ok)?;
     let said = members::log_in(&file, &secret).await?;

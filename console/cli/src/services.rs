@@ -6,6 +6,7 @@ use mcp_client::{
     actions::containers::{Orphan, Orphans},
     model::{
         fleet::{Component, Event, Fleet, Placement},
+        state::describe_failure,
         survey::{Standing, Survey},
     },
 };
@@ -30,7 +31,7 @@ struct Row<'a> {
     desired: &'static str,
     observed: String,
     version: &'a str,
-    detail: &'a str,
+    detail: String,
     comment: &'a str,
     /// The kind of the one under way.
     operation: Option<String>,
@@ -41,7 +42,7 @@ fn desired(is_active: bool) -> &'static str {
 }
 
 /// One for each copy of each component, or one for a service that is nowhere.
-fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
+fn rows<'a>(fleet: &Fleet, standing: Standing<'a>) -> Vec<Row<'a>> {
     let Standing { name, service, definition, .. } = standing;
     let comment = service.map(|it| &it.comment).or(definition.map(|file| &file.spec.comment));
     let absent = || Row {
@@ -51,11 +52,11 @@ fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
         desired: if definition.is_some_and(|file| file.active) { "running" } else { "absent" },
         observed: "absent".into(),
         version: "",
-        detail: if standing.has_file && definition.is_none() { "its file is invalid" } else { "" },
+        detail: if standing.has_file && definition.is_none() { "its file is invalid" } else { "" }.into(),
         comment: comment.map_or("", String::as_str),
         operation: service.and_then(|it| it.running_operation()).map(|it| it.kind().to_string()),
     };
-    let mut rows = Vec::new();
+    let (mut rows, failure) = (Vec::new(), fleet.traffic.get(name.as_str()).and_then(describe_failure));
     for placement @ Placement { node, removing, .. } in service.into_iter().flat_map(|it| &it.placements) {
         for component @ Component { name, version, detail, active, .. } in &placement.components {
             rows.push(Row {
@@ -64,7 +65,7 @@ fn rows(standing: Standing<'_>) -> Vec<Row<'_>> {
                 desired: if *removing { "absent" } else { desired(*active) },
                 observed: placement.state_of(component).word(),
                 version,
-                detail,
+                detail: failure.clone().filter(|_| detail.is_empty()).unwrap_or_else(|| detail.clone()),
                 ..absent()
             });
         }
@@ -76,7 +77,7 @@ fn print_rows(rows: &[Row]) -> Result<()> {
     let cells = |row: &Row| {
         let busy = row.operation.as_ref().map(|kind| format!("{kind} under way")).unwrap_or_default();
         let notes =
-            Vec::from_iter([busy.as_str(), row.detail, row.comment].into_iter().filter_map(output::or_null));
+            Vec::from_iter([busy.as_str(), &row.detail, row.comment].into_iter().filter_map(output::or_null));
         [
             row.service.to_string(),
             or_dash(row.component),
@@ -99,7 +100,7 @@ fn shown<'a>(client: &Client, survey: &'a Survey) -> Vec<Standing<'a>> {
 
 pub async fn list(client: &Client, format: Format) -> Result<()> {
     let survey = client.survey().await?;
-    let rows = Vec::from_iter(shown(client, &survey).into_iter().flat_map(rows));
+    let rows = Vec::from_iter(shown(client, &survey).into_iter().flat_map(|it| rows(&survey.fleet, it)));
     if format.json { Ok(output::json(&rows)?) } else { print_rows(&rows) }
 }
 
@@ -149,7 +150,7 @@ pub async fn status(client: &Client, only: Option<&ServiceName>, format: Format)
     let is_asked = |service: Option<&ServiceName>| only.is_none() || service == only;
     standings.retain(|standing| is_asked(Some(standing.name)));
 
-    let rows = Vec::from_iter(standings.iter().copied().flat_map(rows));
+    let rows = Vec::from_iter(standings.iter().copied().flat_map(|it| rows(&survey.fleet, it)));
     let drift =
         standings.iter().flat_map(|it| it.drift().into_iter().map(|(kind, text)| (it.name, kind, text)));
     let drift = Vec::from_iter(drift);

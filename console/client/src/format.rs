@@ -27,6 +27,30 @@ pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }
 
+/// With a decimal only below ten: `0.2`, `31`, `1.2k`.
+pub fn rate(per_second: f64) -> String {
+    match per_second {
+        ..=0.0 => "0".into(),
+        ..0.05 => "<0.1".into(),
+        ..9.95 => format!("{per_second:.1}"),
+        ..999.5 => format!("{per_second:.0}"),
+        _ => format!("{}k", rate(per_second / 1000.0)),
+    }
+}
+
+/// `0.4ms`, `48ms`, `2.5s`.
+pub fn millis(milliseconds: f64) -> String {
+    match milliseconds {
+        ..0.95 => format!("{milliseconds:.1}ms"),
+        ..999.5 => format!("{milliseconds:.0}ms"),
+        _ => format!("{}s", rate(milliseconds / 1000.0)),
+    }
+}
+
+/// As [`percent`], except that a few errors never pass for none.
+pub fn error_percent(share: f64) -> String {
+    if share > 0.0 && share < 0.01 { "<1%".into() } else { percent(share) }
+}
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -86,12 +86,19 @@ fn read_service(mut table: Table) -> Result<(v1::ServiceSpec, String, Build), Mi
         failover: table.flag("failover")?.unwrap_or_default(),
         strategy: table.text("strategy")?,
         on_failure: table.text("on_failure")?,
+        verify: table.text("verify")?,
+        logs: table.table("logs")?.map(read_logs).transpose()?,
         components: table.tables("components")?.into_iter().map(read_component).collect::<Result<_, _>>()?,
         snapshot: table.table("snapshot")?.map(read_snapshot).transpose()?,
     };
     let path = table.text("path")?;
     let build = table.table("build")?.map(read_build).transpose()?.unwrap_or_default();
     table.finish((spec, path, build))
+}
+
+fn read_logs(mut table: Table) -> Result<v1::LogRetention, Mistake> {
+    let logs = v1::LogRetention { keep: table.text("keep")?, max_size: table.text("max_size")? };
+    table.finish(logs)
 }
 
 fn read_build(mut table: Table) -> Result<Build, Mistake> {

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt::Display};
 
 use mcp_proto::{
     spec::{
-        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, Health, Probe, Route, ServiceSpec, Snapshot,
+        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, Health, LogRetention, Probe, Route,
+        ServiceSpec, Snapshot,
     },
     text::is_unprintable,
 };
@@ -92,6 +93,8 @@ pub fn to_toml(spec: &ServiceSpec, active: bool) -> String {
         failover,
         strategy,
         on_failure,
+        verify,
+        logs,
         components,
         snapshot,
     } = spec;
@@ -105,9 +108,18 @@ pub fn to_toml(spec: &ServiceSpec, active: bool) -> String {
     table.bare("failover", unless(*failover, false));
     table.text("strategy", *strategy);
     table.text("on_failure", unless(*on_failure, Default::default()));
+    table.text("verify", *verify);
     components.iter().for_each(|component| table.nest("[[components]]", of_component(component)));
     table.nest("[snapshot]", of_snapshot(snapshot));
+    table.nest("[logs]", of_logs(*logs));
     table.keys + &table.inner
+}
+
+fn of_logs(LogRetention { keep, max_size }: LogRetention) -> Table {
+    let (mut table, usual) = (Table::default(), LogRetention::default());
+    table.text("keep", unless(keep, usual.keep));
+    table.text("max_size", unless(max_size, usual.max_size));
+    table
 }
 
 fn of_component(component: &ComponentSpec) -> Table {

@@ -31,6 +31,9 @@ use serde::{Deserialize, Serialize};
 pub const USUAL_CONFIG: &str = "/etc/mcp/mcp-agent.toml";
 /// Beside the database: each instance's `files` and `secret_files`.
 pub const FILES_FOLDER: &str = "files";
+/// Beside it too.
+pub const LOGS_FOLDER: &str = "journals";
+pub const FIGURES_FOLDER: &str = "figures";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AgentConfig {

@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod config;
 mod data;
+mod figures;
 mod host;
 mod logs;
 mod machine;
@@ -116,6 +117,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = checks::keep(&node) => match never {},
         never = isolation::keep(&node) => match never {},
         never = pruning::keep(&node.shared) => match never {},
+        never = node.shared.logs.keep() => match never {},
         never = metrics::keep(&node) => match never {},
         never = node.standby.keep() => match never {},
         never = uplink.announce_ready() => match never {},

@@ -36,6 +36,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining", "DrainNode", "PlanDrain"]),
     ("mcp.v1.McpMasterService", READERS, &["Audit", "ListAlerts", "RenewToken"]),
     ("mcp.v1.McpMasterService", OPERATORS, &["TestAlerts", "SilenceAlerts"]),
+    ("mcp.v1.McpHistoryService", &[Viewer, Operator, Admin, Master], &["GetFigures", "ListRequests"]),
     ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
     ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
     ("mcp.v1.McpFileService", &[Operator, Admin, Master], &["PushFile", "PullFile"]),
@@ -107,6 +108,7 @@ const SCOPED: &[(&str, &[&str])] = &[
     ("mcp.v1.McpSnapshotService", &["ListSnapshots", "TakeSnapshot", "RestoreSnapshot"]),
     ("mcp.v1.McpFileService", &["PushFile", "PullFile"]),
     ("mcp.v1.McpContainerService", &["ListOrphans"]),
+    ("mcp.v1.McpHistoryService", &["GetFigures", "ListRequests"]),
     // Only the master knows enough of the other services to judge a definition.
     (
         "mcp.v1.McpAgentService",

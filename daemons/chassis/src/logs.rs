@@ -6,7 +6,7 @@ use mcp_proto::v1::{LogBatch, LogLine};
 use tonic::Status;
 
 /// Well under the 4 MiB of a message.
-const BATCH_BYTES: usize = 256 << 10;
+pub const BATCH_BYTES: usize = 256 << 10;
 
 /// What is in a log already, a line or a piece of one at a time.
 pub trait History {
@@ -73,7 +73,7 @@ impl<H: History> Merge<H> {
     }
 }
 
-/// The pieces of the last so many lines, each with a tag. The log's own size limit bounds it.
+/// The pieces of the last so many lines, each with a tag. Markers don't count.
 pub struct Tail<T> {
     pieces: VecDeque<(T, LogLine)>,
     ended_lines: u32,
@@ -87,11 +87,11 @@ impl<T> Tail<T> {
 
     pub fn push(&mut self, tag: T, piece: LogLine) {
         let open_line = u32::from(piece.continues);
-        self.ended_lines += 1 - open_line;
+        self.ended_lines += u32::from(piece.ends_line());
         self.pieces.push_back((tag, piece));
         while self.ended_lines + open_line > self.most {
             let Some((_, dropped)) = self.pieces.pop_front() else { break };
-            self.ended_lines -= u32::from(!dropped.continues);
+            self.ended_lines -= u32::from(dropped.ends_line());
         }
     }
 

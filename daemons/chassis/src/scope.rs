@@ -63,6 +63,7 @@ impl Scope {
             routes,
             alerts,
             usages,
+            traffic,
         } = update;
         snapshot_start.iter_mut().for_each(|start| start.services = self.names());
         nodes.iter_mut().for_each(|node| self.limit_node(node));
@@ -70,6 +71,7 @@ impl Scope {
         removed_services.retain(|service| self.has(service));
         routes.iter_mut().for_each(|node| node.routes.retain(|route| self.has(&route.service)));
         alerts.iter_mut().for_each(|list| list.alerts.retain(|alert| self.has(&alert.service)));
+        traffic.retain(|traffic| self.has(&traffic.service));
         usages.retain(|usage| self.has(&usage.service));
     }
 }

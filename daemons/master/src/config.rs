@@ -24,6 +24,7 @@ use mcp_proto::{
     names::{Hostname, NodeName},
     node::NodeEntry,
     size::Size,
+    traffic::DEFAULT_ERROR_RATE,
 };
 use serde::{Deserialize, Serialize};
 
@@ -128,6 +129,7 @@ pub struct AlertsSection {
     pub master_down_after: Period,
     pub cooldown: Period,
     pub disk_percent: u8,
+    pub error_rate: Share,
     pub ping_url: Option<Url>,
     pub ping_interval: Period,
     /// For the two URLs. `None`: the system's roots.
@@ -143,6 +145,7 @@ impl Default for AlertsSection {
             master_down_after: Period::seconds(30),
             cooldown: Period::seconds(15 * 60),
             disk_percent: 90,
+            error_rate: Share(DEFAULT_ERROR_RATE),
             ping_url: None,
             ping_interval: Period::seconds(60),
             ca_cert: None,
@@ -312,6 +315,38 @@ impl MasterConfig {
     }
 }
 
+/// From 0 to 1. It is written `"5%"`, `5` or `0.05`.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "WrittenShare")]
+pub struct Share(pub f64);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a share such as \"5%\"")]
+enum WrittenShare {
+    Percent(u8),
+    Fraction(f64),
+    Text(String),
+}
+
+impl TryFrom<WrittenShare> for Share {
+    type Error = &'static str;
+
+    fn try_from(written: WrittenShare) -> Result<Self, Self::Error> {
+        let share = match written {
+            WrittenShare::Percent(percent) => Some(f64::from(percent) / 100.0),
+            WrittenShare::Fraction(share) => Some(share),
+            WrittenShare::Text(text) => text
+                .trim()
+                .strip_suffix('%')
+                .and_then(|it| it.trim().parse().ok())
+                .map(|percent: f64| percent / 100.0),
+        };
+        share
+            .filter(|share| (0.0..=1.0).contains(share))
+            .map(Self)
+            .ok_or("write a share from \"0%\" to \"100%\"")
+    }
+}
 #[cfg(test)]
 #[test]
 fn the_example_loads_with_every_key_known() {

@@ -121,6 +121,7 @@ fn fleet_of(config: &MasterConfig, last_operation: u64, stored: Vec<Write>) -> a
         allowed_domains: config.edge.allowed_domains.clone(),
         default_edge: config.edge.default_node.clone(),
         master_hosts: config.addresses().iter().map(|it| it.host()).collect(),
+        error_rate: config.alerts.error_rate.0,
     };
     let mut fleet = Fleet::new(policy, last_operation);
     for write in stored {

@@ -1,9 +1,13 @@
 //! The control service. Whoever can open its socket is the agent.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use mcp_chassis::{
+    database::lock,
     sockets,
     stream::{Reply, Stream, stream},
 };
@@ -11,10 +15,12 @@ use mcp_proto::{
     dial::Address,
     files,
     internal::{
-        DrainRequest, DrainResponse, GetStatusRequest, ProxyStatus,
+        DrainRequest, DrainResponse, GetStatusRequest, ProxyStatus, RouteCounts, TakeCountsRequest,
+        TakenCounts,
         proxy_server::{Proxy, ProxyServer},
     },
     store::ProxyTable,
+    v1::{ListRequestsRequest, RequestList},
 };
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_stream::wrappers::UnixListenerStream;
@@ -26,6 +32,7 @@ use crate::{
     config::ProxyConfig,
     metrics,
     reload::{Call, Reloader},
+    requests,
 };
 
 const WAITING_CALLS: usize = 16;
@@ -45,11 +52,13 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
 
     let reloader =
         Reloader::new(config.proxy.state_path(), Shared::new(config.limits, config.metrics.listen.is_some()));
-    let shared = reloader.shared();
+    let (shared, last_taken) = (reloader.shared(), Arc::new(Instant::now().into()));
+    requests::begin_numbering();
     mcp_chassis::daemon::announce_ready();
     let (calls, inbox) = mpsc::channel(WAITING_CALLS);
-    let service = ProxyServer::new(Control { calls, changes: reloader.changes(), shared: shared.clone() })
-        .max_decoding_message_size(LARGEST_TABLE);
+    let service =
+        ProxyServer::new(Control { calls, changes: reloader.changes(), shared: shared.clone(), last_taken })
+            .max_decoding_message_size(LARGEST_TABLE);
     tokio::select! {
         outcome = reloader.run(inbox) => outcome,
         never = metrics::keep(&config.metrics, &shared) => match never {},
@@ -64,6 +73,8 @@ struct Control {
     calls: mpsc::Sender<Call>,
     changes: watch::Receiver<ProxyStatus>,
     shared: Arc<Shared>,
+    /// When the counts were.
+    last_taken: Arc<Mutex<Instant>>,
 }
 
 impl Control {
@@ -90,6 +101,34 @@ impl Proxy for Control {
         let unfinished =
             self.shared.roster.drain(&addresses, Duration::from_millis(patience_millis.into())).await;
         Ok(Response::new(DrainResponse { unfinished: unfinished.try_into().unwrap_or(u32::MAX) }))
+    }
+
+    async fn take_counts(&self, _: Request<TakeCountsRequest>) -> Reply<TakenCounts> {
+        let millis =
+            std::mem::replace(&mut *lock(&self.last_taken), Instant::now()).elapsed().as_millis() as u64;
+        let table = self.shared.table.load();
+        let routes = table.listeners().flat_map(|(_, listener)| listener.named_routes()).filter_map(
+            |(name, route)| {
+                Some(RouteCounts {
+                    counts: Some(route.requests.take_counts()?),
+                    service: route.service().into(),
+                    hostname: name.into(),
+                })
+            },
+        );
+        Ok(Response::new(TakenCounts { routes: routes.collect(), millis }))
+    }
+
+    async fn list_requests(&self, request: Request<ListRequestsRequest>) -> Reply<RequestList> {
+        let (ListRequestsRequest { service, errors, cursors }, until) =
+            (request.into_inner(), requests::last_number());
+        let (table, mut list) = (self.shared.table.load(), requests::empty_list(until));
+        for (name, route) in table.listeners().flat_map(|(_, listener)| listener.named_routes()) {
+            if route.service() == service {
+                route.requests.list(name, errors, cursors.get("").copied(), until, &mut list);
+            }
+        }
+        Ok(Response::new(list.tidied()))
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<ProxyStatus> {

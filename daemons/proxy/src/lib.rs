@@ -16,6 +16,7 @@ mod metrics;
 mod ports;
 mod protocol;
 mod reload;
+mod requests;
 mod responses;
 mod route;
 mod table;

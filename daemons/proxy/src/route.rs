@@ -18,12 +18,14 @@ use crate::{
     certificate::{Certificate, Reread},
     failure::{Cause, Failure, Tally, rejected},
     protocol,
+    requests::Requests,
     trust::EdgeTrust,
 };
 
 pub struct Route {
     wire: ProxyRoute,
     pub tally: Arc<Tally>,
+    pub requests: Arc<Requests>,
     pub handling: Handling,
 }
 
@@ -72,6 +74,11 @@ impl Route {
         Arc::new(Self {
             handling: handling().unwrap_or_else(|error| Handling::Refuse(rejected(&subject, &error))),
             tally: previous.map_or_else(|| Arc::new(Tally::new(subject)), |previous| previous.tally.clone()),
+            // A name may pass to another service, whose users must not see these.
+            requests: previous
+                .filter(|it| it.service() == wire.service)
+                .map(|it| it.requests.clone())
+                .unwrap_or_default(),
             wire,
         })
     }
@@ -79,7 +86,7 @@ impl Route {
     /// A route that no connection can reach, kept to show its error.
     pub fn nameless(wire: ProxyRoute, error: &anyhow::Error) -> Arc<Self> {
         let handling = Handling::Refuse(rejected(&wire.hostname, error));
-        Arc::new(Self { wire, tally: Arc::default(), handling })
+        Arc::new(Self { wire, tally: Arc::default(), requests: Arc::default(), handling })
     }
 
     /// Empty if it was added by hand.

@@ -30,5 +30,12 @@ pub fn open_ports(machine: &Machine) -> Vec<String> {
     let open = all.filter(|(protocol, port)| {
         (0..2).all(|_| is_open(protocol, (machine.public_address(), *port).into()))
     });
+    // Rootless containers' own lookups go out by such sockets, which only await their answers.
+    let outbound = || machine.sh("ss -Huanp | awk '/slirp4netns/ { print $4 }'").ok();
+    let is_outbound = |port| {
+        outbound().contains(&format!("0.0.0.0:{port}\n"))
+            || !is_open("udp", (machine.public_address(), port).into())
+    };
+    let open = open.filter(|(protocol, port)| *protocol == "tcp" || !is_outbound(*port));
     open.take(10).map(|(protocol, port)| format!("{port}/{protocol}")).collect()
 }

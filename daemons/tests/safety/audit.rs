@@ -29,7 +29,7 @@ fn no_record_is_pushed_out_or_dropped() {
     fleet.up();
 
     assert_eq!(texts(&fleet, "app --user bob").len(), 20);
-    assert!(texts(&fleet, "app --user ada").contains(&"deploy of app on hub by ada succeeded".into()));
+    assert!(texts(&fleet, "app --user ada").contains(&"deployed app on hub by ada".into()));
     assert!(texts(&fleet, "--user ada").iter().any(|text| text.contains("invited the user bob")));
     assert_eq!(texts(&fleet, "--tail 2").len(), 2);
     assert_eq!(texts(&fleet, "--since 2999-01-01T00:00:00Z"), [""; 0]);

@@ -101,7 +101,7 @@ fn make_everything_fail(mut fleet: Fleet) {
     let viewer = User::invited(&fleet, "eve --role viewer");
     let seen = viewer.reads(&fleet, &["app", "ends", "missing", "checked", "unchecked", "probed"]);
     assert!(
-        seen.contains("snapshot of app on hub by ada failed") && seen.contains("the alert webhook failed"),
+        seen.contains("snapshot failed: app on hub by ada") && seen.contains("the alert webhook failed"),
         "{seen}"
     );
     assert_lacks(&seen, "marker");

@@ -51,16 +51,13 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
     );
     allowed.split(',').for_each(|words| drop(bob.mcp(&fleet, words).ok()));
     let seen = bob.reads(&fleet, &["wiki"]);
-    assert!(
-        seen.contains("deploy of wiki on hub by bob succeeded") && seen.contains("wiki.example.test"),
-        "{seen}"
-    );
+    assert!(seen.contains("deployed wiki on hub by bob") && seen.contains("wiki.example.test"), "{seen}");
     assert_lacks(&seen, "pay");
 
     let before = mcp(&fleet, "audit payroll").ok();
     bob.define("payroll", &web(""));
     let refused = format!(
-        "deploy S,plan S,stop S,restart S,undeploy S,logs S,events S,audit S,why S,history S,rollback S,exec S -- true,service show S,\
+        "deploy S,plan S,stop S,restart S,undeploy S,logs S,requests S,top S --since 1h,events S,audit S,why S,history S,rollback S,exec S -- true,service show S,\
          snapshot S,snapshot list S,snapshot restore S --yes,pull S db/rows -,push {note} S db/note,purge S --data --yes,migrate S --to worker,cancel S,\
          alerts silence S,--direct logs S -n 1 --node hub,--direct stop S -n hub,--direct exec S -n hub -- true,--direct deploy S -n hub,\
          --direct undeploy S -n hub,secret remove S-key --yes,node drain hub,alerts silence,alerts test,user list"

@@ -58,10 +58,10 @@ impl User {
 
     /// All that the listings tell them of the fleet and of these services, refusals included.
     fn reads(&self, fleet: &Fleet, services: &[&str]) -> String {
-        let general = "list,ps,status,events --tail 9999,audit,alerts,node list,edge list,dns,secret list,snapshot list,\
+        let general = "list,ps,top --since 1h,status,events --tail 9999,audit,alerts,node list,edge list,dns,secret list,snapshot list,\
                        route list -n hub,route list -n worker,route list -n edge,--direct ps,--direct status";
         let particular = |service| {
-            ["status", "history", "why", "events", "audit", "snapshot list"]
+            ["status", "history", "why", "requests", "events", "audit", "snapshot list"]
                 .map(|verb| format!("{verb} {service}"))
         };
         let commands = general.split(',').map(String::from).chain(services.iter().flat_map(particular));

@@ -67,7 +67,7 @@ fn each_method_prepares_the_data_and_a_failed_hook_fails_the_snapshot() {
     assert_eq!(archived(&fleet, "dump").unwrap(), b"side snapshot");
 
     with("method = 'exec: cat; echo no room >&2; exit 3'");
-    snapshot().fails_with("hook failed in app/main: it exited with 3: no room");
+    snapshot().fails_with("hook failed in app/main: it exited with 3\n  | no room");
     assert_eq!(snapshots(&fleet).len(), 4);
     fleet.mcp(&["stop", "app"]).ok();
     assert!(snapshot().ok().contains("skipped, since app/main is not running"));
@@ -120,6 +120,6 @@ async fn the_grpc_method_calls_the_service_with_or_without_tls() {
         fleet.mcp(&["snapshot", "app"])
     };
     assert!(snapshot("l4", secure, "").ok().contains("hook: ok: ran in app/main"));
-    snapshot("l7", plain, "grpc_method = 'other.Keeper/Save'").fails_with("with a failure: busy");
+    snapshot("l7", plain, "grpc_method = 'other.Keeper/Save'").fails_with("with a failure\n  | busy");
     snapshot("l7", plain, "grpc_method = 'other.Keeper/Typo'").fails_with("no such method");
 }

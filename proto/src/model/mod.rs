@@ -11,3 +11,4 @@ pub mod publication;
 pub mod refusal;
 pub mod size;
 pub mod spec;
+pub mod traffic;

@@ -106,6 +106,7 @@ macro_rules! name_type {
 name_type!(ServiceName, |text| label(text, "service"));
 name_type!(ComponentName, |text| label(text, "component"));
 name_type!(NodeName, |text| label(text, "node"));
+name_type!(FleetName, |text| label(text, "fleet"));
 name_type!(SecretName, secret);
 name_type!(
     /// In lower case, with no final dot.

@@ -5,6 +5,7 @@ mod compatibility;
 mod words;
 
 pub use generated::{internal::v1 as internal, store::v1 as store, v1};
+pub use words::unix_nanos;
 
 #[allow(clippy::all, clippy::allow_attributes_without_reason, reason = "generated")]
 mod generated {

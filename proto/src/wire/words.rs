@@ -262,14 +262,30 @@ impl LogBatch {
 
     /// A note from MCP among a component's output.
     pub fn marker(component: &str, text: String) -> Self {
-        let line = LogLine {
-            unix_nanos: i64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or_default(),
-            source: LogSource::Marker.into(),
-            text: text.into_bytes(),
-            continues: false,
-        };
-        Self { component: component.to_owned(), lines: vec![line], cursor: String::new() }
+        let lines = vec![LogLine::marker(unix_nanos(jiff::Timestamp::now()), text)];
+        Self { component: component.to_owned(), lines, cursor: String::new() }
     }
+}
+
+impl LogLine {
+    pub fn marker(unix_nanos: i64, text: impl Into<String>) -> Self {
+        Self {
+            unix_nanos,
+            source: LogSource::Marker.into(),
+            text: text.into().into_bytes(),
+            continues: false,
+        }
+    }
+
+    /// Output's last piece, which makes it count as a line.
+    pub fn ends_line(&self) -> bool {
+        !self.continues && self.source() != LogSource::Marker
+    }
+}
+
+/// As a [`LogLine`] has it.
+pub fn unix_nanos(time: jiff::Timestamp) -> i64 {
+    time.as_nanosecond().clamp(0, i64::MAX.into()) as i64
 }
 
 impl crate::v1::ExecStart {

@@ -7,7 +7,7 @@ mod secret;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use mcp_client::{Client, actions::changes::Action, format};
+use mcp_client::{Client, actions::changes::Action, format, workspace::settings::Setting};
 use mcp_proto::{
     names::{ServiceName, Target},
     v1::{OperationKind, Outcome, Revision, RevisionImage},
@@ -18,6 +18,7 @@ use crate::{
     Globals,
     arguments::Format,
     change,
+    members::Consent,
     output::{self, or_dash, or_null},
     progress,
 };
@@ -42,6 +43,32 @@ pub enum Command {
         /// The revision to go back to [default: the one before the last]
         #[arg(long, value_name = "N", requires = "rollback", value_parser = revision)]
         to: Option<u64>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Change a service's image, variables or limits in its file, and deploy it
+    #[command(
+        after_help = "Examples:\n  mcp set wiki image=wiki:v2\n  mcp set wiki/web env.LOG=debug env.OLD-"
+    )]
+    Set {
+        #[arg(value_name = "SERVICE[/COMPONENT]")]
+        target: Target,
+        /// image=IMAGE, env.NAME=VALUE, memory=SIZE or cpus=N. env.NAME- removes a variable
+        #[arg(required = true, value_name = "KEY=VALUE")]
+        settings: Vec<Setting>,
+        #[command(flatten)]
+        consent: Consent,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Change how many copies a service has in its file, and deploy it
+    #[command(after_help = "Example:\n  mcp scale wiki 3")]
+    Scale {
+        service: ServiceName,
+        #[arg(value_name = "N", value_parser = Setting::replicas)]
+        replicas: Setting,
+        #[command(flatten)]
+        consent: Consent,
         #[command(flatten)]
         format: Format,
     },
@@ -74,7 +101,7 @@ pub enum Command {
     Secret(secret::Command),
 }
 
-fn revision(text: &str) -> Result<u64, &'static str> {
+pub fn revision(text: &str) -> Result<u64, &'static str> {
     text.parse().ok().filter(|number| *number > 0).ok_or("revisions start at 1; see `mcp history`")
 }
 
@@ -93,12 +120,42 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
             plan::show(&client, &Action { file, pull, ..Action::new(OperationKind::Deploy, target) }, format)
                 .await?
         }
+        Command::Set { target, settings, consent, format } => {
+            set(&client, target, settings, consent, format).await?
+        }
+        Command::Scale { service, replicas, consent, format } => {
+            set(&client, service.into(), vec![replicas], consent, format).await?
+        }
         Command::History { service, format } => history(&client, &service, format).await?,
         Command::Rollback { service, to, format } => rollback(&client, &service, to, format).await?,
         Command::Cancel { service, format } => cancel(&client, &service, format).await?,
         Command::Secret(command) => secret::run(&client, command).await?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn set(
+    client: &Client,
+    target: Target,
+    settings: Vec<Setting>,
+    consent: Consent,
+    format: Format,
+) -> Result<()> {
+    let mut action = Action { settings, ..Action::new(OperationKind::Deploy, target) };
+    if client.has_master() {
+        let plan = client.plan(&action).await?;
+        if !format.json {
+            plan::print(&action.target, &plan)?;
+        }
+        // The file may be behind what a teammate has deployed, which whoever sets one value does not expect.
+        let is_asked =
+            |field: &String| action.settings.iter().any(|it| field.rsplit(' ').next() == Some(&it.field()));
+        if let Some(undone) = plan.undoes.iter().find(|it| !it.fields.iter().all(is_asked)) {
+            consent.obtain(&format!("also undo {undone}"))?;
+        }
+        action.plan_token = Some(plan.token);
+    }
+    change::run(client, action, format).await
 }
 
 async fn rollback(client: &Client, service: &ServiceName, to: Option<u64>, format: Format) -> Result<()> {
@@ -142,7 +199,7 @@ async fn history(client: &Client, service: &ServiceName, format: Format) -> Resu
             json!({
                 "revision": it.number,
                 "current": it.current,
-            "abandoned": it.abandoned,
+            "abandoned": it.abandoned, "change": or_null(&it.change),
                 "author": it.author,
                 "created_at": it.created_at,
                 "restores": Some(it.restores).filter(|number| *number != 0),
@@ -165,9 +222,10 @@ async fn history(client: &Client, service: &ServiceName, format: Format) -> Resu
             it.number.to_string(),
             or_dash(it.created_at.parse().ok().map(|then| format::span(then, jiff::Timestamp::now()))),
             it.author.clone(),
+            or_dash(Some(&it.change)),
             or_dash(Some(Vec::from_iter(it.images.iter().map(image)).join(", "))),
             Vec::from_iter(notes.into_iter().flatten()).join(", "),
         ]
     };
-    Ok(output::table(["REVISION", "AGE", "AUTHOR", "IMAGES", "NOTE"], revisions.iter().map(row))?)
+    Ok(output::table(["REVISION", "AGE", "AUTHOR", "CHANGE", "IMAGES", "NOTE"], revisions.iter().map(row))?)
 }

@@ -59,7 +59,7 @@ fn lines(change: &FieldChange) -> Vec<String> {
     }
 }
 
-fn print(target: &Target, plan: &Plan) -> Result<()> {
+pub fn print(target: &Target, plan: &Plan) -> Result<()> {
     if plan.empty {
         output::line(format_args!("{target}: no changes"))?;
     } else {
@@ -80,6 +80,7 @@ fn print(target: &Target, plan: &Plan) -> Result<()> {
                 Vec::from_iter(
                     plan.nodes
                         .iter()
+                        .filter(|it| !it.is_obvious)
                         .map(|it| format!("{} {}, which {}", verb(it.action()), it.name, it.reason)),
                 ),
             ),

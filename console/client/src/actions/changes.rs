@@ -6,8 +6,10 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use mcp_definition::Definition;
 use mcp_proto::{
+    files,
     names::{NodeName, ServiceName, Target, or_empty},
     v1::{
         CancelOperationRequest, Effect, FollowOperationRequest, NodeAction, Operation, OperationKind,
@@ -21,7 +23,14 @@ use tokio::{
 use tonic::Code;
 
 use super::images::{Journal, Supply};
-use crate::{Client, Error, Result, backend::Begun, workspace::folder};
+use crate::{
+    Client, Error, Result,
+    backend::Begun,
+    workspace::{
+        folder,
+        settings::{self, Setting},
+    },
+};
 
 /// Long enough for a master to restart, after which it carries on with the operation.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -37,6 +46,8 @@ pub struct Action {
     /// The definition, if it is not the one in the services folder.
     pub file: Option<PathBuf>,
     pub pull: bool,
+    /// For a deploy: changes to the definition, which are saved in its file if it takes effect.
+    pub settings: Vec<Setting>,
     /// For a rollback. `None`: the one before.
     pub revision: Option<u64>,
     /// It is carried out only if it still does what the plan with this token said.
@@ -45,7 +56,19 @@ pub struct Action {
 
 impl Action {
     pub fn new(kind: OperationKind, target: Target) -> Self {
-        Self { kind, target, file: None, pull: false, revision: None, plan_token: None }
+        Self { kind, target, file: None, pull: false, settings: Vec::new(), revision: None, plan_token: None }
+    }
+
+    fn edit(&self, text: &str) -> anyhow::Result<String> {
+        let edited = settings::apply(text, self.target.component.as_ref(), &self.settings);
+        edited.with_context(|| format!("cannot change {}", self.target))
+    }
+
+    fn edited(&self, file: &Path) -> Result<Definition> {
+        let text = self.edit(&files::read_text(file)?)?;
+        Definition::parse(file, &text).map_err(|invalid| {
+            Error::Local(format!("nothing was changed, since that would not be valid: {invalid}"))
+        })
     }
 
     /// What `active` should say in the definition once this has succeeded.
@@ -107,6 +130,10 @@ impl Client {
         let is_deploy = action.kind == OperationKind::Deploy;
         let definition = file.as_ref().filter(|_| is_deploy).map(|file| folder::load_as(file, service));
         let definition = definition.transpose().map_err(|invalid| Error::Local(invalid.to_string()))?;
+        let definition = match definition.zip(file.as_ref()) {
+            Some((_, file)) if !action.settings.is_empty() => Some(action.edited(file)?),
+            loaded => loaded.map(|(definition, _)| definition),
+        };
         let request = SubmitOperationRequest {
             kind: action.kind.into(),
             service: service.to_string(),
@@ -119,6 +146,10 @@ impl Client {
             ..SubmitOperationRequest::default()
         };
         Ok(Prepared { request, file, definition })
+    }
+
+    async fn provide_file(&self, action: &Action) -> Result<()> {
+        if action.settings.is_empty() { Ok(()) } else { self.export_if_missing(&action.target.service).await }
     }
 
     /// A deploy with no file falls back on the stored revision, so a refusal names both.
@@ -136,6 +167,7 @@ impl Client {
 
     /// What a deploy or a rollback would do. It needs the master.
     pub async fn plan(&self, action: &Action) -> Result<Plan> {
+        self.provide_file(action).await?;
         let Prepared { request, file, .. } = self.prepare(action)?;
         self.plan_of(request).await.map_err(|error| self.explain(action, file.is_some(), error))
     }
@@ -239,6 +271,7 @@ impl Client {
     /// or that its outcome is not known; an operation that failed is returned like one that succeeded.
     /// It is never sent twice. A deploy first builds and sends the images that its nodes can't get.
     pub async fn perform(&self, action: &Action, progress: impl FnMut(&Operation)) -> Result<Operation> {
+        self.provide_file(action).await?;
         let Prepared { mut request, file, definition } = self.prepare(action)?;
         let SubmitOperationRequest { kind, service, component, .. } = request.clone();
         let mut journal =
@@ -254,11 +287,15 @@ impl Client {
         let mut operation =
             journal.before(&performed.map_err(|error| self.explain(action, file.is_some(), error))?);
 
-        if let (Effect::Applied, Some(file), Some(active)) =
-            (operation.effect(), file, action.leaves_active())
-            && let Err(error) = folder::set_active(&file, active)
+        let save = |file: &Path| {
+            folder::rewrite(file, |text| action.edit(text))?;
+            action.leaves_active().map_or(Ok(()), |active| folder::set_active(file, active))
+        };
+        let changes_file = !action.settings.is_empty() || action.leaves_active().is_some();
+        if let Some(file) = file.filter(|_| changes_file && operation.effect() == Effect::Applied)
+            && let Err(error) = save(&file)
         {
-            let warning = format!("cannot set active = {active}: {error:#}");
+            let warning = format!("cannot bring {} up to date: {error:#}", file.display());
             operation.record(Step::new("definition", None, Outcome::Warning, warning));
             journal.tell(&operation);
         }

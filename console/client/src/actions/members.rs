@@ -44,7 +44,7 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
     let is_same_fleet = existing
         .as_ref()
         .is_none_or(|it| it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it)));
-    ensure!(is_same_fleet, "{} is for another master; name a new file with -c", file.display());
+    ensure!(is_same_fleet, "{} is for another master; give this fleet a name with --fleet", file.display());
     let (token, ca) = (file.with_extension("token"), file.with_extension("ca.pem"));
     let token_path = existing.as_ref().map_or(token.clone(), OperatorConfig::token_path);
     // An invite is used up by the attempt, so it is first made sure that its token can be kept.

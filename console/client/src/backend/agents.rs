@@ -9,11 +9,13 @@ use mcp_proto::{
     dial::{self, Address, Bearer, Connection, Peer},
     names::{NodeName, ServiceName, or_empty},
     node::{NodeEntry, NodeStatus},
+    traffic::Answer,
     user_token,
     v1::{
         self, Effect, Operation, OperationKind, Outcome, Step, SubmitOperationRequest,
         change_route_request::Change as RouteChange, mcp_agent_service_client::McpAgentServiceClient,
         mcp_container_service_client::McpContainerServiceClient,
+        mcp_history_service_client::McpHistoryServiceClient,
     },
 };
 use tokio::time::timeout;
@@ -23,7 +25,7 @@ use tonic::{Code, Status, Streaming};
 use super::{Backend, Begun, FleetWatch};
 use crate::{Client, Error, Result};
 
-const ORPHANS_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) type Agent = McpAgentServiceClient<Connection>;
 
@@ -96,16 +98,25 @@ impl Agents<'_> {
         }
     }
 
-    async fn orphans_on(&self, node: &NodeName) -> Result<v1::ListOrphansResponse> {
-        let ask = async {
-            let answer = McpContainerServiceClient::new(self.0.node_link(node).await?)
-                .list_orphans(v1::ListOrphansRequest {})
-                .await;
-            Ok(answer.map_err(|status| from_agent(node, status))?.into_inner())
+    /// Makes a short call on each node, or on that one. A node that does not answer holds up no other.
+    async fn ask_each<T, F>(
+        &self,
+        only: Option<NodeName>,
+        call: impl Fn(Connection) -> F,
+    ) -> Result<Vec<Answer<T>>>
+    where
+        F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
+    {
+        let nodes = self.0.known_nodes(only.as_ref().or(self.0.config().only_node.as_ref()))?;
+        let ask = async |entry: &NodeEntry| {
+            let answer = call(self.0.dial_node(entry).await?.0).await;
+            Ok::<_, Error>(answer.map_err(|status| from_agent(&entry.name, status))?.into_inner())
         };
-        timeout(ORPHANS_PATIENCE, ask)
-            .await
-            .unwrap_or_else(|_| Err(Error::Local("no answer within 2 s".into())))
+        let answers = join_all(nodes.iter().map(|entry| timeout(PATIENCE, ask(entry)))).await.into_iter();
+        let answers = answers.map(|it| {
+            it.map_or_else(|_| Err("no answer within 2 s".into()), |it| it.map_err(|error| error.to_string()))
+        });
+        Ok(nodes.iter().map(|entry| entry.name.clone()).zip(answers).collect())
     }
 }
 
@@ -236,18 +247,29 @@ impl<'a> Backend<'a> for Agents<'a> {
         self.0.call_agent(&node, async move |mut agent| agent.exec(inputs).await).await
     }
 
+    async fn figures(&self, request: v1::FiguresRequest) -> Result<v1::Figures> {
+        let request = &v1::FiguresRequest { now: Timestamp::now().as_second(), ..request };
+        let get = |link| async { McpHistoryServiceClient::new(link).get_figures(request.clone()).await };
+        Ok(v1::Figures::merge(self.ask_each(request.node.parse().ok(), get).await?))
+    }
+
+    async fn requests(&self, request: v1::ListRequestsRequest) -> Result<v1::RequestList> {
+        let list = |link| async { McpHistoryServiceClient::new(link).list_requests(request.clone()).await };
+        Ok(v1::RequestList::merge(self.ask_each(None, list).await?))
+    }
+
     async fn orphans(&self) -> Result<v1::ListOrphansResponse> {
-        let (nodes, mut all) =
-            (self.0.known_nodes(self.0.config().only_node.as_ref())?, v1::ListOrphansResponse::default());
-        for (node, answer) in
-            nodes.iter().zip(join_all(nodes.iter().map(|node| self.orphans_on(&node.name))).await)
-        {
+        let list = |link| async {
+            McpContainerServiceClient::new(link).list_orphans(v1::ListOrphansRequest {}).await
+        };
+        let mut all = v1::ListOrphansResponse::default();
+        for (node, answer) in self.ask_each(None, list).await? {
             match answer {
                 Ok(answer) => {
                     all.orphans.extend(answer.orphans);
                     all.problems.extend(answer.problems);
                 }
-                Err(why) => drop(all.problems.insert(node.name.to_string(), why.to_string())),
+                Err(why) => drop(all.problems.insert(node.to_string(), why)),
             }
         }
         Ok(all)

@@ -10,6 +10,7 @@ use mcp_proto::{
     user_token,
     v1::{
         self, change_route_request, mcp_container_service_client::McpContainerServiceClient,
+        mcp_history_service_client::McpHistoryServiceClient,
         mcp_master_service_client::McpMasterServiceClient,
     },
 };
@@ -142,6 +143,16 @@ impl<'a> Backend<'a> for Master<'a> {
         inputs: ReceiverStream<v1::ExecInput>,
     ) -> Result<Streaming<v1::ExecOutput>> {
         self.0.call(async move |mut master| master.exec(inputs).await).await
+    }
+
+    async fn figures(&self, request: v1::FiguresRequest) -> Result<v1::Figures> {
+        let answer = McpHistoryServiceClient::new(self.0.link().await?.0).get_figures(request).await;
+        Ok(answer.map_err(|status| self.0.failed(status))?.into_inner())
+    }
+
+    async fn requests(&self, request: v1::ListRequestsRequest) -> Result<v1::RequestList> {
+        let answer = McpHistoryServiceClient::new(self.0.link().await?.0).list_requests(request).await;
+        Ok(answer.map_err(|status| self.0.failed(status))?.into_inner())
     }
 
     async fn orphans(&self) -> Result<v1::ListOrphansResponse> {

@@ -68,6 +68,9 @@ impl FleetWatch for DirectWatch {
                     .placements
                     .extend(fleet.services.remove(&service.name).into_iter().flat_map(|it| it.placements));
             }
+            for traffic in &mut rows.traffic {
+                fleet.traffic.remove(&traffic.service).into_iter().for_each(|other| traffic.absorb(other));
+            }
             fleet.apply(Change::Rows(rows));
         }
         Ok(Change::Snapshot(Box::new(fleet)))
@@ -92,7 +95,7 @@ fn stale(entry: &NodeEntry, last: &v1::FleetUpdate, why: &Error) -> v1::FleetUpd
         (placement.stale, placement.seen_at) = (true, node.last_heartbeat.clone());
     }
     update.routes.iter_mut().for_each(|routes| routes.stale = true);
-    v1::FleetUpdate { nodes: vec![node], ..update }
+    v1::FleetUpdate { nodes: vec![node], traffic: Vec::new(), ..update }
 }
 
 impl Client {

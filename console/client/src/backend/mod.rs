@@ -118,6 +118,10 @@ pub(crate) trait Backend<'a>: Send + Sync {
         inputs: ReceiverStream<v1::ExecInput>,
     ) -> Result<Streaming<v1::ExecOutput>>;
 
+    async fn figures(&self, request: v1::FiguresRequest) -> Result<v1::Figures>;
+
+    async fn requests(&self, request: v1::ListRequestsRequest) -> Result<v1::RequestList>;
+
     /// A node that can't be asked is among the `problems`, and holds up no other.
     async fn orphans(&self) -> Result<v1::ListOrphansResponse>;
 

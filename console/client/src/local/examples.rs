@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{Client, actions::changes::Action, model::fleet::Service};
 
-/// In each, `@run NAME` stands for the lines that run that program.
+/// In each, `@run NAME` stands for the lines that run that program, and `@visit` for those that make it a visitor.
 const HELLO: &str = r#"# A web server, published through the edge with a certificate.
 name = "hello"
 comment = "a public web page"
@@ -41,6 +41,7 @@ comment = "watches this machine's load"
 [[components]]
 name = "sampler"
 @run load
+@visit
 
 [[components]]
 name = "web"
@@ -81,13 +82,20 @@ pub fn image() -> String {
     format!("localhost/mcp-example:v{}", mcp_proto::VERSION)
 }
 
-fn render(template: &str, plan: &Plan) -> Result<String> {
+fn render(template: &str, plan: &Plan, ca: &Path) -> Result<String> {
     let start = match plan.engine {
         Some(_) => format!("image = \"{}\"\ncmd = [\"/mcp-agent\"", image()),
         None => format!("runtime = \"process\"\ncmd = [{}", quoted(&daemon::program("mcp-agent")?)),
     };
+    let (network, ca) = match plan.engine {
+        Some(_) => ("network = \"host\"\n", quoted("/run/mcp/ca.pem".as_ref())),
+        None => ("", quoted(ca)),
+    };
     let line = |line: &str| match line.strip_prefix("@run ") {
         Some(program) => format!("{start}, \"example\", \"{program}\"]\n"),
+        None if line == "@visit" => {
+            format!("{network}env = {{ VISIT = \"{}\", CA = {ca} }}\n", plan.edge_address())
+        }
         None => format!("{line}\n"),
     };
     Ok(template.lines().map(line).collect())
@@ -97,7 +105,11 @@ pub async fn deploy(client: &Client, plan: &Plan) -> Result<()> {
     for (name, template) in [("hello", HELLO), ("monitor", MONITOR), ("primes", PRIMES), ("notes", NOTES)] {
         let file = client.folder().file(&name.parse()?);
         if !file.exists() {
-            files::write_atomically(&file, render(template, plan)?, files::PUBLIC)?;
+            files::write_atomically(
+                &file,
+                render(template, plan, client.config().ca_cert().unwrap_or(Path::new("")))?,
+                files::PUBLIC,
+            )?;
         }
     }
     let (placed, first_placed) = tokio::sync::watch::channel(0);

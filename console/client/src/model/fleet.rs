@@ -27,6 +27,8 @@ pub struct Fleet {
     pub services: BTreeMap<ServiceName, Service>,
     pub routes: BTreeMap<NodeName, Vec<Route>>,
     pub alerts: Vec<Alert>,
+    /// Of the services that have had a request lately. Routes added by hand are under the empty name.
+    pub traffic: BTreeMap<String, v1::Traffic>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -115,6 +117,7 @@ pub struct Component {
     pub instance: String,
     pub cpu_millicores: Option<u32>,
     pub memory_bytes: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -156,6 +159,7 @@ pub struct Rows {
     pub routes: Vec<(NodeName, Vec<Route>)>,
     pub alerts: Option<Vec<Alert>>,
     pub usages: Vec<v1::ComponentUsage>,
+    pub traffic: Vec<v1::Traffic>,
 }
 
 impl Fleet {
@@ -184,6 +188,12 @@ impl Fleet {
                 for usage in &rows.usages {
                     self.measure(usage);
                 }
+                for traffic in rows.traffic {
+                    match traffic.routes.is_empty() {
+                        true => self.traffic.remove(&traffic.service),
+                        false => self.traffic.insert(traffic.service.clone(), traffic),
+                    };
+                }
                 if let Some(alerts) = rows.alerts {
                     self.alerts = alerts;
                 }
@@ -199,6 +209,11 @@ impl Fleet {
         if let Some(component) = components.find(|it| it.name.as_str() == usage.component) {
             (component.cpu_millicores, component.memory_bytes) = (usage.cpu_millicores, usage.memory_bytes);
         }
+    }
+
+    pub fn traffic_of(&self, route: &Route) -> Option<&v1::Traffic> {
+        let service = self.traffic.get(route.service.as_ref().map_or("", ServiceName::as_str))?;
+        service.routes.iter().find(|it| it.hostname == route.hostname.as_str())
     }
 
     pub fn require_node(&self, name: &NodeName) -> anyhow::Result<()> {
@@ -267,6 +282,7 @@ impl From<v1::FleetUpdate> for Rows {
             removed_services: update.removed_services.iter().filter_map(|name| name.parse().ok()).collect(),
             routes: update.routes.into_iter().filter_map(routes).collect(),
             usages: update.usages,
+            traffic: update.traffic,
             alerts: update.alerts.map(|list| list.alerts.into_iter().map(Alert::from).collect()),
         }
     }
@@ -340,6 +356,7 @@ fn component(wire: v1::ComponentInfo) -> Option<Component> {
         instance: wire.instance,
         cpu_millicores: wire.cpu_millicores,
         memory_bytes: wire.memory_bytes,
+        memory_limit_bytes: Some(wire.memory_limit_bytes).filter(|limit| *limit > 0),
     })
 }
 

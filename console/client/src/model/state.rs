@@ -2,13 +2,14 @@
 
 use mcp_proto::{
     names::ComponentName,
-    v1::{ComponentState, OperationKind},
+    v1::{ComponentState, OperationKind, Traffic},
 };
 
 use super::{
     fleet::{Component, Placement, Service},
     health::Health,
 };
+use crate::format::percent;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -22,6 +23,8 @@ pub enum State {
     Partial,
     /// Some of its copies serve, and others should and don't.
     Degraded,
+    /// It runs, and too many of its requests fail.
+    Failing,
     /// That of its worst component.
     NotRunning(ComponentState),
 }
@@ -60,6 +63,7 @@ impl State {
             Self::Running => "running",
             Self::Partial => "partial",
             Self::Degraded => "degraded",
+            Self::Failing => "failing",
         };
         word.to_owned()
     }
@@ -67,7 +71,7 @@ impl State {
     pub fn health(self) -> Health {
         match self {
             Self::NotDeployed => Health::Idle,
-            Self::Invalid => Health::Bad,
+            Self::Invalid | Self::Failing => Health::Bad,
             Self::Changing(_) | Self::Removing => Health::Busy,
             Self::Unreachable => Health::Unknown,
             Self::Degraded => Health::Warning,
@@ -170,4 +174,12 @@ impl Service {
     pub fn differs_from(&self, digest: &str) -> bool {
         !self.spec_digest.is_empty() && self.spec_digest != digest
     }
+}
+
+/// `None` unless it is failing.
+pub fn describe_failure(traffic: &Traffic) -> Option<String> {
+    let worst = traffic.routes.iter().chain([traffic]).filter_map(|it| it.error_share).fold(0.0, f64::max);
+    let since =
+        Some(traffic.failing_since_revision).filter(|it| *it > 0).map(|it| format!("since revision {it}, "));
+    traffic.failing.then(|| format!("{}{} of requests fail", since.unwrap_or_default(), percent(worst)))
 }

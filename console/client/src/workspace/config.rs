@@ -10,11 +10,12 @@ use directories::ProjectDirs;
 use mcp_proto::{
     config::{self, Config, Loaded},
     dial::Address,
-    names::NodeName,
+    names::{NodeName, or_empty},
     node::NodeEntry,
 };
 use serde::{Deserialize, Serialize};
 
+use super::fleets;
 use crate::local::LocalFleet;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -76,10 +77,21 @@ pub struct MciasSection {
 pub struct ConsoleSection {
     /// What the header calls this fleet.
     pub title: Option<String>,
+    /// The fleet's own. `None`: one that its title picks.
+    pub colour: Option<String>,
     pub theme: Option<String>,
     pub mouse: Option<bool>,
     /// From an action's name to the keys that take the place of its own.
     pub keys: BTreeMap<String, Keys>,
+    pub commands: Vec<UserCommand>,
+}
+
+/// A shell command of the operator's own. It gets the selection in its environment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct UserCommand {
+    pub name: String,
+    pub key: Option<String>,
+    pub run: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -125,10 +137,13 @@ impl OperatorConfig {
         !self.direct
     }
 
-    /// The file that was named, else the user's own, else the default local fleet's if that is running.
+    /// The file that was named, else the chosen fleet's, else the user's own, else the default local fleet's if that is running.
     pub fn locate(named: Option<&Path>) -> anyhow::Result<Option<PathBuf>> {
         if let Some(named) = named {
             return Ok(Some(named.to_owned()));
+        }
+        if let Some(chosen) = fleets::chosen()? {
+            return fleets::existing(&chosen).map(Some);
         }
         let (own, local) = (default_file()?, LocalFleet::at(None)?);
         Ok(if own.exists() { Some(own) } else { local.is_running().then(|| local.config_file()) })
@@ -149,6 +164,13 @@ impl OperatorConfig {
                 default_file()?.display()
             ),
         }
+    }
+
+    /// What people call the fleet.
+    pub fn title(&self) -> String {
+        let named =
+            self.console.title.clone().or_else(|| fleets::name_of(&self.file).map(|name| name.to_string()));
+        named.unwrap_or_else(|| or_empty(self.master.address.as_ref()))
     }
 
     /// `None`: the system's roots.

@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use mcp_definition::{Definition, writer};
 use mcp_proto::{files, names::ServiceName, spec::ServiceSpec, v1::FileContents};
 
-use crate::{Client, Result};
+use crate::{Client, Error, Result};
 
 const EXECUTABLE: u32 = 0o755;
 
@@ -37,6 +37,22 @@ impl Client {
         let survey = self.survey().await?;
         let active = survey.standings().any(|standing| standing.name == service && standing.is_active());
         Ok(Stored { spec, revision, active })
+    }
+
+    /// Gives a service that has no file in the services folder one, from what is deployed. It replaces nothing.
+    pub async fn export_if_missing(&self, service: &ServiceName) -> Result<()> {
+        let file = self.folder().file(service);
+        if file.symlink_metadata().is_ok() {
+            return Ok(());
+        }
+        let export = self.stored(service).await?.export(&file)?;
+        if let Some(other) = export.overwritten().next() {
+            let (file, other) = (file.display(), other.display());
+            return Err(Error::Local(format!(
+                "there is no {file}, and writing it would replace {other}; move that away"
+            )));
+        }
+        Ok(export.write()?)
     }
 }
 

@@ -3,5 +3,7 @@
 pub mod config;
 pub mod editor;
 pub mod export;
+pub mod fleets;
 pub mod folder;
 pub mod node_entries;
+pub mod settings;

@@ -88,6 +88,7 @@ pub async fn log(client: Client, id: StreamId, query: LogQuery, news: Sender<Eve
         let mut reader = client.logs(&query).await?;
         while let Some(item) = reader.next().await? {
             match item {
+                LogItem::Unfinished(_) => {}
                 LogItem::CaughtUp => tell(LogNews::CaughtUp).await,
                 LogItem::Lines(lines) => {
                     for lines in lines.chunks(LINES_AT_A_TIME) {

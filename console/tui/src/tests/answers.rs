@@ -24,6 +24,7 @@ pub fn plan(token: &str) -> Plan {
         ("gate", NodeAction::None, "is an edge"),
     ];
     let node = |(name, action, reason): (&str, NodeAction, &str)| PlannedNode {
+        is_obvious: false,
         name: name.into(),
         action: action.into(),
         reason: reason.into(),
@@ -68,6 +69,7 @@ pub fn planned(action: Action, plan: Result<Plan, String>) -> Confirmation {
 
 pub fn history() -> Confirmation {
     let revision = |number: u64| Revision {
+        change: format!("v1.3.{} → v1.3.{}", number + 4, number + 5),
         number,
         author: ["ada", "grace"][number as usize % 2].into(),
         created_at: ago(90_000 * (5 - number as i64)).to_string(),

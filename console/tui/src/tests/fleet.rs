@@ -64,6 +64,7 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         instance: "4f1c9a7be203".into(),
         cpu_millicores: Some(30),
         memory_bytes: Some(41 << 20),
+        memory_limit_bytes: None,
     };
     let components = components.iter().map(component).collect();
     let placement = Placement {

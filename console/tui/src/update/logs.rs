@@ -55,7 +55,15 @@ pub fn keep_streams(model: &mut Model) -> Vec<Effect> {
                 .filter(|it| it.placements.len() > 1)
                 .and_then(|it| it.placements.iter().find(|it| !it.stale));
             let node = copy.map(|it| it.node.clone());
-            let query = LogQuery { target, node, follow: true, tail, since, longest_line: LONGEST_LINE };
+            let query = LogQuery {
+                node,
+                follow: true,
+                tail,
+                since,
+                redraws: true,
+                longest_line: LONGEST_LINE,
+                ..LogQuery::of(target)
+            };
             effects.push(Effect::OpenLog(model.logs.last_id, query));
         }
     }

@@ -113,7 +113,7 @@ fn entry(model: &Model, target: &Target) -> Entry {
             State::NotDeployed | State::Unreachable | State::Removing => Some(CPU),
             State::NotRunning(_) if health.is_problem() => Some(CPU),
             State::Degraded => Some(CPU),
-            State::Running | State::Partial | State::NotRunning(_) => None,
+            State::Running | State::Partial | State::Failing | State::NotRunning(_) => None,
         },
     }
 }

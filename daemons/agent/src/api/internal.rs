@@ -156,7 +156,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
     let mut problems = node.runtime_problems.subscribe();
     let mut routing = node.router.report.subscribe();
     let mut findings = node.findings.subscribe();
-    let mut has_rerouted = true;
+    let mut traffic = node.traffic.subscribe();
+    let (mut has_rerouted, mut has_counted) = (true, true);
     // The master places by what the runtimes can do, so they get a moment to say.
     let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
     let _ = tokio::time::timeout(Duration::from_secs(2), tried).await;
@@ -174,6 +175,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             services: services.iter().map(|service| service.status().report()).collect(),
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
             problems: node.problems(),
+            traffic: (std::mem::take(&mut has_counted) || changed.is_none())
+                .then(|| traffic.borrow_and_update().clone()),
             data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
             privileges: changed.is_none().then(|| node.host.config.privileges()),
             resources: changed.is_none().then(|| node.machine.resources()),
@@ -188,6 +191,10 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             },
             _ = problems.changed() => Some(BTreeSet::new()),
             _ = findings.changed() => Some(BTreeSet::new()),
+            _ = traffic.changed() => {
+                has_counted = true;
+                Some(BTreeSet::new())
+            }
             _ = routing.changed() => {
                 has_rerouted = true;
                 Some(BTreeSet::new())

@@ -1,6 +1,7 @@
 //! The agent's two faces: `mcp.v1` for operators, and `mcp.internal.v1` for the master.
 
 pub mod containers;
+mod history;
 pub mod images;
 pub mod internal;
 pub mod overview;
@@ -26,7 +27,7 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
     let api = Arc::new(Api { node: node.clone() });
     let routes = Routes::new(agent::McpAgentServiceServer::from_arc(api.clone()))
         .add_service(NodeServer::from_arc(api));
-    let routes = [containers::serve, images::serve, crate::data::serve]
+    let routes = [containers::serve, history::serve, images::serve, crate::data::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &node));
     let (own, trust) = (node.host.address.to_listen_on(&node.host.config), node.trust.clone());

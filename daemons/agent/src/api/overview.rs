@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use mcp_chassis::{stream::Feed, token::Caller};
 use mcp_proto::{
     node::NodeStatus,
+    traffic::DEFAULT_ERROR_RATE,
     v1::{
         FleetUpdate, NodeInfo, NodeProblem, NodeResources, NodeRoutes, PlacementView, ServiceView,
-        SnapshotStart,
+        SnapshotStart, Traffic,
     },
 };
 use tokio::time::{Instant, sleep, timeout_at};
@@ -39,6 +40,12 @@ fn service(node: &Node, snapshot: &ServiceStatus) -> Option<ServiceView> {
         spec_digest: spec.digest(),
         ..ServiceView::default()
     })
+}
+
+fn traffic(node: &Node) -> Vec<Traffic> {
+    let report = node.traffic.borrow();
+    let by_service = report.routes.chunk_by(|one, next| one.service == next.service);
+    by_service.map(|routes| Traffic::of(&routes[0].service, routes, DEFAULT_ERROR_RATE)).collect()
 }
 
 fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, NodeResources)) -> FleetUpdate {
@@ -74,6 +81,7 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
             routes: node.router.report.borrow().routes.clone(),
             stale: false,
         }],
+        traffic: traffic(node),
         ..FleetUpdate::default()
     };
     caller.scope.limit(&mut update);

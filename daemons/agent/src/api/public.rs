@@ -16,6 +16,7 @@ use mcp_proto::{
     spec::ServiceSpec,
     v1::{self, mcp_agent_service_server::McpAgentService},
 };
+use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
 use super::Api;
@@ -25,6 +26,7 @@ use crate::{
     service,
 };
 
+const FIRST_LOOK: Duration = Duration::from_secs(1);
 const PULL_LIMIT: Duration = Duration::from_secs(300);
 
 impl Api {
@@ -298,7 +300,23 @@ impl McpAgentService for Api {
     async fn logs(&self, request: Request<v1::LogsRequest>) -> Reply<Self::LogsStream> {
         access::caller_of(&request, &request.get_ref().service)?;
         let request = request.into_inner();
-        let (host, service) = (self.node.host.clone(), self.node.deployed(&request.service.parse()?)?);
-        Ok(Response::new(stream(async move |feed| logs::serve(&host, &service, request, &feed).await)))
+        let (node, target) = (&self.node, Target::from_wire(&request.service, &request.component)?);
+        let (is_kept, mut engine_trouble) = (node.shared.logs.has(&target), None);
+        match node.deployed(&target.service) {
+            Ok(service) => {
+                // Just after the agent starts, it does not yet know its instances.
+                let _ =
+                    timeout(FIRST_LOOK, service.subscribe().wait_for(|now| now.unknown().is_none())).await;
+                engine_trouble = service.status().unknown().map(String::from);
+                let spec = service.status().record.assignment.spec.clone().filter(|_| !is_kept);
+                spec.iter().try_for_each(|spec| select(spec, &target).map(drop))?;
+            }
+            Err(status) if !is_kept => return Err(status),
+            Err(_) => {}
+        }
+        let log = node.shared.logs.of(&target.service);
+        Ok(Response::new(stream(async move |feed| {
+            logs::serve::serve(&log, &target, request, engine_trouble, &feed).await
+        })))
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, ensure};
 use mcp_proto::{names::ServiceName, spec::ServiceSpec};
 
-use crate::config::AgentConfig;
+use crate::config::{AgentConfig, FIGURES_FOLDER, FILES_FOLDER, LOGS_FOLDER};
 
 /// Folders of the data root in which, by custom, other daemons on this node keep their state.
 const DAEMON_FOLDERS: [&str; 4] = ["mcp", "mcp-master", "mcp-agent", "mcp-proxy"];
@@ -37,7 +37,7 @@ impl MountRules {
         let protected = [config.database.path.clone(), config.server.tls_key.clone()]
             .into_iter()
             .chain(
-                ["processes", "certs", crate::config::FILES_FOLDER]
+                ["processes", "certs", FILES_FOLDER, LOGS_FOLDER, FIGURES_FOLDER]
                     .map(|folder| config.database.beside(folder)),
             )
             .chain(config.master.token_path.clone())

@@ -7,9 +7,11 @@ pub mod credentials;
 pub mod exec;
 pub mod heartbeat;
 pub mod isolation;
+mod measuring;
 pub mod metrics;
 pub mod namespace;
 pub mod standby;
+mod traffic;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,6 +27,7 @@ use mcp_chassis::{
     trust::Trust,
 };
 use mcp_proto::{
+    internal::TrafficReport,
     names::ServiceName,
     spec::{RuntimeKind, ServiceSpec},
     store,
@@ -34,7 +37,7 @@ use mcp_proto::{
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
-    time::{Instant, sleep},
+    time::sleep,
 };
 use tonic::Status;
 use tracing::{info, warn};
@@ -50,7 +53,6 @@ use crate::{
 };
 
 const REWATCH: Duration = Duration::from_secs(1);
-const MEASURE_EVERY: Duration = Duration::from_secs(5);
 const TOKEN_KEY: &str = "token";
 
 pub struct Node {
@@ -73,6 +75,8 @@ pub struct Node {
     pub trust: Arc<Trust>,
     pub audit: audit::Outbox,
     pub standby: standby::Watchdog,
+    pub meter: Mutex<traffic::Meter>,
+    pub traffic: watch::Sender<TrafficReport>,
     /// The engine has come back, perhaps from a reboot of its own.
     pub engine_returned: Notify,
 }
@@ -102,6 +106,8 @@ impl Node {
             trust: Arc::new(Trust::new(host.config.mcias.as_ref(), None)?),
             audit: audit::Outbox::new(host.clone()),
             standby: standby::Watchdog::open(host.clone()).await?,
+            meter: Mutex::default(),
+            traffic: watch::Sender::default(),
             engine_returned: Notify::new(),
             host,
         });
@@ -290,22 +296,7 @@ impl Node {
     pub async fn keep(&self) -> Infallible {
         let watching =
             join_all(self.host.runtimes.iter().map(|(kind, runtime)| self.watch(*kind, &**runtime)));
-        tokio::join!(watching, self.measure()).1
-    }
-
-    async fn measure(&self) -> Infallible {
-        loop {
-            sleep(MEASURE_EVERY).await;
-            let services = self.services();
-            for (kind, runtime) in &self.host.runtimes {
-                let running = services.iter().flat_map(|service| service.status().running(*kind));
-                let ids = Vec::from_iter(running);
-                if !ids.is_empty() {
-                    let usages = runtime.usage(&ids).await;
-                    services.iter().for_each(|service| service.take_usage(&usages, Instant::now()));
-                }
-            }
-        }
+        tokio::join!(watching, measuring::keep(self)).1
     }
 
     async fn watch(&self, kind: RuntimeKind, runtime: &dyn Runtime) -> Infallible {

@@ -55,7 +55,7 @@ const SETTINGS: &str = "fleet";
 
 pub struct Router {
     host: Arc<Host>,
-    proxy: Proxy,
+    pub proxy: Proxy,
     certificates: Certificates,
     /// Held from reading the inputs until the proxy has the table, so that no older one overtakes it.
     stored: tokio::sync::Mutex<Stored>,

@@ -6,8 +6,12 @@ use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
 use mcp_proto::{
     dial,
-    internal::{DrainRequest, GetStatusRequest, ProxyStatus, proxy_client::ProxyClient},
+    internal::{
+        DrainRequest, GetStatusRequest, ProxyStatus, TakeCountsRequest, TakenCounts,
+        proxy_client::ProxyClient,
+    },
     store::ProxyTable,
+    v1::{ListRequestsRequest, RequestList},
 };
 use tonic::{
     Status,
@@ -66,6 +70,16 @@ impl Proxy {
             .await
             .map_err(|status| self.explain(status))?
             .into_inner())
+    }
+
+    pub async fn take_counts(&self) -> Result<TakenCounts> {
+        let taken = self.client(PATIENCE).take_counts(TakeCountsRequest {}).await;
+        Ok(taken.map_err(|status| self.explain(status))?.into_inner())
+    }
+
+    pub async fn list_requests(&self, request: ListRequestsRequest) -> Result<RequestList> {
+        let listed = self.client(PATIENCE).list_requests(request).await;
+        Ok(listed.map_err(|status| self.explain(status))?.into_inner())
     }
 
     pub async fn watch(&self, on_status: impl Fn(ProxyStatus)) -> Result<Infallible> {

@@ -2,9 +2,9 @@
 //! restarts anything by itself: that is the agent's job.
 
 pub mod engine;
-pub mod log_reader;
 mod pidfd;
 pub mod process;
+pub mod tail;
 
 use std::{collections::BTreeMap, convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
@@ -17,7 +17,7 @@ use mcp_proto::{
     pid::ProcessStat,
     size::Size,
     spec::{ComponentSpec, RuntimeKind},
-    v1::{LogLine, TerminalSize, exec_output::Output},
+    v1::{TerminalSize, exec_output::Output},
 };
 use tokio::io::AsyncWrite;
 
@@ -220,8 +220,6 @@ pub struct Session {
     pub resize: Box<dyn Fn(TerminalSize) -> BoxFuture<'static, ()> + Send + Sync>,
 }
 
-pub type LogStream = BoxStream<'static, Result<Vec<LogLine>>>;
-
 #[tonic::async_trait]
 pub trait Runtime: Send + Sync {
     /// Fails if it is plain already that it could not be started, as when something else has its name.
@@ -248,12 +246,7 @@ pub trait Runtime: Send + Sync {
     /// Of those that can be measured. They are asked for together, since that costs far less.
     async fn usage(&self, ids: &[InstanceId]) -> BTreeMap<InstanceId, Usage>;
 
-    /// Output from the start of the Unix second `since`. Following ends when the instance does, and
-    /// may miss its last lines: read again without following.
-    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream>;
-
-    /// A Unix second no later than the start of the last `lines` lines.
-    async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64>;
+    async fn log(&self, id: &InstanceId, after: tail::Cursor) -> Result<Box<dyn tail::LogTail>>;
 
     async fn exec(&self, id: &InstanceId, command: Command) -> Result<Session>;
 

@@ -3,12 +3,13 @@
 use std::{sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 use mcp_chassis::database::lock;
-use mcp_proto::{assignment::TrialMode, names::ComponentName};
-use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::{sleep, timeout},
+use mcp_proto::{
+    assignment::TrialMode,
+    names::{ComponentName, or_empty},
 };
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 use tracing::warn;
 
 use super::{
@@ -17,13 +18,12 @@ use super::{
     launch, redaction, volumes,
 };
 use crate::{
+    logs::{Command, Source},
     machine::mounts::MadeFolders,
-    runtime::{Instance, InstanceId, log_reader::last_lines},
+    runtime::{Instance, InstanceId, Phase, tail::last_lines},
     store::ServiceRecord,
 };
 
-/// Lets whoever follows a log read its end before it is removed.
-const LAST_WORDS: Duration = Duration::from_millis(500);
 const PULL_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LAST_LINES: u32 = 10;
 
@@ -43,6 +43,7 @@ impl Service {
                 for kind in kinds {
                     instances.extend(host.runtime(kind)?.list(&self.name).await?);
                 }
+                self.record_logs(&instances)?;
                 return Ok(Output::Listed(instances));
             }
             Job::Prepare { before, instances, trial, terms, is_catch_up } => {
@@ -79,20 +80,19 @@ impl Service {
                 return Ok(Output::Drained(self.shared.router.drain(ports, patience).await));
             }
             Job::LastLines { runtime, instance } => {
-                return Ok(Output::Lines(
-                    last_lines(host.runtime(runtime)?.clone(), instance, LAST_LINES).await,
-                ));
+                return Ok(Output::Lines(last_lines(&**host.runtime(runtime)?, &instance, LAST_LINES).await));
             }
             Job::Stop { instance, patience } => self.stop(&instance, patience).await?,
             Job::Remove { instance, patience } => {
                 if let Some(patience) = patience.filter(|_| instance.phase.is_alive()) {
                     self.stop(&instance, patience).await?;
-                    if self.status.receiver_count() > 0 {
-                        sleep(LAST_WORDS).await;
-                    }
                 }
+                self.log.conclude(&instance.id).await;
+                self.log.expect_stop(&instance.id);
                 let removed = host.runtime(instance.runtime)?.remove(&instance.id).await;
                 removed.with_context(|| format!("cannot remove {}", instance.name))?;
+                let how = self.farewell(&instance.component);
+                self.log.tell(&instance.id, Command::Removed(how)).await;
             }
             Job::Rename { instance, name } => {
                 if let Err(error) = host.runtime(instance.runtime)?.rename(&instance.id, &name).await {
@@ -104,8 +104,36 @@ impl Service {
     }
 
     async fn stop(&self, instance: &Instance, patience: Duration) -> Result<()> {
+        self.log.expect_stop(&instance.id);
         let stopped = self.shared.host.runtime(instance.runtime)?.stop(&instance.id, patience).await;
-        stopped.with_context(|| format!("cannot stop {}", instance.component))
+        stopped.with_context(|| format!("cannot stop {}", instance.component))?;
+        // Nothing waits for this but the instance's next start or its removal.
+        drop(self.log.tell(&instance.id, Command::Stopped));
+        Ok(())
+    }
+
+    /// For those that were started by an earlier agent, or adopted.
+    fn record_logs(&self, listed: &[Instance]) -> Result<()> {
+        let record = &self.status().record;
+        for Instance { id, runtime, component, .. } in listed.iter().filter(|it| it.phase != Phase::Created) {
+            let (runtime, version) = (
+                self.shared.host.runtime(*runtime)?,
+                or_empty(record.spec_of(component).map(|it| it.version())),
+            );
+            self.log.record(Source { runtime, component, id, revision: record.assignment.revision, version });
+        }
+        self.log.compare(listed);
+        Ok(())
+    }
+
+    /// The last line of a component's log, if its last instance has gone for good.
+    fn farewell(&self, component: &ComponentName) -> String {
+        let record = &self.status().record;
+        match &record.assignment.moved_to {
+            _ if record.spec_of(component).is_some() => String::new(),
+            Some(node) => format!("moved from {} to {node}", self.shared.host.owner.node),
+            None => "removed".into(),
+        }
     }
 
     async fn start(
@@ -122,7 +150,10 @@ impl Service {
         let (runtime, launch) = (host.runtime(spec.runtime)?, launch::plan(host, record, spec)?);
         volumes::provide(host, record, spec, &launch, folders).await?;
         let id = match existing {
-            Some(id) => id,
+            Some(id) => {
+                self.log.conclude(&id).await;
+                id
+            }
             None => {
                 if !is_checked {
                     runtime.check(&launch).await?;
@@ -139,6 +170,10 @@ impl Service {
                 id
             }
         };
-        runtime.start(&id).await.map(|()| id)
+        let (revision, began) = (record.assignment.revision, Timestamp::now());
+        self.log.record(Source { runtime, component, id: &id, revision, version: spec.version() });
+        runtime.start(&id).await?;
+        drop(self.log.tell(&id, Command::Started(began)));
+        Ok(id)
     }
 }

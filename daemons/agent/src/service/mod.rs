@@ -29,7 +29,15 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{host::Host, machine, routing::Router, store::ServiceRecord};
+use crate::{
+    config::FIGURES_FOLDER,
+    figures::FigureStore,
+    host::Host,
+    logs::{Logs, ServiceLog},
+    machine,
+    routing::Router,
+    store::ServiceRecord,
+};
 
 /// Holds every step of the largest service. Only a pull's progress can overflow it, and may be dropped.
 const NEWS_QUEUE: usize = 1024;
@@ -42,6 +50,8 @@ pub type Progress<'a> = &'a (dyn Fn(Step) + Send + Sync);
 pub struct Shared {
     pub host: Arc<Host>,
     pub router: Arc<Router>,
+    pub logs: Logs,
+    pub figures: FigureStore,
     /// Names each service whose report has changed.
     pub reported: broadcast::Sender<ServiceName>,
     /// Services of later stages than this wait to be started.
@@ -56,6 +66,8 @@ impl Shared {
     pub fn new(host: Arc<Host>, router: Arc<Router>) -> Self {
         let turns = host.config.agent.max_parallel_deploys.get().min(Semaphore::MAX_PERMITS);
         Self {
+            logs: Logs::open(&host.config),
+            figures: FigureStore::new(host.config.database.beside(FIGURES_FOLDER)),
             host,
             router,
             reported: broadcast::channel(1024).0,
@@ -69,6 +81,7 @@ impl Shared {
 pub struct Service {
     pub name: ServiceName,
     shared: Arc<Shared>,
+    log: Arc<ServiceLog>,
     /// Never held across a wait.
     core: Mutex<Core>,
     /// The reconciler has been told something.
@@ -105,6 +118,7 @@ impl Service {
         let reconciler = Reconciler::new(record, host.owner.clone(), host.config.kept_revisions());
         keeper::share(&shared, &reconciler);
         Self {
+            log: shared.logs.of(&name),
             name,
             status: watch::Sender::new(ServiceStatus::of(&reconciler)),
             core: Mutex::new(Core { reconciler, callers: BTreeMap::new(), last_ticket: 0 }),
@@ -183,6 +197,8 @@ impl Service {
         self.shared.host.store.raise_purged_through(generation).await?;
         let (_, _, ended) = self.submit(Request::Forget { keeps_generation: has_data });
         self.outcome(ended).await.map_err(|failure| anyhow!(failure.message))?;
+        self.log.erase().await?;
+        self.shared.figures.erase(&self.name);
         pruning::note_trial(&self.shared, &self.name, &Default::default()).await;
         pruning::sweep(&self.shared).await;
         Ok(())

@@ -1,7 +1,7 @@
 //! What the rest of the agent, and the master, may know of a service.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -33,8 +33,6 @@ pub struct ServiceStatus {
 pub struct ComponentStatus {
     pub info: ComponentInfo,
     pub instance: Option<Instance>,
-    /// As [`Reconciler::alive`].
-    pub alive: BTreeSet<InstanceId>,
     sample: Option<(Instant, Usage)>,
 }
 
@@ -83,14 +81,12 @@ impl ServiceStatus {
                 unstable: restarts.is_unstable(),
                 cpu_millicores: None,
                 memory_bytes: None,
+                memory_limit_bytes: spec.memory.map_or(0, |size| size.0),
                 unhealthy: or_empty(restarts.unhealthy()),
                 healthy: declared == Some(Readiness::Ready),
                 secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
             };
-            (
-                spec.name.clone(),
-                ComponentStatus { info, instance, alive: reconciler.alive(name), sample: None },
-            )
+            (spec.name.clone(), ComponentStatus { info, instance, sample: None })
         });
         Self { record: reconciler.record().clone(), components: components.collect(), sequence: 0 }
     }
@@ -98,6 +94,14 @@ impl ServiceStatus {
     pub fn running(&self, runtime: RuntimeKind) -> Vec<InstanceId> {
         let instances = self.components.values().filter(|it| it.is_running()).flat_map(|it| &it.instance);
         instances.filter(|it| it.runtime == runtime).map(|it| it.id.clone()).collect()
+    }
+
+    /// Why its runtime can't be asked, if it can't.
+    pub fn unknown(&self) -> Option<&str> {
+        self.components
+            .values()
+            .find(|it| it.info.state() == ComponentState::Unknown)
+            .map(|it| it.info.detail.as_str())
     }
 
     pub fn is_deployed(&self) -> bool {
@@ -167,6 +171,11 @@ impl Service {
     }
 
     pub(super) fn publish(&self, mut next: ServiceStatus) {
+        let assignment = &next.record.assignment;
+        assignment.spec.iter().for_each(|spec| self.log.set_retention(spec.logs));
+        for serving in next.components.values().flat_map(|it| &it.instance) {
+            self.log.set_revision(&serving.id, assignment.revision);
+        }
         self.announce(|shown| {
             next.sequence = shown.sequence;
             for (name, seen) in &mut next.components {

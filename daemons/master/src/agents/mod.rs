@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod facts;
 pub mod forward;
+pub mod history;
 pub mod images;
 pub mod pool;
 pub mod public_dns;

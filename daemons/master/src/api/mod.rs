@@ -5,6 +5,7 @@ mod diagnose;
 mod events;
 mod exec;
 mod files;
+mod history;
 mod images;
 mod logs;
 mod metrics;
@@ -42,7 +43,7 @@ use crate::{
     agents::{pool, public_dns},
     leader::alerts::{deliver, silences, standby},
     model::{fleet::Fleet, operation::Drain},
-    operations::{self, history, purge, requests},
+    operations::{self, purge, requests},
     plan::{drain, machine},
     state::Master,
 };
@@ -56,7 +57,7 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
     let api = Arc::new(Api { master: master.clone() });
     let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServer::from_arc(api));
-    let routes = [containers::serve, files::serve, images::serve, snapshots::serve]
+    let routes = [containers::serve, files::serve, history::serve, images::serve, snapshots::serve]
         .iter()
         .fold(routes, |routes, serve| serve(routes, &master));
     let (own, asked) = (OwnAddresses { named: master.config.addresses(), found: None }, master.clone());
@@ -275,15 +276,18 @@ impl McpMasterService for Api {
 
     async fn get_definition(&self, request: Request<v1::GetDefinitionRequest>) -> Reply<v1::Definition> {
         access::caller_of(&request, &request.get_ref().service)?;
-        let found =
-            history::get(&self.master, &request.get_ref().service.parse()?, request.get_ref().revision)
-                .await?;
+        let found = operations::history::get(
+            &self.master,
+            &request.get_ref().service.parse()?,
+            request.get_ref().revision,
+        )
+        .await?;
         Ok(Response::new(v1::Definition { spec: Some((&*found.spec).into()), revision: found.number }))
     }
 
     async fn get_history(&self, request: Request<v1::HistoryRequest>) -> Reply<v1::History> {
         access::caller_of(&request, &request.get_ref().service)?;
-        Ok(Response::new(history::list(&self.master, &request.get_ref().service.parse()?).await?))
+        Ok(Response::new(operations::history::list(&self.master, &request.get_ref().service.parse()?).await?))
     }
 
     async fn purge(&self, request: Request<v1::PurgeRequest>) -> Reply<v1::PurgeResponse> {

@@ -17,6 +17,7 @@ use crate::{agents::pool, model::view, state::Master};
 /// A client holds several times this while it decodes one.
 const MESSAGE_BYTES: usize = 64 << 10;
 const USAGES_PER_MESSAGE: usize = 4096;
+const TRAFFIC_PER_MESSAGE: usize = 512;
 /// Nodes that are up answer a restarted master sooner than this, so they are never shown as unknown.
 const FIRST_LOOK: Duration = Duration::from_millis(500);
 
@@ -36,6 +37,7 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             services: fleet.service_views(),
             alerts: Some(AlertList { alerts: fleet.alerts.clone() }),
             routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
+            traffic: fleet.traffic.values().cloned().collect(),
             ..FleetUpdate::default()
         });
         send_in_parts(limited(master, caller, snapshot), feed).await?;
@@ -62,6 +64,10 @@ async fn send_in_parts(mut update: FleetUpdate, feed: &Feed<FleetUpdate>) -> Res
     while update.usages.len() > USAGES_PER_MESSAGE {
         let usages = update.usages.split_off(update.usages.len() - USAGES_PER_MESSAGE);
         feed.send(FleetUpdate { usages, ..FleetUpdate::default() }).await?;
+    }
+    while update.traffic.len() > TRAFFIC_PER_MESSAGE {
+        let traffic = update.traffic.split_off(TRAFFIC_PER_MESSAGE);
+        feed.send(std::mem::replace(&mut update, FleetUpdate { traffic, ..FleetUpdate::default() })).await?;
     }
     let mut bytes = 0;
     for (size, service, routes) in

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     internal::ServiceReport,
     names::{NodeName, ServiceName},
-    v1::{ComponentInfo, ComponentState, Event, Operation, Outcome, Severity},
+    v1::{ComponentInfo, ComponentState, Event, Operation, OperationKind, Outcome, Severity},
 };
 
 use super::{node::Link, records::Write};
@@ -17,16 +17,42 @@ pub fn event(kind: &str, severity: Severity, text: String) -> Event {
     Event { kind: kind.into(), severity: severity.into(), text, ..Event::default() }
 }
 
-/// For one that has finished.
+fn past_tense(kind: OperationKind) -> &'static str {
+    match kind {
+        OperationKind::Deploy => "deployed",
+        OperationKind::Undeploy => "undeployed",
+        OperationKind::Stop => "stopped",
+        OperationKind::Start => "started",
+        OperationKind::Restart => "restarted",
+        OperationKind::Rollback => "rolled back",
+        OperationKind::Adopt => "adopted",
+        OperationKind::Failover => "replaced a lost copy of",
+        OperationKind::Snapshot => "took a snapshot of",
+        OperationKind::Restore => "restored",
+        OperationKind::Migrate => "moved",
+        OperationKind::Purge => "purged",
+        OperationKind::Drain => "drained",
+        OperationKind::Unknown => "changed",
+    }
+}
+
+/// For one that has finished. The outcome comes first, since a narrow screen cuts off the end.
 pub fn of_operation(operation: &Operation) -> Event {
-    let Operation { service, node, caller, error, .. } = operation.clone();
-    let on = if service.is_empty() || node.is_empty() { String::new() } else { format!(" on {node}") };
-    let what =
-        format!("{} of {}{on} by {caller} {}", operation.kind(), operation.target(), operation.verdict());
+    let (Operation { service, node, caller, error, change, .. }, kind) =
+        (operation.clone(), operation.kind());
+    let names_nodes = matches!(kind, OperationKind::Migrate | OperationKind::Failover) && !change.is_empty();
+    let on = if service.is_empty() || node.is_empty() || names_nodes {
+        String::new()
+    } else {
+        format!(" on {node}")
+    };
+    let what = format!("{}{on} by {caller}", format!("{} {change}", operation.target()).trim_end());
     let said = match operation.outcome() {
-        Outcome::Failed => event("operation", Severity::Error, format!("{what}: {error}")),
+        Outcome::Failed => {
+            event("operation", Severity::Error, format!("{kind} {}: {what}: {error}", operation.verdict()))
+        }
         Outcome::Ok | Outcome::Warning | Outcome::Running | Outcome::Unknown => {
-            event("operation", Severity::Info, what)
+            event("operation", Severity::Info, format!("{} {what}", past_tense(kind)))
         }
     };
     Event { service, node, caller, ..said }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     assignment::Assignment,
     dial::Address,
-    internal::{Privileges, RoutingReport, ServiceReport},
+    internal::{Privileges, RouteTraffic, RoutingReport, ServiceReport},
     names::ServiceName,
     node::NodeStatus,
     spec::RuntimeKind,
@@ -56,6 +56,8 @@ pub struct NodeState {
     /// What its address resolved to when it was last reached.
     pub ip: Option<IpAddr>,
     pub routing: RoutingReport,
+    /// In order of service.
+    pub(super) traffic: Vec<RouteTraffic>,
     /// It has been sent every publication up to this generation.
     pub published_through: u64,
     pub resources: Option<NodeResources>,
@@ -85,6 +87,7 @@ impl NodeState {
             heartbeat_interval: UNDECLARED_INTERVAL,
             heartbeats_lapse: None,
             routing: RoutingReport::default(),
+            traffic: Vec::new(),
             published_through: 0,
             resources: None,
             runtimes: BTreeMap::new(),

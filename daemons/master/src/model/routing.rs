@@ -26,6 +26,8 @@ pub struct Policy {
     pub allowed_domains: Vec<Hostname>,
     pub default_edge: Option<NodeName>,
     pub master_hosts: Vec<String>,
+    /// The share of errors at which a service is failing.
+    pub error_rate: f64,
 }
 
 impl Default for Policy {
@@ -35,6 +37,7 @@ impl Default for Policy {
             allowed_domains: Vec::new(),
             default_edge: None,
             master_hosts: Vec::new(),
+            error_rate: mcp_proto::traffic::DEFAULT_ERROR_RATE,
         }
     }
 }

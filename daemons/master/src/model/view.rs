@@ -214,6 +214,13 @@ impl Fleet {
                 }
             }));
         }
+        let traffic = |service: &String| {
+            self.traffic
+                .get(service)
+                .cloned()
+                .unwrap_or_else(|| v1::Traffic { service: service.clone(), ..Default::default() })
+        };
+        update.traffic = touched.traffic.iter().map(traffic).collect();
         for name in &touched.services {
             match self.service_view(name) {
                 Some(view) => update.services.push(view),

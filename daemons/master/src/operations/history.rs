@@ -8,7 +8,7 @@ use mcp_proto::{
 
 use crate::{
     model::{fleet::Fleet, records::Revision, view},
-    plan::Intent,
+    plan::{Intent, diff},
     state::Master,
 };
 
@@ -68,6 +68,10 @@ pub async fn list(master: &Master, service: &ServiceName) -> Result<v1::History,
             created_at: view::time(revision.created_at),
             restores: revision.restores.unwrap_or_default(),
             current: revision.number == last,
+            change: match revisions.iter().find(|it| it.number + 1 == revision.number) {
+                Some(before) if before.spec == revision.spec => "another image with the same tag".into(),
+                before => diff::in_brief(before.map(|it| &*it.spec), &revision.spec),
+            },
         }
     };
     Ok(v1::History { revisions: revisions.iter().map(summary).collect() })

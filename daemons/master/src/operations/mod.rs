@@ -10,6 +10,7 @@ pub mod requests;
 mod rollout;
 pub mod snapshots;
 pub mod upkeep;
+mod verify;
 
 use jiff::Timestamp;
 use mcp_proto::{
@@ -67,6 +68,7 @@ impl Running<'_> {
             }
             Call::Copy { movement, target } => done(self.unless_aborted(self.copy(&movement, &target)).await),
             Call::Apply { node, order, purpose } => Answer::Applied(self.apply(&node, &order, purpose).await),
+            Call::Verify(length) => done(self.verify(length).await),
             Call::Finish { publishes, nodes } => {
                 self.finish(publishes, &nodes).await;
                 done(Ok(()))

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mcp_proto::{
+    names::or_empty,
     spec::ServiceSpec,
     v1::{self, FieldChange, FileContents},
 };
@@ -130,4 +131,47 @@ pub fn between(before: Option<&ServiceSpec>, after: &ServiceSpec) -> Vec<FieldCh
         .into_iter()
         .map(|((component, field), (before, after))| FieldChange { component, field, before, after })
         .collect()
+}
+
+/// For lists that viewers read, so it has the names of fields and no value but an image's tag or a count.
+pub fn in_brief(before: Option<&ServiceSpec>, after: &ServiceSpec) -> String {
+    const MOST_NAMED: usize = 3;
+    let Some(before) = before else { return or_empty(after.components.first().map(|it| it.version())) };
+    let (mut versions, mut others) = (Vec::new(), Vec::new());
+    for new in &after.components {
+        let name = if after.components.len() > 1 { format!("{} ", new.name) } else { String::new() };
+        match before.component(&new.name) {
+            Some(old) if old.version() != new.version() => {
+                versions.push(format!("{name}{} → {}", old.version(), new.version()))
+            }
+            Some(_) => {}
+            None => others.push(format!("+{}", new.name)),
+        }
+    }
+    others.extend(
+        before
+            .components
+            .iter()
+            .filter(|old| after.component(&old.name).is_none())
+            .map(|old| format!("-{}", old.name)),
+    );
+    let (old, new) = (fields(Some(before)), fields(Some(after)));
+    let stays = |component: &str| {
+        component.parse().map_or(true, |name| before.component(&name).and(after.component(&name)).is_some())
+    };
+    for (_, field) in
+        old.keys().chain(new.keys()).filter(|place| old.get(place) != new.get(place) && stays(&place.0))
+    {
+        let word = match field.as_str() {
+            "image" if !versions.is_empty() => continue,
+            "replicas" => format!("replicas {} → {}", before.replicas, after.replicas),
+            field => field.split('.').next().unwrap_or(field).to_owned(),
+        };
+        others.extend(Some(word).filter(|word| !others.contains(word)));
+    }
+    others.extend((files(Some(before)) != files(Some(after))).then(|| "files".into()));
+    let more = others.split_off(others.len().min(MOST_NAMED)).len();
+    others.extend((more > 0).then(|| format!("{more} more")));
+    let rest = if others.is_empty() { String::new() } else { format!(" ({})", others.join(", ")) };
+    (versions.join(", ") + &rest).trim_start().into()
 }

@@ -6,7 +6,7 @@
 mod change;
 pub mod confinement;
 pub mod data;
-mod diff;
+pub mod diff;
 pub mod drain;
 mod generations;
 pub mod machine;
@@ -20,6 +20,7 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 pub mod upkeep;
+pub mod verdict;
 
 use std::sync::Arc;
 
@@ -152,6 +153,7 @@ pub fn begin(fleet: &Fleet, intent: Intent, caller: &str, now: Timestamp) -> (Op
     let Intent { kind, target, rollout, settled, warnings, .. } = intent;
     let mut operation = new_operation(fleet, kind, rollout.tasks.iter().map(|task| &task.node), caller, now);
     operation.component = or_empty(target.component.as_ref());
+    operation.change = describe_change(fleet, &target.service, &rollout);
     if !warnings.is_empty() {
         operation.record(Step::new("data", None, Outcome::Warning, warnings.join("; ")));
     }
@@ -166,6 +168,19 @@ pub fn begin(fleet: &Fleet, intent: Intent, caller: &str, now: Timestamp) -> (Op
         begin_on(Subject::Service(target.service), operation, Work::Rollout(Box::new(rollout)));
     writes.extend(stored);
     (operation, writes)
+}
+
+fn describe_change(fleet: &Fleet, service: &ServiceName, rollout: &Rollout) -> String {
+    let spec = rollout
+        .trials()
+        .next()
+        .filter(|_| rollout.deploys())
+        .and_then(|(_, it)| it.assignment.spec.as_deref());
+    let running = fleet.services.get(service).filter(|it| it.deployed().next().is_some()).map(|it| &*it.spec);
+    let arrivals = rollout.trials().map(|(node, _)| node).filter(|node| !fleet.is_deployed_on(service, node));
+    let moves = rollout.dropped.iter().zip(arrivals).map(|(from, to)| format!("{from} → {to}"));
+    let parts = spec.map(|spec| diff::in_brief(running, spec)).into_iter().chain(moves);
+    Vec::from_iter(parts.filter(|part| !part.is_empty())).join(", ")
 }
 
 fn begin_on(subject: Subject, mut operation: Operation, work: Work) -> (Operation, Vec<Write>) {

@@ -9,8 +9,12 @@ use std::{
 use mcp_proto::{
     assignment::{Assignment, Trial, TrialMode},
     names::{ComponentName, NodeName},
+    node::NodeRole,
     spec::{self, ComponentSpec, ServiceSpec},
-    v1::{ComponentInfo, ComponentState, FieldChange, Plan, PlannedComponent, PlannedNode, UndoneRevision},
+    v1::{
+        ComponentInfo, ComponentState, FieldChange, NodeAction, Plan, PlannedComponent, PlannedNode,
+        UndoneRevision,
+    },
 };
 
 use super::{Intent, diff};
@@ -71,6 +75,8 @@ impl Preview {
             name: it.node.to_string(),
             action: it.action.into(),
             reason: it.reason.clone(),
+            is_obvious: it.action == NodeAction::None
+                && fleet.nodes.get(&it.node).is_some_and(|node| node.record.role == NodeRole::Edge),
         });
         let plan = Plan {
             nodes: nodes.collect(),

@@ -13,6 +13,7 @@ use super::serve::Busy;
 use crate::{
     backend::{Link, blame},
     failure::{Cause, Tally},
+    requests::Pending,
 };
 
 type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
@@ -22,6 +23,7 @@ pub struct Download {
     source: Source,
     /// Keeps an HTTP/2 connection from counting as idle.
     pub busy: Option<Busy>,
+    pub pending: Option<Pending>,
 }
 
 enum Source {
@@ -31,11 +33,15 @@ enum Source {
 
 impl Download {
     pub fn own(text: impl Into<Bytes>) -> Self {
-        Self { source: Source::Own(Some(text.into()).filter(|text| !text.is_empty())), busy: None }
+        Self {
+            source: Source::Own(Some(text.into()).filter(|text| !text.is_empty())),
+            busy: None,
+            pending: None,
+        }
     }
 
     pub fn relayed(body: Incoming, link: Link, tally: Arc<Tally>) -> Self {
-        Self { source: Source::Backend { body, tally, link }, busy: None }
+        Self { source: Source::Backend { body, tally, link }, busy: None, pending: None }
     }
 }
 
@@ -52,7 +58,7 @@ impl Body for Download {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
-        Poll::Ready(match &mut self.source {
+        let frame = match &mut self.source {
             Source::Own(text) => text.take().map(|text| Ok(Frame::data(text))),
             Source::Backend { body, tally, .. } => {
                 let frame = ready!(Pin::new(body).poll_frame(context));
@@ -61,7 +67,11 @@ impl Body for Download {
                 }
                 frame
             }
-        })
+        };
+        if let (Some(pending), Some(Ok(frame))) = (&mut self.pending, &frame) {
+            pending.add_bytes(frame.data_ref().map_or(0, Bytes::len));
+        }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -19,6 +19,7 @@ use crate::{
     failure::{Cause, Failure},
     hold::Hold,
     metrics::Stopwatch,
+    requests::Pending,
     route::Route,
     tcp::tunnel,
     trust::EdgeProof,
@@ -108,8 +109,8 @@ enum Refusal {
 
 pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
     let method = request.method().clone();
-    let mut stopwatch = None;
-    let response = match relay(session, request, &mut stopwatch).await {
+    let (mut stopwatch, mut pending) = (None, None);
+    let mut response = match relay(session, request, &mut stopwatch, &mut pending).await {
         Ok(response) => response,
         Err(Refusal::Undelivered(cause)) if session.is_between_proxies => {
             let mut response = reply::failed(cause, &method);
@@ -121,6 +122,8 @@ pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Resp
     if let Some(stopwatch) = stopwatch {
         stopwatch.stop(response.status());
     }
+    pending.iter_mut().for_each(|pending| pending.answer(response.status()));
+    response.body_mut().pending = pending;
     response
 }
 
@@ -128,6 +131,7 @@ async fn relay(
     session: &Arc<Session>,
     mut request: Request<Incoming>,
     stopwatch: &mut Option<Stopwatch>,
+    pending: &mut Option<Pending>,
 ) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
     let (mut route, is_edge) = session.route().ok_or_else(|| session.misdirected())?;
@@ -138,6 +142,8 @@ async fn relay(
     }
     route.tally.served.fetch_add(1, Relaxed);
     *stopwatch = Stopwatch::start(&client.shared, &route);
+    // An edge has counted it already.
+    *pending = (!is_edge).then(|| Pending::new(&route.requests, client.ip, &request));
     let authority =
         session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client.ip)))?;
 

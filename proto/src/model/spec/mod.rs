@@ -5,6 +5,7 @@ mod device;
 mod field;
 mod health;
 mod image;
+mod logs;
 mod port;
 mod privileges;
 mod rollout;
@@ -19,6 +20,7 @@ pub use device::Device;
 pub use field::{FieldPath, InvalidField, PathStep};
 pub use health::{Health, Probe};
 pub use image::ImageRef;
+pub use logs::LogRetention;
 pub use port::{PortMapping, Protocol};
 use prost::Message;
 pub use rollout::{OnFailure, Strategy};
@@ -66,6 +68,9 @@ pub struct ServiceSpec {
     /// `None`: see [`Self::effective_strategy`].
     pub strategy: Option<Strategy>,
     pub on_failure: OnFailure,
+    /// How long real traffic judges a deploy.
+    pub verify: Option<Period>,
+    pub logs: LogRetention,
     pub components: Vec<ComponentSpec>,
     pub snapshot: Snapshot,
 }
@@ -124,6 +129,8 @@ impl ServiceSpec {
             failover: false,
             strategy: None,
             on_failure: OnFailure::default(),
+            verify: None,
+            logs: LogRetention::default(),
             components: Vec::new(),
             snapshot: Snapshot::default(),
         }
@@ -205,6 +212,8 @@ impl From<&ServiceSpec> for v1::ServiceSpec {
             failover: spec.failover,
             strategy: or_empty(spec.strategy),
             on_failure: unless(spec.on_failure, OnFailure::default()),
+            verify: or_empty(spec.verify),
+            logs: spec.logs.to_wire(),
         }
     }
 }

@@ -3,7 +3,10 @@
 use std::{
     convert::Infallible,
     env, fs,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -12,11 +15,13 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use mcp_proto::tls;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     time::sleep,
 };
+use tokio_rustls::TlsConnector;
 
 static SERVED: AtomicU64 = AtomicU64::new(0);
 
@@ -26,7 +31,7 @@ pub enum Example {
     Web,
     /// Searches for primes, a little every second
     Primes,
-    /// Logs the machine's load
+    /// Logs the machine's load, and visits the public examples through the edge at $VISIT
     Load,
 }
 
@@ -81,6 +86,26 @@ async fn page(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infal
     Ok(response)
 }
 
+/// In waves, so that the graphs have a shape.
+async fn keep_visiting(tls: TlsConnector, edge: String, hostname: &'static str) {
+    let began = Instant::now();
+    let visit = async || {
+        let mut stream = tls.connect(hostname.try_into()?, TcpStream::connect(&edge).await?).await?;
+        let path = fastrand::choice(["/", "/", "/about", "/feed.xml"]).unwrap_or("/");
+        stream
+            .write_all(
+                format!("GET {path} HTTP/1.1\r\nhost: {hostname}\r\nconnection: close\r\n\r\n").as_bytes(),
+            )
+            .await?;
+        anyhow::Ok(stream.read_to_end(&mut Vec::new()).await?)
+    };
+    loop {
+        let rate = 1.5 + (began.elapsed().as_secs_f64() / 15.0).sin();
+        let pause = if visit().await.is_ok() { 1.0 / rate } else { 3.0 };
+        sleep(Duration::from_secs_f64(pause)).await;
+    }
+}
+
 async fn primes() -> Result<()> {
     const STRIDE: u64 = 2000;
     for start in (1_000_000..).step_by(STRIDE as usize) {
@@ -96,6 +121,12 @@ async fn primes() -> Result<()> {
 }
 
 async fn load() -> Result<()> {
+    if let (Ok(edge), Some(ca)) = (env::var("VISIT"), env::var_os("CA")) {
+        let tls = TlsConnector::from(Arc::new(tls::web_client(tls::roots(Some(ca.as_ref()))?)?));
+        for hostname in ["hello.example.test", "notes.example.test"] {
+            tokio::spawn(keep_visiting(tls.clone(), edge.clone(), hostname));
+        }
+    }
     let cores = std::thread::available_parallelism()?.get();
     loop {
         let figures = fs::read_to_string("/proc/loadavg").context("cannot read /proc/loadavg")?;

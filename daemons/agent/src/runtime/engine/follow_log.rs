@@ -14,9 +14,10 @@ use tokio::time::sleep;
 
 use super::{
     api::{Api, found},
+    log::LogStream,
     model::Container,
 };
-use crate::runtime::{InstanceId, LogStream, Phase};
+use crate::runtime::{InstanceId, Phase};
 
 const TRUSTED_FOR: Duration = Duration::from_millis(200);
 

@@ -8,6 +8,7 @@ mod exec;
 mod follow_log;
 mod frames;
 mod images;
+mod log;
 mod model;
 mod networks;
 mod seeding;
@@ -28,8 +29,7 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 pub(crate) use api::usual_sockets;
-use api::{Api, Call, Product, found};
-use futures_util::{StreamExt, TryStreamExt};
+use api::{Api, Call, found};
 use http::Method;
 pub(crate) use images::Image;
 use mcp_chassis::database::lock;
@@ -37,11 +37,13 @@ use mcp_proto::names::ServiceName;
 use model::{COMPONENT, Container, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
 pub(crate) use subnets::Pool;
-use tokio::{io::AsyncRead, sync::Notify};
-use tokio_util::codec::FramedRead;
+use tokio::sync::Notify;
 use tracker::Tracker;
 
-use super::{Instance, InstanceId, Launch, LogStream, Notice, Owner, Phase, Runtime, Usage};
+use super::{
+    Instance, InstanceId, Launch, Notice, Owner, Phase, Runtime, Usage,
+    tail::{Cursor, LogTail},
+};
 
 /// A pull may be silent for long. Whoever asked for it sets the real limit.
 const PULL_PATIENCE: Duration = Duration::from_secs(3600);
@@ -127,15 +129,6 @@ impl Engine {
             memory_bytes: figure("/memory_stats/usage")?.saturating_sub(cache),
         })
     }
-
-    fn ask_for_logs(&self, id: &InstanceId, options: &[(&str, &str)]) -> Call<'_> {
-        let query = [&[("stdout", "1"), ("stderr", "1"), ("timestamps", "1")], options].concat();
-        self.on(Method::GET, id, "/logs", &query).allowing(PULL_PATIENCE)
-    }
-}
-
-fn log_lines(product: Product, reply: impl AsyncRead + Send + 'static) -> LogStream {
-    FramedRead::with_capacity(reply, frames::Frames(product), 64 << 10).boxed()
 }
 
 /// Puts the cause and the fix in place of the engine's layers of wording, where we know them.
@@ -275,25 +268,10 @@ impl Runtime for Engine {
         usages
     }
 
-    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
-        let run = if follow { follow_log::Run::of(&self.api, id).await? } else { None };
-        let product = self.api.ping().await?;
-        let call = self.ask_for_logs(
-            id,
-            &[("since", &since.max(0).to_string()), ("follow", &run.is_some().to_string())],
-        );
-        Ok(match run {
-            Some(run) => run.guard(log_lines(product, call.reader_in_gulps().await?)),
-            None => log_lines(product, call.reader().await?),
-        })
-    }
-
-    /// Podman 4.3 garbles the text of a tail that crosses a partial line, so only its time is used.
-    async fn tail_start(&self, id: &InstanceId, lines: u32) -> Result<i64> {
-        let tail = (u64::from(lines) + 1).to_string();
-        let reply = self.ask_for_logs(id, &[("tail", &tail)]).reader().await?;
-        let first = log_lines(self.api.ping().await?, reply).try_next().await?.unwrap_or_default();
-        Ok(first.first().map_or(0, |line| line.unix_nanos / 1_000_000_000))
+    async fn log(&self, id: &InstanceId, after: Cursor) -> Result<Box<dyn LogTail>> {
+        let container =
+            self.container(&id.0).await?.ok_or_else(|| anyhow!("the container has been removed"))?;
+        log::tail(&self.api, id, container.log_path, after).await
     }
 
     async fn exec(&self, id: &InstanceId, command: super::Command) -> Result<super::Session> {

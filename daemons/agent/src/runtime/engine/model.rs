@@ -1,6 +1,11 @@
 //! The parts of the Engine API's documents that we read and write.
 
-use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use mcp_proto::{
@@ -56,6 +61,7 @@ pub struct Container {
     config: Config,
     #[serde(default)]
     host_config: HostConfig,
+    pub log_path: Option<PathBuf>,
 }
 
 /// A row of the list of containers.
@@ -226,12 +232,13 @@ fn hostname(launch: &Launch, owner: &Owner) -> String {
 }
 
 fn log_config(most: Size, product: Product) -> Value {
-    let most = most.0.to_string();
+    // In a burst, a smaller file could be replaced twice before the agent has opened it.
+    let most = most.0.max(16 << 20);
     match product {
-        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": most } }),
+        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": most.to_string() } }),
         // Docker's json-file mangles what is not UTF-8, and each character that straddles a cut in a long line.
         Product::Docker => {
-            json!({ "Type": "local", "Config": { "max-size": most, "max-file": "1", "compress": "false" } })
+            json!({ "Type": "local", "Config": { "max-size": (most / 2).to_string(), "max-file": "2", "compress": "false" } })
         }
     }
 }

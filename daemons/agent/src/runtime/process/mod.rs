@@ -29,7 +29,11 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Exit, Instance, InstanceId, Launch, LogStream, Notice, Phase, Runtime, Usage, pidfd::ended};
+use super::{
+    Exit, Instance, InstanceId, Launch, Notice, Phase, Runtime, Usage,
+    pidfd::ended,
+    tail::{Cursor, LogTail},
+};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Only a process stuck in the kernel outlives SIGKILL by this long.
@@ -217,15 +221,8 @@ impl Runtime for Processes {
         ids.iter().filter_map(|id| Some((id.clone(), of_group(id)?))).collect()
     }
 
-    async fn logs(&self, id: &InstanceId, since: i64, follow: bool) -> Result<LogStream> {
-        let folder = self.folder(id);
-        let writer = folder.run()?.map(|run| run.supervisor).filter(|_| follow);
-        log::read(folder, since, writer)
-    }
-
-    async fn tail_start(&self, _id: &InstanceId, _lines: u32) -> Result<i64> {
-        // The log is a local file of bounded size, so reading all of it is cheap enough.
-        Ok(0)
+    async fn log(&self, id: &InstanceId, after: Cursor) -> Result<Box<dyn LogTail>> {
+        Ok(Box::new(log::tail(&self.folder(id), after)?))
     }
 
     async fn exec(&self, id: &InstanceId, command: super::Command) -> Result<super::Session> {

@@ -323,12 +323,6 @@ impl Reconciler {
         self.instances.as_ref().map(|instances| self.wanted.serving(name, instances))
     }
 
-    /// Every instance of the component that runs, those on trial and on their way out too.
-    pub fn alive(&self, name: &ComponentName) -> BTreeSet<InstanceId> {
-        let alive = self.listed().iter().filter(|it| it.component == *name && it.phase.is_alive());
-        alive.map(|it| it.id.clone()).collect()
-    }
-
     pub fn restarts(&self, name: &ComponentName) -> Option<&Restarts> {
         self.components.get(name).map(|it| &it.restarts)
     }

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use futures_util::future::join_all;
 use mcp_chassis::logs::{History, Merge};
-use mcp_proto::v1::{LogBatch, LogLine, LogSource};
+use mcp_proto::v1::{LogBatch, LogLine};
 use tonic::Status;
 
 use super::{
@@ -38,13 +38,9 @@ impl Source<'_, '_> {
 }
 
 impl History for Source<'_, '_> {
-    /// A marker bears the time of asking, and must not hold up the older lines behind it.
     async fn next_time(&mut self) -> Result<Option<i64>, Status> {
         self.fill().await;
-        Ok(self
-            .ready
-            .front()
-            .map(|line| if line.source() == LogSource::Marker { 0 } else { line.unix_nanos }))
+        Ok(self.ready.front().map(|line| line.unix_nanos))
     }
 
     fn take(&mut self) -> Option<(Arc<str>, LogLine)> {
@@ -67,7 +63,9 @@ pub async fn merge(
         ending: None,
     }));
     join_all(sources.iter_mut().map(Source::fill)).await;
-    let failures: Option<Vec<_>> = sources.iter().map(|source| source.ending.clone()?.err()).collect();
+    let counts = |source: &&Source| !(source.log.is_former && matches!(source.ending, Some(Ok(()))));
+    let failures: Option<Vec<_>> =
+        sources.iter().filter(counts).map(|source| source.ending.clone()?.err()).collect();
     if let Some(status) = failures.into_iter().flatten().next() {
         return Err(unreadable(status));
     }

@@ -21,6 +21,8 @@ pub struct Outlet<'a> {
     feed: &'a Feed<LogBatch>,
     /// Components are named `component@node`.
     names_nodes: bool,
+    /// The nodes that have a copy now.
+    present: Vec<NodeName>,
     cursors: BTreeMap<(NodeName, String), String>,
 }
 
@@ -28,6 +30,13 @@ impl Outlet<'_> {
     pub async fn send(&mut self, node: &NodeName, mut batch: LogBatch) -> Result<(), Status> {
         if !batch.cursor.is_empty() {
             self.cursors.insert((node.clone(), batch.component.clone()), batch.cursor.clone());
+        }
+        // The client keeps one cursor for each name, which must be that of a node it would ask again.
+        if !self.present.contains(node) {
+            batch.cursor.clear();
+            if batch.lines.is_empty() {
+                return Ok(());
+            }
         }
         if self.names_nodes && !batch.component.is_empty() {
             batch.component = format!("{}@{node}", batch.component);
@@ -37,9 +46,11 @@ impl Outlet<'_> {
 
     /// The client keeps its cursors by name, so when the names change it is given them again.
     async fn keep_to(&mut self, nodes: &[NodeName]) -> Result<(), Status> {
-        self.cursors.retain(|(node, _), _| nodes.contains(node));
+        self.present = nodes.into();
         if std::mem::replace(&mut self.names_nodes, nodes.len() > 1) != self.names_nodes {
-            for ((node, component), cursor) in self.cursors.clone() {
+            for ((node, component), cursor) in
+                self.cursors.clone().into_iter().filter(|((node, _), _)| nodes.contains(node))
+            {
                 self.send(&node, LogBatch { component, cursor, lines: Vec::new() }).await?;
             }
         }
@@ -61,14 +72,17 @@ fn chosen_copies(
 ) -> Result<Vec<NodeName>, Status> {
     let all = copies(fleet, service);
     match only {
-        _ if all.is_empty() => Err(fleet.unknown_service(service).into()),
+        _ if all.is_empty() && fleet.nodes_visited(service).is_empty() => {
+            Err(fleet.unknown_service(service).into())
+        }
         None => Ok(all),
-        Some(node) if all.contains(node) || fleet.nodes.get(node).is_some_and(|it| it.runs(service)) => {
+        Some(node) if all.contains(node) || fleet.nodes_visited(service).contains(node) => {
             Ok(vec![node.clone()])
         }
         Some(node) => {
             let nodes = Vec::from_iter(all.iter().map(NodeName::as_str)).join(", ");
-            Err(Status::not_found(format!("{service} has no copy on {node}; it is on {nodes}")))
+            let place = if all.is_empty() { "no node" } else { &nodes };
+            Err(Status::not_found(format!("{service} has no copy on {node}; it is on {place}")))
         }
     }
 }
@@ -97,10 +111,15 @@ pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) 
     let (service, only): (ServiceName, _) = (request.service.parse()?, NodeName::optional(&request.node)?);
     pool::until_all_tried(master).await;
     let mut nodes = master.read(|fleet| chosen_copies(fleet, &service, only.as_ref()))?;
-    let mut outlet = Outlet { feed, names_nodes: nodes.len() > 1, cursors: BTreeMap::new() };
+    let mut outlet =
+        Outlet { feed, names_nodes: nodes.len() > 1, present: nodes.clone(), cursors: BTreeMap::new() };
     let mut logs = Vec::from_iter(
         nodes.iter().map(|node| CopyLog::new(master, node.clone(), request_for(node, &request))),
     );
+    // A reader that is only resuming has had the lines of the nodes that the service has left.
+    let mut former = master.read(|fleet| fleet.nodes_visited(&service));
+    former.retain(|node| !nodes.contains(node) && only.is_none() && request.cursors.is_empty());
+    logs.extend(former.into_iter().map(|node| CopyLog::former(master, node, &request)));
     if let [log] = &mut logs[..] {
         while let Some(batch) = log.next_of_history().await.map_err(unreadable)? {
             outlet.send(&log.node, batch).await?;
@@ -113,9 +132,11 @@ pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) 
     }
     feed.send(LogBatch::default()).await?;
 
-    let mut following: StreamMap<_, _> =
-        logs.into_iter().map(|log| (log.node.clone(), log.follow())).collect();
-    let from_the_start = LogsRequest { tail: None, cursors: BTreeMap::new(), ..request };
+    let mut following: StreamMap<_, _> = logs
+        .into_iter()
+        .filter(|log| nodes.contains(&log.node))
+        .map(|log| (log.node.clone(), log.follow()))
+        .collect();
     loop {
         let before = nodes.clone();
         let mut changed = pin!(master.wait_for(|fleet| {
@@ -123,7 +144,7 @@ pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) 
         }));
         nodes = loop {
             tokio::select! {
-                next = following.next() => match next {
+                next = following.next(), if !following.is_empty() => match next {
                     Some((node, batch)) => outlet.send(&node, batch).await?,
                     None => return Ok(()),
                 },
@@ -138,8 +159,10 @@ pub async fn logs(master: &Master, request: LogsRequest, feed: &Feed<LogBatch>) 
             following.remove(node);
         }
         for node in nodes.iter().filter(|node| !before.contains(node)) {
-            following
-                .insert(node.clone(), CopyLog::new(master, node.clone(), from_the_start.clone()).follow());
+            let own = outlet.cursors.iter().filter(|((whose, _), _)| whose == node);
+            let cursors = own.map(|((_, component), cursor)| (component.clone(), cursor.clone())).collect();
+            let rest = LogsRequest { tail: None, cursors, ..request.clone() };
+            following.insert(node.clone(), CopyLog::new(master, node.clone(), rest).follow());
         }
     }
 }

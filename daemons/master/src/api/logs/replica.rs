@@ -12,7 +12,7 @@ use mcp_proto::{
     v1::{LogBatch, LogsRequest, mcp_agent_service_client::McpAgentServiceClient},
 };
 use tokio::time::sleep;
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
 use crate::{agents::pool, model::node::Link, state::Master};
 
@@ -24,6 +24,7 @@ pub struct CopyLog<'a> {
     /// Kept up to date with the cursors, so that it can be made again.
     request: LogsRequest,
     batches: Option<Streaming<LogBatch>>,
+    pub is_former: bool,
     has_failed: bool,
     /// The reader has been told that the node does not answer.
     is_interrupted: bool,
@@ -39,7 +40,20 @@ pub fn unreadable(status: Status) -> Status {
 
 impl<'a> CopyLog<'a> {
     pub fn new(master: &'a Master, node: NodeName, request: LogsRequest) -> Self {
-        Self { master, node, request, batches: None, has_failed: false, is_interrupted: false }
+        Self {
+            master,
+            node,
+            request,
+            batches: None,
+            is_former: false,
+            has_failed: false,
+            is_interrupted: false,
+        }
+    }
+
+    /// Only what a node has kept from when it had a copy.
+    pub fn former(master: &'a Master, node: NodeName, request: &LogsRequest) -> Self {
+        Self { is_former: true, ..Self::new(master, node, LogsRequest { follow: false, ..request.clone() }) }
     }
 
     async fn read(&mut self) -> Result<Option<LogBatch>, Status> {
@@ -58,7 +72,10 @@ impl<'a> CopyLog<'a> {
 
     /// `None` at the end of what was there already.
     pub async fn next_of_history(&mut self) -> Result<Option<LogBatch>, Status> {
-        Ok(self.read().await?.filter(|batch| !batch.ends_history()))
+        match self.read().await {
+            Err(status) if self.is_former && status.code() == Code::NotFound => Ok(None),
+            read => Ok(read?.filter(|batch| !batch.ends_history())),
+        }
     }
 
     /// Goes on without its history, and returns the marker that says so. Lines of a history have no

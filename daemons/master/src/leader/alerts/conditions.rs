@@ -3,23 +3,25 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use mcp_proto::v1::{Alert, CertificateInfo, ComponentState, NodeProblem};
+use mcp_proto::v1::{Alert, CertificateInfo, ComponentState, NodeProblem, Traffic};
 
 use crate::model::{
     fleet::Fleet,
     node::{Link, NodeState},
 };
 
+const ERROR_RATE: &str = "error-rate";
 const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
-pub const KINDS: [&str; 13] = [
+pub const KINDS: [&str; 14] = [
     "certificate-expiry",
     "certificate-renewal",
     "crash-loop",
     "disk",
     "drift",
+    ERROR_RATE,
     "failed",
     "invalid-definition",
     "master-down",
@@ -122,9 +124,36 @@ fn of_node(fleet: &Fleet, node: &NodeState, full_percent: u8, now: Timestamp, fo
     }
 }
 
+fn of_traffic(traffic: &Traffic) -> Vec<Alert> {
+    let alert = |subject: &str, share: Option<f64>, more: String| Alert {
+        kind: ERROR_RATE.into(),
+        subject: subject.into(),
+        service: traffic.service.clone(),
+        text: format!("{subject} fails {:.0}% of its requests{more}", share.unwrap_or_default() * 100.0),
+        ..Alert::default()
+    };
+    let failing = traffic.routes.iter().filter(|route| route.failing);
+    if traffic.service.is_empty() {
+        return failing.map(|route| alert(&route.hostname, route.error_share, String::new())).collect();
+    }
+    let worst = failing.max_by(|a, b| a.errors_per_second.total_cmp(&b.errors_per_second)).unwrap_or(traffic);
+    let place = if traffic.routes.len() > 1 && !worst.hostname.is_empty() {
+        format!(" to {}", worst.hostname)
+    } else {
+        String::new()
+    };
+    vec![alert(
+        &traffic.service,
+        worst.error_share,
+        format!("{place}, since revision {}", traffic.failing_since_revision),
+    )]
+}
+
 /// Whether a master that has just started can't tell yet if a stored alert still holds.
 pub fn is_unknown(fleet: &Fleet, alert: &Alert) -> bool {
+    let is_untried = |node: &NodeState| node.link == Link::Untried;
     fleet.nodes.get(alert.node.as_str()).is_some_and(|node| node.address_in_use.is_none())
+        || alert.kind == ERROR_RATE && fleet.nodes.values().any(is_untried)
 }
 
 pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key, Alert> {
@@ -147,6 +176,7 @@ pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key,
         );
         found.push(Alert { service: record.name.to_string(), ..alert });
     }
+    found.extend(fleet.traffic.values().filter(|it| it.failing).flat_map(of_traffic));
     found.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)).collect()
 }
 

@@ -1,6 +1,7 @@
 //! All that the master knows, in memory: what is stored, and what each node said last.
 
 mod reports;
+mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -13,7 +14,7 @@ use mcp_proto::{
     spec::ServiceSpec,
     store::AlertBoard,
     text::suggest,
-    v1::{Alert, Event, Operation, Silence, Step},
+    v1::{Alert, Event, Operation, Silence, Step, Traffic},
 };
 pub use reports::running_components;
 
@@ -35,6 +36,7 @@ pub struct Touched {
     pub routes: BTreeSet<NodeName>,
     pub alerts: bool,
     pub figures: BTreeSet<(ServiceName, NodeName)>,
+    pub traffic: BTreeSet<String>,
     /// A row has gone that a delta can't take away, so watchers need a new snapshot.
     pub everything: bool,
     /// Not rows, but news for the timeline.
@@ -47,6 +49,7 @@ impl Touched {
             && self.services.is_empty()
             && self.routes.is_empty()
             && self.figures.is_empty()
+            && self.traffic.is_empty()
             && !self.alerts
             && !self.everything
     }
@@ -75,6 +78,8 @@ pub struct Fleet {
     pub alerts: Vec<Alert>,
     pub stored_alerts: AlertBoard,
     pub silences: Vec<Silence>,
+    /// Of the services that have had a request lately. Routes added by hand are under the empty name.
+    pub traffic: BTreeMap<String, Traffic>,
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
     /// The services of which a scheduled snapshot has failed.
@@ -86,6 +91,8 @@ pub struct Fleet {
     touched: Touched,
     /// The copies with figures that watchers have yet to be told. Nearly all that a large fleet says is figures.
     measured: BTreeSet<(ServiceName, NodeName)>,
+    /// The services whose traffic is told with them.
+    counted: BTreeSet<String>,
     /// The nodes whose heartbeats are told with those figures.
     beating: BTreeSet<NodeName>,
 }
@@ -129,7 +136,10 @@ impl Fleet {
                 self.secrets.insert(secret.name.clone(), secret);
             }
             Write::SecretRemoved(name) => drop(self.secrets.remove(&name)),
-            Write::NodeRemoved(name) => self.touched.everything = self.nodes.remove(&name).is_some(),
+            Write::NodeRemoved(name) => {
+                self.take_traffic(&name, Default::default());
+                self.touched.everything = self.nodes.remove(&name).is_some();
+            }
             Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
             Write::Event(..) | Write::Action(..) => self.events_written += 1,
             Write::DirectAction(..) => {}
@@ -270,6 +280,13 @@ impl Fleet {
         let placed = self.services.get(service).into_iter().flat_map(|record| record.placements.keys());
         let names = BTreeSet::from_iter(placed.chain(self.reporters.get(service).into_iter().flatten()));
         names.into_iter().filter_map(|name| self.nodes.get(name))
+    }
+
+    /// The nodes that may have kept something of the service: its log, or its figures.
+    pub fn nodes_visited(&self, service: &ServiceName) -> BTreeSet<NodeName> {
+        let visited = self.services.get(service).into_iter().flat_map(|record| &record.visited);
+        let concerned = self.nodes_concerned(service).map(|node| &node.record.name);
+        visited.filter(|name| self.nodes.contains_key(*name)).chain(concerned).cloned().collect()
     }
 
     /// Whether the node has an assignment that its placement does not account for.

@@ -52,11 +52,12 @@ impl Fleet {
     }
 
     pub fn has_untold_figures(&self) -> bool {
-        !self.measured.is_empty() || !self.beating.is_empty()
+        !self.measured.is_empty() || !self.counted.is_empty() || !self.beating.is_empty()
     }
 
     pub fn tell_figures(&mut self) {
         self.touched.figures.append(&mut take(&mut self.measured));
+        self.touched.traffic.append(&mut take(&mut self.counted));
         self.touched.nodes.append(&mut take(&mut self.beating));
     }
 
@@ -82,6 +83,7 @@ impl Fleet {
         };
         self.touched.nodes.insert(name.clone());
         self.set_link(name, Link::Down { why, last_heard });
+        self.take_traffic(name, Default::default());
         lapse
     }
 
@@ -130,6 +132,7 @@ impl Fleet {
             self.touched.nodes.insert(name.clone());
         }
         update.services.into_iter().for_each(|report| self.report(name, report));
+        update.traffic.into_iter().for_each(|report| self.take_traffic(name, report));
         update.routing.into_iter().for_each(|report| self.reroute(name, report));
     }
 

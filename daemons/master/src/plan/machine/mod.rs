@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     Refusal,
     assignment::{Order, Pins, Trial},
+    duration::Period,
     names::{NodeName, ServiceName},
     v1::{Effect, Operation, Outcome, Step},
 };
@@ -49,6 +50,8 @@ pub enum Call {
         order: Order,
         purpose: Purpose,
     },
+    /// Watch the new version's traffic for this long, and fail if it is clearly worse than the old one's.
+    Verify(Period),
     /// Publish the service's names if it says so, and give each of these nodes, in order, what it is owed.
     Finish {
         publishes: bool,

@@ -5,6 +5,7 @@
 
 use mcp_proto::{
     assignment::{Assignment, Order, Precedence, TrialMode},
+    duration::Period,
     names::ServiceName,
     v1::{Effect, OperationKind, Outcome, Step},
 };
@@ -51,7 +52,7 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
         _ if is_halted() => Call::Proceed,
         (Stage::Applying, _) => {
             let Some(task) = rollout.pending().map(|index| &rollout.tasks[index]) else {
-                return Call::Proceed;
+                return verification(fleet, service, record, rollout).map_or(Call::Proceed, Call::Verify);
             };
             let order = task.trial.clone().map(Order::Trial);
             let order = order.or_else(|| fleet.placement(service, &task.node).cloned().map(Order::Settled));
@@ -76,6 +77,22 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
         (Stage::Copying, Some((movement, (target, _)))) => Call::Copy { movement, target: target.clone() },
         (Stage::Checking | Stage::Stopping | Stage::Copying | Stage::Releasing, _) => Call::Proceed,
     }
+}
+
+/// Only a new revision in the old one's place is verified. On other nodes it has no traffic until it is committed.
+fn verification(
+    fleet: &Fleet,
+    service: &ServiceName,
+    record: &OperationRecord,
+    rollout: &Rollout,
+) -> Option<Period> {
+    let (node, trial) = rollout.trials().next()?;
+    let (old, new) = (fleet.placement(service, node).filter(|it| it.spec.is_some())?, &trial.assignment);
+    let is_new =
+        old.spec != new.spec || old.images != new.images || old.secrets_version != new.secrets_version;
+    let is_due =
+        record.operation.kind() == OperationKind::Deploy && rollout.has_succeeded() && record.abort.is_none();
+    new.spec.as_ref()?.verify.filter(|_| is_due && is_new && rollout.movement.is_none())
 }
 
 /// Removals go first, so that a copy that is started again never runs beside one that was tried. A node that
@@ -109,6 +126,10 @@ pub fn advance(
             conclusion::conclude(step, service, &mut rollout);
         }
         (Stage::Applying, Some(Answer::Applied(ending))) => after_task(step, service, &mut rollout, ending),
+        (Stage::Applying, Some(Answer::Failed(verdict))) => {
+            rollout.error = Some(verdict.message);
+            go_back(step, service, &mut rollout);
+        }
         (Stage::Applying, _) => after_tasks(step, service, &mut rollout),
         (Stage::Checking | Stage::Stopping | Stage::Copying, answer) => {
             prepare_move(step, service, &mut rollout, answer)

@@ -5,13 +5,14 @@ mod component;
 use component::{component, repeated};
 
 use super::{
-    FieldPath, InvalidField, OnFailure, PortMapping, Route, ServiceSpec, Snapshot, Strategy, Tier,
-    field::Checked,
+    FieldPath, InvalidField, LogRetention, OnFailure, PortMapping, Route, ServiceSpec, Snapshot, Strategy,
+    Tier, field::Checked,
 };
-use crate::{names::ComponentName, text::suggest, v1};
+use crate::{duration::Period, names::ComponentName, text::suggest, v1};
 
 const MOST_COMPONENTS: usize = 64;
 const MOST_LISTENERS: usize = 512;
+const LONGEST_VERIFY: Period = Period::seconds(3600);
 const MOST_REPLICAS: u32 = 100;
 const LONGEST_COMMENT: usize = 1024;
 /// Of all of a service's `files`, names included. With its definition, they must fit in one message.
@@ -48,6 +49,8 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
             failover: wire.failover,
             strategy: root.key("strategy").optional(&wire.strategy)?,
             on_failure: root.key("on_failure").parse(&wire.on_failure)?,
+            verify: root.key("verify").optional(&wire.verify)?.filter(|it: &Period| !it.0.is_zero()),
+            logs: LogRetention::read(wire.logs.unwrap_or_default(), &root.key("logs"))?,
             components: components
                 .map(|(index, wire)| component(wire, &root.item("components", index)))
                 .collect::<Checked<_>>()?,
@@ -60,6 +63,7 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
         if spec.on_failure == OnFailure::Hold && spec.strategy == Some(Strategy::Rolling) {
             return Err(root.key("strategy").invalid("rolling runs the old code beside the new, which on_failure = \"hold\" is there to prevent; remove either"));
         }
+        check_verify(&spec)?;
         check_references(&spec)?;
         check_file_bytes(&spec)?;
         Ok(spec)
@@ -79,6 +83,19 @@ fn snapshot(wire: v1::SnapshotConfig, at: &FieldPath) -> Checked<Snapshot> {
         exclude: wire.excludes,
         grpc_method,
     })
+}
+
+fn check_verify(spec: &ServiceSpec) -> Checked<()> {
+    let at = FieldPath::default().key("verify");
+    match spec.verify {
+        Some(_) if spec.on_failure == OnFailure::Hold => Err(at.invalid(
+            "it would put the old code back, which on_failure = \"hold\" is there to prevent; remove either",
+        )),
+        Some(length) if length > LONGEST_VERIFY => Err(at.invalid(format!(
+            "the service takes no other change meanwhile, so this is {LONGEST_VERIFY} at most"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn check_copies(spec: &ServiceSpec) -> Checked<()> {
