@@ -2,7 +2,6 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use futures_util::TryStreamExt;
 use mcp_agent::runtime::{
     Exit, InstanceId, Launch, Notice, Owner, Phase, Runtime, engine::Engine, process::Processes,
 };

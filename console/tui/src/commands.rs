@@ -38,7 +38,23 @@ pub enum LogCommand {
     OlderMatch,
     NewerMatch,
     OnlyMatching,
+    Raw,
     Save,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TimelineCommand {
+    ZoomIn,
+    ZoomOut,
+    NextError,
+}
+
+/// Where a key works. In its own place it comes before one that works anywhere.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    Anywhere,
+    Logs,
+    Timeline,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,7 +66,11 @@ pub enum Command {
     PreviousPane,
     Focus(Pane),
     Zoom,
+    Open,
     Details,
+    Timeline,
+    Requests,
+    Actions,
     Back,
     Filter,
     Palette,
@@ -60,6 +80,15 @@ pub enum Command {
     Mark,
     Operate(OperationKind),
     Rollback,
+    Scale,
+    Set,
+    Purge,
+    InviteUser,
+    InviteNode,
+    Mcp,
+    /// By its place in `[[console.commands]]`.
+    User(usize),
+    Fleet,
     Migrate,
     Cancel,
     Snapshot,
@@ -79,6 +108,7 @@ pub enum Command {
     Copy,
     CopyCurl,
     Log(LogCommand),
+    Time(TimelineCommand),
     Help,
     Redraw,
     Suspend,
@@ -90,12 +120,26 @@ impl Command {
     pub fn changes_something(self) -> bool {
         self.changes_service()
             || self.takes_node()
-            || matches!(self, Self::New | Self::Sync | Self::Silence | Self::TestAlerts)
+            || matches!(
+                self,
+                Self::New
+                    | Self::Sync
+                    | Self::Silence
+                    | Self::TestAlerts
+                    | Self::Purge
+                    | Self::InviteUser
+                    | Self::InviteNode
+                    | Self::Mcp
+                    | Self::User(_)
+            )
     }
 
     fn changes_service(self) -> bool {
         use Command::*;
-        matches!(self, Operate(_) | Rollback | Migrate | Cancel | Snapshot | Restore | Edit | Shell)
+        matches!(
+            self,
+            Operate(_) | Rollback | Scale | Set | Migrate | Cancel | Snapshot | Restore | Edit | Shell
+        )
     }
 
     /// With `--direct` these are refused.
@@ -115,6 +159,10 @@ impl Command {
                 | Silence
                 | TestAlerts
                 | Audit
+                | Scale
+                | Set
+                | InviteUser
+                | InviteNode
         )
     }
 
@@ -126,12 +174,28 @@ impl Command {
     /// On the command line, a service may follow these.
     pub fn takes_service(self) -> bool {
         self.changes_service()
-            || matches!(self, Self::Logs | Self::Why | Self::Details | Self::Silence | Self::Audit)
+            || matches!(
+                self,
+                Self::Logs
+                    | Self::Why
+                    | Self::Details
+                    | Self::Timeline
+                    | Self::Requests
+                    | Self::Silence
+                    | Self::Audit
+            )
     }
 
-    /// These keys work in the log pane only, and there they come before any others.
-    pub fn is_for_logs(self) -> bool {
-        matches!(self, Self::Log(_))
+    pub fn scope(self) -> Scope {
+        match self {
+            Self::Log(_) => Scope::Logs,
+            Self::Time(_) => Scope::Timeline,
+            _ => Scope::Anywhere,
+        }
+    }
+
+    pub fn help(self) -> &'static str {
+        actions().find(|action| action.command == self).map_or("", |action| action.help)
     }
 
     pub fn name(self) -> &'static str {
@@ -166,6 +230,8 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Operate(Restart), "restart", "r", "restart the service or component"),
                 action(Operate(Undeploy), "undeploy", "U", "remove the service, and keep its data"),
                 action(Rollback, "rollback", "b", "list the revisions, and go back to one"),
+                action(Scale, "scale", "", "change the number of copies"),
+                action(Set, "set", "", "change the image, a variable or a limit"),
                 action(Migrate, "migrate", "m", "move the service and its data to another node"),
                 action(Cancel, "cancel", "X", "end the operation under way, and put things back"),
                 action(Snapshot, "snapshot", "T", "take a snapshot of the service's data"),
@@ -176,6 +242,10 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Secrets, "secrets", "$", "list the secrets, and set one"),
                 action(Silence, "silence", "M", "keep the row's alerts from paging, or let them"),
                 action(TestAlerts, "test-alerts", "", "send a test page to each receiver"),
+                action(Purge, "purge", "", "forget an undeployed service, or delete its data"),
+                action(InviteUser, "invite-user", "", "make an invite for a person"),
+                action(InviteNode, "invite-node", "", "make an invite for a machine"),
+                action(Mcp, "mcp", "", "run any mcp command on this fleet"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition"),
                 action(Shell, "shell", "x", "open a shell in the component"),
@@ -185,7 +255,11 @@ pub const GROUPS: &[(&str, &[Action])] = {
         (
             "Look",
             &[
-                action(Details, "details", "enter", "show all about the row"),
+                action(Open, "open", "enter", "open the timeline, the details or the log line"),
+                action(Details, "details", "i", "show all about the row"),
+                action(Timeline, "timeline", "t", "show graphs, events and log through time"),
+                action(Requests, "requests", "H", "show recent and live requests"),
+                action(Actions, "actions", "a", "list what can be done to the row"),
                 action(Logs, "logs", "l", "show the logs, zoomed"),
                 action(Why, "why", "w", "test each hop of a request, now"),
                 action(Audit, "audit", "A", "list who did what, to the service or the fleet"),
@@ -206,7 +280,16 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Log(LogCommand::OlderMatch), "older", "n", "go to the next match, upwards"),
                 action(Log(LogCommand::NewerMatch), "newer", "N", "go to the next match, downwards"),
                 action(Log(LogCommand::OnlyMatching), "matching", "&", "show matching lines only"),
+                action(Log(LogCommand::Raw), "raw", "v", "show lines as written, with traces unfolded"),
                 action(Log(LogCommand::Save), "save", "ctrl-s", "save the lines to a file"),
+            ],
+        ),
+        (
+            "In the timeline",
+            &[
+                action(Time(TimelineCommand::ZoomIn), "zoom-in", "+", "show less time, in finer steps"),
+                action(Time(TimelineCommand::ZoomOut), "zoom-out", "-", "show more time, up to a week"),
+                action(Time(TimelineCommand::NextError), "error", "e", "go back to the next error"),
             ],
         ),
         (
@@ -218,8 +301,8 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Move(Motion::PageUp), "page-up", "pgup ctrl-b", "go up a page"),
                 action(Move(Motion::Top), "top", "g home", "go to the top"),
                 action(Move(Motion::Bottom), "bottom", "G end", "go to the bottom"),
-                action(Right, "right", "right", "show a service's components; scroll logs right"),
-                action(Left, "left", "left", "hide a service's components; scroll logs left"),
+                action(Right, "right", "right", "show components; go right in the log or in time"),
+                action(Left, "left", "left", "hide components; go left in the log or in time"),
                 action(NextPane, "next-pane", "tab", "focus the next pane"),
                 action(PreviousPane, "previous-pane", "shift-tab", "focus the previous pane"),
                 action(Focus(Pane::Nodes), "nodes", "1", "focus Nodes"),
@@ -235,6 +318,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
             "Console",
             &[
                 action(Palette, "command", ":", "run any action, or jump to anything, by name"),
+                action(Fleet, "fleet", "", "switch to another fleet"),
                 action(Help, "help", "?", "list the keys"),
                 action(Redraw, "redraw", "ctrl-l", "draw the screen afresh"),
                 action(Suspend, "suspend", "ctrl-z", "suspend to the shell"),

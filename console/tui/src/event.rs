@@ -1,21 +1,27 @@
 //! All that goes into the model, and all that comes out of it.
 
+use std::{path::PathBuf, process::ExitStatus};
+
 use jiff::Timestamp;
 use mcp_client::{
     Error,
-    actions::{alerts::Matcher, logs::LogQuery, sync::Item},
+    actions::{alerts::Matcher, history::Subject, logs::LogQuery, sync::Item},
     model::fleet::{self, Change},
 };
 use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
-    v1::{AuditRecord, Diagnosis, Operation, ServiceMove, SnapshotInfo},
+    spec::ServiceSpec,
+    v1::{AuditRecord, Diagnosis, Figures, Operation, ServiceMove, SnapshotInfo},
 };
 use ratatui::layout::{Position, Size};
 
 use crate::{
     keymap::Key,
-    model::{Confirmation, DefinitionFile, Hidden, LogLine, Question, Report, Request, Ticket},
+    model::{
+        Confirmation, DefinitionFile, Excerpt, Fetch, Hidden, Invitation, LogLine, Program, Purge, Question,
+        Report, Request, Served, Ticket, Window,
+    },
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -41,6 +47,16 @@ pub enum Event {
     /// `None`: the file is gone.
     Definitions(Vec<(ServiceName, Option<DefinitionFile>)>),
     Log(StreamId, LogNews),
+    Fetched(Ticket, Result<Excerpt, String>),
+    Measured(Ticket, Result<Figures, String>),
+    /// A service's own events, which go back further than the fleet's latest.
+    Recalled(ServiceName, Vec<fleet::Event>),
+    Served(ServiceName, Result<Served, String>),
+    /// What is deployed, for the details.
+    Stored(ServiceName, Result<Box<ServiceSpec>, String>),
+    Invited(Invitation, Result<Hidden, String>),
+    /// A program's name, and how it ended.
+    Ran(String, Result<ExitStatus, String>),
     /// The dialog that the question was for.
     Answered(Ticket, Result<Confirmation, String>),
     /// The steps taken on this machine. `None`: the master has the operation now.
@@ -69,8 +85,12 @@ pub struct StreamId(pub u64);
 #[derive(Debug, Clone)]
 pub enum LogNews {
     Lines(Vec<LogLine>),
+    /// In place of those that were.
+    Unfinished(Vec<LogLine>),
     CaughtUp,
-    Ended { why: Option<String> },
+    Ended {
+        why: Option<String>,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -89,6 +109,18 @@ pub enum Effect {
     Diagnose(ServiceName),
     OpenLog(StreamId, LogQuery),
     CloseLogs,
+    /// With a query for each service.
+    FetchLog(Ticket, Vec<LogQuery>, Fetch),
+    Measure(Ticket, Subject, Window),
+    Recall(ServiceName),
+    /// In place of those that were watched.
+    WatchRequests(Option<ServiceName>),
+    ReadStored(ServiceName),
+    Purge(Purge),
+    Invite(Invitation),
+    Run(Program),
+    /// To the fleet of this configuration.
+    Switch(PathBuf),
     Edit(ServiceName),
     /// With the node, if there are copies to choose from.
     Shell(Target, Option<NodeName>),

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use mcp_client::workspace::config::Keys;
+use mcp_client::workspace::config::{Keys, UserCommand};
 use mcp_proto::text::suggest;
 
-use crate::commands::{Command, actions};
+use crate::commands::{Command, Scope, actions};
 
 const NAMES: [(&str, KeyCode); 15] = [
     ("space", KeyCode::Char(' ')),
@@ -102,17 +102,34 @@ impl Keymap {
         };
         let keys = keys.iter().map(|key| key.parse()).collect::<Result<Vec<Key>, _>>()?;
         self.0.retain(|(key, bound)| {
-            *bound != command && !(keys.contains(key) && bound.is_for_logs() == command.is_for_logs())
+            *bound != command && !(keys.contains(key) && bound.scope() == command.scope())
         });
         self.0.extend(keys.into_iter().map(|key| (key, command)));
         Ok(())
     }
 
-    pub fn command(&self, key: Key, is_in_logs: bool) -> Option<Command> {
+    /// Gives the operator's own commands their keys, and returns what is wrong with those.
+    pub fn bind_user_commands(&mut self, commands: &[UserCommand]) -> Vec<String> {
+        let mut bind = |index, UserCommand { name, key, .. }: &UserCommand| {
+            if actions().any(|action| action.name == name) {
+                return Err("an action has that name; choose another".to_owned());
+            }
+            let Some(key) = key.as_ref().map(|key| key.parse()).transpose()? else { return Ok(()) };
+            self.0.retain(|(bound, command)| *bound != key || command.scope() != Scope::Anywhere);
+            self.0.push((key, Command::User(index)));
+            Ok(())
+        };
+        let mistakes = commands.iter().enumerate().filter_map(|(index, command)| {
+            Some(format!("[[console.commands]] {}: {}", command.name, bind(index, command).err()?))
+        });
+        mistakes.collect()
+    }
+
+    pub fn command(&self, key: Key, scope: Scope) -> Option<Command> {
         let bound = self.0.iter().filter(|(bound, _)| *bound == key).map(|(_, command)| *command);
         bound
-            .filter(|command| is_in_logs || !command.is_for_logs())
-            .max_by_key(|command| command.is_for_logs())
+            .filter(|command| [Scope::Anywhere, scope].contains(&command.scope()))
+            .max_by_key(|command| command.scope())
     }
 
     pub fn keys(&self, command: Command) -> impl Iterator<Item = Key> {
@@ -138,7 +155,7 @@ mod tests {
             for name in action.keys.split_whitespace() {
                 let key: Key = name.parse().unwrap();
                 assert_eq!(key.to_string(), name);
-                assert_eq!(keymap.command(key, action.command.is_for_logs()), Some(action.command));
+                assert_eq!(keymap.command(key, action.command.scope()), Some(action.command));
             }
         }
     }
@@ -148,7 +165,7 @@ mod tests {
         let rebound = [("deploy", "s"), ("restrat", "R"), ("quit", "hyper-q")];
         let (keymap, mistakes) =
             Keymap::new(&rebound.map(|(name, key)| (name.into(), Keys::One(key.into()))).into());
-        let command = |key: &str| keymap.command(key.parse().unwrap(), false);
+        let command = |key: &str| keymap.command(key.parse().unwrap(), Scope::Anywhere);
         assert_eq!(
             ["s", "d", "q"].map(command),
             [Some(Command::Operate(OperationKind::Deploy)), None, Some(Command::Quit)]

@@ -10,7 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use mcp_client::{
     local::{LocalFleet, UpOptions},
-    workspace::config::{OperatorConfig, default_file, user_folders},
+    workspace::{
+        config::{OperatorConfig, default_file, user_folders},
+        fleets,
+    },
 };
 use mcp_proto::{config::Loaded, text::printable_lines};
 
@@ -39,7 +42,11 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         .inspect_err(|error| launch.warnings.push(format!("the console keeps no log of its own: {error:#}")));
     diagnostics::end_on_panic();
 
-    let file = if arguments.local { None } else { OperatorConfig::locate(arguments.config.as_deref())? };
+    let file = match &arguments.fleet {
+        _ if arguments.local => None,
+        Some(name) => Some(fleets::existing(name)?),
+        None => OperatorConfig::locate(arguments.config.as_deref())?,
+    };
     if file.is_none() && !arguments.local {
         offer_local_fleet()?;
     }
@@ -104,16 +111,32 @@ impl<'a> Launch<'a> {
         match ending {
             _ if !is_ours => {}
             Ok(Ending::CutOff) => stop_in_background(&local).await?,
-            Ok(Ending::Quit) | Err(_) => stop(&local, signals).await?,
+            Ok(Ending::Quit | Ending::Switch(_)) | Err(_) => stop(&local, signals).await?,
         }
         ending.map(drop)
     }
 
-    async fn open(mut self, file: &Path, signals: &mut Signals) -> Result<Ending> {
+    /// And each fleet that is switched to from there.
+    async fn open(&mut self, file: &Path, signals: &mut Signals) -> Result<Ending> {
+        let mut ending = Ending::Switch(file.into());
+        while let Ending::Switch(file) = ending {
+            ending = self.open_one(&file, signals).await?;
+        }
+        Ok(ending)
+    }
+
+    async fn open_one(&mut self, file: &Path, signals: &mut Signals) -> Result<Ending> {
         let Loaded { mut config, warnings } = OperatorConfig::load(file)?;
         config.direct |= self.arguments.direct;
-        let (keymap, mistakes) = Keymap::new(&config.console.keys);
-        self.warnings.extend(warnings.into_iter().chain(mistakes));
+        let (mut keymap, mistakes) = Keymap::new(&config.console.keys);
+        self.warnings.extend(
+            warnings.into_iter().chain(mistakes).chain(keymap.bind_user_commands(&config.console.commands)),
+        );
+        let title = config.title();
+        let title_style = theme::fleet_style(&title, config.console.colour.as_deref()).or_else(|error| {
+            self.warnings.push(format!("[console] colour: {error}"));
+            theme::fleet_style(&title, None)
+        })?;
         let name =
             self.arguments.theme.as_deref().or(config.console.theme.as_deref()).unwrap_or(theme::DEFAULT);
         let theme = self.themes.get(name).or_else(|error| {
@@ -124,13 +147,26 @@ impl<'a> Launch<'a> {
 
         let screen = Screen::new(self.abilities, config.console.mouse.unwrap_or(true));
         let (time_zone, readonly) = (TimeZone::system(), self.arguments.readonly);
-        let settings = Settings { config, keymap, themes: self.themes, time_zone, readonly };
+        let settings = Settings {
+            config,
+            title,
+            title_style,
+            fleets: fleets::list(),
+            keymap,
+            themes: self.themes.clone(),
+            time_zone,
+            readonly,
+        };
         let mut model = Model::new(settings, theme, Timestamp::now());
         if !self.warnings.is_empty() {
-            model.report(Report::new(Health::Warning, "check the configuration", self.warnings.join("\n")));
+            model.report(Report::new(
+                Health::Warning,
+                "check the configuration",
+                std::mem::take(&mut self.warnings).join("\n"),
+            ));
         }
         let until = model.now.saturating_add(GREETING_TIME)?;
-        model.notice = self.greeting.map(|text| Notice { health: Health::Idle, text, until });
+        model.notice = self.greeting.take().map(|text| Notice { health: Health::Idle, text, until });
         runtime::run(model, screen, signals).await
     }
 }

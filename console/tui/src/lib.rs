@@ -19,7 +19,8 @@ mod view;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser, error::ErrorKind, parser::ValueSource};
+use mcp_proto::names::FleetName;
 
 /// Watch and run an MCP fleet. Press ? inside for the keys.
 #[derive(Parser)]
@@ -28,6 +29,9 @@ struct Arguments {
     /// The operator's configuration [default: mcp/mcp.toml in the user's config folder]
     #[arg(short, long, value_name = "FILE", env = "MCP_CONFIG")]
     config: Option<PathBuf>,
+    /// One of the fleets that `mcp fleet list` shows
+    #[arg(long, value_name = "NAME", env = "MCP_FLEET")]
+    fleet: Option<FleetName>,
     /// Use the local fleet. If it is not running, start it, and stop it again on quit
     #[arg(long)]
     local: bool,
@@ -43,7 +47,14 @@ struct Arguments {
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let matches = Arguments::command().get_matches();
+    let mut arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let is_typed = |option| matches.value_source(option) == Some(ValueSource::CommandLine);
+    if is_typed("config") && is_typed("fleet") {
+        Arguments::command().error(ErrorKind::ArgumentConflict, "give --config or --fleet, not both").exit();
+    }
+    // What is typed comes before the environment.
+    arguments.fleet.take_if(|_| !is_typed("fleet") && arguments.config.is_some());
     // One thread draws. The other reads the network, so that neither waits for the other.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).event_interval(8).enable_all().build();

@@ -6,8 +6,8 @@ use crate::{
     names::{ComponentName, or_empty},
     store::{DirectChange, Secret},
     v1::{
-        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, LogsRequest, NodeCheck,
-        NodeProblem, Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
+        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, LogsRequest, NextStep,
+        NodeCheck, NodeProblem, Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
     },
 };
 
@@ -183,7 +183,11 @@ impl Hop {
     pub const CONTAINER_STATE: &str = "container state";
 
     fn new(name: &str, outcome: Outcome, detail: String, advice: String) -> Self {
-        Self { name: name.to_owned(), outcome: outcome.into(), detail, advice }
+        Self { name: name.to_owned(), outcome: outcome.into(), detail, advice, ..Self::default() }
+    }
+
+    pub fn then(self, step: NextStep) -> Self {
+        Self { next_step: step.into(), ..self }
     }
 
     pub fn ok(name: &str, detail: impl Into<String>) -> Self {

@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+pub use daemon::program;
 use daemon::{Daemon, until};
 use layout::{ALLOWED_DOMAIN, NODES, Plan, ZONE};
 use mcp_proto::{files, node::NodeStatus, v1::ComponentState};

@@ -9,10 +9,12 @@ use mcp_client::actions::{
 use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
+    spec::ServiceSpec,
     v1::{Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, Silence, SnapshotInfo},
 };
 
-use super::{Hidden, Question, Ticket};
+use super::{Hidden, Invitation, Purge, Question, Row, Ticket};
+use crate::commands::Command;
 
 /// It holds its targets by name, so that no change to the rows can alter what it does.
 #[derive(Debug)]
@@ -39,7 +41,11 @@ pub enum Confirmation {
     },
     Move(Box<Destination>),
     Cancel(ServiceName, Box<Operation>),
-    Snapshot(ServiceName),
+    Snapshot(Box<ServiceSpec>),
+    Purge(Purge),
+    Invite(Invitation),
+    /// With its arguments.
+    Mcp(Vec<String>),
     Restore(ServiceName, Box<SnapshotInfo>),
     /// With each service's target, or why it stays.
     Drain(NodeName, Vec<ServiceMove>),
@@ -65,8 +71,12 @@ pub enum Menu {
     Revisions(ServiceName, Vec<Revision>),
     Destinations(ServiceName, Vec<Destination>),
     Snapshots(ServiceName, Vec<SnapshotInfo>),
-    /// For a shell.
-    Copies(Target, Vec<NodeName>),
+    /// For a shell: each component, with the node if there are copies to choose from.
+    Shells(Vec<(Target, Option<NodeName>)>),
+    Actions(Row, Vec<Command>),
+    Purges(Vec<Purge>),
+    /// Those of the settings.
+    Fleets(usize),
     /// After them comes an entry for a new one.
     Secrets(Vec<SecretInfo>),
     Silences(Vec<SilenceChoice>),
@@ -84,7 +94,10 @@ impl Menu {
             Self::Revisions(_, revisions) => revisions.len().saturating_sub(1),
             Self::Destinations(_, destinations) => destinations.len().saturating_sub(1),
             Self::Snapshots(_, snapshots) => snapshots.len().saturating_sub(1),
-            Self::Copies(_, nodes) => nodes.len().saturating_sub(1),
+            Self::Shells(places) => places.len().saturating_sub(1),
+            Self::Actions(_, commands) => commands.len().saturating_sub(1),
+            Self::Purges(purges) => purges.len().saturating_sub(1),
+            Self::Fleets(count) => count.saturating_sub(1),
             Self::Secrets(secrets) => secrets.len(),
             Self::Silences(choices) => choices.len().saturating_sub(1),
         }
@@ -102,6 +115,9 @@ impl Confirmation {
             Self::Operate(..)
             | Self::Cancel(..)
             | Self::Snapshot(_)
+            | Self::Purge(_)
+            | Self::Invite(_)
+            | Self::Mcp(_)
             | Self::Restore(..)
             | Self::Drain(..)
             | Self::Resume(_)

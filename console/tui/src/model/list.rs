@@ -17,12 +17,17 @@ pub enum Row {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sort {
+    /// The rest are in the order of the sort that follows.
+    Problems,
     Name,
     State,
     Node,
     Cpu,
     Memory,
     Disk,
+    Requests,
+    Errors,
+    Delay,
     Restarts,
     Uptime,
     Expiry,
@@ -34,15 +39,21 @@ impl Sort {
     fn all_of(pane: Pane) -> &'static [Self] {
         use Sort::*;
         match pane {
-            Pane::Nodes => &[Name, State, Cpu, Memory, Disk],
-            Pane::Services | Pane::Logs => &[Name, State, Node, Cpu, Memory, Restarts, Uptime],
-            Pane::Routes => &[Expiry, Name, Node],
+            Pane::Nodes => &[Problems, Name, State, Cpu, Memory, Disk],
+            Pane::Services | Pane::Logs => {
+                &[Problems, Name, State, Node, Cpu, Memory, Requests, Errors, Delay, Restarts, Uptime]
+            }
+            Pane::Routes => &[Problems, Expiry, Name, Node],
             Pane::Events => &[Time],
         }
     }
 
     pub fn word(self) -> &'static str {
         match self {
+            Self::Problems => "problems first",
+            Self::Requests => "requests",
+            Self::Errors => "errors",
+            Self::Delay => "p95",
             Self::Name => "name",
             Self::State => "state",
             Self::Node => "node",

@@ -1,41 +1,61 @@
 //! All that the console knows. Plain values: nothing here does I/O or reads a clock.
 
 mod dialog;
+mod excerpt;
 mod list;
 mod log_pane;
 mod overlay;
+mod pattern;
+mod record;
 mod report;
 mod request;
 mod rows;
 mod scrollback;
+mod served;
 mod service;
+mod timeline;
+mod trace;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    path::PathBuf,
+};
 
 pub use dialog::{Confirmation, Dialog, Menu, Proposal, SilenceChoice};
+pub use excerpt::{Excerpt, Fetch};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};
 pub use log_pane::{LogPane, StreamState};
-pub use mcp_client::model::health::{Health, expiry_health, node_health, route_health, severity_health};
-pub use mcp_client::model::state::State;
+pub use mcp_client::model::{
+    health::{Health, expiry_health, node_health, severity_health},
+    state::State,
+};
 use mcp_client::{
-    actions::routes::Route,
+    actions::{history::Subject, routes::Route},
     format::span,
-    model::fleet::{self, Alert, Fleet},
+    model::{
+        fleet::{self, Alert, Fleet},
+        health::route_health,
+    },
     workspace::config::OperatorConfig,
 };
 use mcp_proto::{
-    names::{NodeName, ServiceName, Target},
+    names::{FleetName, NodeName, ServiceName, Target},
     v1::Operation,
 };
-pub use overlay::{Choice, Page, Prompt, Purpose, SnapshotList, Suggestion, Topic};
-use ratatui::layout::Size;
+pub use overlay::{Choice, Page, Prompt, Purpose, SnapshotList, StoredSpec, Suggestion, Topic};
+pub use pattern::Pattern;
+use ratatui::{layout::Size, style::Style};
+pub use record::Record;
 pub use report::Report;
-pub use request::{Hidden, Question, Request, Ticket, noun};
-pub use scrollback::{LogLine, Pattern};
+pub use request::{Hidden, Invitation, Program, Purge, Question, Request, Ticket, noun};
+pub use scrollback::{LogLine, Scrollback};
+pub use served::{RequestLog, Served};
 pub use service::{DefinitionFile, ServiceRow};
+pub use timeline::{Timeline, Window};
 
 use crate::{
+    commands::{Command, Scope},
     keymap::Keymap,
     theme::{Theme, Themes},
 };
@@ -81,6 +101,11 @@ pub enum Link {
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub config: OperatorConfig,
+    /// What the fleet is called, and the style that tells it from others.
+    pub title: String,
+    pub title_style: Style,
+    /// All that the operator has, each with its configuration.
+    pub fleets: Vec<(FleetName, PathBuf)>,
     pub keymap: Keymap,
     pub themes: Themes,
     pub time_zone: TimeZone,
@@ -107,7 +132,9 @@ pub struct Sample {
 pub struct Tally {
     /// Deployed or defined.
     pub listed: usize,
-    pub troubled: usize,
+    pub troubled: Vec<ServiceName>,
+    /// No node and no edge route has a problem.
+    pub are_hosts_well: bool,
     pub meant_to_run: usize,
     pub running: usize,
     pub routes: usize,
@@ -130,6 +157,10 @@ pub struct Model {
     pub events: VecDeque<fleet::Event>,
     pub events_error: Option<String>,
     pub snapshot_list: Option<SnapshotList>,
+    pub stored: Option<StoredSpec>,
+    pub watched_requests: Option<ServiceName>,
+    /// Of what is read for a view, as `last_ticket` is of what is asked for a dialog.
+    pub last_reading: Ticket,
     /// The actions that this console has sent off, each with its steps until the master has it.
     pub preparing: BTreeMap<ServiceName, Option<Box<Operation>>>,
     /// The drains that this console has begun, each with what it is doing.
@@ -153,6 +184,8 @@ pub struct Model {
     pub prompt: Option<Prompt>,
     /// The last is on screen.
     pub reports: VecDeque<Report>,
+    /// Each is reported once, however many deploys repeat it.
+    pub told_warnings: BTreeSet<String>,
     pub notice: Option<Notice>,
 }
 
@@ -180,6 +213,10 @@ impl Model {
             events: VecDeque::new(),
             events_error: None,
             snapshot_list: None,
+            stored: None,
+            watched_requests: None,
+            last_reading: Ticket::default(),
+            told_warnings: BTreeSet::new(),
             preparing: BTreeMap::new(),
             emptying: BTreeMap::new(),
             tally: Tally::default(),
@@ -247,7 +284,8 @@ impl Model {
     pub fn whole_service<'a>(&'a self, name: &'a ServiceName) -> ServiceRow<'a> {
         let (deployed, file) = (self.fleet.services.get(name), self.definitions.get(name));
         let preparation = self.preparing.get(name).and_then(Option::as_deref);
-        ServiceRow { name, component: None, copy: None, deployed, file, preparation }
+        let traffic = self.fleet.traffic.get(name.as_str());
+        ServiceRow { name, component: None, copy: None, deployed, file, traffic, preparation }
     }
 
     /// Deployed or defined, each once.
@@ -265,6 +303,44 @@ impl Model {
         self.fleet.routes.get(node)?.iter().find(|route| route.public && route.hostname == *hostname)
     }
 
+    pub fn route_health(&self, route: &Route) -> Health {
+        let is_failing = self.fleet.traffic_of(route).is_some_and(|traffic| traffic.failing);
+        if is_failing { Health::Bad } else { route_health(route, self.master_now()) }
+    }
+
+    pub fn topic(&self) -> Option<&Topic> {
+        self.page.as_ref().map(|page| &page.topic)
+    }
+
+    pub fn scope(&self) -> Scope {
+        match (self.topic(), self.focus) {
+            (Some(Topic::Timeline(_)), _) => Scope::Timeline,
+            (None, Pane::Logs) => Scope::Logs,
+            _ => Scope::Anywhere,
+        }
+    }
+
+    /// Whether it would not be refused outright.
+    pub fn allows(&self, command: Command) -> bool {
+        !(command.changes_something() && self.is_readonly()
+            || command.needs_master() && !self.settings.config.has_master())
+    }
+
+    /// The operator's own commands.
+    pub fn user_commands(&self) -> impl Iterator<Item = Command> + use<> {
+        (0..self.settings.config.console.commands.len()).map(Command::User)
+    }
+
+    /// Its name and its help.
+    pub fn describe(&self, command: Command) -> (&str, &str) {
+        match command {
+            Command::User(index) => {
+                self.settings.config.console.commands.get(index).map_or(("", ""), |it| (&it.name, &it.run))
+            }
+            _ => (command.name(), command.help()),
+        }
+    }
+
     pub fn alert(&self, row: &Row) -> Option<&Alert> {
         let Row::Alert { kind, subject } = row else { return None };
         self.fleet.alerts.iter().find(|alert| alert.kind == *kind && alert.subject == *subject)
@@ -277,11 +353,18 @@ impl Model {
 
     /// The row that a key would act on: the open page's, else the focused pane's.
     pub fn current_row(&self) -> Option<Row> {
-        match self.page.as_ref().map(|page| &page.topic) {
+        match self.topic() {
             Some(Topic::Details(row)) => Some(row.clone()),
             Some(Topic::Why(service, _)) => Some(Row::Service(service.clone().into())),
             Some(Topic::Audit(service, _)) => Some(Row::Service(service.clone()?.into())),
-            Some(Topic::Help) | None => self.list(self.focus).selected().cloned(),
+            Some(Topic::Requests(log)) => Some(Row::Service(log.service.clone().into())),
+            Some(Topic::Timeline(timeline)) => Some(match &timeline.subject {
+                Subject::Service(service) => Row::Service(service.clone().into()),
+                Subject::Node(node) => Row::Node(node.clone()),
+            }),
+            Some(Topic::Help | Topic::Line | Topic::Invite(..)) | None => {
+                self.list(self.focus).selected().cloned()
+            }
         }
     }
 
@@ -304,6 +387,7 @@ impl Model {
     }
 
     pub fn report(&mut self, report: Report) {
+        self.reports.retain(|held| *held != report);
         if self.reports.len() == MOST_REPORTS {
             self.reports.pop_front();
         }

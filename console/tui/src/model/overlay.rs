@@ -1,12 +1,16 @@
 //! What lies over the panes: a page to read, or a line to type.
 
+use std::path::PathBuf;
+
+use jiff::Timestamp;
 use mcp_proto::{
-    names::{SecretName, ServiceName},
+    names::{SecretName, ServiceName, Target},
+    spec::ServiceSpec,
     v1::{AuditRecord, Diagnosis, SnapshotInfo},
 };
 use tui_input::Input;
 
-use super::{Pane, Row};
+use super::{Hidden, Invitation, Pane, RequestLog, Row, Timeline};
 use crate::commands::Command;
 
 #[derive(Debug)]
@@ -19,6 +23,12 @@ pub struct Page {
 pub enum Topic {
     Help,
     Details(Row),
+    Timeline(Box<Timeline>),
+    Requests(Box<RequestLog>),
+    /// The log line that is pointed at.
+    Line,
+    /// With the command that uses it.
+    Invite(Invitation, Hidden),
     /// `None` while the hops are being tested.
     Why(ServiceName, Option<Result<Diagnosis, String>>),
     /// Of one service or the whole fleet. `None` until the master answers.
@@ -40,6 +50,14 @@ pub struct SnapshotList {
     pub snapshots: Option<Result<Vec<SnapshotInfo>, String>>,
 }
 
+/// What is deployed of the service whose details are open.
+#[derive(Debug)]
+pub struct StoredSpec {
+    pub service: ServiceName,
+    pub revision: u64,
+    pub spec: Option<Result<Box<ServiceSpec>, String>>,
+}
+
 #[derive(Debug)]
 pub struct Prompt {
     pub purpose: Purpose,
@@ -51,6 +69,10 @@ pub enum Purpose {
     Filter(Pane),
     Search,
     NewService,
+    Scale(ServiceName),
+    Set(Target),
+    InviteUser,
+    InviteNode,
     SecretName,
     /// It is never shown.
     SecretValue(SecretName),
@@ -72,4 +94,11 @@ pub enum Choice {
     RunOn(Command, Pane, Row),
     Jump(Pane, Row),
     Theme(String),
+    /// With its configuration.
+    Fleet(PathBuf),
+    Time(Timestamp),
+    /// `scale` or `set`, with what would be typed at its prompt.
+    Answer(Command, Target, String),
+    /// With its arguments, as typed.
+    Mcp(String),
 }

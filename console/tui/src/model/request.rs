@@ -2,9 +2,14 @@
 
 use std::fmt;
 
-use mcp_client::actions::{alerts::Matcher, changes::Action, moves::Migration};
+use mcp_client::{
+    actions::{alerts::Matcher, changes::Action, moves::Migration},
+    workspace::config::UserCommand,
+};
 use mcp_proto::{
+    duration::Period,
     names::{NodeName, ServiceName, or_empty},
+    node::NodeRole,
     v1::OperationKind,
 };
 
@@ -20,6 +25,8 @@ pub enum Question {
     Destinations(ServiceName),
     Snapshots(ServiceName),
     Drain(NodeName),
+    Snapshot(ServiceName),
+    Purgeable,
     Secrets,
     Silences(Matcher),
     Sync,
@@ -42,6 +49,8 @@ impl Question {
             Self::Destinations(service) => format!("move {service}"),
             Self::Snapshots(service) => format!("restore {service}"),
             Self::Drain(node) => format!("drain {node}"),
+            Self::Snapshot(service) => format!("snapshot {service}"),
+            Self::Purgeable => "purge".into(),
             Self::Secrets => "list the secrets".into(),
             Self::Silences(matcher) => format!("silence {matcher}"),
             Self::Sync => "sync".into(),
@@ -99,4 +108,64 @@ impl fmt::Debug for Hidden {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Hidden")
     }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Purge {
+    pub service: ServiceName,
+    /// The nodes that have its data.
+    pub data_nodes: Vec<String>,
+    pub deletes_data: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Invitation {
+    Node(NodeName, NodeRole),
+    /// With no services, the role is on all.
+    User {
+        name: String,
+        role: &'static str,
+        services: Vec<ServiceName>,
+    },
+}
+
+impl Invitation {
+    pub const GOOD_FOR: Period = Period::seconds(3600);
+
+    /// From `NAME [ROLE]`.
+    pub fn of_node(text: &str) -> Result<Self, String> {
+        let (name, role) = text.split_once(' ').unwrap_or((text, "worker"));
+        Ok(Self::Node(
+            name.parse::<NodeName>().map_err(|bad| bad.to_string())?,
+            role.trim().parse::<NodeRole>().map_err(|bad| bad.to_string())?,
+        ))
+    }
+
+    /// From `NAME [ROLE [SERVICE...]]`.
+    pub fn of_user(text: &str) -> Result<Self, String> {
+        let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
+        let (name, typed) =
+            (words.next().ok_or("name the person")?.into(), words.next().unwrap_or("operator"));
+        let role = ["viewer", "operator", "admin"].into_iter().find(|role| role.eq_ignore_ascii_case(typed));
+        let role = role.ok_or_else(|| format!("{typed:?} is not a role; write viewer, operator or admin"))?;
+        let services =
+            words.map(str::parse::<ServiceName>).collect::<Result<_, _>>().map_err(|bad| bad.to_string())?;
+        Ok(Self::User { name, role, services })
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Node(name, _) => name.as_str(),
+            Self::User { name, .. } => name,
+        }
+    }
+}
+
+/// It gets the terminal for a while.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Program {
+    /// With its arguments.
+    Mcp(Vec<String>),
+    /// With the variables that name the selection.
+    User(UserCommand, Vec<(&'static str, String)>),
 }

@@ -5,7 +5,7 @@ use mcp_proto::names::{Target, or_empty};
 
 use super::{
     Health, Link, List, Model, Pane, Row, ServiceRow, Sort, State, Tally, expiry_health, node_health,
-    route_health, severity_health,
+    severity_health,
 };
 
 /// The least comes first.
@@ -20,6 +20,15 @@ impl Rank<'_> {
 
     fn greatest_first(figure: Option<f64>) -> Self {
         Self::Number(figure.map_or(1, |figure| -(figure * 1000.0) as i64))
+    }
+
+    /// All that is well ranks alike, so that a row does not move because it is being changed.
+    fn problems_first(health: Health) -> Self {
+        if health.is_problem() {
+            Self::Number(i64::MIN + (Health::Bad as i64 - health as i64))
+        } else {
+            Self::EQUAL
+        }
     }
 
     fn worst_first(health: Health) -> Self {
@@ -56,8 +65,13 @@ impl Model {
 
     fn count(&self) -> Tally {
         let mut tally = Tally { listed: self.service_names().count(), ..Tally::default() };
-        tally.troubled =
-            self.service_names().filter(|name| self.whole_service(name).health().is_problem()).count();
+        tally.troubled = self
+            .service_names()
+            .filter(|name| self.whole_service(name).health().is_problem())
+            .cloned()
+            .collect();
+        tally.are_hosts_well = !self.fleet.nodes.values().any(|node| node_health(node).is_problem())
+            && !self.fleet.public_routes().into_iter().any(|route| self.route_health(route).is_problem());
         for name in self.fleet.services.keys() {
             match self.whole_service(name).observed_state() {
                 State::Running | State::Partial | State::Degraded => {
@@ -93,6 +107,7 @@ impl Model {
         let mut nodes: Vec<_> = self.fleet.nodes.values().filter(admits).collect();
         arrange(list, &mut nodes, |node| {
             let rank = match list.sort() {
+                Sort::Problems => Rank::problems_first(node_health(node)),
                 Sort::State => Rank::worst_first(node_health(node)),
                 Sort::Cpu => Rank::greatest_first(node.cpu_used()),
                 Sort::Memory => Rank::greatest_first(node.memory_used()),
@@ -114,6 +129,10 @@ impl Model {
             self.service_names().map(|name| self.whole_service(name)).filter(admits).collect();
         arrange(list, &mut services, |row| {
             let rank = match list.sort() {
+                Sort::Problems => Rank::problems_first(row.health()),
+                Sort::Requests => Rank::greatest_first(row.traffic.map(|it| it.requests_per_second)),
+                Sort::Errors => Rank::greatest_first(row.traffic.and_then(|it| it.error_share)),
+                Sort::Delay => Rank::greatest_first(row.traffic.and_then(|it| it.p95_ms)),
                 Sort::State => Rank::worst_first(row.health()),
                 Sort::Node => Rank::Word(row.placements().first().map_or("~", |it| it.node.as_str())),
                 Sort::Cpu => Rank::greatest_first(row.cpu_used()),
@@ -139,12 +158,17 @@ impl Model {
         let list = self.list(Pane::Routes);
         let admits = |route: &&Route| {
             let text = || format!("{} {} {}", route.hostname, route.node, or_empty(route.service.as_ref()));
-            self.admits(Pane::Routes, || route_health(route, self.master_now()).is_problem(), text)
+            self.admits(Pane::Routes, || self.route_health(route).is_problem(), text)
         };
         let mut routes: Vec<_> = self.fleet.public_routes().into_iter().filter(admits).collect();
         arrange(list, &mut routes, |route| {
             let rank = match list.sort() {
-                Sort::Expiry => Rank::Number(route.expires().map_or(i64::MIN, |time| time.as_second())),
+                Sort::Problems if self.route_health(route).is_problem() => {
+                    Rank::problems_first(self.route_health(route))
+                }
+                Sort::Problems | Sort::Expiry => {
+                    Rank::Number(route.expires().map_or(i64::MIN, |time| time.as_second()))
+                }
                 Sort::Node => Rank::Word(route.node.as_str()),
                 _ => Rank::EQUAL,
             };

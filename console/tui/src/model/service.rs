@@ -10,7 +10,7 @@ use mcp_client::model::{
 use mcp_definition::{Definition, Diagnostic};
 use mcp_proto::{
     names::{ComponentName, ServiceName, or_empty},
-    v1::{ComponentState, Operation, Outcome},
+    v1::{ComponentState, Operation, Outcome, Traffic},
 };
 
 use super::Health;
@@ -69,6 +69,8 @@ pub struct ServiceRow<'a> {
     pub copy: Option<&'a Placement>,
     pub deployed: Option<&'a Service>,
     pub file: Option<&'a DefinitionFile>,
+    /// The whole service's.
+    pub traffic: Option<&'a Traffic>,
     /// What this machine is doing for a deploy that the master does not have yet.
     pub preparation: Option<&'a Operation>,
 }
@@ -162,6 +164,11 @@ impl<'a> ServiceRow<'a> {
     pub fn observed_state(&self) -> State {
         match self.observed().state() {
             State::NotDeployed if self.mistake().is_some() => State::Invalid,
+            State::Running | State::Partial | State::Degraded
+                if self.own_traffic().is_some_and(|it| it.failing) =>
+            {
+                State::Failing
+            }
             state => state,
         }
     }
@@ -238,6 +245,17 @@ impl<'a> ServiceRow<'a> {
 
     pub fn memory_bytes(&self) -> Option<u64> {
         self.observed().heard().filter_map(|component| component.memory_bytes).reduce(u64::saturating_add)
+    }
+
+    /// `None` unless each component has one.
+    pub fn memory_limit_bytes(&self) -> Option<u64> {
+        let limits = self.observed().heard().map(|component| component.memory_limit_bytes);
+        limits.reduce(|sum, limit| Some(sum?.saturating_add(limit?)))?
+    }
+
+    /// Requests are not counted by component or by copy.
+    pub fn own_traffic(&self) -> Option<&'a Traffic> {
+        self.traffic.filter(|_| self.component.is_none() && self.copy.is_none())
     }
 
     pub fn restarts(&self) -> Option<u32> {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use mcp_client::workspace::{editor, folder::Folder};
+use mcp_client::{Client, workspace::editor};
 use mcp_proto::{files, names::ServiceName};
 
 use crate::model::DefinitionFile;
@@ -31,8 +31,16 @@ container_port = 80     # where the image listens
     )
 }
 
-/// Offers a template if there is no file. `None`: the template was left as it was, and is removed again.
-pub async fn edit(folder: &Folder, service: &ServiceName) -> Result<Option<DefinitionFile>> {
+/// With no file, it exports what is deployed, or else offers a template. `None`: the template was left as it was, and is removed again.
+pub async fn edit(
+    client: &Client,
+    service: &ServiceName,
+    is_deployed: bool,
+) -> Result<Option<DefinitionFile>> {
+    if is_deployed {
+        client.export_if_missing(service).await?;
+    }
+    let folder = client.folder();
     let file = folder.file(service);
     let offered = file.symlink_metadata().is_err().then(|| template(service));
     if let Some(template) = &offered {

@@ -8,6 +8,7 @@ use mcp_client::{
         alerts::Matcher,
         audit::AuditQuery,
         changes::Action,
+        members::Invitee,
         moves::{Drain, Emptying},
         sync::{Item, News, Options, Verdict},
     },
@@ -22,8 +23,8 @@ use tokio::sync::mpsc::Sender;
 use crate::{
     event::Event,
     model::{
-        Confirmation, Health, Hidden, MOST_AUDIT_RECORDS, Menu, Proposal, Question, Report, Request,
-        SilenceChoice,
+        Confirmation, Health, Hidden, Invitation, MOST_AUDIT_RECORDS, Menu, Proposal, Purge, Question,
+        Report, Request, SilenceChoice,
     },
 };
 
@@ -54,6 +55,20 @@ pub async fn answer(client: &Client, question: Question) -> Result<Confirmation>
         }
         Question::Drain(node) => {
             Confirmation::Drain(node.clone(), client.plan_drain(&Drain::of(node)).await?)
+        }
+        Question::Snapshot(service) => {
+            Confirmation::Snapshot(Box::new(client.stored_definition(&service, None).await?.0))
+        }
+        Question::Purgeable => {
+            let mut purges = Vec::new();
+            for found in client.purge(None, false, true).await? {
+                let Ok(service) = found.service.parse() else { continue };
+                let purge = Purge { service, data_nodes: found.data_nodes, deletes_data: false };
+                let with_data =
+                    (!purge.data_nodes.is_empty()).then(|| Purge { deletes_data: true, ..purge.clone() });
+                purges.extend([purge].into_iter().chain(with_data));
+            }
+            Confirmation::Choose(Menu::Purges(purges))
         }
         Question::Secrets => Confirmation::Choose(Menu::Secrets(client.secrets().await?)),
         Question::Silences(matcher) => {
@@ -155,4 +170,31 @@ pub async fn audit(client: Client, service: Option<ServiceName>) -> Event {
     let query =
         AuditQuery { service: service.clone(), tail: Some(MOST_AUDIT_RECORDS), ..AuditQuery::default() };
     Event::Audited(service, client.audit(query).await.map_err(|error| error.to_string()))
+}
+
+pub async fn purge(client: Client, Purge { service, deletes_data, .. }: Purge) -> Event {
+    let done = client.purge(Some(&service), deletes_data, false).await.and_then(|purged| {
+        match purged.into_iter().find(|it| !it.error.is_empty()) {
+            Some(failed) => Err(Error::Local(failed.error)),
+            None => Ok(format!("{service} is purged{}", if deletes_data { ", with its data" } else { "" })),
+        }
+    });
+    settled(done, format!("purge {service}"))
+}
+
+pub async fn invite(client: Client, invitation: Invitation) -> Event {
+    let (invitee, command) = match &invitation {
+        Invitation::Node(name, role) => (Invitee::Node(name, *role), "mcp-agent join"),
+        Invitation::User { name, role, services } => (Invitee::User { name, role, services }, "mcp login"),
+    };
+    let made = client.invite(invitee, Invitation::GOOD_FOR.0).await;
+    Event::Invited(
+        invitation,
+        made.map(|made| Hidden(format!("{command} {}", made.invite))).map_err(|error| error.to_string()),
+    )
+}
+
+pub async fn stored(client: Client, service: ServiceName) -> Event {
+    let found = client.stored_definition(&service, None).await;
+    Event::Stored(service, found.map(|(spec, _)| Box::new(spec)).map_err(|error| error.to_string()))
 }

@@ -88,7 +88,7 @@ pub async fn log(client: Client, id: StreamId, query: LogQuery, news: Sender<Eve
         let mut reader = client.logs(&query).await?;
         while let Some(item) = reader.next().await? {
             match item {
-                LogItem::Unfinished(_) => {}
+                LogItem::Unfinished(lines) => tell(LogNews::Unfinished(make_safe(&lines))).await,
                 LogItem::CaughtUp => tell(LogNews::CaughtUp).await,
                 LogItem::Lines(lines) => {
                     for lines in lines.chunks(LINES_AT_A_TIME) {
@@ -103,7 +103,7 @@ pub async fn log(client: Client, id: StreamId, query: LogQuery, news: Sender<Eve
     tell(LogNews::Ended { why }).await;
 }
 
-fn make_safe(lines: &[Line]) -> Vec<LogLine> {
+pub fn make_safe(lines: &[Line]) -> Vec<LogLine> {
     let mut origin: Arc<str> = "".into();
     let safe = |line: &Line| {
         if *origin != line.component {

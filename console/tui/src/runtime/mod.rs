@@ -5,13 +5,18 @@ mod editor;
 mod effects;
 mod feeds;
 mod pace;
+mod past;
+mod programs;
 mod signals;
 
-use std::{collections::BTreeMap, io, pin::Pin, time::Duration};
+use std::{collections::BTreeMap, io, path::PathBuf, pin::Pin, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use mcp_client::{Client, workspace::config::state_folder};
+use mcp_client::{
+    Client,
+    workspace::config::{OperatorConfig, state_folder},
+};
 use mcp_proto::{
     files,
     names::{NodeName, or_empty},
@@ -28,7 +33,7 @@ use tokio::{
 
 use crate::{
     event::{Effect, Event},
-    model::Model,
+    model::{Health, Model, Report},
     terminal::{self, Keyboard, Screen},
     update::update,
     view::view,
@@ -40,9 +45,11 @@ const LOG_QUEUE: usize = 4;
 /// Lets an action that was confirmed just before quitting reach the master.
 const LAST_WORDS: Duration = Duration::from_millis(700);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Ending {
     Quit,
+    /// For the fleet of this configuration.
+    Switch(PathBuf),
     /// By a signal or a hang-up. Nobody is waiting, and there is no time to.
     CutOff,
 }
@@ -61,6 +68,7 @@ struct Console {
     /// Those among the effects, so that resuming a node can end its drain.
     drains: BTreeMap<NodeName, AbortHandle>,
     log_streams: JoinSet<()>,
+    request_watch: JoinSet<()>,
     loan: Option<Loan>,
     ending: Option<Ending>,
 }
@@ -82,6 +90,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
         effects,
         drains,
         log_streams,
+        request_watch: JoinSet::new(),
         loan: None,
         ending: None,
     };
@@ -89,7 +98,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
 
     let mut pace = Pace::new();
     let ending = loop {
-        if let Some(ending) = console.ending {
+        if let Some(ending) = console.ending.take() {
             break ending;
         }
         let is_lent = console.loan.is_some();
@@ -230,10 +239,49 @@ impl Console {
                 self.log_streams.spawn(feeds::log(client, id, query, self.log_news.clone()));
             }
             Effect::CloseLogs => self.log_streams = JoinSet::new(),
-            Effect::Edit(service) => self.lend(async move {
-                let result = editor::edit(&client.folder(), &service).await;
-                Event::Edited(service, result.map_err(|error| format!("{error:#}")))
-            }),
+            Effect::FetchLog(ticket, queries, fetch) => {
+                let is_filtered = self.model.logs.only_matching;
+                self.effects.spawn(async move {
+                    Event::Fetched(
+                        ticket,
+                        past::excerpt(&client, queries, fetch, is_filtered)
+                            .await
+                            .map_err(|error| error.to_string()),
+                    )
+                });
+            }
+            Effect::Measure(ticket, subject, window) => drop(self.effects.spawn(async move {
+                Event::Measured(
+                    ticket,
+                    past::figures(&client, &subject, window).await.map_err(|error| error.to_string()),
+                )
+            })),
+            Effect::Recall(service) => drop(self.effects.spawn(past::events(client, service))),
+            Effect::WatchRequests(service) => {
+                self.request_watch = service
+                    .map(|it| past::watch_requests(client, it, self.news.clone()))
+                    .into_iter()
+                    .collect()
+            }
+            Effect::ReadStored(service) => drop(self.effects.spawn(effects::stored(client, service))),
+            Effect::Purge(purge) => drop(self.effects.spawn(effects::purge(client, purge))),
+            Effect::Invite(invitation) => drop(self.effects.spawn(effects::invite(client, invitation))),
+            Effect::Run(program) => self.lend(async move { programs::run(client.config(), program).await }),
+            Effect::Switch(file) => match OperatorConfig::load(&file) {
+                Ok(_) => self.ending = Some(Ending::Switch(file)),
+                Err(error) => self.handle(Event::Settled(Err(Report::new(
+                    Health::Bad,
+                    "cannot switch fleets",
+                    format!("{error:#}"),
+                )))),
+            },
+            Effect::Edit(service) => {
+                let is_deployed = self.model.fleet.services.contains_key(&service);
+                self.lend(async move {
+                    let result = editor::edit(&client, &service, is_deployed).await;
+                    Event::Edited(service, result.map_err(|error| format!("{error:#}")))
+                })
+            }
             Effect::Shell(target, node) => self.lend(async move {
                 let place = or_empty(node.as_ref().map(|node| format!(" on {node}")));
                 crate::launch::say(&format!(

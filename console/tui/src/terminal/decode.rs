@@ -40,6 +40,10 @@ impl Decoder {
                 [ESCAPE] | [ESCAPE, b'O'] => None,
                 [ESCAPE, b'[', rest @ ..] => sequence(rest).map(|(length, input)| (length + 2, input)),
                 [ESCAPE, b'O', last, ..] => Some((3, lettered(*last))),
+                // Alt with a key, which is bound to nothing.
+                [ESCAPE, rest @ ..] if !rest.starts_with(&[ESCAPE]) => {
+                    character(rest).map(|(length, _)| (length + 1, None))
+                }
                 bytes => character(bytes),
             }?;
             self.pending.drain(..length);
@@ -51,13 +55,12 @@ impl Decoder {
 
     /// Whether what is left may be the Escape key, or else the start of a sequence.
     pub fn is_undecided(&self) -> bool {
-        self.pending == [ESCAPE]
+        matches!(self.pending[..], [ESCAPE] | [ESCAPE, b'O' | b'['])
     }
 
-    /// Nothing more came, so it was the key.
-    pub fn decide(&mut self) -> Input {
-        self.pending.clear();
-        Input::Key(Key::Plain(KeyCode::Esc))
+    /// Nothing more came, so it was the key, or Alt with one.
+    pub fn decide(&mut self) -> Option<Input> {
+        key(KeyCode::Esc).filter(|_| std::mem::take(&mut self.pending) == [ESCAPE])
     }
 
     fn paste(&mut self) -> Decoded {
@@ -171,11 +174,11 @@ mod tests {
 
     #[test]
     fn keys_are_the_same_however_their_bytes_are_split() {
-        let bytes = "j日\r\x13\x1b[A\x1bOB\x1b[6~\x1b[1;5C\x1b[15~\x1b[Z\x1b\x1bq".as_bytes();
+        let bytes = "j日\r\x13\x1b[A\x1bOB\x1b[6~\x1b[1;5C\x1b[15~\x1b[Z\x1b\x1bsq".as_bytes();
         for at_a_time in 1..bytes.len() {
             assert_eq!(
                 decoded(bytes, at_a_time),
-                keys("j 日 enter ctrl-s up down pgdn right f5 shift-tab esc esc q")
+                keys("j 日 enter ctrl-s up down pgdn right f5 shift-tab esc q")
             );
         }
     }

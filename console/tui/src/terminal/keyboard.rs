@@ -54,8 +54,8 @@ impl Keyboard {
                 self.read().await?;
             } else if let Ok(read) = timeout_at(self.last_read + ESCAPE_PATIENCE, self.read()).await {
                 read?;
-            } else {
-                return Some(self.decoder.decide());
+            } else if let Some(input) = self.decoder.decide() {
+                return Some(input);
             }
         }
     }

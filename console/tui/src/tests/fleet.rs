@@ -241,6 +241,7 @@ pub fn diagnosis() -> Diagnosis {
         outcome: outcome.into(),
         detail: detail.into(),
         advice: advice.into(),
+        ..Hop::default()
     };
     Diagnosis {
         paths: vec![RequestPath { title: "https://wiki.example.net/".into(), hops: hops.map(hop).into() }],

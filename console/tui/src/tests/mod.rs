@@ -23,7 +23,7 @@ use crate::{
     event::{Effect, Event, Input, LogNews},
     keymap::Keymap,
     model::{Confirmation, LogLine, Model, Question, Request, Settings},
-    theme::{Depth, Themes},
+    theme::{Depth, Themes, fleet_style},
     update::update,
     view::view,
 };
@@ -47,7 +47,16 @@ impl Console {
         config.console.title = Some("prod".into());
         let (keymap, themes) = (Keymap::new(&config.console.keys).0, Themes::built_in(Depth::Full).unwrap());
         let theme = themes.get("dark").unwrap();
-        let settings = Settings { config, keymap, themes, time_zone: TimeZone::UTC, readonly: false };
+        let settings = Settings {
+            title: config.title(),
+            title_style: fleet_style("prod", None).unwrap(),
+            fleets: Vec::new(),
+            config,
+            keymap,
+            themes,
+            time_zone: TimeZone::UTC,
+            readonly: false,
+        };
         let mut console = Self { model: Model::new(settings, theme, NOW), effects: Vec::new() };
         console.send(Event::Resize(Size::new(width, height)));
         console

@@ -73,12 +73,19 @@ impl Theme {
     }
 }
 
+fn colour(word: &str) -> Result<Color> {
+    word.parse().map_err(|_| anyhow!("{word:?} is not a colour; write a name, 0 to 255 or #rrggbb"))
+}
+
+/// A fleet's name looks the same in every theme. Red is never picked, so that an operator can keep it for one.
+pub fn fleet_style(title: &str, chosen: Option<&str>) -> Result<Style> {
+    let palette = [Color::Green, Color::Yellow, Color::Blue, Color::Magenta, Color::Cyan];
+    let picked = palette[title.bytes().map(usize::from).sum::<usize>() % palette.len()];
+    Ok(Style::new().fg(chosen.map_or(Ok(picked), colour)?).add_modifier(Modifier::BOLD | Modifier::REVERSED))
+}
+
 /// Words such as `bold #ffffff on blue`.
 fn parse_style(text: &str) -> Result<Style> {
-    let colour = |word: &str| {
-        word.parse::<Color>()
-            .map_err(|_| anyhow!("{word:?} is not a colour; write a name, 0 to 255 or #rrggbb"))
-    };
     let (mut style, mut words) = (Style::new(), text.split_whitespace());
     while let Some(word) = words.next() {
         style = match word {

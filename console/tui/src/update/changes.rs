@@ -14,8 +14,8 @@ use crate::{
     commands::Command,
     event::Effect,
     model::{
-        Confirmation, DefinitionFile, Health, Link, Menu, Model, Page, Pane, Proposal, Question, Report,
-        Request, Row, Topic, noun,
+        Confirmation, DefinitionFile, Health, Link, Menu, Model, Page, Pane, Program, Proposal, Question,
+        Report, Request, Row, Topic, noun,
     },
 };
 
@@ -38,7 +38,7 @@ fn say_not_deployed(model: &mut Model, target: &Target) {
     model.notify(Health::Warning, format!("{target} is not deployed; {key} deploys it"));
 }
 
-fn need_deployed(model: &mut Model) -> Option<ServiceName> {
+pub fn need_deployed(model: &mut Model) -> Option<ServiceName> {
     let target = need_target(model)?;
     if model.service_row(&target).deployed.is_none() {
         say_not_deployed(model, &target);
@@ -50,12 +50,6 @@ fn need_deployed(model: &mut Model) -> Option<ServiceName> {
 pub fn ask_about(model: &mut Model, question: fn(ServiceName) -> Question) -> Option<Effect> {
     let service = need_deployed(model)?;
     dialog::ask(model, question(service))
-}
-
-pub fn propose_snapshot(model: &mut Model) {
-    if let Some(service) = need_deployed(model) {
-        offer(model, Confirmation::Snapshot(service));
-    }
 }
 
 pub fn propose_cancel(model: &mut Model) {
@@ -157,6 +151,7 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
     let requests = match confirmation {
         Confirmation::EditAgain(service) => return vec![Effect::Edit(service)],
         Confirmation::Quit => return vec![Effect::Quit],
+        Confirmation::Mcp(arguments) => return vec![Effect::Run(Program::Mcp(arguments))],
         _ if !is_live(model) => Vec::new(),
         Confirmation::Waiting(..) | Confirmation::Refused(..) | Confirmation::Choose(_) => Vec::new(),
         Confirmation::Operate(kind, targets) => {
@@ -164,7 +159,9 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
         }
         Confirmation::Planned { proposals, .. } => proposals.into_iter().filter_map(as_planned).collect(),
         Confirmation::Move(destination) => vec![Request::Migrate(destination.migration)],
-        Confirmation::Snapshot(service) => vec![Request::Snapshot(service)],
+        Confirmation::Snapshot(spec) => vec![Request::Snapshot(spec.name)],
+        Confirmation::Purge(purge) => return vec![Effect::Purge(purge)],
+        Confirmation::Invite(invitation) => return vec![Effect::Invite(invitation)],
         Confirmation::Restore(service, snapshot) => vec![Request::Restore(service, snapshot.id)],
         Confirmation::Cancel(service, shown) => {
             let running = model.fleet.services.get(&service).and_then(|it| it.running_operation());
@@ -196,19 +193,6 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
     };
     requests.iter().for_each(|request| begin(model, request.service(), matches!(request, Request::Act(_))));
     requests.into_iter().map(Effect::Perform).collect()
-}
-
-pub fn edit(model: &mut Model) -> Option<Effect> {
-    let service = need_target(model)?.service;
-    if !model.definitions.contains_key(&service) {
-        let key = model.settings.keymap.label(Command::New);
-        model.notify(
-            Health::Warning,
-            format!("there is no {service}.toml in the services folder; {key} writes one"),
-        );
-        return None;
-    }
-    Some(Effect::Edit(service))
 }
 
 pub fn after_edit(
@@ -243,21 +227,20 @@ pub fn after_edit(
 pub fn shell(model: &mut Model) -> Option<Effect> {
     let target = need_target(model)?;
     let row = model.service_row(&target);
-    let first_of_several =
-        row.component_names().into_iter().next().filter(|_| row.component_names().len() > 1);
-    let copies = Vec::from_iter(row.copies().filter_map(|it| Some(it.copy?.node.clone())));
+    let (names, mut places) = (row.component_names(), Vec::new());
+    for name in &names {
+        let component = (names.len() > 1).then(|| (*name).clone()).or(target.component.clone());
+        let nodes =
+            row.copies().map(|it| it.copy.filter(|_| row.copies().count() > 1).map(|it| it.node.clone()));
+        places.extend(nodes.map(|node| (Target { component: component.clone(), ..target.clone() }, node)));
+    }
     if row.deployed.is_none() {
         model.notify(Health::Warning, format!("{target} is not deployed"));
-    } else if let Some(first) = first_of_several.cloned() {
-        (model.focus, model.page) = (Pane::Services, None);
-        reveal(model, Pane::Services, &Row::Service(Target { component: Some(first), ..target }));
-        let key = model.settings.keymap.label(Command::Shell);
-        model.notify(Health::Idle, format!("choose a component, and press {key} again"));
     } else if is_live(model) {
-        if copies.len() < 2 {
+        if places.len() < 2 {
             return Some(Effect::Shell(target, None));
         }
-        model.dialog = Some(Confirmation::Choose(Menu::Copies(target, copies)).into());
+        model.dialog = Some(Confirmation::Choose(Menu::Shells(places)).into());
     }
     None
 }

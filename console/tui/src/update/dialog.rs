@@ -4,9 +4,9 @@ use crossterm::event::KeyCode;
 use mcp_client::actions::changes::Action;
 use mcp_proto::v1::OperationKind;
 
-use super::{changes, may_change, prompt};
+use super::{changes, everyday, may_change, prompt, run};
 use crate::{
-    commands::{Command, Motion},
+    commands::{Command, Motion, Scope},
     event::Effect,
     keymap::Key,
     model::{Confirmation, Dialog, Menu, Model, Question, SilenceChoice, Ticket},
@@ -64,7 +64,7 @@ pub fn press(model: &mut Model, key: Key) -> Vec<Effect> {
             dialog.is_armed ^= can_confirm
         }
         _ => {
-            if let Some(Command::Move(motion)) = model.settings.keymap.command(key, false) {
+            if let Some(Command::Move(motion)) = model.settings.keymap.command(key, Scope::Anywhere) {
                 go(model, motion);
             }
         }
@@ -88,10 +88,24 @@ fn choose(model: &mut Model) -> Option<Effect> {
         Menu::Snapshots(service, snapshots) => {
             Confirmation::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
         }
-        Menu::Copies(target, nodes) => {
-            let shell = Effect::Shell(target.clone(), Some(nodes.get(*position)?.clone()));
+        Menu::Shells(places) => {
+            let (target, node) = places.get(*position)?.clone();
             model.dialog = None;
-            return Some(shell);
+            return Some(Effect::Shell(target, node));
+        }
+        Menu::Actions(row, commands) => {
+            let (command, is_still_there) =
+                (*commands.get(*position)?, model.current_row().as_ref() == Some(row));
+            model.dialog = None;
+            // The menu named one row, so the marks must not stand in for it.
+            model.marks.clear();
+            return is_still_there.then(|| run(model, command))?;
+        }
+        Menu::Purges(purges) => Confirmation::Purge(purges.get(*position)?.clone()),
+        Menu::Fleets(_) => {
+            let file = model.settings.fleets.get(*position)?.1.clone();
+            model.dialog = None;
+            return everyday::switch(model, file);
         }
         Menu::Silences(choices) => {
             let effect = match choices.get(*position)? {

@@ -4,6 +4,7 @@ use mcp_client::{
     format::span,
     model::fleet::{self, Change, Node, Service},
 };
+use mcp_proto::v1::Traffic;
 
 use crate::model::{Health, Link, Model, Pane, Sample, Sort, node_health};
 
@@ -42,8 +43,12 @@ pub fn record(model: &mut Model, events: Vec<fleet::Event>) {
 /// Whether it can change no row's place or state. Nearly all that a large fleet sends is of this kind.
 fn is_only_figures(model: &Model, change: &Change) -> bool {
     let (Change::Rows(rows), fleet) = (change, &model.fleet) else { return false };
-    let is_sorted_by_figures =
-        |pane| matches!(model.list(pane).sort(), Sort::Cpu | Sort::Memory | Sort::Disk);
+    let is_sorted_by_figures = |pane| {
+        matches!(
+            model.list(pane).sort(),
+            Sort::Cpu | Sort::Memory | Sort::Disk | Sort::Requests | Sort::Errors | Sort::Delay
+        )
+    };
     let is_same_node = |new: &Node| {
         fleet.nodes.get(&new.name).is_some_and(|old| {
             let with_old_figures =
@@ -57,6 +62,10 @@ fn is_only_figures(model: &Model, change: &Change) -> bool {
         && rows.removed_services.is_empty()
         && rows.alerts.as_ref().is_none_or(|alerts| *alerts == fleet.alerts)
         && rows.routes.iter().all(|(node, routes)| fleet.routes.get(node) == Some(routes))
+        && rows
+            .traffic
+            .iter()
+            .all(|new| fleet.traffic.get(&new.service).map(failing).unwrap_or_default() == failing(new))
         && rows.nodes.iter().all(is_same_node)
         && rows.services.iter().all(is_same_service)
 }
@@ -67,4 +76,9 @@ fn without_figures(service: &Service) -> Service {
         (component.cpu_millicores, component.memory_bytes) = (None, None);
     }
     service
+}
+
+/// The hostnames, with an empty one for the whole service.
+fn failing(traffic: &Traffic) -> Vec<&str> {
+    traffic.routes.iter().chain([traffic]).filter(|it| it.failing).map(|it| it.hostname.as_str()).collect()
 }

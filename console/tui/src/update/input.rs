@@ -2,12 +2,12 @@
 
 use ratatui::layout::Position;
 
-use super::{dialog, navigate, prompt, run};
+use super::{dialog, navigate, prompt, run, timeline};
 use crate::{
-    commands::{Command, Motion},
+    commands::Motion,
     event::{Effect, Input},
     keymap::Key,
-    model::{Model, Pane},
+    model::{Model, Pane, Topic},
     view::Layout,
 };
 
@@ -31,9 +31,8 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
         Input::Key(key) if model.dialog.is_some() => effects = dialog::press(model, key),
         Input::Key(key) if model.prompt.is_some() => effects.extend(prompt::press(model, key)),
         Input::Key(key) => {
-            let is_in_logs = model.focus == Pane::Logs && model.page.is_none();
             effects.extend(
-                model.settings.keymap.command(key, is_in_logs).and_then(|command| run(model, command)),
+                model.settings.keymap.command(key, model.scope()).and_then(|command| run(model, command)),
             );
         }
         Input::Paste(text) => prompt::paste(model, &text),
@@ -57,6 +56,7 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
 fn click(model: &mut Model, position: Position) {
     let layout = Layout::of(model);
     if model.page.is_some() {
+        timeline::click(model, position);
         model.page.take_if(|_| !layout.page.contains(position));
         return;
     }
@@ -71,7 +71,7 @@ fn click(model: &mut Model, position: Position) {
         && std::mem::replace(&mut list.cursor, row) == row
         && had_focus
     {
-        run(model, Command::Details);
+        model.page = model.current_row().map(|row| Topic::Details(row).into());
     }
 }
 

@@ -3,19 +3,22 @@
 mod changes;
 mod command_line;
 mod dialog;
+mod everyday;
 mod fleet;
 mod input;
 mod logs;
 mod navigate;
 mod outcomes;
 mod prompt;
+mod readings;
+mod timeline;
 
 pub use fleet::MOST_EVENTS;
 
 use crate::{
     commands::Command,
     event::{Effect, Event},
-    model::{Confirmation, Health, Link, Model, Page, Pane, Question, Row, SnapshotList, Topic},
+    model::{Confirmation, Health, Link, Model, Page, Pane, Purpose, Question, Topic},
     view::Layout,
 };
 
@@ -54,6 +57,34 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             model.is_outdated = true;
         }
         Event::Log(stream, news) => logs::receive(model, stream, news),
+        Event::Fetched(ticket, excerpt) if model.logs.fetching.is_some_and(|(it, _)| it == ticket) => {
+            logs::take_in(model, excerpt)
+        }
+        Event::Fetched(ticket, excerpt) => {
+            if let Some(timeline) = timeline::of(&mut model.page) {
+                timeline.log.receive(ticket, excerpt.map(|it| it.lines.into_iter().collect()));
+            }
+        }
+        Event::Measured(ticket, figures) => {
+            if let Some(timeline) = timeline::of(&mut model.page) {
+                timeline.figures.receive(ticket, figures);
+            }
+        }
+        Event::Recalled(service, events) => timeline::recall(model, service, events),
+        Event::Served(service, news) => {
+            if let Some(Page { topic: Topic::Requests(log), scroll }) = &mut model.page
+                && log.service == service
+            {
+                log.receive(news, *scroll > 0);
+            }
+        }
+        Event::Stored(service, spec) => {
+            if let Some(stored) = model.stored.as_mut().filter(|stored| stored.service == service) {
+                stored.spec = Some(spec);
+            }
+        }
+        Event::Invited(invitation, result) => everyday::after_invite(model, invitation, result),
+        Event::Ran(name, result) => everyday::after_program(model, &name, result),
         Event::Answered(ticket, answer) => dialog::receive(model, ticket, answer),
         Event::Preparing(service, steps) => {
             // News that comes after the ending finds no entry.
@@ -111,26 +142,7 @@ fn prepare_frame(model: &mut Model) -> Vec<Effect> {
             model.list_mut(pane).settle(rows.height.into());
         }
     }
-    keep_shelf(model).into_iter().chain(logs::keep_streams(model)).collect()
-}
-
-fn keep_shelf(model: &mut Model) -> Option<Effect> {
-    let Some(Page { topic: Topic::Details(Row::Service(target)), .. }) = &model.page else {
-        model.snapshot_list = None;
-        return None;
-    };
-    let service = model.fleet.services.get(&target.service)?;
-    let after = service.operation.as_ref().map(|operation| operation.id);
-    let known = model.snapshot_list.as_ref().filter(|snapshot_list| snapshot_list.service == service.name);
-    let is_fresh = known
-        .is_some_and(|snapshot_list| snapshot_list.after == after || service.running_operation().is_some());
-    if is_fresh || model.link != Link::Live || !model.settings.config.has_master() {
-        return None;
-    }
-    let snapshots = known.and_then(|snapshot_list| snapshot_list.snapshots.clone());
-    let after = after.filter(|_| service.running_operation().is_none());
-    model.snapshot_list = Some(SnapshotList { service: service.name.clone(), after, snapshots });
-    Some(Effect::ListSnapshots(service.name.clone()))
+    readings::keep(model).chain(logs::keep_streams(model)).chain(timeline::keep(model)).collect()
 }
 
 /// Says so if it may not.
@@ -163,10 +175,26 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Focus(pane) => navigate::focus(model, pane),
         Command::Zoom => model.zoomed_from = model.zoomed_from.xor(Some(model.focus)),
         Command::Details => model.page = model.current_row().map(|row| Topic::Details(row).into()),
+        Command::Open => return navigate::open(model),
+        Command::Timeline => return timeline::open(model),
+        Command::Time(command) => timeline::run(model, command),
+        Command::Requests => navigate::open_requests(model),
+        Command::Actions => everyday::offer_actions(model),
+        Command::Scale => prompt::open_scale(model),
+        Command::Set => prompt::open_set(model),
+        Command::Purge => return dialog::ask(model, Question::Purgeable),
+        Command::InviteUser => prompt::open(model, Purpose::InviteUser, String::new()),
+        Command::InviteNode => prompt::open(model, Purpose::InviteNode, String::new()),
+        Command::Mcp => prompt::open_command_line(model, "mcp "),
+        Command::User(index) => return everyday::run_user_command(model, index),
+        Command::Fleet => everyday::offer_fleets(model),
         Command::Back => navigate::back(model),
         Command::Filter => prompt::open_filter(model),
-        Command::Palette => prompt::open_command_line(model),
-        Command::Problems => model.problems_only ^= true,
+        Command::Palette => prompt::open_command_line(model, ""),
+        Command::Problems => match &mut model.page {
+            Some(Page { topic: Topic::Requests(log), .. }) => log.only_failed ^= true,
+            _ => model.problems_only ^= true,
+        },
         Command::Sort => navigate::sort(model, |list| list.next_sort()),
         Command::Reverse => navigate::sort(model, |list| list.is_reversed ^= true),
         Command::Mark => navigate::mark(model),
@@ -175,7 +203,7 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Migrate => return changes::ask_about(model, Question::Destinations),
         Command::Restore => return changes::ask_about(model, Question::Snapshots),
         Command::Cancel => changes::propose_cancel(model),
-        Command::Snapshot => changes::propose_snapshot(model),
+        Command::Snapshot => return changes::ask_about(model, Question::Snapshot),
         Command::Drain => return changes::propose_drain(model),
         Command::Resume => changes::propose_resume(model),
         Command::Sync => return dialog::ask(model, Question::Sync),
@@ -183,7 +211,7 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Silence => return changes::propose_silence(model),
         Command::TestAlerts => changes::offer(model, Confirmation::TestAlerts),
         Command::Audit => return Some(navigate::ask_audit(model)),
-        Command::Edit => return changes::edit(model),
+        Command::Edit => return navigate::need_target(model).map(|target| Effect::Edit(target.service)),
         Command::New => prompt::open_new_service(model),
         Command::Shell => return changes::shell(model),
         Command::Logs => navigate::open_logs(model),

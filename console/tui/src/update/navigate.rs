@@ -1,12 +1,13 @@
 //! Commands that only look: moving, focusing, marking, copying and asking why.
 
+use jiff::Timestamp;
 use mcp_proto::names::Target;
 
-use super::logs;
+use super::{logs, timeline};
 use crate::{
-    commands::Motion,
+    commands::{Command, Motion, Scope},
     event::Effect,
-    model::{Health, List, Model, Page, Pane, Row, Topic},
+    model::{Fetch, Health, Hidden, List, Model, Page, Pane, RequestLog, Row, Topic},
     view::{self, Layout},
 };
 
@@ -17,6 +18,9 @@ pub fn go(model: &mut Model, motion: Motion) {
 }
 
 pub fn go_in(model: &mut Model, pane: Pane, motion: Motion) {
+    if model.scope() == Scope::Timeline {
+        return timeline::go(model, motion);
+    }
     let (height, hidden) = view::page_extent(model);
     if let Some(page) = &mut model.page {
         page.scroll = page.scroll.min(hidden).saturating_add_signed(motion.rows(height)).min(hidden);
@@ -37,6 +41,11 @@ pub fn sideways(model: &mut Model, direction: isize) {
             let here = parts.iter().position(|part| *part == target.component.as_ref()).unwrap_or(0);
             let component = parts[here.saturating_add_signed(direction).min(parts.len() - 1)].cloned();
             model.page = Some(Topic::Details(Row::Service(Target { component, ..target })).into());
+        }
+        (Some(Page { topic: Topic::Timeline(_), .. }), ..) => timeline::sideways(model, direction),
+        (Some(Page { topic: Topic::Line, .. }), ..) => {
+            logs::point_at_neighbour(model, direction < 0);
+            model.page = Some(Topic::Line.into());
         }
         (None, Pane::Logs, _) => {
             model.logs.shift = model.logs.shift.saturating_add_signed(direction * COLUMNS_A_STEP)
@@ -124,8 +133,58 @@ pub fn need_target(model: &mut Model) -> Option<Target> {
     target
 }
 
+/// What there is most to see of: a log line whole, a service's timeline, or else the details.
+pub fn open(model: &mut Model) -> Option<Effect> {
+    let has_past =
+        |target: Target| model.service_row(&target).deployed.is_some() || model.focus == Pane::Events;
+    match (model.topic(), model.focus) {
+        (None, Pane::Logs) => {
+            model.logs.pointed()?;
+            model.logs.pause();
+            model.page = Some(Topic::Line.into());
+        }
+        (Some(Topic::Line | Topic::Invite(..)), _) => {}
+        (None, Pane::Services | Pane::Events) if model.current_target().is_some_and(has_past) => {
+            return timeline::open(model);
+        }
+        _ => model.page = model.current_row().map(|row| Topic::Details(row).into()),
+    }
+    None
+}
+
+pub fn open_requests(model: &mut Model) {
+    if let Some(Target { service, .. }) =
+        need_target(model).filter(|_| !matches!(model.topic(), Some(Topic::Requests(_))))
+    {
+        // So that the watch begins afresh, with those that the proxies have kept.
+        model.watched_requests = None;
+        model.page = Some(Topic::Requests(Box::new(RequestLog::new(service))).into());
+    }
+}
+
+/// In the timeline if that is open, else in the log.
+pub fn go_to_time(model: &mut Model, time: Timestamp) {
+    if model.scope() == Scope::Timeline {
+        return timeline::go_to(model, time);
+    }
+    if model.scope() != Scope::Logs {
+        open_logs(model);
+    }
+    model.logs.to_fetch = (model.scope() == Scope::Logs).then_some(Fetch::Around(time));
+}
+
+/// From the timeline, at its cursor.
 pub fn open_logs(model: &mut Model) {
     let Some(target) = need_target(model) else { return };
+    if !model.service_row(&target).exists() {
+        let key = model.settings.keymap.label(Command::Timeline);
+        return model.notify(
+            Health::Idle,
+            format!("{target} is not among the services; {key} shows what is kept of it"),
+        );
+    }
+    model.logs.to_fetch =
+        timeline::of(&mut model.page).and_then(|timeline| timeline.cursor).map(Fetch::Around);
     if model.focus != Pane::Services || model.page.is_some() {
         reveal(model, Pane::Services, &Row::Service(target));
     }
@@ -142,6 +201,17 @@ pub fn ask_why(model: &mut Model) -> Option<Effect> {
 pub fn copy(model: &mut Model) -> Option<Effect> {
     if model.focus == Pane::Logs && model.page.is_none() {
         return logs::copy(model);
+    }
+    let whole = match model.topic() {
+        Some(Topic::Invite(_, Hidden(command))) => Some(command.clone()),
+        Some(Topic::Line) => {
+            Some(Vec::from_iter(model.logs.pointed_whole().iter().map(|line| line.plain())).join("\n"))
+        }
+        _ => None,
+    };
+    if let Some(text) = whole {
+        model.notify(Health::Good, "copied");
+        return Some(Effect::Copy(text));
     }
     let row = model.current_row()?;
     let text = match &row {

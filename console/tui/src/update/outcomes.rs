@@ -44,8 +44,12 @@ pub fn conclude(model: &mut Model, request: &Request, result: Result<Operation, 
         }
         _ => {}
     }
-    match Report::of(request, result) {
+    let has_warnings = result.iter().flat_map(|it| &it.steps).any(|step| step.outcome() == Outcome::Warning);
+    match Report::of(request, result, &mut model.told_warnings) {
         Some(report) => model.report(report),
+        None if has_warnings => {
+            model.notify(Health::Warning, format!("{request}: done, with the same warning as before"))
+        }
         None => model.notify(Health::Good, format!("{request}: done")),
     }
     None
@@ -115,7 +119,7 @@ pub fn after_sync(model: &mut Model, endings: Vec<(Request, Result<Operation, Er
     let (all, mut troubled) = (endings.len(), 0);
     for (request, result) in endings {
         model.preparing.remove(request.service());
-        if let Some(report) = Report::of(&request, result) {
+        if let Some(report) = Report::of(&request, result, &mut model.told_warnings) {
             troubled += usize::from(report.health != Health::Warning);
             model.report(report);
         }

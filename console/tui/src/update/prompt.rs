@@ -7,11 +7,12 @@ use mcp_proto::{
 };
 use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
 
-use super::{changes, command_line, logs};
+use super::{changes, command_line, everyday, logs};
 use crate::{
+    commands::Command,
     event::Effect,
     keymap::Key,
-    model::{Confirmation, Health, Hidden, Model, Pane, Prompt, Purpose},
+    model::{Confirmation, Health, Hidden, Invitation, Model, Pane, Prompt, Purpose},
 };
 
 /// Longer than any name or sensible search, and short enough to match against at every key.
@@ -19,7 +20,7 @@ const LONGEST_INPUT: usize = 256;
 /// A longer one comes from a file.
 const LONGEST_SECRET: usize = 4096;
 
-fn open(model: &mut Model, purpose: Purpose, text: String) {
+pub fn open(model: &mut Model, purpose: Purpose, text: String) {
     model.prompt = Some(Prompt { purpose, input: Input::new(text) });
 }
 
@@ -31,9 +32,27 @@ pub fn open_filter(model: &mut Model) {
     }
 }
 
-pub fn open_command_line(model: &mut Model) {
-    let suggestions = command_line::suggest(model, "");
-    open(model, Purpose::CommandLine { suggestions, chosen: 0 }, String::new());
+pub fn open_command_line(model: &mut Model, text: &str) {
+    let suggestions = command_line::suggest(model, text);
+    open(model, Purpose::CommandLine { suggestions, chosen: 0 }, text.into());
+}
+
+pub fn open_scale(model: &mut Model) {
+    if let Some(service) = changes::need_deployed(model) {
+        open(model, Purpose::Scale(service), String::new());
+    }
+}
+
+/// It offers the image, which is what is most often set.
+pub fn open_set(model: &mut Model) {
+    let Some(target) = changes::need_deployed(model).and(model.current_target()) else { return };
+    let row = model.service_row(&target);
+    if row.component_names().len() > 1 {
+        return open_command_line(model, &format!("set {target}/"));
+    }
+    let image = row.components().map(|it| &it.image).find(|image| !image.is_empty());
+    let text = image.map_or("env.".into(), |image| format!("image={image}"));
+    open(model, Purpose::Set(target), text);
 }
 
 pub fn open_new_service(model: &mut Model) {
@@ -48,7 +67,10 @@ pub fn open_secret(model: &mut Model, name: Option<SecretName>) {
 /// A secret that lost a part would be wrong unseen, so one that the prompt can't hold whole is refused.
 fn refuse_secret(model: &mut Model, name: &SecretName) {
     model.prompt = None;
-    model.notify(Health::Warning, format!("this takes one short line; use `mcp secret set {name} < FILE`"));
+    model.notify(
+        Health::Warning,
+        format!("this takes one short line; in a shell, use `mcp secret set {name} < FILE`"),
+    );
 }
 
 pub fn press(model: &mut Model, key: Key) -> Option<Effect> {
@@ -57,10 +79,7 @@ pub fn press(model: &mut Model, key: Key) -> Option<Effect> {
         Key::Plain(KeyCode::Esc) => match model.prompt.take()?.purpose {
             Purpose::Filter(pane) => model.list_mut(pane).filter.clear(),
             Purpose::Search => logs::clear_search(model),
-            Purpose::NewService
-            | Purpose::SecretName
-            | Purpose::SecretValue(_)
-            | Purpose::CommandLine { .. } => {}
+            _ => {}
         },
         Key::Plain(KeyCode::Down) | Key::Control('n') => choose(model, 1),
         Key::Plain(KeyCode::Up | KeyCode::BackTab) | Key::Control('p') => choose(model, -1),
@@ -103,10 +122,10 @@ fn react(model: &mut Model) {
     match &mut prompt.purpose {
         Purpose::Filter(pane) => model.list_mut(*pane).filter = text.to_owned(),
         Purpose::Search => logs::search(model, text),
-        Purpose::NewService | Purpose::SecretName | Purpose::SecretValue(_) => {}
         Purpose::CommandLine { suggestions, chosen } => {
             (*suggestions, *chosen) = (command_line::suggest(model, text), 0)
         }
+        _ => {}
     }
     model.prompt = Some(prompt);
 }
@@ -117,8 +136,7 @@ fn choose(model: &mut Model, step: isize) {
             *chosen = chosen.saturating_add_signed(step).min(suggestions.len().saturating_sub(1));
         }
         Some(&mut Purpose::Filter(pane)) => model.list_mut(pane).step(step),
-        Some(Purpose::Search | Purpose::NewService | Purpose::SecretName | Purpose::SecretValue(_))
-        | None => {}
+        _ => {}
     }
 }
 
@@ -131,36 +149,44 @@ fn complete(model: &mut Model) {
     }
 }
 
+/// What is wrong with it is said, and it stays to be mended.
 fn accept(model: &mut Model) -> Option<Effect> {
     let prompt = model.prompt.take()?;
-    let text = prompt.input.value().trim();
-    match &prompt.purpose {
+    act_on(model, &prompt).unwrap_or_else(|mistake| {
+        model.notify(Health::Warning, mistake);
+        model.prompt = Some(prompt);
+        None
+    })
+}
+
+fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Option<Effect>, String> {
+    let text = input.value().trim();
+    match purpose {
         Purpose::Filter(_) => {}
         Purpose::Search => logs::accept_search(model),
-        Purpose::NewService => match text.parse::<ServiceName>() {
-            Ok(name) => return Some(Effect::Edit(name)),
-            Err(bad) => {
-                model.notify(Health::Warning, bad.0);
-                model.prompt = Some(prompt);
-            }
-        },
-        Purpose::SecretName => match text.parse::<SecretName>() {
-            Ok(name) => open_secret(model, Some(name)),
-            Err(bad) => {
-                model.notify(Health::Warning, bad.0);
-                model.prompt = Some(prompt);
-            }
-        },
-        Purpose::SecretValue(name) => match prompt.input.value() {
-            "" => model.prompt = Some(prompt),
+        Purpose::SecretValue(name) => match input.value() {
+            "" => return Err("type its value".into()),
             value if value.len() > LONGEST_SECRET => refuse_secret(model, name),
             value => changes::offer(model, Confirmation::SetSecret(name.clone(), Hidden(value.into()))),
         },
+        _ if input.value().len() >= LONGEST_INPUT => {
+            return Err(format!("this line takes under {LONGEST_INPUT} bytes, so its end may be missing"));
+        }
+        Purpose::NewService => {
+            return Ok(Some(Effect::Edit(text.parse::<ServiceName>().map_err(|bad| bad.0)?)));
+        }
+        Purpose::SecretName => open_secret(model, Some(text.parse::<SecretName>().map_err(|bad| bad.0)?)),
+        Purpose::Scale(service) => {
+            return everyday::propose_setting(model, Command::Scale, service.clone().into(), text);
+        }
+        Purpose::Set(target) => return everyday::propose_setting(model, Command::Set, target.clone(), text),
+        Purpose::InviteUser => return everyday::offer_invite(model, Invitation::of_user(text)),
+        Purpose::InviteNode => return everyday::offer_invite(model, Invitation::of_node(text)),
         Purpose::CommandLine { suggestions, chosen } => match suggestions.get(*chosen) {
             Some(_) if text.is_empty() && *chosen == 0 => {}
             Some(suggestion) => return command_line::choose(model, suggestion.choice.clone()),
             None => model.notify(Health::Warning, format!("nothing is called {text:?}")),
         },
     }
-    None
+    Ok(None)
 }

@@ -24,7 +24,7 @@ pub fn write(
                 sheet.hanging(vec![model.theme.span(Role::Muted, time)], Role::Text, &record.text);
             }
             if records.len() >= MOST_AUDIT_RECORDS as usize {
-                sheet.text(Role::Muted, "`mcp audit` has the older records.");
+                sheet.text(Role::Muted, "`:mcp audit` has the older records.");
             }
         }
     }

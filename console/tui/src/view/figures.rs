@@ -8,19 +8,22 @@ use crate::theme::{Role, Theme};
 
 const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
+/// What a column of this height shows in one row, counted from its foot.
+pub fn level(share: f64, height: usize, row: usize) -> char {
+    // Never quite full, so that it stands clear of the row above.
+    let eighths = ((share * (height * 8 - 1) as f64).ceil() as usize).max(1);
+    LEVELS[eighths.saturating_sub(row * 8).min(8)]
+}
+
 /// Rows from the top down, of the last `width` shares. The part not yet observed is a faint floor.
 pub fn graph(theme: &Theme, shares: &[f64], width: usize, height: usize) -> Vec<Spans> {
     let shares = &shares[shares.len().saturating_sub(width)..];
     let row = |row: usize| {
-        let level = |share: &f64| {
-            // Never quite full, so that it stands clear of the row above.
-            let eighths = ((share * (height * 8 - 1) as f64).ceil() as usize).max(1);
-            LEVELS[eighths.saturating_sub(row * 8).min(8)]
-        };
         let unobserved = if row == 0 { "▁" } else { " " }.repeat(width - shares.len());
         vec![
             theme.span(Role::Border, unobserved),
-            theme.span(Role::Accent, String::from_iter(shares.iter().map(level))),
+            theme
+                .span(Role::Accent, String::from_iter(shares.iter().map(|share| level(*share, height, row)))),
         ]
     };
     (0..height).rev().map(row).collect()

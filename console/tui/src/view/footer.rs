@@ -9,7 +9,7 @@ use super::{
     canvas::{Canvas, Spans, cells, head, inside, padded, width_of},
 };
 use crate::{
-    commands::{Command, LogCommand, actions},
+    commands::{Command, LogCommand, Scope, TimelineCommand},
     model::{Choice, Health, Model, Pane, Prompt, Purpose, Row, State, Suggestion, Topic},
     theme::{Coloured, Role},
 };
@@ -49,35 +49,61 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         Some(State::NotDeployed) => vec![Operate(Deploy), Edit, New],
         Some(State::Changing(_)) => vec![Cancel, Logs, Why],
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
+        Some(State::Failing) => vec![Rollback, Requests, Logs, Why, Operate(Restart)],
         Some(_) => vec![Operate(Deploy), Operate(Stop), Operate(Restart), Logs, Why],
     };
     match (model.page.as_ref().map(|page| &page.topic), model.focus) {
         (Some(Topic::Help), _) => vec![Back],
+        (Some(Topic::Timeline(_)), _) => {
+            let more =
+                if target.is_some() { vec![Rollback, Logs, Requests, Details] } else { vec![Details, Drain] };
+            [vec![Left, Time(TimelineCommand::ZoomIn), Time(TimelineCommand::NextError)], more].concat()
+        }
+        (Some(Topic::Requests(_)), _) => vec![Back, Problems, Timeline, Logs, Rollback],
+        (Some(Topic::Line), _) => vec![Back, Left, Copy],
+        (Some(Topic::Invite(..)), _) => vec![Copy, Back],
         (Some(Topic::Audit(..)), _) => vec![Back, Audit],
         (Some(Topic::Why(..)), _) => vec![Back, Why, Operate(Restart), Operate(Deploy), Logs],
         (Some(Topic::Details(Row::Service(_))), _) => {
-            [vec![Back], for_service, vec![Shell, Snapshot, Restore, Rollback, Migrate, Copy]].concat()
+            [vec![Back], for_service, vec![Timeline, Actions, Shell, Snapshot, Restore, Migrate, Copy]]
+                .concat()
         }
         (Some(Topic::Details(Row::Route(..))), _) => vec![Back, CopyCurl, Copy, Why, Logs],
-        (Some(Topic::Details(Row::Node(_))), _) => vec![Back, Drain, Resume, Copy],
+        (Some(Topic::Details(Row::Node(_))), _) => vec![Back, Timeline, Drain, Resume, Copy],
         (Some(Topic::Details(Row::Alert { .. })), _) => vec![Back, Silence, Copy],
         (Some(Topic::Details(_)), _) => vec![Back, Copy],
         (None, Pane::Services) => {
-            let more = vec![Details, Filter, Palette, Rollback, Migrate, Shell, Mark, Problems, Sort, Zoom];
+            let more = vec![
+                Actions, Details, Filter, Palette, Rollback, Requests, Migrate, Shell, Mark, Problems, Sort,
+                Zoom,
+            ];
             let is_folded =
                 row.is_some_and(|it| it.component_names().len() > 1 && !model.expanded.contains(it.name));
-            [for_service, Vec::from_iter(is_folded.then_some(Right)), more].concat()
+            [
+                Vec::from_iter(row.and_then(|it| it.deployed).map(|_| Open)),
+                for_service,
+                Vec::from_iter(is_folded.then_some(Right)),
+                more,
+            ]
+            .concat()
         }
-        (None, Pane::Nodes) => vec![Details, Drain, Resume, Filter, Sort, Problems, Copy, Zoom, Palette],
-        (None, Pane::Routes) => vec![Details, CopyCurl, Why, Logs, Filter, Copy, Sort, Zoom, Palette],
-        (None, Pane::Events) => vec![Details, Filter, Problems, Logs, Silence, Audit, Copy, Zoom, Palette],
+        (None, Pane::Nodes) => {
+            vec![Open, Timeline, Drain, Resume, Filter, Sort, Problems, Copy, Zoom, Palette]
+        }
+        (None, Pane::Routes) => vec![Open, CopyCurl, Why, Logs, Filter, Copy, Sort, Zoom, Palette],
+        (None, Pane::Events) => vec![Open, Filter, Problems, Logs, Silence, Audit, Copy, Zoom, Palette],
         (None, Pane::Logs) => {
             let found = [LogCommand::OlderMatch, LogCommand::NewerMatch].map(Log);
             let found = found.into_iter().filter(|_| !model.logs.pattern().is_empty());
-            let modes =
-                [LogCommand::OnlyMatching, LogCommand::Wrap, LogCommand::Timestamps, LogCommand::Save]
-                    .map(Log);
-            [Back, Log(LogCommand::Follow), Filter]
+            let modes = [
+                LogCommand::OnlyMatching,
+                LogCommand::Raw,
+                LogCommand::Wrap,
+                LogCommand::Timestamps,
+                LogCommand::Save,
+            ]
+            .map(Log);
+            [Back, Log(LogCommand::Follow), Filter, Open]
                 .into_iter()
                 .chain(found)
                 .chain(modes)
@@ -89,8 +115,27 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
 
 fn hints(model: &Model, width: usize) -> Spans {
     let hint = |command: Command| {
-        let key = model.settings.keymap.keys(command).next()?.to_string();
+        let key_of = |command| Some(model.settings.keymap.keys(command).next()?.to_string());
+        let key = match command {
+            Command::Left => Some(key_of(command)? + "/" + &key_of(Command::Right)?)
+                .map(|keys| keys.replace("left/right", "←→"))?,
+            Command::Time(TimelineCommand::ZoomIn) => {
+                key_of(command)? + &key_of(Command::Time(TimelineCommand::ZoomOut))?
+            }
+            _ => key_of(command)?,
+        };
         let word = match command {
+            Command::Open if model.focus == Pane::Logs => "whole",
+            Command::Open
+                if matches!(model.focus, Pane::Services | Pane::Events)
+                    && model.current_target().is_some() =>
+            {
+                "timeline"
+            }
+            Command::Open => "details",
+            Command::Left => "move",
+            Command::Time(TimelineCommand::ZoomIn) => "zoom",
+            Command::Problems if model.page.is_some() => "5xx only",
             Command::Filter if model.focus == Pane::Logs => "search",
             Command::NextPane => "pane",
             Command::Right => "unfold",
@@ -99,16 +144,17 @@ fn hints(model: &Model, width: usize) -> Spans {
         Some(vec![model.theme.span(Role::Accent, key), model.theme.span(Role::Muted, format!(" {word}  "))])
     };
     let always = match Layout::is_compact(model) {
+        _ if model.scope() == Scope::Timeline => [Command::Back, Command::Help],
         true => [Command::NextPane, Command::Help],
         false => [Command::Help, Command::Quit],
     };
     let always: Spans = always.into_iter().filter_map(hint).flatten().collect();
     let mut spans = Vec::new();
-    let allowed = commands_at_hand(model).into_iter().filter(|it| {
-        !(it.changes_something() && model.is_readonly()
-            || it.needs_master() && !model.settings.config.has_master())
-    });
-    for hint in allowed.filter_map(hint) {
+    let mut allowed = Vec::new();
+    for command in commands_at_hand(model).into_iter().filter(|it| model.allows(*it)) {
+        allowed.extend((!allowed.contains(&command)).then_some(command));
+    }
+    for hint in allowed.into_iter().filter_map(hint) {
         if width_of(&spans) + width_of(&hint) + width_of(&always) > width + 2 {
             break;
         }
@@ -122,18 +168,30 @@ fn hints(model: &Model, width: usize) -> Spans {
 }
 
 fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) -> Option<Position> {
-    let (secret_label, mask);
+    let (own_label, mask);
     let mut input = &prompt.input;
     let (label, advice) = match &prompt.purpose {
-        Purpose::Search if model.logs.only_matching => ("&", "enter keeps it, esc clears it"),
-        Purpose::Filter(_) | Purpose::Search => ("/", "enter keeps it, esc clears it"),
+        Purpose::Search => {
+            (if model.logs.only_matching { "&" } else { "/" }, "a regular expression; !WORD leaves lines out")
+        }
+        Purpose::Filter(_) => ("/", "enter keeps it, esc clears it"),
+        Purpose::Scale(service) => {
+            own_label = format!("Copies of {service}: ");
+            (own_label.as_str(), "enter shows the plan")
+        }
+        Purpose::Set(target) => {
+            own_label = format!("Set on {target}: ");
+            (own_label.as_str(), "image=, env.NAME=, memory= or cpus=")
+        }
+        Purpose::InviteUser => ("Invite: ", "NAME [viewer|operator|admin [SERVICE...]]"),
+        Purpose::InviteNode => ("Invite the node: ", "NAME [worker|edge]"),
         Purpose::NewService => ("Name of the new service: ", "esc cancels"),
         Purpose::SecretName => ("Name of the secret: ", "esc cancels"),
         Purpose::SecretValue(name) => {
-            secret_label = format!("Value of {name}: ");
+            own_label = format!("Value of {name}: ");
             mask = Input::new("*".repeat(input.value().chars().count())).with_cursor(input.cursor());
             input = &mask;
-            (secret_label.as_str(), "esc cancels")
+            (own_label.as_str(), "esc cancels")
         }
         Purpose::CommandLine { .. } => (":", "tab completes, enter runs"),
     };
@@ -170,9 +228,12 @@ fn draw_suggestions(
         inside(area).rows().zip(suggestions.iter().enumerate().skip(first))
     {
         let about = match choice {
-            Choice::Run(command) | Choice::RunOn(command, ..) => {
-                actions().find(|action| action.command == *command).map_or("", |action| action.help)
+            Choice::Run(command) | Choice::RunOn(command, ..) | Choice::Answer(command, ..) => {
+                model.describe(*command).1
             }
+            Choice::Fleet(_) => "switch to this fleet",
+            Choice::Time(_) => "go to this time",
+            Choice::Mcp(_) => "run it on this fleet",
             Choice::Jump(Pane::Nodes, _) => "go to this node",
             Choice::Jump(Pane::Routes, _) => "go to this route",
             Choice::Jump(..) => "go to this service",

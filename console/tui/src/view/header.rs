@@ -1,11 +1,12 @@
 //! The top line: whose fleet this is, whether the picture is live, and what is wrong.
 
-use mcp_client::format::span;
-use mcp_proto::{names::or_empty, node::NodeStatus};
+use mcp_client::format::{rate, span};
+use mcp_proto::node::NodeStatus;
+use ratatui::text::Span;
 
 use super::{
     Layout,
-    canvas::{Canvas, Spans, padded, width_of},
+    canvas::{Canvas, Spans, fit, padded, width_of},
     sheet::Sheet,
 };
 use crate::{
@@ -40,9 +41,15 @@ pub fn banner(model: &Model) -> Vec<Spans> {
     sheet.lines
 }
 
+/// In its colour, and cut to this width.
+pub fn fleet_name(model: &Model, width: usize) -> Span<'static> {
+    let name = model.theme.span(Role::Text, &model.settings.title).style(model.settings.title_style);
+    fit(vec![name], width).pop().unwrap_or_default()
+}
+
 fn identity(model: &Model, brevity: u8) -> Spans {
     let (theme, config, fleet) = (&model.theme, &model.settings.config, &model.fleet);
-    let title = config.console.title.clone().unwrap_or_else(|| or_empty(config.master.address.as_ref()));
+
     let caller = match brevity {
         _ if !model.has_fleet() => None,
         0 if !fleet.scope.is_empty() => {
@@ -63,7 +70,7 @@ fn identity(model: &Model, brevity: u8) -> Spans {
         Link::Lost { since, .. } => theme.span(Role::Bad, format!("link lost {}", span(*since, model.now))),
     };
     let parts = [
-        (brevity < 6).then(|| theme.span(Role::Heading, title)),
+        Some(fleet_name(model, if brevity < 5 { usize::MAX } else { usize::from(model.size.width) / 3 })),
         caller.map(|caller| theme.span(Role::Text, caller)),
         model.is_readonly().then(|| theme.span(Role::Warning, if brevity < 3 { "read-only" } else { "ro" })),
         Some(link),
@@ -89,11 +96,19 @@ fn summary(model: &Model, brevity: u8) -> Spans {
         expiry.map(|(time, health)| (if time <= now { "expired".into() } else { span(now, time) }, health));
     let alerts =
         (fleet.alerts.len().to_string(), if fleet.alerts.is_empty() { Health::Good } else { Health::Bad });
+    let requests = fleet.traffic.values().map(|it| it.requests_per_second).sum();
     let figures = [
-        (["nodes", "nodes"], Some(of(healthy, fleet.nodes.len()))),
+        (
+            ["nodes", "nodes"],
+            Some(of(healthy, fleet.nodes.len())).filter(|_| brevity < 6 || fleet.alerts.is_empty()),
+        ),
         (["services", "svc"], Some(of(tally.running, tally.meant_to_run))),
+        (
+            ["req/s", "req/s"],
+            (!fleet.traffic.is_empty() && brevity < 3).then(|| (rate(requests), Health::Good)),
+        ),
         (["next cert", "cert"], expiry.filter(|_| brevity < 5)),
-        (["alerts", "!"], Some(alerts).filter(|(_, health)| brevity < 3 || health.is_problem())),
+        (["alerts", "alerts"], Some(alerts).filter(|(_, health)| brevity < 3 || health.is_problem())),
     ];
     let mut spans = Vec::new();
     for ([long, short], figure) in figures {

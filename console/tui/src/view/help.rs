@@ -4,28 +4,32 @@ use ratatui::text::Span;
 
 use super::{canvas::width_of, sheet::Sheet};
 use crate::{
-    commands::{Action, GROUPS},
+    commands::{Command, GROUPS},
     model::{Health, Model},
     theme::{Coloured, Role},
 };
 
-const COLUMN_WIDTH: usize = 76;
-/// In two columns, so many groups go in the first.
-const FIRST_COLUMN: usize = 2;
+/// An action fits on one line of a column so wide, or nearly.
+const LEAST_COLUMN: usize = 56;
+/// From here a column has room for the actions' names.
+const ROOMY_COLUMN: usize = 76;
 
 pub fn write(sheet: &mut Sheet, model: &Model) -> String {
-    let (first, second) = GROUPS.split_at(FIRST_COLUMN);
-    write_groups(sheet, model, first);
-    if sheet.width < 2 * COLUMN_WIDTH {
-        write_groups(sheet, model, second);
-    } else {
-        let mut beside = Sheet { theme: sheet.theme, width: COLUMN_WIDTH, lines: Vec::new() };
-        write_groups(&mut beside, model, second);
-        sheet.lines.resize(sheet.lines.len().max(beside.lines.len()), Vec::new());
-        for (line, more) in sheet.lines.iter_mut().zip(beside.lines) {
-            line.push(Span::raw(" ".repeat(COLUMN_WIDTH.saturating_sub(width_of(line)))));
-            line.extend(more);
-        }
+    let count = (sheet.width / LEAST_COLUMN).clamp(1, 3);
+    let mut long =
+        Sheet { theme: sheet.theme, width: sheet.width / count - usize::from(count > 1), lines: Vec::new() };
+    for (group, actions) in GROUPS {
+        write_group(&mut long, model, group, actions.iter().map(|action| action.command));
+    }
+    if model.user_commands().next().is_some() {
+        write_group(&mut long, model, "Your own", model.user_commands());
+    }
+    let height = long.lines.len().div_ceil(count);
+    sheet.lines.resize(height, Vec::new());
+    for (index, more) in long.lines.into_iter().enumerate() {
+        let line = &mut sheet.lines[index % height];
+        line.push(Span::raw(" ".repeat((index / height * (long.width + 1)).saturating_sub(width_of(line)))));
+        line.extend(more);
     }
     sheet.heading("Signs");
     let signs = [
@@ -48,19 +52,14 @@ pub fn write(sheet: &mut Sheet, model: &Model) -> String {
     "Help".into()
 }
 
-fn write_groups(sheet: &mut Sheet, model: &Model, groups: &[(&str, &[Action])]) {
-    for (group, actions) in groups {
-        sheet.heading(group);
-        for action in *actions {
-            let mut keys: Vec<_> =
-                model.settings.keymap.keys(action.command).map(|key| key.to_string()).collect();
-            keys.extend(keys.is_empty().then(|| ":".into()));
-            let mut lead = vec![sheet.theme.span(Role::Accent, format!("{:11} ", keys.join(" ")))];
-            if sheet.width >= 70 {
-                lead.push(sheet.theme.span(Role::Muted, format!("{:14}", action.name)));
-            }
-            let is_refused = action.command.changes_something() && model.is_readonly();
-            sheet.hanging(lead, if is_refused { Role::Muted } else { Role::Text }, action.help);
-        }
+fn write_group(sheet: &mut Sheet, model: &Model, group: &str, commands: impl Iterator<Item = Command>) {
+    sheet.heading(group);
+    for command in commands {
+        let ((name, help), shows_names) = (model.describe(command), sheet.width >= ROOMY_COLUMN);
+        let mut keys = Vec::from_iter(model.settings.keymap.keys(command).map(|key| key.to_string()));
+        keys.extend(keys.is_empty().then(|| format!(":{}", if shows_names { "" } else { name })));
+        let mut lead = vec![sheet.theme.span(Role::Accent, format!("{:12} ", keys.join(" ")))];
+        lead.extend(shows_names.then(|| sheet.theme.span(Role::Muted, format!("{name:13} "))));
+        sheet.hanging(lead, if model.allows(command) { Role::Text } else { Role::Muted }, help);
     }
 }

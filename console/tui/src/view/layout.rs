@@ -15,6 +15,8 @@ const DASHBOARD_HEIGHT: u16 = 20;
 const WIDE: u16 = 132;
 /// From here they have a column of the screen's whole height.
 const VERY_WIDE: u16 = 200;
+/// Below this, nodes and routes that are well give their rows to the services.
+const SHORT: u16 = 32;
 /// A table's frame and its headings.
 const TABLE_TRIM: usize = 3;
 /// What a report leaves to these two: two rows each.
@@ -28,6 +30,8 @@ pub struct Layout {
     pub banner: Rect,
     pub body: Rect,
     pub panes: Vec<(Pane, Rect)>,
+    /// One line in place of Nodes and Edge routes.
+    pub hosts: Rect,
     pub preview: Rect,
     pub report: Rect,
     pub page: Rect,
@@ -85,18 +89,26 @@ impl Layout {
         }
         // Sizes follow how many rows there are, not how many match, so that typing a filter moves nothing.
         let top_rows = model.fleet.nodes.len().max(model.tally.routes).max(3);
-        let mut nodes = take_top(&mut rest, cells(top_rows + TABLE_TRIM).min(share(height, 28).max(6)));
-        let routes_width = share(nodes.width, if (WIDE..VERY_WIDE).contains(&width) { 43 } else { 47 });
-        let routes = take_right(&mut nodes, routes_width);
+        let top_height = cells(top_rows + TABLE_TRIM).min(share(height, 28).max(6));
+        let routes_width = share(rest.width, if (WIDE..VERY_WIDE).contains(&width) { 43 } else { 47 });
+        let opened: usize =
+            model.expanded.iter().map(|it| model.whole_service(it).component_names().len()).sum();
+        let needed = cells(model.tally.listed + opened + TABLE_TRIM);
+        let is_cramped = height < SHORT && needed > share(height.saturating_sub(top_height), 60);
+        if is_cramped && model.tally.are_hosts_well && !matches!(model.focus, Pane::Nodes | Pane::Routes) {
+            self.hosts = take_top(&mut rest, 1);
+        } else {
+            let mut nodes = take_top(&mut rest, top_height);
+            let routes = take_right(&mut nodes, routes_width);
+            self.panes.extend([(Pane::Nodes, nodes), (Pane::Routes, routes)]);
+        }
 
         let spare = rest.height.saturating_sub(LEAST_SERVICES + LEAST_LOGS).min(share(rest.height, 45));
         let report_height = report::height(model, rest.width).min(spare);
-        let opened: usize =
-            model.expanded.iter().map(|it| model.whole_service(it).component_names().len()).sum();
-        let wanted = cells(model.tally.listed + opened + TABLE_TRIM).max(share(rest.height, 20)).max(6);
-        let most = share(rest.height - report_height, 60).max(LEAST_SERVICES);
-        let services = take_top(&mut rest, wanted.min(most));
-        self.panes.extend([(Pane::Nodes, nodes), (Pane::Routes, routes), (Pane::Services, services)]);
+        let wanted = needed.max(share(rest.height, 20)).max(6);
+        let most = share(rest.height - report_height, if self.hosts.is_empty() { 60 } else { 70 })
+            .max(LEAST_SERVICES);
+        self.panes.push((Pane::Services, take_top(&mut rest, wanted.min(most))));
         self.report = take_top(&mut rest, report_height);
 
         if (WIDE..VERY_WIDE).contains(&width) {

@@ -1,6 +1,6 @@
 //! One log line as rows of styled text: its own colours, its level, and what a search found.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use ansi_to_tui::IntoText;
 use ratatui::{
@@ -10,9 +10,9 @@ use ratatui::{
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
-use super::canvas::{Spans, head};
+use super::canvas::{Spans, fit, head, width_of};
 use crate::{
-    model::{LogLine, Pattern},
+    model::{LogLine, Pattern, Record},
     theme::{Role, Theme},
 };
 
@@ -78,20 +78,50 @@ pub struct Styled {
     pub text: String,
     /// Later ones lie over earlier ones.
     layers: [Vec<(Range<usize>, Style)>; 2],
+    /// Lines that are folded under it.
+    folds: u32,
+}
+
+/// As it is shown, with where its fields begin if it is a record.
+pub fn reading(line: &LogLine, is_raw: bool) -> (Cow<'_, str>, Option<usize>) {
+    let plain = line.plain();
+    match (!is_raw && !line.is_marker).then(|| Record::parse(&plain)).flatten().map(Record::into_line) {
+        Some((text, fields)) => (text.into(), Some(fields)),
+        None => (plain, None),
+    }
 }
 
 impl Styled {
-    pub fn new(theme: &Theme, line: &LogLine, pattern: &Pattern) -> Self {
-        let text = line.plain().into_owned();
-        let mut base = own_styles(line);
+    pub fn new(theme: &Theme, line: &LogLine, pattern: &Pattern, is_raw: bool) -> Self {
+        let (text, fields) = reading(line, is_raw);
+        let mut base = if fields.is_some() { Vec::new() } else { own_styles(line) };
         if line.is_marker {
             base = vec![(0..text.len(), theme.style(Role::Busy))];
         } else if base.is_empty() {
-            base.extend(find_level(&text).map(|(place, role)| (place, theme.style(role))));
+            base.extend(
+                find_level(&text[..fields.unwrap_or(text.len())])
+                    .map(|(place, role)| (place, theme.style(role))),
+            );
+            base.extend(fields.map(|start| (start..text.len(), theme.style(Role::Muted))));
         }
         let found = if line.is_match { pattern.places(&text) } else { Vec::new() };
         let found = found.into_iter().map(|place| (place, theme.style(Role::Found))).collect();
-        Self { text, layers: [base, found] }
+        Self { text: text.into_owned(), layers: [base, found], folds: if is_raw { 0 } else { line.folds } }
+    }
+
+    /// Within `width`, with the count of what is folded under it.
+    pub fn last_row(&self, theme: &Theme, part: Range<usize>, width: usize) -> Spans {
+        let words = if width < 50 {
+            ""
+        } else if self.folds == 1 {
+            " more line"
+        } else {
+            " more lines"
+        };
+        let note = Vec::from_iter(
+            (self.folds > 0).then(|| theme.span(Role::Accent, format!("  ▸ {}{words}", self.folds))),
+        );
+        [fit(self.row(part), width.saturating_sub(width_of(&note))), note].concat()
     }
 
     pub fn row(&self, part: Range<usize>) -> Spans {

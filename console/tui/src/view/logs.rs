@@ -7,7 +7,7 @@ use super::{
     Layout,
     canvas::{Canvas, Spans, cells, fit, inside, width_of},
     figures::counted,
-    log_line::{Styled, breaks, window},
+    log_line::{Styled, breaks, reading, window},
     pane,
 };
 use crate::{
@@ -29,6 +29,7 @@ pub struct LogShape {
     origin_width: usize,
     text_width: usize,
     wraps: bool,
+    is_raw: bool,
 }
 
 impl LogShape {
@@ -43,11 +44,18 @@ impl LogShape {
         let origin_width =
             logs.origins.iter().map(|origin| origin.len()).fold(3, usize::max).min(width / 3) + 1;
         let text_width = width.saturating_sub(time_width + origin_width).max(1);
-        Self { rows: area.height.into(), time_width, origin_width, text_width, wraps: logs.wraps }
+        Self {
+            rows: area.height.into(),
+            time_width,
+            origin_width,
+            text_width,
+            wraps: logs.wraps,
+            is_raw: logs.is_raw,
+        }
     }
 
     pub fn height(&self, line: &LogLine) -> usize {
-        if self.wraps { breaks(&line.plain(), self.text_width).count() } else { 1 }
+        if self.wraps { breaks(&reading(line, self.is_raw).0, self.text_width).count() } else { 1 }
     }
 
     /// From the bottom upwards, each with whether a search led to it.
@@ -70,19 +78,25 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     let mut rows_below = logs.upwards().1;
     let mut rows: Vec<Spans> = Vec::new();
     for (line, is_found) in shape.in_view(logs) {
-        let styled = Styled::new(&model.theme, line, logs.pattern());
+        let styled = Styled::new(&model.theme, line, logs.pattern(), logs.is_raw);
         let parts: Vec<_> = match shape.wraps {
             true => breaks(&styled.text, shape.text_width).collect(),
             false => vec![window(&styled.text, logs.shift, shape.text_width)],
         };
         let hidden = std::mem::take(&mut rows_below).min(parts.len() - 1);
+        let last = parts.len() - 1;
         let room = shape.rows.saturating_sub(rows.len());
         for (index, part) in parts.into_iter().enumerate().rev().skip(hidden).take(room) {
             let lead = match index {
                 0 => lead(model, shape, line, is_found),
                 _ => vec![Span::raw(" ".repeat(1 + shape.time_width + shape.origin_width))],
             };
-            rows.push([lead, fit(styled.row(part), shape.text_width)].concat());
+            let text = if index == last {
+                styled.last_row(&model.theme, part, shape.text_width)
+            } else {
+                styled.row(part)
+            };
+            rows.push([lead, text].concat());
         }
     }
     if rows.is_empty() {
@@ -118,6 +132,10 @@ fn about(model: &Model) -> Spans {
     };
     let any = |is_so: fn(&StreamState) -> bool| logs.streams.values().any(|stream| is_so(&stream.state));
     let state = match logs.new_while_paused() {
+        _ if logs.fetching.is_some() => Some((Role::Busy, "reading what is kept".into())),
+        Some(_) if logs.is_detached() => {
+            logs.pointed().map(|(_, line)| (Role::Warning, model.local_time(line.time, "at %b %-d %T")))
+        }
         Some(new) => Some((Role::Warning, format!("paused, {new} new"))),
         None if model.link != Link::Live => None,
         None if any(|state| matches!(state, StreamState::Live(_))) => Some((Role::Good, "following".into())),
@@ -132,7 +150,7 @@ fn about(model: &Model) -> Spans {
     );
     if !logs.pattern().is_empty() {
         let sign = if logs.only_matching { '&' } else { '/' };
-        spans.push(theme.span(Role::Accent, format!(" {sign}{}", logs.pattern().0)));
+        spans.push(theme.span(Role::Accent, format!(" {sign}{}", logs.pattern().text)));
         spans.push(theme.span(Role::Muted, format!(" ({})", counted(logs.matches(), "line"))));
     }
     spans
@@ -141,8 +159,9 @@ fn about(model: &Model) -> Spans {
 /// The way to the events where they have no place of their own, and how lines are laid out.
 fn modes(model: &Model) -> Spans {
     let (theme, logs) = (&model.theme, &model.logs);
-    if logs.wraps {
-        return vec![theme.span(Role::Muted, "wrapped")];
+    if logs.wraps || logs.is_raw {
+        let modes = [logs.is_raw.then_some("raw"), logs.wraps.then_some("wrapped")];
+        return vec![theme.span(Role::Muted, Vec::from_iter(modes.into_iter().flatten()).join(", "))];
     }
     if logs.shift > 0 {
         return vec![theme.span(Role::Muted, format!("from column {}", logs.shift + 1))];
@@ -160,6 +179,9 @@ fn why_empty(model: &Model) -> String {
     };
     match &stream.state {
         _ if !model.logs.is_empty() => "No line matches.".into(),
+        StreamState::Live(_) if model.logs.filter.iter().any(|it| !it.is_empty()) => {
+            "No line matches, in all that is kept.".into()
+        }
         _ if model.service_row(target).deployed.is_none() => {
             let key = model.settings.keymap.label(Command::Operate(OperationKind::Deploy));
             format!("{target} is not deployed. Press {key} to deploy it, and its logs will follow.")

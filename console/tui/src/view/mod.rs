@@ -9,6 +9,8 @@ mod figures;
 mod footer;
 mod header;
 mod help;
+mod hosts;
+mod invite;
 mod layout;
 mod log_line;
 mod logs;
@@ -16,10 +18,14 @@ mod nodes;
 mod page;
 mod pane;
 mod report;
+mod requests;
 mod routes;
 mod services;
 mod sheet;
 mod table;
+mod timeline;
+mod traffic;
+mod whole_line;
 mod why;
 
 use canvas::Canvas;
@@ -28,8 +34,9 @@ pub use layout::Layout;
 pub use logs::LogShape;
 pub use page::page_extent;
 use ratatui::{buffer::Buffer, layout::Position};
+pub use timeline::TimelineShape;
 
-use crate::model::{Link, Model, Pane};
+use crate::model::{Link, Model, Pane, Topic};
 
 /// A whole screen.
 pub struct Picture {
@@ -49,6 +56,7 @@ pub fn view(model: &Model) -> Picture {
             Pane::Events => events::draw(canvas, model, area),
         }
     }
+    hosts::draw(canvas, model, layout.hosts);
     page::draw_preview(canvas, model, layout.preview);
     if matches!(model.link, Link::Lost { .. }) {
         canvas.fade(layout.body);
@@ -56,7 +64,10 @@ pub fn view(model: &Model) -> Picture {
     report::draw(canvas, model, layout.report);
     if model.page.is_some() {
         canvas.fade(layout.body);
-        page::draw(canvas, model, layout.page);
+        match model.topic() {
+            Some(Topic::Timeline(open)) => timeline::draw(canvas, model, open),
+            _ => page::draw(canvas, model, layout.page),
+        }
     }
     if let Some(dialog) = &model.dialog {
         canvas.fade(layout.body);

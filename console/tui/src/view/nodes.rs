@@ -38,7 +38,7 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
         );
     }
     let spark_width = match area.width {
-        ..60 => 5,
+        ..60 => 4,
         wide => usize::from(wide - 48).min(60) / 2,
     };
     let table = Table { pane: Pane::Nodes, columns: &COLUMNS, note: Column::words("", 0, 0) };
@@ -64,7 +64,7 @@ fn entry(model: &Model, node: &Node, spark_width: usize) -> Entry {
     };
     let cpu = node.cpu_used().filter(|_| is_heard).map(|used| {
         let mut cell = sparkline(theme, &history(model, node, |sample| sample.cpu), spark_width);
-        cell.push(theme.span(Role::Text, format!("{:>4}", percent(used))));
+        cell.push(theme.span(Health::of_share(used).text_role(), format!(" {:>4}", percent(used))));
         cell
     });
     let emptying = model.emptying.get(&node.name).filter(|_| !health.is_problem());

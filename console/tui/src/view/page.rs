@@ -1,13 +1,13 @@
-//! Pages: help, details, why and the audit log, over the panes. On a wide screen, the selection's details beside them.
+//! Pages to read, over the panes. On a wide screen, the selection's details beside them.
 
 use ratatui::layout::{Constraint, Rect};
 
 use super::{
     Layout, audit,
     canvas::{Canvas, cells, inside, padded},
-    details, help,
+    details, help, invite, requests,
     sheet::Sheet,
-    why,
+    whole_line, why,
 };
 use crate::{
     commands::Command,
@@ -16,8 +16,6 @@ use crate::{
 };
 
 const WIDTH: u16 = 100;
-/// Two columns.
-const HELP_WIDTH: u16 = 156;
 
 /// Its title and its text.
 fn compose<'a>(model: &'a Model, topic: &Topic, area: Rect) -> (String, Sheet<'a>) {
@@ -26,16 +24,21 @@ fn compose<'a>(model: &'a Model, topic: &Topic, area: Rect) -> (String, Sheet<'a
         Topic::Help => help::write(&mut sheet, model),
         Topic::Details(row) => details::write(&mut sheet, model, row),
         Topic::Audit(service, answer) => audit::write(&mut sheet, model, service.as_ref(), answer.as_ref()),
-        Topic::Why(service, answer) => why::write(&mut sheet, service, answer.as_ref()),
+        Topic::Why(service, answer) => why::write(&mut sheet, model, service, answer.as_ref()),
+        Topic::Requests(log) => requests::write(&mut sheet, model, log),
+        Topic::Line => whole_line::write(&mut sheet, model),
+        Topic::Invite(invitation, command) => invite::write(&mut sheet, model, invitation, command),
+        Topic::Timeline(_) => String::new(),
     };
     (title, sheet)
 }
 
 pub fn area(model: &Model, body: Rect) -> Rect {
     let Some(page) = &model.page else { return Rect::ZERO };
-    let is_two_columns = matches!(page.topic, Topic::Help) && body.width >= HELP_WIDTH;
-    let column =
-        body.centered_horizontally(Constraint::Length(if is_two_columns { HELP_WIDTH } else { WIDTH }));
+    if matches!(page.topic, Topic::Help | Topic::Timeline(_) | Topic::Requests(_)) {
+        return body;
+    }
+    let column = body.centered_horizontally(Constraint::Length(WIDTH));
     let lines = compose(model, &page.topic, column).1.lines.len();
     // A page as wide as the panes would pass for one of them.
     if column.width + 4 > body.width {

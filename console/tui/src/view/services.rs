@@ -1,8 +1,11 @@
 //! The Services pane.
 
-use mcp_client::format::{bytes, percent};
+use mcp_client::{
+    format::{bytes, percent},
+    model::state::describe_failure,
+};
 use mcp_proto::{
-    names::Target,
+    names::{ServiceName, Target},
     v1::{Operation, Outcome},
 };
 use ratatui::layout::Rect;
@@ -10,8 +13,10 @@ use ratatui::layout::Rect;
 use super::{
     canvas::{Canvas, Spans},
     figures::{counted, or_dash, transfer},
+    layout::rows_of,
     pane,
     table::{Column, Entry, Table},
+    traffic,
 };
 use crate::{
     commands::Command,
@@ -21,25 +26,57 @@ use crate::{
 
 const READY: usize = 3;
 const CPU: usize = 5;
+const P95: usize = 9;
 
-fn columns(width: u16) -> [Column; 9] {
+/// Of the pane, for the graph of requests and the long heading.
+const ROOMY: u16 = 124;
+
+fn columns(width: u16, has_traffic: bool) -> [Column; 12] {
     [
         Column::words("SERVICE", 9, 8).sorted(Sort::Name),
-        Column::words("NODE", 7, 6).sorted(Sort::Node),
+        Column::words("NODE", 5, 6).sorted(Sort::Node),
         Column::words("STATE", 9, 10).sorted(Sort::State),
-        Column::words("READY", 6, 5),
+        Column::words("READY", 5, 5),
         Column::words("VERSION", 1, 7),
-        Column::figures("CPU", 4, 4).sorted(Sort::Cpu),
+        Column::figures("CPU", 3, 4).sorted(Sort::Cpu),
         Column::figures("MEM", 4, 4).sorted(Sort::Memory),
-        Column::figures(if width < 100 { "RST" } else { "RESTARTS" }, 2, 3).sorted(Sort::Restarts),
-        Column::figures("UP", 3, 3).sorted(Sort::Uptime),
+        Column::figures("REQ/S", 6, 5).sorted(Sort::Requests).only_if(has_traffic),
+        Column::figures("5XX", 7, 4).sorted(Sort::Errors).only_if(has_traffic),
+        Column::figures("P95", 2, 5).sorted(Sort::Delay).only_if(has_traffic),
+        Column::figures(if width < if has_traffic { 150 } else { 100 } { "RST" } else { "RESTARTS" }, 2, 3)
+            .sorted(Sort::Restarts),
+        Column::figures("UP", 2, 3).sorted(Sort::Uptime),
     ]
 }
 
+/// How many have a problem and, of those that are scrolled or filtered out of view, which.
+fn problems(model: &Model, area: Rect) -> String {
+    let (list, troubled) = (model.list(Pane::Services), &model.tally.troubled);
+    let in_view = &list.rows[list.in_view(rows_of(Pane::Services, area).height.into())];
+    let is_hidden = |name: &&ServiceName| {
+        !in_view.iter().any(|row| matches!(row, Row::Service(it) if it.service == **name))
+    };
+    let mut hidden = Vec::from_iter(troubled.iter().filter(is_hidden).take(4).map(ServiceName::as_str));
+    hidden.iter_mut().skip(3).for_each(|fourth| *fourth = "…");
+    let names = if hidden.is_empty() { String::new() } else { format!(" (unseen: {})", hidden.join(", ")) };
+    format!(" · {}{names}", counted(troubled.len(), "problem"))
+}
+
+/// With its limit, if it has one.
+pub fn memory(theme: &Theme, row: &ServiceRow) -> Spans {
+    match (row.memory_bytes(), row.memory_limit_bytes()) {
+        (Some(used), Some(limit)) => vec![
+            theme.span(Health::of_share(used as f64 / limit as f64).text_role(), bytes(used)),
+            theme.span(Role::Muted, format!("/{}", bytes(limit))),
+        ],
+        (used, _) => or_dash(theme, Role::Text, used.map(bytes)),
+    }
+}
+
 pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
-    let (theme, troubled, marked) = (&model.theme, model.tally.troubled, model.marks.len());
+    let (theme, troubled, marked) = (&model.theme, model.tally.troubled.len(), model.marks.len());
     let about = [
-        (troubled > 0).then(|| theme.span(Role::Warning, format!(" · {}", counted(troubled, "problem")))),
+        (troubled > 0).then(|| theme.span(Role::Warning, problems(model, area))),
         (marked > 0).then(|| theme.span(Role::Accent, format!(" · {marked} marked"))),
     ];
     pane::draw_frame(canvas, model, Pane::Services, area, about.into_iter().flatten().collect());
@@ -51,11 +88,14 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
         );
         return pane::draw_empty(canvas, model, Pane::Services, area, &advice);
     }
-    let table =
-        Table { pane: Pane::Services, columns: &columns(area.width), note: Column::words("NOTE", 5, 12) };
+    let table = Table {
+        pane: Pane::Services,
+        columns: &columns(area.width, !model.fleet.traffic.is_empty()),
+        note: Column::words("NOTE", 5, 12),
+    };
     let cut_note = table.draw(canvas, model, area, |row| {
         let Row::Service(target) = row else { return None };
-        Some(entry(model, target))
+        Some(entry(model, target, area.width))
     });
     // A comment is not worth repeating.
     let is_news =
@@ -84,11 +124,12 @@ fn name(model: &Model, row: &ServiceRow) -> Spans {
     }
 }
 
-fn entry(model: &Model, target: &Target) -> Entry {
+fn entry(model: &Model, target: &Target, width: u16) -> Entry {
     let (theme, row) = (&model.theme, model.service_row(target));
     let (state, health) = (row.state(), row.health());
     let ready_role = if state.health().is_problem() { Role::Warning } else { Role::Text };
     let restarts = row.restarts();
+    let [requests, errors, delay] = traffic::cells(theme, row.own_traffic(), width >= ROOMY);
     Entry {
         health,
         is_marked: model.marks.contains(target),
@@ -99,7 +140,10 @@ fn entry(model: &Model, target: &Target) -> Entry {
             or_dash(theme, ready_role, row.ready().map(|(running, all)| format!("{running}/{all}"))),
             or_dash(theme, Role::Text, row.version()),
             or_dash(theme, Role::Text, row.cpu_used().map(percent)),
-            or_dash(theme, Role::Text, row.memory_bytes().map(bytes)),
+            memory(theme, &row),
+            requests,
+            errors,
+            delay,
             or_dash(
                 theme,
                 if restarts > Some(0) { Role::Warning } else { Role::Muted },
@@ -111,9 +155,11 @@ fn entry(model: &Model, target: &Target) -> Entry {
         spare_from: match state {
             State::Invalid | State::Changing(_) => Some(READY),
             State::NotDeployed | State::Unreachable | State::Removing => Some(CPU),
-            State::NotRunning(_) if health.is_problem() => Some(CPU),
-            State::Degraded => Some(CPU),
-            State::Running | State::Partial | State::Failing | State::NotRunning(_) => None,
+            State::NotRunning(_) | State::Degraded if health.is_problem() => {
+                Some(if row.own_traffic().is_some() { P95 } else { CPU })
+            }
+            State::Failing => Some(P95),
+            State::Running | State::Partial | State::Degraded | State::NotRunning(_) => None,
         },
     }
 }
@@ -147,7 +193,7 @@ fn steps(theme: &Theme, operation: &Operation) -> Spans {
 
 /// All that is worth saying of it, the most pressing first.
 pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
-    let mut remarks = Vec::new();
+    let mut remarks = Vec::from_iter(row.own_traffic().and_then(describe_failure).map(|it| (Role::Bad, it)));
     for placement in row.placements() {
         let node = &placement.node;
         let seen = placement

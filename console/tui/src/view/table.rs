@@ -20,7 +20,7 @@ const WIDEST_CELL: usize = 32;
 #[derive(Clone, Copy)]
 pub struct Column {
     title: &'static str,
-    /// The column with the least goes first.
+    /// The column with the least goes first. One with none is left out.
     need: u8,
     /// Keeps it from twitching as its figures change.
     least: usize,
@@ -35,6 +35,11 @@ impl Column {
 
     pub const fn figures(title: &'static str, need: u8, least: usize) -> Self {
         Self { is_figure: true, ..Self::words(title, need, least) }
+    }
+
+    /// Otherwise it has no place, however much room there is.
+    pub const fn only_if(self, is_shown: bool) -> Self {
+        Self { need: if is_shown { self.need } else { 0 }, ..self }
     }
 
     pub const fn sorted(self, sort: Sort) -> Self {
@@ -154,7 +159,8 @@ impl Table<'_> {
             let most = WIDEST_CELL.max(room / 3).min(room * 3 / 5);
             Slot { column: index, x: 0, width: widest.min(most).max(column.least).max(column.title.len()) }
         };
-        let mut slots: Vec<_> = self.columns.iter().enumerate().map(natural).collect();
+        let mut slots: Vec<_> =
+            self.columns.iter().enumerate().filter(|(_, column)| column.need > 0).map(natural).collect();
         let mut note_room = self.note.least;
         let needed =
             |slots: &[Slot], gap: usize| GUTTER + slots.iter().map(|slot| slot.width + gap).sum::<usize>();

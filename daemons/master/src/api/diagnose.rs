@@ -11,7 +11,7 @@ use mcp_proto::{
     internal::{ProbeRequest, ProbeResult, node_client::NodeClient},
     names::{ComponentName, Hostname, NodeName, ServiceName},
     spec::ServedName,
-    v1::{ComponentState, Diagnosis, Hop, NodeCheck, NodeProblem, Outcome, RequestPath},
+    v1::{ComponentState, Diagnosis, Hop, NextStep, NodeCheck, NodeProblem, Outcome, RequestPath},
 };
 use tokio::{net::TcpStream, time::timeout};
 use tonic::Status;
@@ -109,7 +109,8 @@ impl Inquiry<'_> {
                 Hop::EDGE_PROXY,
                 "no edge has been given the route",
                 format!("run `mcp deploy {}`", self.service),
-            );
+            )
+            .then(NextStep::Deploy);
             return RequestPath {
                 title,
                 hops: [vec![unpublished], at_worker.await.hops, vec![state()]].concat(),
@@ -245,13 +246,17 @@ impl Inquiry<'_> {
         );
         let logs = format!("see `mcp logs {service}/{name}`");
         match state {
-            ComponentState::Running if component.unstable => Hop::warning(HOP, said, logs),
+            ComponentState::Running if component.unstable => {
+                Hop::warning(HOP, said, logs).then(NextStep::ReadLogs)
+            }
             ComponentState::Running => Hop::ok(HOP, said),
             ComponentState::Exited if self.has_no_route(name) => Hop::ok(HOP, said),
             ComponentState::Stopped | ComponentState::Exited => {
-                Hop::broken(HOP, said, format!("run `mcp start {service}/{name}`"))
+                Hop::broken(HOP, said, format!("run `mcp start {service}/{name}`")).then(NextStep::Start)
             }
-            ComponentState::Paused => Hop::broken(HOP, said, format!("run `mcp restart {service}/{name}`")),
+            ComponentState::Paused => {
+                Hop::broken(HOP, said, format!("run `mcp restart {service}/{name}`")).then(NextStep::Restart)
+            }
             ComponentState::Unknown => {
                 Hop::broken(HOP, said, format!("check the container engine on {worker}"))
             }
@@ -259,7 +264,7 @@ impl Inquiry<'_> {
             | ComponentState::Restarting
             | ComponentState::Unhealthy
             | ComponentState::CrashLoop
-            | ComponentState::Failed => Hop::broken(HOP, said, logs),
+            | ComponentState::Failed => Hop::broken(HOP, said, logs).then(NextStep::ReadLogs),
         }
     }
 

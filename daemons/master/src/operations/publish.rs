@@ -166,7 +166,10 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
                 Some(route) => {
                     let url = hostname.https_url(report.public_port.try_into().ok());
                     findings.results.push(format!("{url} is on {edge}"));
-                    if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn) {
+                    // No public authority signs for a name under .test, so there is nothing to act on.
+                    if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn)
+                        && !hostname.as_str().ends_with(".test")
+                    {
                         findings.warnings.push(
                             "its certificate is from the built-in CA, which browsers won't trust".into(),
                         );

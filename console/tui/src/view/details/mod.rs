@@ -3,6 +3,7 @@
 mod node;
 mod route;
 mod service;
+mod settings;
 
 use mcp_client::model::fleet::{Alert, Event};
 use mcp_proto::names::or_empty;

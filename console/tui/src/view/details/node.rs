@@ -68,18 +68,34 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         });
     }
 
-    let is_here = |name: &&_| model.whole_service(name).placements().iter().any(|it| it.node == node.name);
-    for (index, name) in model.fleet.services.keys().filter(is_here).take(MOST_SERVICES).enumerate() {
-        if index == 0 {
-            sheet.heading("Services");
-        }
-        let row = model.whole_service(name);
-        let glyph = theme.span(row.health().role(), format!("{} ", row.health().glyph()));
-        sheet.hanging(
-            vec![glyph, theme.span(Role::Text, format!("{name}  "))],
-            Role::Muted,
-            &row.state().word(),
-        );
-    }
+    write_services(sheet, model, node);
     write_history(sheet, model, |event| event.node.as_ref() == Some(&node.name) && event.service.is_none());
+}
+
+/// Each with what its copy on this node uses. Those with a problem come first.
+fn write_services(sheet: &mut Sheet, model: &Model, node: &Node) {
+    let copies = model.fleet.services.keys().flat_map(|name| model.whole_service(name).copies());
+    let mut rows = Vec::from_iter(copies.filter(|it| it.copy.is_some_and(|it| it.node == node.name)));
+    rows.sort_by_key(|row| !model.whole_service(row.name).health().is_problem());
+    rows.truncate(MOST_SERVICES);
+    let Some(widest) = rows.iter().map(|row| row.name.as_str().len().max("SERVICE".len())).max() else {
+        return;
+    };
+    let (theme, widest) = (sheet.theme, widest.min(sheet.width / 3));
+    sheet.gap();
+    sheet.lines.push(vec![theme.span(Role::Heading, format!("  {:widest$}   CPU   MEM  STATE", "SERVICE"))]);
+    for row in rows {
+        let whole = if row.placements().len() < model.whole_service(row.name).placements().len() {
+            row
+        } else {
+            model.whole_service(row.name)
+        };
+        let [cpu, memory] =
+            [row.cpu_used().map(percent), row.memory_bytes().map(bytes)].map(|it| it.unwrap_or("-".into()));
+        sheet.lines.push(vec![
+            theme.span(whole.health().role(), format!("{} ", whole.health().glyph())),
+            theme.span(Role::Text, format!("{:widest$.widest$} {cpu:>5} {memory:>5}  ", row.name.as_str())),
+            theme.span(whole.health().text_role(), whole.state().word()),
+        ]);
+    }
 }

@@ -10,6 +10,7 @@ use crate::{
     view::{
         routes::{countdown, issuer},
         sheet::Sheet,
+        traffic,
     },
 };
 
@@ -28,6 +29,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, route: &Route) {
         Role::Warning,
         if route.stale { "its edge is unreachable; this is what it said last" } else { "" },
     );
+    sheet.field("traffic", Role::Text, traffic::summary(model.fleet.traffic_of(route)));
     sheet.field("error", Role::Bad, &route.error);
 
     sheet.heading("Certificate");

@@ -9,10 +9,10 @@ use mcp_proto::{
     v1::{Operation, Outcome},
 };
 
-use super::write_history;
+use super::{settings, write_history};
 use crate::{
     commands::Command,
-    model::{Health, Model, ServiceRow, State, route_health},
+    model::{Health, Model, ServiceRow, State},
     theme::{Coloured, Role},
     view::{
         figures::{counted, transfer},
@@ -20,6 +20,7 @@ use crate::{
         routes::countdown,
         services::remarks,
         sheet::Sheet,
+        traffic,
     },
 };
 
@@ -38,6 +39,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
         sheet.text(Role::Muted, row.comment());
     }
     remarks(model, row).into_iter().for_each(|(role, text)| sheet.text(role, &text));
+    sheet.field("traffic", Role::Text, traffic::summary(row.own_traffic()));
     for held in model.reports.iter().filter(|report| report.service.as_ref() == Some(row.name)) {
         sheet.gap();
         sheet.text(held.health.role(), &held.title);
@@ -55,11 +57,12 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     } else {
         write_components(sheet, model, row, "Components");
     }
+    settings::write(sheet, model, row);
     for (index, route) in model.routes_of(row.name).enumerate() {
         if index == 0 {
             sheet.heading("Routes");
         }
-        let health = route_health(route, model.master_now());
+        let health = model.route_health(route);
         let glyph = theme.span(health.role(), format!("{} ", health.glyph()));
         let place = theme.span(
             Role::Muted,

@@ -6,13 +6,14 @@ use mcp_client::{
 };
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
+    spec::{ServiceSpec, SnapshotMethod},
     v1::{OperationKind, ServiceMove, SnapshotInfo},
 };
 
 use super::Face;
 use crate::{
     commands::Command,
-    model::Model,
+    model::{Invitation, Model, Purge},
     theme::Role,
     view::{figures::counted, sheet::Sheet},
 };
@@ -32,13 +33,44 @@ pub fn operate(sheet: &mut Sheet, model: &Model, kind: OperationKind, targets: &
     Face::asking(&verb, &whom).harsh_if(is_harsh)
 }
 
-pub fn snapshot(sheet: &mut Sheet, model: &Model, service: &ServiceName) -> Face {
-    sheet.text(Role::Heading, &format!("{service} on {}", model.whole_service(service).nodes()));
+pub fn snapshot(sheet: &mut Sheet, model: &Model, ServiceSpec { name, snapshot, .. }: &ServiceSpec) -> Face {
+    sheet.text(Role::Heading, &format!("{name} on {}", model.whole_service(name).nodes()));
+    let (role, meanwhile) = match &snapshot.method {
+        SnapshotMethod::Full => (Role::Text, "It keeps running.".into()),
+        SnapshotMethod::Stop => (Role::Warning, "It is stopped meanwhile, and then started again.".into()),
+        SnapshotMethod::Cli | SnapshotMethod::Grpc => {
+            (Role::Text, "It keeps running, and is first asked to write a copy of its own.".into())
+        }
+        SnapshotMethod::Exec(command) => (Role::Text, format!("It keeps running, and first runs: {command}")),
+    };
+    sheet.text(Role::Text, "Its data folder is archived and kept on the master.");
+    sheet.text(role, &meanwhile);
+    Face::asking("snapshot", name.as_str())
+}
+
+pub fn purge(sheet: &mut Sheet, Purge { service, data_nodes, deletes_data }: &Purge) -> Face {
+    sheet.text(Role::Text, &format!("The master forgets {service}, and its revisions."));
+    match (deletes_data, data_nodes.join(", ")) {
+        (_, nodes) if nodes.is_empty() => {}
+        (true, nodes) => sheet.text(Role::Bad, &format!("Its data on {nodes} is deleted for good.")),
+        (false, nodes) => sheet.text(Role::Text, &format!("Its data stays on {nodes}.")),
+    }
+    Face::asking("purge", service.as_str()).harsh_if(true)
+}
+
+pub fn invite(sheet: &mut Sheet, invitation: &Invitation) -> Face {
+    let standing = match invitation {
+        Invitation::Node(_, role) => format!("a node with the role {role}"),
+        Invitation::User { role, services, .. } if services.is_empty() => {
+            format!("{role} of the whole fleet")
+        }
+        Invitation::User { role, services, .. } => format!("{role} of {}", some_of(services)),
+    };
     sheet.text(
         Role::Text,
-        "Its data folder is archived and kept on the master. It keeps running, unless its snapshot method is stop.",
+        &format!("Whoever first uses the invite, within {}, becomes {standing}.", Invitation::GOOD_FOR),
     );
-    Face::asking("snapshot", service.as_str())
+    Face::asking("invite", invitation.name())
 }
 
 pub fn restore(sheet: &mut Sheet, model: &Model, service: &ServiceName, snapshot: &SnapshotInfo) -> Face {

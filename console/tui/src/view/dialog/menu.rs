@@ -1,4 +1,6 @@
-//! Lists to choose from: revisions, nodes, snapshots, copies, secrets and silences.
+//! Lists to choose from.
+
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use mcp_client::{
@@ -6,7 +8,7 @@ use mcp_client::{
     format::{bytes, span},
 };
 use mcp_proto::{
-    names::{NodeName, Target, or_empty},
+    names::{FleetName, NodeName, Target, or_empty},
     v1::{Revision, SecretInfo, SnapshotInfo},
 };
 use unicode_width::UnicodeWidthStr;
@@ -14,7 +16,7 @@ use unicode_width::UnicodeWidthStr;
 use super::Face;
 use crate::{
     commands::Command,
-    model::{Health, Menu, Model, SilenceChoice},
+    model::{Health, Menu, Model, Purge, Row, SilenceChoice},
     theme::{Coloured, Role},
     view::{figures::counted, sheet::Sheet},
 };
@@ -31,7 +33,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
         Menu::Revisions(service, revisions) => (
             format!("History of {service}"),
             "see its plan",
-            &["REV", "AGE", "BY", "NOTE", "IMAGES"],
+            &["REV", "AGE", "BY", "NOTE", "CHANGE"],
             revisions.iter().map(|it| revision(model, it)).collect(),
         ),
         Menu::Destinations(service, destinations) => {
@@ -53,12 +55,43 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
             &["SNAPSHOT", "AGE", "DATA", "REV", "FROM"],
             snapshots.iter().map(|it| snapshot(model, it)).collect(),
         ),
-        Menu::Copies(target, nodes) => (
-            format!("A shell in which copy of {target}?"),
+        Menu::Shells(places) => (
+            "A shell in which?".into(),
             "open it",
-            &["NODE", "STATE"],
-            nodes.iter().map(|node| copy(model, target, node)).collect(),
+            &["COMPONENT", "NODE", "STATE"],
+            places.iter().map(|(target, node)| shell(model, target, node.as_ref())).collect(),
         ),
+        Menu::Actions(row, commands) => {
+            let whose = match row {
+                Row::Node(node) => node.to_string(),
+                _ => model.current_target().map_or("this row".into(), |target| target.to_string()),
+            };
+            (
+                format!("Actions on {whose}"),
+                "choose",
+                &["ACTION", "KEY", ""],
+                commands.iter().map(|it| action(model, *it)).collect(),
+            )
+        }
+        Menu::Purges(purges) if purges.is_empty() => {
+            sheet.text(Role::Text, "Only a service that is undeployed can be purged, and there is none.");
+            return Face::telling(Role::Focus, "Nothing to purge".into());
+        }
+        Menu::Purges(purges) => {
+            ("Purge which?".into(), "choose", &["SERVICE", "ITS DATA"], purges.iter().map(purge).collect())
+        }
+        Menu::Fleets(_) => {
+            let fleet = |(name, file): &(FleetName, PathBuf)| {
+                let note = if *file == model.settings.config.file { "this one" } else { "" };
+                Entry { cells: vec![name.to_string()], role: Role::Muted, note: note.into() }
+            };
+            (
+                "Switch to which fleet?".into(),
+                "switch",
+                &["FLEET", ""],
+                model.settings.fleets.iter().map(fleet).collect(),
+            )
+        }
         Menu::Silences(choices) => (
             "Silences: the alerts still show, and page nobody".into(),
             "do it",
@@ -139,7 +172,11 @@ fn revision(model: &Model, revision: &Revision) -> Entry {
             Vec::from_iter(notes.into_iter().flatten()).join(", "),
         ],
         role: Role::Text,
-        note: if revision.images.is_empty() { "-".into() } else { Vec::from_iter(images).join("\n") },
+        note: if revision.change.is_empty() {
+            Vec::from_iter(images).join("\n")
+        } else {
+            revision.change.clone()
+        },
     }
 }
 
@@ -169,11 +206,31 @@ fn snapshot(model: &Model, snapshot: &SnapshotInfo) -> Entry {
     }
 }
 
-fn copy(model: &Model, target: &Target, node: &NodeName) -> Entry {
-    let row = model.service_row(target).copies().find(|it| it.copy.is_some_and(|it| it.node == *node));
+fn shell(model: &Model, target: &Target, node: Option<&NodeName>) -> Entry {
+    let row =
+        model.service_row(target).copies().find(|it| node.is_none() || it.copy.map(|it| &it.node) == node);
     let (role, note) =
         row.map_or((Role::Muted, "gone".into()), |it| (it.state().health().role(), it.state().word()));
-    Entry { cells: vec![node.to_string()], role, note }
+    Entry { cells: vec![target.to_string(), or_empty(row.map(|it| it.nodes()))], role, note }
+}
+
+fn action(model: &Model, command: Command) -> Entry {
+    let (name, help) = model.describe(command);
+    let key = or_empty(model.settings.keymap.keys(command).next());
+    Entry {
+        cells: vec![name.into(), key],
+        role: Role::Muted,
+        note: if model.size.width < 72 { "" } else { help }.into(),
+    }
+}
+
+fn purge(Purge { service, data_nodes, deletes_data }: &Purge) -> Entry {
+    let (role, note) = match (deletes_data, data_nodes.join(", ")) {
+        (_, nodes) if nodes.is_empty() => (Role::Muted, "it has none".into()),
+        (true, nodes) => (Role::Bad, format!("delete it from {nodes}")),
+        (false, nodes) => (Role::Text, format!("keep it on {nodes}")),
+    };
+    Entry { cells: vec![service.to_string()], role, note }
 }
 
 fn secret(model: &Model, secret: &SecretInfo) -> Entry {

@@ -11,6 +11,7 @@ use ratatui::layout::{Constraint, Rect};
 use super::{
     Layout,
     canvas::{Canvas, Spans, cells, inside, padded},
+    header,
     sheet::Sheet,
 };
 use crate::{
@@ -73,7 +74,17 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             Face { verb: "end it".into(), ..Face::asking("cancel", &format!("the {kind} of {service}")) }
                 .harsh_if(true)
         }
-        Confirmation::Snapshot(service) => effects::snapshot(sheet, model, service),
+        Confirmation::Snapshot(spec) => effects::snapshot(sheet, model, spec),
+        Confirmation::Purge(purge) => effects::purge(sheet, purge),
+        Confirmation::Invite(invitation) => effects::invite(sheet, invitation),
+        Confirmation::Mcp(arguments) => {
+            sheet.text(
+                Role::Heading,
+                &format!("mcp {}", shlex::try_join(arguments.iter().map(String::as_str)).unwrap_or_default()),
+            );
+            sheet.text(Role::Text, "It gets the terminal until it ends.");
+            Face::asking("run", "this command")
+        }
         Confirmation::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
         Confirmation::Drain(node, moves) => effects::drain(sheet, model, node, moves),
         Confirmation::Resume(node) => {
@@ -165,7 +176,9 @@ pub fn draw(canvas: &mut Canvas, model: &Model, dialog: &Dialog, body: Rect) {
     }
     let more = [("↑", scroll), ("↓", hidden - scroll)].into_iter().filter(|(_, count)| *count > 0);
     let more = Vec::from_iter(more.map(|(arrow, count)| format!("{arrow} {count} more"))).join("  ");
-    canvas.caption(area, vec![theme.span(Role::Warning, &more)]);
+    let fleet = header::fleet_name(model, usize::from(area.width) / 2);
+    let more = theme.span(Role::Warning, format!("  {more}").trim_end());
+    canvas.caption(area, vec![theme.span(Role::Muted, "on "), fleet, more]);
     if let Some(keys) = padded(inside(area)).rows().next_back() {
         canvas.line_at_right(keys, buttons(model, dialog, &face));
     }

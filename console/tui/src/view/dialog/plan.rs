@@ -66,12 +66,17 @@ fn write_one(sheet: &mut Sheet, model: &Model, Proposal { action, .. }: &Proposa
     }
     let slips = row.outline().filter(|_| is_deploy).into_iter().flat_map(|outline| &outline.warnings);
     plan.warnings.iter().chain(slips).for_each(|warning| sheet.field("warning", Role::Warning, warning));
-    if let Some(stored) = row.deployed.filter(|_| is_deploy && row.file.is_none()) {
+    if let Some(stored) =
+        row.deployed.filter(|_| is_deploy && row.file.is_none() && action.settings.is_empty())
+    {
         sheet.field(
             "from",
             Role::Text,
             format!("the stored revision {}, as there is no {}.toml", stored.revision, row.name),
         );
+    }
+    if !action.settings.is_empty() {
+        sheet.field("saved in", Role::Text, format!("{}.toml, if it takes effect", row.name));
     }
     if plan.empty {
         return;
@@ -91,7 +96,7 @@ fn write_nodes(sheet: &mut Sheet, plan: &Plan, action: NodeAction) {
         NodeAction::Remove => ("leaves", Role::Text),
         NodeAction::None => ("not on", Role::Muted),
     };
-    let nodes = plan.nodes.iter().filter(|node| node.action() == action);
+    let nodes = plan.nodes.iter().filter(|node| node.action() == action && !node.is_obvious);
     let lines = Vec::from_iter(nodes.map(|node| format!("{}, which {}", node.name, node.reason)));
     sheet.field(label, role, lines.join("\n"));
 }

@@ -4,7 +4,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::Write,
 };
 
 use anyhow::{Context, Result, ensure};

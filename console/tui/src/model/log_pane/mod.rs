@@ -1,12 +1,14 @@
 //! The log pane's streams, lines and place. While it is paused its lines hold still, and new ones wait
 //! in a scrollback of their own.
 
+mod past;
+
 use std::{collections::BTreeMap, ops::RangeBounds, sync::Arc};
 
 use jiff::Timestamp;
 use mcp_proto::names::Target;
 
-use super::scrollback::{LogLine, Pattern, Scrollback};
+use super::{Fetch, LogLine, Pattern, Scrollback, Ticket};
 use crate::event::StreamId;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -26,6 +28,8 @@ pub struct Stream {
     pub state: StreamState,
     /// Of its last line, by its node's clock.
     pub last_time: Option<Timestamp>,
+    /// The lines that have begun and not ended.
+    pub unfinished: Vec<LogLine>,
 }
 
 /// The bottom of the view.
@@ -42,6 +46,8 @@ struct Pause {
     arrived: Scrollback,
     /// The line that a search led to.
     found: Option<usize>,
+    /// The lines held don't reach those that have arrived.
+    is_detached: bool,
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +58,16 @@ pub struct LogPane {
     pause: Option<Pause>,
     pattern: Pattern,
     pub only_matching: bool,
+    /// What the streams were asked to want and to leave out.
+    pub filter: [String; 2],
+    /// Whether all their services were deployed then.
+    pub was_deployed: bool,
+    /// To be asked for, once the streams are the wanted ones.
+    pub to_fetch: Option<Fetch>,
+    pub fetching: Option<(Ticket, Fetch)>,
+    /// The nodes keep nothing before the first line held.
+    has_oldest: bool,
+    pub is_raw: bool,
     pub wraps: bool,
     pub hides_times: bool,
     /// Columns scrolled off to the left.
@@ -65,16 +81,25 @@ pub type Height<'a> = &'a dyn Fn(&LogLine) -> usize;
 
 impl LogPane {
     pub fn switch_to(&mut self, targets: Vec<Target>) {
-        let waiting = |target| (target, Stream { state: StreamState::Waiting, last_time: None });
+        let waiting = |target| {
+            (target, Stream { state: StreamState::Waiting, last_time: None, unfinished: Vec::new() })
+        };
         self.streams = targets.into_iter().map(waiting).collect();
-        (self.scrollback, self.pause, self.shift, self.origins) = Default::default();
+        (self.scrollback, self.pause, self.shift, self.origins, self.fetching, self.has_oldest) =
+            Default::default();
     }
 
-    pub fn push(&mut self, mut line: LogLine) {
+    /// Notes its origin, and whether it matches.
+    pub fn admit(&mut self, mut line: LogLine) -> LogLine {
         line.is_match = self.pattern.is_in(&line);
         if !line.is_marker && !self.origins.contains(&line.origin) {
             self.origins.push(line.origin.clone());
         }
+        line
+    }
+
+    pub fn push(&mut self, line: LogLine) {
+        let line = self.admit(line);
         self.pause.as_mut().map_or(&mut self.scrollback, |pause| &mut pause.arrived).push(line);
     }
 
@@ -94,8 +119,12 @@ impl LogPane {
         self.pause.as_ref().map(|pause| pause.arrived.lines.len() + pause.arrived.dropped)
     }
 
-    fn is_shown(&self, line: &LogLine) -> bool {
+    fn is_admitted(&self, line: &LogLine) -> bool {
         !self.only_matching || line.is_match || self.pattern.is_empty()
+    }
+
+    fn is_shown(&self, line: &LogLine) -> bool {
+        self.is_admitted(line) && (!line.is_folded || self.is_raw || line.is_match)
     }
 
     /// Oldest first, with their positions.
@@ -107,8 +136,32 @@ impl LogPane {
         all.filter(move |(position, line)| positions.contains(position) && self.is_shown(line))
     }
 
+    /// Folded ones too.
     pub fn all_shown(&self) -> impl Iterator<Item = &LogLine> {
-        self.shown(..).map(|(_, line)| line)
+        self.scrollback.lines.iter().filter(|line| self.is_admitted(line))
+    }
+
+    /// The one that a search led to, else the lowest in view, with its position.
+    pub fn pointed(&self) -> Option<(usize, &LogLine)> {
+        let found = self.pause.as_ref().and_then(|pause| pause.found);
+        self.shown(..=found.unwrap_or(self.place().line)).next_back()
+    }
+
+    /// The pointed line, and those folded under it.
+    pub fn pointed_whole(&self) -> Vec<LogLine> {
+        let Some((position, first)) = self.pointed() else { return Vec::new() };
+        let later = self
+            .scrollback
+            .lines
+            .range(position + 1..)
+            .filter(|line| line.is_folded && line.origin == first.origin);
+        [first].into_iter().chain(later.take(first.folds as usize)).cloned().collect()
+    }
+
+    pub fn point_at_neighbour(&mut self, is_upwards: bool, page: usize, height: Height) {
+        let Some((from, _)) = self.pointed() else { return };
+        let next = if is_upwards { self.shown(..from).next_back() } else { self.shown(from + 1..).next() };
+        self.point_at(next.map_or(from, |(line, _)| line), page, height);
     }
 
     fn place(&self) -> Cursor {
@@ -116,12 +169,19 @@ impl LogPane {
         self.pause.as_ref().map_or(end, |pause| pause.place)
     }
 
-    /// The lines from the bottom of the view upwards, each with whether a search led to it, and how many
+    /// The lines from the bottom of the view upwards, each with whether it is pointed at, and how many
     /// of their rows lie below the view.
     pub fn upwards(&self) -> (impl Iterator<Item = (&LogLine, bool)>, usize) {
-        let (Cursor { line, rows_below }, found) =
-            (self.place(), self.pause.as_ref().and_then(|it| it.found));
-        (self.shown(..=line).rev().map(move |(position, line)| (line, found == Some(position))), rows_below)
+        let Cursor { line, rows_below } = self.place();
+        let pointed = self.pause.as_ref().and_then(|_| self.pointed()).map(|(position, _)| position);
+        let unfinished = self
+            .streams
+            .values()
+            .flat_map(|it| &it.unfinished)
+            .filter(|line| self.pause.is_none() && self.is_shown(line));
+        let finished =
+            self.shown(..=line).rev().map(move |(position, line)| (line, pointed == Some(position)));
+        (unfinished.map(|line| (line, false)).chain(finished), rows_below)
     }
 
     pub fn pause(&mut self) {
@@ -129,15 +189,23 @@ impl LogPane {
     }
 
     fn pause_at(&mut self, place: Cursor) -> &mut Pause {
-        let pause =
-            self.pause.get_or_insert_with(|| Pause { place, arrived: Scrollback::default(), found: None });
+        let pause = self.pause.get_or_insert_with(|| Pause {
+            place,
+            arrived: Scrollback::default(),
+            found: None,
+            is_detached: false,
+        });
         pause.place = place;
         pause
     }
 
     pub fn follow(&mut self) {
-        let Some(Pause { arrived, .. }) = self.pause.take() else { return };
-        if arrived.dropped > 0 {
+        let Some(Pause { arrived, is_detached, .. }) = self.pause.take() else { return };
+        (self.fetching, self.has_oldest) = (None, false);
+        if is_detached {
+            // The streams are opened afresh, and bring the latest lines.
+            self.switch_to(Vec::new());
+        } else if arrived.dropped > 0 {
             // It is full by itself, and the older lines would only stand before a gap.
             self.scrollback = arrived;
         } else {
@@ -153,8 +221,12 @@ impl LogPane {
             0.. => self.place_below(line, rows_below, rows.unsigned_abs(), height),
         };
         match place {
-            Some(place) => drop(self.pause_at(place)),
+            Some(place) => self.pause_at(place).found = None,
+            None if self.is_detached() && rows < isize::MAX => self.ask_for_newer(),
             None => self.follow(),
+        }
+        if rows < 0 && place.is_some() && place == self.place_at_top(page, height) {
+            self.ask_for_older();
         }
     }
 
@@ -201,7 +273,7 @@ impl LogPane {
     }
 
     pub fn set_pattern(&mut self, text: &str) {
-        self.pattern = Pattern(text.to_owned());
+        self.pattern = Pattern::new(text);
         let arrived = self.pause.iter_mut().flat_map(|pause| {
             pause.found = None;
             &mut pause.arrived.lines
@@ -224,13 +296,15 @@ impl LogPane {
         } else {
             self.shown(from + 1..).find(is_match)
         };
-        let Some((line, text)) = found else { return false };
-        let first_row = height(text).saturating_sub(1);
+        found.map(|(line, _)| line).map(|line| self.point_at(line, page, height)).is_some()
+    }
+
+    fn point_at(&mut self, line: usize, page: usize, height: Height) {
+        let first_row = self.scrollback.lines.get(line).map_or(0, |text| height(text).saturating_sub(1));
         let centred = (0..=page / 2).rev().find_map(|rows| self.place_below(line, first_row, rows, height));
         let Cursor { line: bottom, rows_below } = centred.unwrap_or(Cursor { line, rows_below: 0 });
         let place = self.place_above(bottom, rows_below, page, height).unwrap_or(self.place());
         self.pause_at(place).found = Some(line);
-        true
     }
 
     /// After a change to which lines show or how tall they are.
