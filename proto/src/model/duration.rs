@@ -16,6 +16,14 @@ impl Period {
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
+
+    /// For people. `Display` stops at hours, because stored specs hold its text.
+    pub fn with_days(self) -> String {
+        match self.0.as_secs() {
+            seconds @ 1.. if seconds % 86_400 == 0 => format!("{}d", seconds / 86_400),
+            _ => self.to_string(),
+        }
+    }
 }
 
 impl FromStr for Period {

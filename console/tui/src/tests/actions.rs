@@ -34,7 +34,7 @@ fn only_y_or_a_deliberate_enter_confirms() {
 #[test]
 fn rows_that_come_and_go_change_neither_the_selection_nor_a_dialog() {
     let mut console = console();
-    console.press("k").change(fleet::service("aaa", "oak", &["web"])).send(removal("mail")).press("s");
+    console.press("g").change(fleet::service("aaa", "oak", &["web"])).send(removal("mail")).press("s");
     console
         .change(fleet::service("bbb", "oak", &["web"]))
         .send(removal("shop"))
@@ -55,14 +55,14 @@ fn pasted_text_triggers_nothing() {
 #[test]
 fn a_selected_component_is_acted_on_alone() {
     let mut console = console();
-    console.press("g j right j j r y U").shows("Undeploy mail?").press("n left").hides("smtp");
+    console.press("k right j j r y U").shows("Undeploy mail?").press("n left").hides("smtp");
     assert_eq!(console.performed(), ["restart mail/smtp"]);
 }
 
 #[test]
 fn marked_rows_are_acted_on_together_except_those_not_deployed() {
     let mut console = console();
-    console.press("g space space G space s").shows("Stop 2 services?").shows("mail, wiki").press("y");
+    console.press("k k space space G space s").shows("Stop 2 services?").shows("mail, wiki").press("y");
     assert_eq!(console.performed(), ["stop mail", "stop wiki"]);
 }
 
@@ -110,9 +110,10 @@ fn refusals_and_warnings_stay_until_dismissed_one_by_one() {
 #[test]
 fn filters_problems_and_sorting_choose_and_order_the_rows() {
     let mut console = console();
-    console.press("/ OAK space run").hides("queue").shows("mail").press("esc").shows("queue");
+    console.press("/ OAK space run").hides("? queue").shows("(unseen: queue, shop)").shows("mail");
+    console.press("esc").shows("? queue");
     console.press("!").hides("mail").hides("master").shows("queue").shows("shop").press("!");
-    console.press("o g").shows("▶✕ shop").press("O g").shows("▶○ blog");
+    console.press("g").shows("▶✕ shop").press("o g").shows("▶○ blog").press("O g").shows("▶✕ shop");
 }
 
 #[test]
@@ -140,11 +141,11 @@ fn drift_removal_and_a_service_unknown_to_the_master_are_said() {
 }
 
 #[test]
-fn a_click_selects_and_a_second_one_opens_the_details() {
+fn a_click_selects_and_a_second_one_opens_the_row() {
     let mut console = console();
     let y = console.screen().lines().position(|line| line.contains("queue")).unwrap();
     let click = || Event::Input(Input::Click(Position::new(9, y.try_into().unwrap())));
-    console.send(click()).shows("▶? queue").send(click()).shows("Service queue");
+    console.send(click()).shows("▶? queue").send(click()).shows("queue · last");
 }
 
 #[test]
@@ -172,5 +173,5 @@ fn fresh_figures_rearrange_the_rows_only_when_they_are_sorted_by_them() {
         Event::Fleet(Change::Rows(Rows { services: vec![using(10)], ..Rows::default() })),
     );
     assert!(!console.model.is_outdated);
-    console.press("o o o g").shows("▶● mail").change(using(900)).press("g").shows("▶● wiki");
+    console.press("o o o o g").shows("▶● mail").change(using(900)).press("g").shows("▶● wiki");
 }

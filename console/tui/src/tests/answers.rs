@@ -134,3 +134,10 @@ pub fn secrets() -> Confirmation {
         version: 2,
     }]))
 }
+
+pub fn snapshot() -> Confirmation {
+    let text = "name = 'wiki'\n[[components]]\nname = 'web'\nimage = 'wiki:v1'\n";
+    Confirmation::Snapshot(Box::new(
+        mcp_definition::Definition::parse("wiki.toml".as_ref(), text).unwrap().spec,
+    ))
+}

@@ -153,7 +153,12 @@ fn details_list_snapshots_afresh_after_each_operation_and_a_restore_names_one() 
         console.effects.iter().filter(|it| matches!(it, Effect::ListSnapshots(_))).count()
     };
     let mut console = console();
-    console.press("enter T y").change(wiki_with(fleet::deploy(Outcome::Running))).wait(5);
+    console
+        .press("i T")
+        .answer(answers::snapshot())
+        .press("y")
+        .change(wiki_with(fleet::deploy(Outcome::Running)))
+        .wait(5);
     assert_eq!(asked(&console), 1);
     assert_eq!(asked(console.change(wiki_with(fleet::deploy(Outcome::Ok))).wait(5)), 2);
     let wiki = || "wiki".parse().unwrap();
@@ -219,7 +224,7 @@ fn a_service_that_has_lost_one_of_its_copies_is_degraded_and_says_which() {
     let web = &mut wiki.placements[0].components[1];
     (web.state, web.detail) = (ComponentState::Unhealthy, "it answers 500".into());
     console.change(wiki).shows("degraded").shows("1/2").shows("web@elm: it answers 500");
-    console.press("enter").shows("On elm").shows("On oak");
+    console.press("i").shows("On elm").shows("On oak");
 }
 
 #[test]
@@ -245,12 +250,8 @@ fn a_shell_in_a_replicated_service_asks_which_copy() {
     wiki.placements.extend(fleet::service("wiki", "elm", &["web"]).placements);
     wiki.placements[1].stale = true;
     let mut console = Console::busy(160, 48);
-    console
-        .change(wiki)
-        .press("/ wiki enter x")
-        .shows("A shell in which copy of wiki?")
-        .shows("elm   unreachable");
-    console.press("j enter").hides("which copy");
+    console.change(wiki).press("/ wiki enter x").shows("A shell in which?").shows("elm   unreachable");
+    console.press("j enter").hides("in which");
     let is_on_elm =
         |effect: &Effect| matches!(effect, Effect::Shell(_, Some(node)) if node.as_str() == "elm");
     assert!(console.effects.iter().any(is_on_elm));

@@ -3,7 +3,9 @@
 mod actions;
 mod answers;
 mod changes;
+mod everyday;
 mod fleet;
+mod history;
 mod logs;
 mod random;
 mod screens;

@@ -16,7 +16,7 @@ use proptest::{
 };
 use ratatui::layout::{Position, Size};
 
-use super::{Console, ago, answers, fleet, line};
+use super::{Console, ago, answers, fleet, history, line};
 use crate::{
     commands::actions,
     event::{Event, Input, LogNews},
@@ -82,6 +82,8 @@ fn news(text: String, name: &str, choice: u8) -> Event {
         13 => Event::Answered(Default::default(), Ok(answers::history())),
         14 => Event::Answered(Default::default(), Ok(answers::destinations())),
         15 => Event::Answered(Default::default(), Ok(answers::secrets())),
+        16 => history::failing_traffic(),
+        17 => history::served(&text),
         _ => Event::Definitions(vec![(service, None)]),
     }
 }
@@ -92,7 +94,7 @@ fn event() -> impl Strategy<Value = Event> {
         14 => input().prop_map(Event::Input),
         1 => (0..6_u16, 0..6_u16).prop_map(|size| Event::Resize(Size::from(size))),
         2 => (0..210_u16, 0..40_u16).prop_map(|size| Event::Resize(Size::from(size))),
-        6 => (awkward_text(), select(vec!["blog", "mail", "wiki"]), 0..17_u8).prop_map(|(text, name, choice)| news(text, name, choice)),
+        6 => (awkward_text(), select(vec!["blog", "mail", "wiki"]), 0..19_u8).prop_map(|(text, name, choice)| news(text, name, choice)),
         3 => lines.prop_map(|lines| Event::Log(Default::default(), LogNews::Lines(lines))),
         1 => (-9_000_000..9_000_i64).prop_map(|seconds| Event::Tick(ago(seconds))),
     ]
@@ -125,10 +127,34 @@ fn no_keys_news_or_size_cause_a_panic_or_put_a_control_character_on_screen() {
 }
 
 #[test]
+fn the_timeline_takes_any_keys_text_and_size() {
+    let config = ProptestConfig {
+        cases: 24,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let keys = select(vec!["left", "right", "k", "j", "g", "G", "pgup", "pgdn", "+", "-", "e"]);
+    let outcome =
+        TestRunner::new(config).run(&vec((keys, awkward_text(), (0..120_u16, 0..30_u16)), 0..30), |steps| {
+            let mut console = Console::busy(80, 24);
+            history::open_incident(&mut console);
+            for (key, text, size) in steps {
+                console.send(Event::Resize(size.into())).press(key).recall(&text);
+                let cells = view(&console.model).cells;
+                prop_assert!(!cells.content.iter().any(|cell| cell.symbol().contains(is_unprintable)));
+            }
+            Ok(())
+        });
+    outcome.unwrap();
+}
+
+#[test]
 fn every_view_draws_at_every_small_size() {
-    for keys in
-        ["1", "2", "3", "4", "5", "?", "enter", "1 enter", "3 enter", "w", "s", "d", "b", ":", "/ 日本"]
-    {
+    for keys in [
+        "1", "2", "3", "4", "5", "?", "enter", "i", "H", "a", "1 enter", "3 enter", "w", "s", "d", "b", ":",
+        "/ 日本",
+    ] {
         let mut console = Console::busy(80, 24);
         let planned = answers::planned(answers::deploy("wiki"), Ok(answers::plan("")));
         console.log(["日本語 ".repeat(9)]).press(keys).answer(if keys == "b" {

@@ -3,13 +3,14 @@
 use mcp_client::model::fleet::{Change, Service};
 use mcp_proto::v1::{LogSource, Outcome};
 
-use super::{Console, answers, fleet, line};
+use super::{Console, answers, fleet, history, line};
 use crate::{
     event::{Event, LogNews},
     model::Request,
 };
 
 const PHONE: (u16, u16) = (40, 12);
+const NARROW: (u16, u16) = (45, 20);
 const STANDARD: (u16, u16) = (80, 24);
 const LARGE: (u16, u16) = (160, 48);
 const VERY_WIDE: (u16, u16) = (220, 40);
@@ -87,7 +88,7 @@ fn a_move_shows_its_bytes_and_rate() {
     check("moving", &[STANDARD], |console| console.change(moving()));
     check("moving-details", &[STANDARD], |console| {
         let snapshots = Event::Snapshots("wiki".parse().unwrap(), Ok(answers::snapshots()));
-        console.change(moving()).press("enter").send(snapshots)
+        console.change(moving()).press("i").send(snapshots)
     });
 }
 
@@ -99,10 +100,27 @@ fn why_leads_with_the_first_broken_hop() {
 
 #[test]
 fn every_kind_of_row_has_details() {
-    check("service-details", &[STANDARD], |console| console.change(deploying(Outcome::Ok)).press("enter"));
-    check("component-details", &[STANDARD], |console| console.press(": mail/smtp enter enter"));
-    check("node-details", &[STANDARD], |console| console.press(": oak enter enter"));
+    check("service-details", &[STANDARD], |console| console.change(deploying(Outcome::Ok)).press("i"));
+    check("component-details", &[STANDARD], |console| console.press(": mail/smtp enter i"));
+    check("node-details", &[STANDARD], |console| console.press(": oak enter i"));
     check("route-details", &[STANDARD], |console| console.press("3 j enter"));
+}
+
+#[test]
+fn a_service_that_fails_its_users_is_not_green() {
+    check("failing", &[NARROW, STANDARD, VERY_WIDE], |console| console.send(history::failing_traffic()));
+}
+
+#[test]
+fn the_timeline_has_one_cursor_through_graphs_events_and_log() {
+    check("timeline", &[NARROW, STANDARD, LARGE], |console| history::open_incident(console));
+}
+
+#[test]
+fn requests_lead_with_the_paths_that_fail_most() {
+    check("requests", &[NARROW, STANDARD], |console| {
+        console.send(history::failing_traffic()).press("H").send(history::served("/api/items"))
+    });
 }
 
 #[test]

@@ -128,7 +128,8 @@ impl Scan {
                     beginning,
                     format!(
                         "older lines are gone: its log is kept for {}, within {}",
-                        limits.keep, limits.max_size
+                        limits.keep.with_days(),
+                        limits.max_size
                     ),
                 )
             });
