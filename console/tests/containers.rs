@@ -31,7 +31,7 @@ fn a_definition_is_deployed_watched_restarted_and_stopped_by_key() {
 
     console.confirm("r", "Restart wiki?");
     until(state, |now| now["Running"] == true && now["StartedAt"] != first["StartedAt"]);
-    console.until(|screen| screen.matches(" begins").count() == 2);
+    console.until(|screen| screen.matches("web run ").count() == 2);
     console.until_line(&["wiki", "running", "1/1"]);
 
     console.confirm("s", "Stop wiki?");
@@ -63,12 +63,13 @@ fn a_container_killed_or_removed_behind_the_agents_back_shows_and_comes_back() {
     let mut console = open(&fleet);
     for (service, command) in ways {
         console.select(service);
-        console.until_line(&["web", " begins"]);
+        console.until_line(&["web run "]);
         podman.run(&[command, &[&podman.containers(service)[0]]].concat()).ok();
         // The state may pass between two frames. The count, the marker and the event last.
         let has_one_restart =
             |line: &str| line.contains(service) && line.contains("running") && line.contains(" 1 ");
-        console.until(|screen| screen.lines().any(has_one_restart) && screen.matches(" begins").count() == 2);
+        console
+            .until(|screen| screen.lines().any(has_one_restart) && screen.matches("web run ").count() == 2);
         console.until_line(&["─── web "]);
         console.press("5");
         console.until_line(&[&format!("{service}/web"), "is restarting"]);

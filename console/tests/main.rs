@@ -7,6 +7,7 @@ mod containers;
 mod definitions;
 mod driver;
 mod endings;
+mod incident;
 mod link;
 mod local;
 mod logs;

@@ -24,7 +24,7 @@ fn data_is_restored_moved_by_force_drained_and_rescued_from_a_lost_node() {
     fs::write(file("hub"), "kept").unwrap();
     let mut console = open(&fleet);
     console.select("app");
-    console.confirm("\rT", "Snapshot app?");
+    console.confirm("iT", "Snapshot app?");
     console.until_line(&["ago", "4B", "from hub"]);
     fs::write(file("hub"), "spoilt").unwrap();
     choose_first(&mut console, "2R", &["▶2", "4B"], "Restore app?");

@@ -5,7 +5,7 @@ use mcp_testkit::{Fleet, Terminal, until};
 use crate::driver::{IDLE, Operator, beside, fleet_running, open, open_with};
 
 const HOSTILE_LOG: &str =
-    r"printf '\033[35mpurple\033[0m \033]0;owned\007 \033[5J a\rb\tc\000d\377 end\n'; exec sleep 600";
+    r"printf 'redrawn\r\033[35mpurple\033[0m \033]0;owned\007 \033[5J ab\tc\000d\377 end\n'; exec sleep 600";
 const HOSTILE_COMMENT: &str = "comment = \"\\u001b]0;owned\\u0007 \\u001b[5J\"\n";
 
 fn written(terminal: &Terminal) -> String {
@@ -21,7 +21,8 @@ fn assert_nothing_was_obeyed(terminal: &Terminal) {
 
 #[track_caller]
 fn assert_shows_the_hostile_log(terminal: &Terminal) {
-    let screen = terminal.until_line(&["purple ^[]0;owned^G ^[[5J a^Mb    c^@d", " end"]);
+    let screen = terminal.until_line(&["purple ^[]0;owned^G ^[[5J ab    c^@d", " end"]);
+    assert!(!screen.contains("redrawn"));
     let (row, line) = screen.lines().enumerate().find(|(_, line)| line.contains("purple")).unwrap();
     let column = line.split("purple").next().unwrap().chars().count();
     let colour =
@@ -84,7 +85,9 @@ fn every_view_survives_any_resize() {
         ("", "", "4 Logs"),
         ("?", "?", "Help"),
         ("s", "n", "Stop app?"),
-        ("\r", "2", "Service app"),
+        ("i", "2", "Service app"),
+        ("\r", "2", "app · last"),
+        ("H", "2", "Requests to app"),
         (":", "\r", "tab completes"),
     ];
     for (enter, leave, sign) in views {

@@ -57,7 +57,7 @@ fn the_timeline_says_who_did_what_and_is_followed_across_a_restart_of_the_master
         "deployed app on hub by ada",
         "app/web on hub is restarting: exited with status 5; pausing 1s",
         "app/web on hub was restarted",
-        "deploy failed: app on hub by ada: web exited with status 1 as soon as it started",
+        "deploy failed: app (cmd) on hub by ada: web exited with status 1 as soon as it started",
     ];
     assert_eq!(timeline(&fleet, &["app"]), wanted);
     assert_eq!(timeline(&fleet, &["--tail", "1"]), wanted[3..]);
@@ -79,7 +79,7 @@ fn a_crash_loop_alerts_and_its_text_reaches_the_command_as_data() {
     let mut fleet = Fleet::of_processes();
     let alerts = record_alerts(&mut fleet, "");
     // Its name will be in the alert, since it deletes itself and then can't be started again.
-    let program = fleet.home().join("$(touch pwned); `touch pwned`");
+    let program = fleet.home().join("$(>pwned);`>pwned`");
     fs::copy("/bin/sh", &program).unwrap();
     let script = "until [ -e crash ]; do sleep 0.05; done; exit 1";
     fleet.deploy(
@@ -92,7 +92,7 @@ fn a_crash_loop_alerts_and_its_text_reaches_the_command_as_data() {
     until_eq(|| alerts("crash-loop"), ["firing app/web"]);
     until(
         || fs::read_to_string(fleet.home().join("alerts.text")).unwrap_or_default(),
-        |text| text.contains("$(touch pwned); `touch pwned`"),
+        |text| text.contains("$(>pwned);`>pwned`"),
     );
     assert!(!fleet.dir().join("master/pwned").exists());
     fleet.mcp(&["stop", "app"]).ok();

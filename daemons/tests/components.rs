@@ -83,7 +83,7 @@ fn files_secrets_limits_and_options_reach_the_container(engine: &mut Engine) {
     secrets::set(&fleet, "key", "line\n");
     let keys = "user = '70'\nentrypoint = ['/etc/app/run', 'first']\ncmd = ['second']\nfiles = { '/etc/app' = 'conf.d' }\n\
         secret_files = { '/run/secrets/key' = 'key' }\nmemory = '32MiB'\ncpus = 0.25\ncap_add = ['net_admin']\n\
-        sysctls = { net.core.somaxconn = 321 }\ndevices = ['/dev/zero:/dev/nothing:r']\nstop_signal = 'SIGQUIT'\nlog_max_size = '1MiB'";
+        sysctls = { net.core.somaxconn = 321 }\ndevices = ['/dev/zero:/dev/nothing:r']\nstop_signal = 'SIGQUIT'\nlog_max_size = '32MiB'";
     let app = format!("node = 'worker'\n[[components]]\nname = 'app'\nimage = '{IMAGE}'\n{keys}");
     fleet.deploy("app", &app);
 
@@ -94,8 +94,8 @@ fn files_secrets_limits_and_options_reach_the_container(engine: &mut Engine) {
     assert!(fleet.mcp(&["exec", "app", "--", "touch", "/etc/app/run"]).stderr.contains("Read-only"));
     let host = engine.inspect("app", "app")["HostConfig"].clone();
     let (capability, log_size, wanted) = match engine.brand {
-        Brand::Podman => ("CAP_NET_ADMIN", &host["LogConfig"]["Size"], "1.049MB"),
-        Brand::Docker => ("NET_ADMIN", &host["LogConfig"]["Config"]["max-size"], "1048576"),
+        Brand::Podman => ("CAP_NET_ADMIN", &host["LogConfig"]["Size"], "33.55MB"),
+        Brand::Docker => ("NET_ADMIN", &host["LogConfig"]["Config"]["max-size"], "33554432"),
     };
     assert_eq!((&host["CapAdd"], log_size), (&json!([capability]), &json!(wanted)));
     fleet.mcp(&["stop", "app"]).ok();

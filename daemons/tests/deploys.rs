@@ -16,7 +16,7 @@ fn deploying_one_component_leaves_the_other_running_as_it_was() {
 
     fleet.define("app", &both("v2"));
     fleet.mcp(&["deploy", "app/web"]).ok();
-    until_eq(|| fleet.mcp(&["logs", "app/web"]).ok(), "v2\nready\n");
+    until_eq(|| fleet.mcp(&["logs", "app/web"]).ok(), "v1\nready\nv2\nready\n");
     assert_eq!(fleet.mcp(&["logs", "app/db"]).ok(), "v1\nready\n");
     assert_eq!(fleet.row("app", "db"), db);
 

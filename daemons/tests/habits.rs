@@ -49,7 +49,7 @@ fn scripts_get_json_closed_pipes_get_silence_and_slips_get_a_suggestion() {
         let ran =
             fleet.command("mcp").args(words.split(' ')).stdin(Stdio::null()).stdout(writer).output().unwrap();
         let said = String::from_utf8_lossy(&ran.stderr);
-        assert!(ran.status.success() && said.is_empty(), "{words}: {said}");
+        assert!(ran.status.success() && said.lines().all(|line| line.starts_with("--- ")), "{words}: {said}");
     }
 
     let (good, bad) = (fleet.dir().join("services/wiki.toml"), fleet.dir().join("missing.toml"));

@@ -136,7 +136,7 @@ fn a_backup_of_a_running_master_brings_it_back_on_an_empty_machine_and_reverts_n
     fleet.up();
 
     assert_eq!(fs::read(fleet.dir().join("ca.pem")).unwrap(), root);
-    assert_eq!(fleet.mcp(&["logs", "app"]).ok(), "v2\nready\n");
+    assert_eq!(fleet.mcp(&["logs", "app", "-n", "2"]).ok(), "v2\nready\n");
     until(
         || fleet.mcp(&["events", "app"]).ok(),
         |events| events.matches("deployed ").count() == 1 && events.contains("behind the master's back"),

@@ -22,10 +22,7 @@ fn a_container_is_published_and_stays_so_with_master_and_agents_dead(engine: &mu
     let httpd = fleet.component("web", &format!("httpd -p 80 -h /www; {IDLE}"));
     fleet.define("shop", &format!("node = 'worker'\n{httpd}{}container_port = 80", public(SHOP)));
     let deploy = fleet.mcp(&["deploy", "shop"]);
-    assert!(
-        deploy.stderr.contains("browsers won't trust") && deploy.stderr.contains("resolves nowhere"),
-        "{deploy:?}"
-    );
+    assert!(!deploy.stderr.contains("warning"), "a name under .test is not meant to be public: {deploy:?}");
     let steps: Vec<_> =
         deploy.ok().lines().map(|line| line.split(": ").take(2).collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(steps, ["node worker", "deploy ok", "dns ok", "edge ok"]);
@@ -312,7 +309,9 @@ fn a_public_name_goes_to_the_edge_that_it_resolves_to_and_dns_check_says_when_it
     assert_eq!(visit(&fleet, SHOP), "shop");
     assert!(fleet.mcp(&["dns", "check"]).ok().contains("ok"));
 
-    fleet.deploy("blog", &(web("blog") + &public("blog.example.test")));
+    fleet.define("blog", &(web("blog") + &public("blog.example.test")));
+    let warnings = fleet.mcp(&["deploy", "blog"]).stderr;
+    assert!(warnings.contains("browsers won't trust") && warnings.contains("resolves nowhere"), "{warnings}");
     assert!(
         curl(&fleet, &format!("{}:4443", ip(&fleet, "hub")), "blog.example.test", &[])
             .ok()

@@ -82,7 +82,9 @@ fn a_secret_reaches_only_its_users_node_which_needs_no_master_to_restart_it() {
         let said = fleet.mcp(&Vec::from_iter(command.split(' '))).ok();
         assert!(!said.contains("s3cret"), "{command}: {said}");
     }
-    let holders = files_holding(&fleet.dir(), "s3cret");
+    // The service itself printed it into its journal.
+    let mut holders = files_holding(&fleet.dir(), "s3cret");
+    holders.retain(|file| !file.starts_with("worker/state/journals/app/"));
     assert!(
         !holders.is_empty()
             && holders.iter().all(|file| file.starts_with("worker/") && !file.ends_with(".log")),

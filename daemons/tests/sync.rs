@@ -29,7 +29,7 @@ fn saying(fleet: &Fleet, word: &str) -> String {
 
 #[track_caller]
 fn until_says(fleet: &Fleet, service: &str, word: &str) {
-    until_eq(|| fleet.mcp(&["--direct", "logs", service]).stdout, format!("{word}\nready\n"));
+    until_eq(|| fleet.mcp(&["--direct", "logs", service, "-n", "2"]).stdout, format!("{word}\nready\n"));
 }
 
 #[test]

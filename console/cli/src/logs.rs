@@ -20,7 +20,7 @@ use serde_json::json;
 
 use crate::{arguments::parse_time, output};
 
-/// More than a node keeps of a whole log, so no line is cut, and yet a bound.
+/// A bound on memory, far above any line that a program means to write.
 const LONGEST_LINE: usize = 256 << 20;
 
 #[derive(clap::Args)]

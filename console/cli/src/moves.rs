@@ -46,7 +46,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Forget undeployed services, with their history
+    /// Forget undeployed services, and delete their revisions, logs and figures
     #[command(after_help = "Examples:\n  mcp purge --dry-run\n  mcp purge wiki --data")]
     Purge {
         /// [default: every service that is deployed nowhere]

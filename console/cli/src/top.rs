@@ -1,6 +1,6 @@
 //! `top`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use mcp_client::{
@@ -111,6 +111,7 @@ pub async fn run(client: &Client, TopArguments { service: only, since, format }:
     warn_of_nodes(&fleet);
     if let Some(name) = only.as_ref().filter(|name| !fleet.services.contains_key(*name)) {
         client.survey().await?.require(name)?;
+        bail!("{name} is not deployed");
     }
     let services = Vec::from_iter(
         fleet.services.values().filter(|it| only.as_ref().is_none_or(|only| *only == it.name)),

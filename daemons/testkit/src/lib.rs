@@ -7,6 +7,7 @@ mod fleet;
 mod hosts;
 mod process;
 mod rig;
+mod site;
 mod terminal;
 
 use std::{

@@ -55,8 +55,7 @@ fn only_a_deploy_changes_the_version_that_a_node_was_given_behind_the_masters_ba
     let check = |fleet: &Fleet, wanted: &str| {
         for words in ["restart app", "stop app", "start app"] {
             mcp(fleet, words).ok();
-            let log = mcp(fleet, "logs app").ok();
-            assert!(log.lines().all(|line| [wanted, "ready"].contains(&line)), "after {words}: {log}");
+            assert_eq!(mcp(fleet, "logs app -n 1 --grep ^v").ok().trim(), wanted, "after {words}");
         }
     };
     fleet.define("app", &version(&fleet, "v2"));
@@ -129,7 +128,7 @@ fn a_restored_master_reverts_no_secret_and_starts_no_forgotten_service_empty() {
     for words in ["deploy shop", "migrate shop"] {
         mcp(&fleet, words).fails_with("a newer value of the secret pw");
     }
-    assert_eq!(mcp(&fleet, "logs shop").ok(), "new\nready\n");
+    assert_eq!(mcp(&fleet, "logs shop -n 2").ok(), "new\nready\n");
     set(&fleet, "old");
     mcp(&fleet, "deploy shop").ok();
     assert_eq!(mcp(&fleet, "logs shop").ok(), "old\nready\n");

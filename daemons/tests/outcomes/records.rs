@@ -32,15 +32,15 @@ fn sync_does_not_undo_a_teammates_deploy_and_the_plan_names_them() {
 
     let synced = mcp(&fleet, "sync");
     assert!(synced.stdout.contains("would undo revision 2") && synced.stdout.contains("bob"), "{synced:#?}");
-    assert_eq!(mcp(&fleet, "logs app").ok(), "v2\nready\n");
+    assert_eq!(mcp(&fleet, "logs app -n 2").ok(), "v2\nready\n");
     let plan: serde_json::Value = serde_json::from_str(&mcp(&fleet, "plan app --json").stdout).unwrap();
     assert_eq!(plan["undoes"][0]["author"], "bob", "{plan}");
     mcp(&fleet, "sync --force").ok();
-    assert_eq!(mcp(&fleet, "logs app").ok(), "v1\nready\n");
+    assert_eq!(mcp(&fleet, "logs app -n 2").ok(), "v1\nready\n");
 
     fleet.define("app", &version(&fleet, "v4"));
     mcp(&fleet, "sync").ok();
-    assert_eq!(mcp(&fleet, "logs app").ok(), "v4\nready\n");
+    assert_eq!(mcp(&fleet, "logs app -n 2").ok(), "v4\nready\n");
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn an_edit_after_a_rollback_is_told_that_it_brings_back_what_was_rolled_back() {
         "{plan}"
     );
     mcp(&fleet, "sync");
-    assert_eq!(mcp(&fleet, "logs app").ok(), "good\nready\n");
+    assert_eq!(mcp(&fleet, "logs app -n 2").ok(), "good\nready\n");
     let history = mcp(&fleet, "history app --json").json();
     assert_eq!([0, 1, 2].map(|row| history[row]["abandoned"] == true), [false, true, false]);
 }

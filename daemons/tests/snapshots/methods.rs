@@ -121,5 +121,6 @@ async fn the_grpc_method_calls_the_service_with_or_without_tls() {
     };
     assert!(snapshot("l4", secure, "").ok().contains("hook: ok: ran in app/main"));
     snapshot("l7", plain, "grpc_method = 'other.Keeper/Save'").fails_with("with a failure\n  | busy");
-    snapshot("l7", plain, "grpc_method = 'other.Keeper/Typo'").fails_with("no such method");
+    snapshot("l7", plain, "grpc_method = 'other.Keeper/Typo'")
+        .fails_with("it has no method other.Keeper/Typo");
 }

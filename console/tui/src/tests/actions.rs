@@ -113,7 +113,7 @@ fn filters_problems_and_sorting_choose_and_order_the_rows() {
     console.press("/ OAK space run").hides("? queue").shows("(unseen: queue, shop)").shows("mail");
     console.press("esc").shows("? queue");
     console.press("!").hides("mail").hides("master").shows("queue").shows("shop").press("!");
-    console.press("g").shows("▶✕ shop").press("o g").shows("▶○ blog").press("O g").shows("▶✕ shop");
+    console.press("g").shows("▶✕ shop").press("o g").shows("▶○ blog").press("O g").shows("▶● wiki");
 }
 
 #[test]

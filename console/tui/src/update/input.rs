@@ -7,7 +7,7 @@ use crate::{
     commands::Motion,
     event::{Effect, Input},
     keymap::Key,
-    model::{Model, Pane, Topic},
+    model::{Model, Pane},
     view::Layout,
 };
 
@@ -39,7 +39,7 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
         Input::Wheel(_, notches) if model.dialog.is_some() => (0..notches.abs())
             .for_each(|_| dialog::go(model, if notches < 0 { Motion::Up } else { Motion::Down })),
         Input::Click(_) | Input::Wheel(..) if is_busy => {}
-        Input::Click(position) => click(model, position),
+        Input::Click(position) => effects.extend(click(model, position)),
         Input::Wheel(position, notches) => wheel(model, position, notches),
     }
     // At once, because the next key may come before the next frame. While a filter is being typed, that key can
@@ -53,26 +53,21 @@ pub fn handle(model: &mut Model, input: Input) -> Vec<Effect> {
     effects
 }
 
-fn click(model: &mut Model, position: Position) {
+fn click(model: &mut Model, position: Position) -> Option<Effect> {
     let layout = Layout::of(model);
     if model.page.is_some() {
         timeline::click(model, position);
         model.page.take_if(|_| !layout.page.contains(position));
-        return;
+        return None;
     }
-    let Some(pane) = layout.pane_at(position) else { return };
+    let pane = layout.pane_at(position)?;
     let had_focus = model.focus == pane;
     navigate::focus(model, pane);
-    let Some(rows) = layout.rows(pane).filter(|rows| pane != Pane::Logs && rows.contains(position)) else {
-        return;
-    };
+    let rows = layout.rows(pane).filter(|rows| pane != Pane::Logs && rows.contains(position))?;
     let list = model.list_mut(pane);
-    if let Some(row) = list.in_view(rows.height.into()).nth((position.y - rows.y).into())
-        && std::mem::replace(&mut list.cursor, row) == row
-        && had_focus
-    {
-        model.page = model.current_row().map(|row| Topic::Details(row).into());
-    }
+    let row = list.in_view(rows.height.into()).nth((position.y - rows.y).into())?;
+    let was_selected = std::mem::replace(&mut list.cursor, row) == row;
+    (was_selected && had_focus).then(|| navigate::open(model)).flatten()
 }
 
 fn wheel(model: &mut Model, position: Position, notches: isize) {

@@ -238,10 +238,11 @@ fn save(model: &Model) -> Option<Effect> {
     Some(Effect::Save { name, text: model.logs.all_shown().map(written).collect() })
 }
 
-/// The lines in view, whole.
+/// The lines in view, whole, without the dividers.
 pub fn copy(model: &mut Model) -> Option<Effect> {
     let shape = LogShape::of(model);
-    let mut lines: Vec<_> = shape.in_view(&model.logs).map(|(line, _)| line.plain().into_owned()).collect();
+    let written = shape.in_view(&model.logs).filter(|(line, _)| !line.is_marker);
+    let mut lines = Vec::from_iter(written.map(|(line, _)| line.plain().into_owned()));
     lines.reverse();
     model.notify(Health::Good, format!("copied {} lines", lines.len()));
     (!lines.is_empty()).then(|| Effect::Copy(lines.join("\n")))

@@ -88,6 +88,7 @@ pub async fn run_steps(master: &Master, service: &ServiceName) {
         let mut findings = public_routes(master, &publication, &before).await;
         for ((hostname, route), addresses) in publication.content.public_routes.iter().zip(&resolved) {
             let judged = public_dns::judge(master, hostname, &route.edge, addresses);
+            let judged = judged.filter(|_| !public_dns::is_only_for_tests(master, hostname));
             findings.warnings.extend(judged.map(|(problem, fix)| format!("{problem}: {fix}")));
         }
         record(findings.into_step("edge"));
@@ -168,7 +169,7 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
                     findings.results.push(format!("{url} is on {edge}"));
                     // No public authority signs for a name under .test, so there is nothing to act on.
                     if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn)
-                        && !hostname.as_str().ends_with(".test")
+                        && !public_dns::is_only_for_tests(master, hostname)
                     {
                         findings.warnings.push(
                             "its certificate is from the built-in CA, which browsers won't trust".into(),

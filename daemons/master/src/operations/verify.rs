@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
+use mcp_chassis::scope::Scope;
 use mcp_proto::{
     duration::Period,
     v1::{ComponentInfo, ComponentState, Figures, FiguresRequest, Outcome, RequestCounts, Step},
@@ -17,6 +18,9 @@ const STEP: &str = "verify";
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How much of the old version's traffic it is compared with, in seconds.
 const BASELINE: i64 = 600;
+/// The seconds that a recent sample covers.
+const SAMPLE: i64 = 5;
+const EVENTS_SEARCHED: u32 = 200;
 
 impl Running<'_> {
     async fn figures(&self, since: i64, until: i64) -> Figures {
@@ -24,6 +28,15 @@ impl Running<'_> {
         let request =
             FiguresRequest { service: self.service.to_string(), since, until, ..FiguresRequest::default() };
         history::figures(self.master, nodes, request).await
+    }
+
+    /// In Unix seconds. Before it, the errors may be those of a version that was put back or rolled back.
+    async fn last_operation_ended(&self) -> Result<Option<i64>> {
+        let (store, service) = (&self.master.store, Scope::default().narrow(self.service.as_str())?);
+        let after = store.before_last_events(&service, EVENTS_SEARCHED).await?;
+        let events = store.events(&service, after, EVENTS_SEARCHED).await?;
+        let last = events.iter().rfind(|event| event.kind == "operation");
+        Ok(last.and_then(|event| event.time.parse().ok()).map(Timestamp::as_second))
     }
 
     fn components(&self) -> Vec<ComponentInfo> {
@@ -65,8 +78,10 @@ impl Running<'_> {
 
     async fn judge(&self, length: Period) -> Result<Step> {
         let began = self.record.operation.started_at.parse().unwrap_or_else(|_| Timestamp::now()).as_second();
-        // The sample in which the deploy began may have the new version's requests too.
-        let Figures { samples, mut totals, .. } = self.figures(began - BASELINE, began - began % 5).await;
+        // A sample in which an operation began or ended may have another version's requests too.
+        let since = self.last_operation_ended().await?.map_or(0, |ended| ended - ended % SAMPLE + SAMPLE);
+        let (since, until) = (since.max(began - BASELINE), began - began % SAMPLE);
+        let Figures { samples, mut totals, .. } = self.figures(since.min(until), until).await;
         let before = RequestCounts::sum(samples.iter().flat_map(|sample| &sample.traffic));
         let (started, end, mut now, mut problems) =
             (self.components(), Instant::now() + length.0, RequestCounts::default(), BTreeMap::new());

@@ -49,7 +49,10 @@ pub fn snapshot(sheet: &mut Sheet, model: &Model, ServiceSpec { name, snapshot, 
 }
 
 pub fn purge(sheet: &mut Sheet, Purge { service, data_nodes, deletes_data }: &Purge) -> Face {
-    sheet.text(Role::Text, &format!("The master forgets {service}, and its revisions."));
+    sheet.text(
+        Role::Text,
+        &format!("{service} is forgotten, and its revisions, logs and figures are deleted."),
+    );
     match (deletes_data, data_nodes.join(", ")) {
         (_, nodes) if nodes.is_empty() => {}
         (true, nodes) => sheet.text(Role::Bad, &format!("Its data on {nodes} is deleted for good.")),

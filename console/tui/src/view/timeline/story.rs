@@ -10,7 +10,7 @@ use crate::{
     theme::{Coloured, Role},
     view::{
         canvas::{Canvas, Spans, width_of},
-        events::sentence,
+        events::{sentence, when},
         log_line::{Styled, window},
         sheet::Sheet,
     },
@@ -47,8 +47,7 @@ pub fn entries<'a>(model: &'a Model, timeline: &'a Timeline) -> Vec<Entry<'a>> {
 
 fn row(model: &Model, entry: &Entry, width: usize) -> Spans {
     let theme = &model.theme;
-    let time =
-        if width < 50 { model.local_time(entry.time(), "%T") } else { moment(model, entry.time(), "%T") };
+    let time = if width < 50 { when(model, entry.time()) } else { moment(model, entry.time(), "%T") };
     let mut spans = vec![theme.span(Role::Muted, time + " ")];
     match entry {
         Entry::Event(event) => {

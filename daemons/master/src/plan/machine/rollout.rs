@@ -86,8 +86,9 @@ fn verification(
     record: &OperationRecord,
     rollout: &Rollout,
 ) -> Option<Period> {
-    let (node, trial) = rollout.trials().next()?;
-    let (old, new) = (fleet.placement(service, node).filter(|it| it.spec.is_some())?, &trial.assignment);
+    let (old, new) = rollout.trials().find_map(|(node, trial)| {
+        Some((fleet.placement(service, node).filter(|it| it.spec.is_some())?, &trial.assignment))
+    })?;
     let is_new =
         old.spec != new.spec || old.images != new.images || old.secrets_version != new.secrets_version;
     let is_due =
