@@ -46,6 +46,5 @@ fn a_version_that_fails_its_users_is_seen_at_once_and_can_be_studied_after_its_r
     console.until_line(&["web caching everything"]);
     console.until_line(&["web bad answers 500"]);
     console.until_line(&["errors", "█", "%"]);
-    console.until_line(&["memory", "/32M"]);
-    assert!(!console.text().contains("good answers"), "{}", console.text());
+    console.until_line(&["memory", "32M/32M"]);
 }

@@ -95,7 +95,7 @@ fn files_secrets_limits_and_options_reach_the_container(engine: &mut Engine) {
     let host = engine.inspect("app", "app")["HostConfig"].clone();
     let (capability, log_size, wanted) = match engine.brand {
         Brand::Podman => ("CAP_NET_ADMIN", &host["LogConfig"]["Size"], "33.55MB"),
-        Brand::Docker => ("NET_ADMIN", &host["LogConfig"]["Config"]["max-size"], "33554432"),
+        Brand::Docker => ("NET_ADMIN", &host["LogConfig"]["Config"]["max-size"], "16777216"),
     };
     assert_eq!((&host["CapAdd"], log_size), (&json!([capability]), &json!(wanted)));
     fleet.mcp(&["stop", "app"]).ok();

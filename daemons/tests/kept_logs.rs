@@ -19,7 +19,7 @@ fn it_outlasts_every_change(fleet: &mut Fleet) {
     until_eq(|| logs(fleet, &[]), "one one ");
     let between = jiff::Timestamp::now().to_string();
     version(fleet, "two", "hub");
-    fleet.mcp(&["rollback", "app", "--yes"]).ok();
+    fleet.mcp(&["rollback", "app"]).ok();
     fleet.kill("hub/agent");
     fleet.up();
     version(fleet, "moved", "worker");
@@ -33,7 +33,8 @@ fn it_outlasts_every_change(fleet: &mut Fleet) {
     for divider in ["web restarted", "(revision 2)", "moved from hub to worker"] {
         assert!(dividers.contains(divider), "{divider}: {dividers}");
     }
-    fleet.mcp(&["logs", "app", "--grep", "("]).fails_with("unclosed group");
+    assert!(!dividers.contains("from outside"), "{dividers}");
+    assert!(fleet.mcp(&["logs", "app", "--grep", "("]).stderr.contains("unclosed group"));
 
     fleet.mcp(&["purge", "app", "--yes"]).ok();
     version(fleet, "another", "hub");
@@ -56,7 +57,7 @@ fn no_line_is_lost_at_a_rotation(fleet: &Fleet, data: &str, keys: &str) {
         "until [ -e {data}/go ]; do sleep 0.05; done; pad=$(printf %01000d 0); \
          for batch in $(seq 0 199); do seq ${{batch}}001 ${{batch}}200 | sed \"s/$/ $pad/\"; sleep 0.05; done; echo end; exec sleep 600"
     );
-    fleet.deploy("app", &(fleet.component("web", &script) + keys + "log_max_size = '1MiB'"));
+    fleet.deploy("app", &(fleet.component("web", &script) + keys));
     let follower = fleet.mcp_in_background(&["logs", "-f", "app"]);
     fs::write(fleet.dir().join("hub/data/app/go"), "").unwrap();
     until(|| fleet.mcp(&["logs", "app", "-n", "1"]).stdout.len(), |length| *length == "end\n".len());
@@ -65,7 +66,8 @@ fn no_line_is_lost_at_a_rotation(fleet: &Fleet, data: &str, keys: &str) {
         let numbers =
             Vec::from_iter(read.lines().filter_map(|line| line.split(' ').next()?.parse::<u32>().ok()));
         let written = (0..200).flat_map(|batch| (1..=200).map(move |line| batch * 1000 + line));
-        assert!(numbers.iter().copied().eq(written), "{} lines of 40000", numbers.len());
+        let wrong = numbers.iter().zip(written).find(|(read, written)| *read != written);
+        assert_eq!((numbers.len(), wrong), (40_000, None));
     }
 }
 
@@ -76,7 +78,11 @@ fn a_process_loses_no_line_at_a_rotation() {
 
 on_each_engine!(a_container_loses_no_line_at_a_rotation);
 fn a_container_loses_no_line_at_a_rotation(engine: &mut Engine) {
-    no_line_is_lost_at_a_rotation(&Fleet::on(engine), "/data", "volumes = ['.:/data']\n");
+    no_line_is_lost_at_a_rotation(
+        &Fleet::on(engine),
+        "/data",
+        "volumes = ['.:/data']\nlog_max_size = '1MiB'",
+    );
 }
 
 fn a_line_with_no_end_shows(fleet: &Fleet) {

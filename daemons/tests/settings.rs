@@ -20,7 +20,7 @@ fn set_and_scale_change_the_file_keep_its_comments_and_deploy_it() {
         assert!(file.contains(kept) && !file.contains("SPARE"), "{file}");
     }
     fleet.mcp(&["scale", "app", "9"]).fails_with("9");
-    fleet.mcp(&["set", "app", "memroy=1GiB"]).fails_with("memory");
+    assert!(fleet.mcp(&["set", "app", "memroy=1GiB"]).stderr.contains("memory=SIZE"));
     assert_eq!(read(), file, "what is refused leaves the file alone");
 }
 

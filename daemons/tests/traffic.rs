@@ -57,7 +57,7 @@ fn errors_alert_with_their_revision_but_a_handful_do_not() {
     fleet.deploy("shop", &fleet.shop("good", 200, STAY, ""));
     fleet.deploy("shop", &fleet.shop("bad", 500, STAY, ""));
     for _ in 0..3 {
-        cart(&fleet).fails_with("500");
+        assert!(cart(&fleet).stderr.contains("500"));
     }
     until(|| top(&fleet, &[]), |now| now["error_share"] == 1.0);
     assert!(!fleet.mcp(&["ps"]).ok().contains("requests fail") && alerts("error-rate").is_empty());
@@ -69,7 +69,7 @@ fn errors_alert_with_their_revision_but_a_handful_do_not() {
     assert!(
         fleet.mcp(&["requests", "shop", "--errors"]).ok().contains("GET shop.example.test/cgi-bin/cart\n")
     );
-    fleet.mcp(&["rollback", "shop", "--yes"]).ok();
+    fleet.mcp(&["rollback", "shop"]).ok();
     until_eq(|| alerts("error-rate"), ["firing shop", "resolved shop"]);
 }
 

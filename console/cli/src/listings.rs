@@ -5,9 +5,15 @@ use jiff::Timestamp;
 use mcp_client::{
     Client,
     format::{percent, span},
-    model::fleet::{Component, Fleet, Node, Placement, Service},
+    model::{
+        fleet::{Component, Fleet, Node, Placement, Service},
+        state::describe_failure,
+    },
 };
-use mcp_proto::{node::NodeStatus, v1::NodeProblem};
+use mcp_proto::{
+    node::NodeStatus,
+    v1::{NodeProblem, Traffic},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -29,11 +35,18 @@ struct Row<'a> {
     service: &'a Service,
     placement: &'a Placement,
     component: &'a Component,
+    traffic: Option<&'a Traffic>,
 }
 
 impl Row<'_> {
     fn state(&self) -> String {
         self.placement.state_of(self.component).word()
+    }
+
+    /// A component that runs may still fail its users.
+    fn detail(&self) -> String {
+        let own = Some(self.component.detail.clone()).filter(|detail| !detail.is_empty());
+        own.or_else(|| describe_failure(self.traffic?)).unwrap_or_default()
     }
 
     fn started_at(&self) -> Option<Timestamp> {
@@ -47,7 +60,8 @@ pub async fn ps(client: &Client, format: Format) -> Result<()> {
     let placements =
         fleet.services.values().flat_map(|service| service.placements.iter().map(move |it| (service, it)));
     let rows = placements.flat_map(|(service, placement)| {
-        placement.components.iter().map(move |component| Row { service, placement, component })
+        let traffic = fleet.traffic.get(service.name.as_str());
+        placement.components.iter().map(move |component| Row { service, placement, component, traffic })
     });
     if format.json {
         let object = |row: Row| {
@@ -59,7 +73,7 @@ pub async fn ps(client: &Client, format: Format) -> Result<()> {
                 "version": row.component.version,
                 "started_at": row.started_at(),
                 "restarts": row.component.restarts,
-                "detail": row.component.detail,
+                "detail": row.detail(),
                 "comment": row.service.comment,
             })
         };
@@ -67,7 +81,7 @@ pub async fn ps(client: &Client, format: Format) -> Result<()> {
     }
     let now = fleet.master_time(Timestamp::now());
     let cells = |row: Row| {
-        let notes = [&row.component.detail, &row.service.comment].into_iter().filter(|note| !note.is_empty());
+        let notes = [row.detail(), row.service.comment.clone()].into_iter().filter(|note| !note.is_empty());
         [
             row.service.name.to_string(),
             row.component.name.to_string(),
@@ -75,7 +89,7 @@ pub async fn ps(client: &Client, format: Format) -> Result<()> {
             row.state(),
             or_dash(Some(&row.component.version)),
             or_dash(row.started_at().map(|since| span(since, now))),
-            notes.cloned().collect::<Vec<_>>().join("; "),
+            notes.collect::<Vec<_>>().join("; "),
         ]
     };
     Ok(output::table(

@@ -40,10 +40,10 @@ pub struct LogsArguments {
     #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with = "follow")]
     until: Option<Timestamp>,
     /// Only lines that match this regular expression
-    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true, value_parser = parse_regex)]
     grep: Option<String>,
     /// No line that matches this one
-    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true, value_parser = parse_regex)]
     exclude: Option<String>,
     /// Only what this revision wrote; see `mcp history`
     #[arg(long, value_name = "N", value_parser = crate::releases::revision)]
@@ -57,6 +57,10 @@ pub struct LogsArguments {
     /// Print each line as a JSON object
     #[arg(long)]
     json: bool,
+}
+
+fn parse_regex(text: &str) -> Result<String, regex::Error> {
+    regex::bytes::Regex::new(text).map(|_| text.to_owned())
 }
 
 struct Printer {

@@ -30,6 +30,7 @@ mcp_proto::keywords! {
         HandshakeTimeout = "handshake_timeout",
         UnknownName = "unknown_name",
         Misdirected = "misdirected_request",
+        ServerError = "server_error",
         ConnectionLimit = "connection_limit_reached",
         Misconfigured = "proxy_configuration_error",
         Internal = "proxy_internal_error",

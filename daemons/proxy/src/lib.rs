@@ -16,7 +16,7 @@ mod metrics;
 mod ports;
 mod protocol;
 mod reload;
-mod requests;
+pub mod requests;
 mod responses;
 mod route;
 mod table;

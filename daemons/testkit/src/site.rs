@@ -12,7 +12,7 @@ impl Fleet {
             r#"#!/bin/sh\necho {version} answers {status} >&2\nprintf "Status: {status} x\\r\\n\\r\\n{version}""#
         );
         let script = format!(
-            "mkdir -p /www/cgi-bin; cd /www/cgi-bin; printf '{page}' > cart; chmod +x cart; httpd -p 80 -h /www; \
+            "mkdir -p /www/cgi-bin; cd /www/cgi-bin; printf '{page}' > cart; chmod +x cart; httpd -f -p 80 -h /www & \
              echo {version} is up; {beside}"
         );
         self.component("web", &script)

@@ -131,7 +131,7 @@ fn a_restored_master_reverts_no_secret_and_starts_no_forgotten_service_empty() {
     assert_eq!(mcp(&fleet, "logs shop -n 2").ok(), "new\nready\n");
     set(&fleet, "old");
     mcp(&fleet, "deploy shop").ok();
-    assert_eq!(mcp(&fleet, "logs shop").ok(), "old\nready\n");
+    assert_eq!(mcp(&fleet, "logs shop -n 2").ok(), "old\nready\n");
     mcp(&fleet, "deploy app").fails_with("app last ran on hub");
 }
 

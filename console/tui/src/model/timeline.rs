@@ -119,9 +119,11 @@ impl Timeline {
         (window, self.figures.edition(window.until + SAMPLED_EVERY > now.as_second(), now, 2))
     }
 
-    /// The end of the cursor's second.
+    /// The end of the cursor's second or, at an event's own time, a moment later, since clocks differ.
     pub fn log_end(&self) -> Option<Timestamp> {
-        Timestamp::new(self.cursor?.as_second(), 999_999_999).ok()
+        let cursor = self.cursor?;
+        let more = if cursor.subsec_nanosecond() == 0 { 999_999_999 } else { 200_000_000 };
+        cursor.checked_add(SignedDuration::from_nanos(more)).ok()
     }
 
     /// The window follows, by half its width, when the cursor leaves it.

@@ -153,6 +153,11 @@ impl ServiceLog {
         self.note(id, |notes| notes.is_being_stopped = true);
     }
 
+    /// `farewell` is for the log, if it was the component's last instance.
+    pub fn expect_removal(&self, id: &InstanceId, farewell: String) {
+        self.note(id, |notes| (notes.is_being_stopped, notes.farewell) = (true, Some(farewell)));
+    }
+
     pub fn set_retention(&self, retention: LogRetention) {
         if self.store.set_retention(retention) {
             tokio::spawn(sweep(self.store.clone()));

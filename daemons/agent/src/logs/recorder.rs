@@ -30,8 +30,7 @@ pub enum Command {
     Stopped,
     /// Its run may have begun or ended.
     Look,
-    /// With what to say, if it was the component's last.
-    Removed(String),
+    Removed,
     /// It is answered once what was there at the recorder's start has been read.
     Ping,
 }
@@ -42,6 +41,8 @@ pub struct Notes {
     /// `None`: the one that the journal has for it.
     pub revision: Option<u64>,
     pub is_being_stopped: bool,
+    /// What to say when it has gone, once the agent has begun to remove it.
+    pub farewell: Option<String>,
     pub run: Run,
 }
 
@@ -177,7 +178,8 @@ impl Recorder {
         Ok(())
     }
 
-    async fn remove(&mut self, how: String) {
+    async fn remove(&mut self) {
+        let how = lock(&self.notes).farewell.take().unwrap_or_else(|| "was removed from outside".into());
         // A file that is open can still be read.
         if self.tail.is_some() {
             let _ = self.drain(Timestamp::MAX).await;
@@ -195,10 +197,10 @@ impl Recorder {
         match command {
             Command::Started(time) => self.begin(time).await,
             Command::Stopped => self.end(String::new()).await?,
-            Command::Removed(how) => self.remove(how).await,
+            Command::Removed => self.remove().await,
             Command::Ping => {}
             Command::Look => match self.runtime.inspect(&self.id).await?.map(|instance| instance.phase) {
-                None => self.remove("was removed from outside".into()).await,
+                None => self.remove().await,
                 Some(Phase::Running { since }) => {
                     self.begin(since).await;
                     self.drain(Timestamp::now()).await?;

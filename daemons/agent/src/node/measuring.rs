@@ -1,6 +1,6 @@
 //! Every few seconds: what each service has used and served, into its status and its history.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::atomic::Ordering, time::Duration};
 
 use jiff::Timestamp;
 use mcp_chassis::database::lock;
@@ -93,7 +93,10 @@ pub async fn keep(node: &Node) -> Infallible {
             let components = service.status().info().components;
             let count = components.iter().map(|it| u64::from(it.restarts)).sum();
             let new = count - restarts.insert(service.name.clone(), count).unwrap_or(count).min(count);
-            slots.insert(Some(service.name.clone()), of_components(&components, new));
+            let mut slot = of_components(&components, new);
+            // A leak that ends between two readings has still reached its limit.
+            slot.memory_bytes = slot.memory_bytes.max(service.killed_at_bytes.swap(0, Ordering::Relaxed));
+            slots.insert(Some(service.name.clone()), slot);
         }
         for (service, counts) in served {
             slots.entry(None).or_default().traffic.add(&counts);

@@ -88,11 +88,10 @@ impl Service {
                     self.stop(&instance, patience).await?;
                 }
                 self.log.conclude(&instance.id).await;
-                self.log.expect_stop(&instance.id);
+                self.log.expect_removal(&instance.id, self.farewell(&instance.component));
                 let removed = host.runtime(instance.runtime)?.remove(&instance.id).await;
                 removed.with_context(|| format!("cannot remove {}", instance.name))?;
-                let how = self.farewell(&instance.component);
-                self.log.tell(&instance.id, Command::Removed(how)).await;
+                self.log.tell(&instance.id, Command::Removed).await;
             }
             Job::Rename { instance, name } => {
                 if let Err(error) = host.runtime(instance.runtime)?.rename(&instance.id, &name).await {

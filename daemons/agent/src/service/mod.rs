@@ -14,7 +14,7 @@ pub mod volumes;
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -88,6 +88,8 @@ pub struct Service {
     wake: Arc<Notify>,
     stepped: Notify,
     status: watch::Sender<ServiceStatus>,
+    /// The limit at which a component has been killed for memory, until the figures take it.
+    pub killed_at_bytes: AtomicU64,
 }
 
 struct Core {
@@ -125,6 +127,7 @@ impl Service {
             shared,
             wake: Arc::default(),
             stepped: Notify::new(),
+            killed_at_bytes: AtomicU64::new(0),
         }
     }
 

@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{Service, decide::Reconciler, health::Readiness};
 use crate::{
-    runtime::{Instance, InstanceId, Phase, Usage},
+    runtime::{Exit, Instance, InstanceId, Phase, Usage},
     store::ServiceRecord,
 };
 
@@ -179,6 +179,12 @@ impl Service {
         self.announce(|shown| {
             next.sequence = shown.sequence;
             for (name, seen) in &mut next.components {
+                if let Some(Phase::Exited(Exit::OutOfMemory { limit: Some(limit) })) =
+                    seen.instance.as_ref().map(|it| it.phase)
+                    && shown.components.get(name).is_some_and(ComponentStatus::is_running)
+                {
+                    self.killed_at_bytes.fetch_max(limit.0, Ordering::Relaxed);
+                }
                 let same_run = |old: &&ComponentStatus| old.info.started_at == seen.info.started_at;
                 if let Some(old) = shown.components.get(name).filter(same_run) {
                     seen.sample = old.sample;

@@ -88,7 +88,7 @@ pub fn run(size: &Size, report: &mut Report) -> Result<()> {
         fleet.mcp(&["undeploy", &service]).ok();
     }
     let rate = ("the engine", bare.rates.median());
-    report.against("`mcp logs -f`: rate", "lines/s", ours.rates.median(), rate, Target::AtLeastTimes(0.9));
+    report.against("`mcp logs -f`: rate", "lines/s", ours.rates.median(), rate, Target::AtLeastTimes(1.0));
     let work = format!("`mcp logs -f`: lines lost of {}", count * rounds as u64);
     report.against(&work, "", ours.lost as f64, ("the engine", bare.lost as f64), Target::Zero);
     Ok(())

@@ -2,6 +2,7 @@
 
 mod console;
 mod flood;
+mod history;
 mod latency;
 mod logs;
 mod node;
@@ -13,7 +14,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::{
-    peers::{API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK},
+    peers::{API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK, ZSTD},
     report::Report,
     sampling::Size,
 };
@@ -34,6 +35,8 @@ pub enum Benchmark {
     Latency,
     /// The rate of `mcp logs -f`, against the engine's own
     Logs,
+    /// A search of 1 GB of kept log, the timeline, and a quiet log beside a flood
+    History,
     /// The idle master and agent, against Nomad's
     Memory,
     /// An idle node's CPU, with 100 containers on each engine and with 300 processes
@@ -55,6 +58,7 @@ impl Benchmark {
             Self::Idle | Self::Flood | Self::Scale => &[],
             Self::Deploy | Self::Ps | Self::Memory => &[NOMAD, PODMAN, RUNC, BUSYBOX],
             Self::Latency | Self::Logs => &[PODMAN, RUNC, BUSYBOX],
+            Self::History => &[ZSTD],
             Self::Node => &[PODMAN, DOCKER, RUNC, BUSYBOX],
             Self::Proxy => &[NGINX, CADDY, WRK],
         }
@@ -69,6 +73,7 @@ impl Benchmark {
             Self::Ps => orchestrator::ps(size, report),
             Self::Latency => latency::run(size, report),
             Self::Logs => logs::run(size, report),
+            Self::History => history::run(size, report),
             Self::Memory => orchestrator::memory(size, report),
             Self::Node => node::run(size, report),
             Self::Proxy => proxy::run(size, report),

@@ -1,8 +1,12 @@
 //! The CPU that a proxy spends on a request: TLS in front, plain HTTP behind.
 
-use std::{io::Read, time::Duration};
+use std::{
+    io::Read,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
+use mcp_proxy::requests::Pending;
 use mcp_testkit::Fleet;
 use serde_json::Value;
 
@@ -24,6 +28,18 @@ fn check_page(certificate: &Certificate, port: u16) -> Result<()> {
     http1::open(certificate.connect(port)?, "GET /", "", &Value::Null)?.read_exact(&mut body)?;
     ensure!(body == [b'b'; BODY_BYTES], "it is not the backend's page");
     Ok(())
+}
+
+/// In microseconds. The proxy's own code in a loop, since 3% is less than two runs under load differ by.
+fn cost_of_counting() -> f64 {
+    const ROUNDS: u32 = 2_000_000;
+    let (requests, request, began) = (Default::default(), http::Request::new(()), Instant::now());
+    for _ in 0..ROUNDS {
+        let mut pending = Pending::new(&requests, [127, 0, 0, 1].into(), &request);
+        pending.answer(http::StatusCode::OK);
+        pending.add_bytes(BODY_BYTES);
+    }
+    began.elapsed().as_secs_f64() * 1e6 / f64::from(ROUNDS)
 }
 
 pub fn run(size: &Size, report: &mut Report) -> Result<()> {
@@ -56,6 +72,12 @@ pub fn run(size: &Size, report: &mut Report) -> Result<()> {
     let (work, [ours, nginx, caddy]) = ("Proxy, l7: CPU for each request", costs.map(|it| it.median()));
     report.against(work, "µs", ours, ("nginx", nginx), Target::AtMostTimes(1.0));
     report.against(work, "µs", ours, ("Caddy", caddy), Target::Part(3));
+    report.alone(
+        "Proxy, l7: the share of that which counts and lists it",
+        "%",
+        100.0 * cost_of_counting() / ours,
+        Target::Under(3.0),
+    );
     let [ours, nginx, caddy] = rates.map(|it| it.median());
     report.note(format!(
         "`proxy`: requests a second, sharing the cores with the load and the backend: MCP {ours:.0}, nginx \

@@ -163,6 +163,12 @@ async fn relay(
     };
     let (mut response, link) =
         deliver(session, &mut route, request.map(Upload::new), &authority, kind).await?;
+    if response.status().is_server_error() {
+        route.record(
+            Cause::ServerError.because(format_args!("the backend answered {}", response.status())),
+            client.ip,
+        );
+    }
     let speaks_for_a_worker = |name: &str| name == hop::UNDELIVERED;
 
     // An HTTP/1.0 backend must not cost the client its keep-alive.

@@ -37,7 +37,7 @@ pub fn failed(cause: Cause, method: &Method) -> Response<Download> {
         Cause::BackendCertificate | Cause::BackendAlert | Cause::BackendTls => {
             (StatusCode::BAD_GATEWAY, "the service cannot be reached securely")
         }
-        Cause::Terminated | Cause::BackendHttp | Cause::ResponseIncomplete => {
+        Cause::Terminated | Cause::BackendHttp | Cause::ServerError | Cause::ResponseIncomplete => {
             (StatusCode::BAD_GATEWAY, "the service gave no valid answer")
         }
     };

@@ -2,7 +2,7 @@
 //!
 //! The file has unfinished lines and exact times, is whole across rotations, and costs podman nothing.
 
-use std::{fs::File, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, fs::File, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -80,6 +80,26 @@ struct Reading {
     stream: LogStream,
     skip: Skip,
     follows: bool,
+    repeats: Option<Repeats>,
+}
+
+/// Under a flood, Docker 20.10 goes back and sends lines again. It gives each line a time of its own, so these
+/// are the times of the latest.
+#[derive(Default)]
+struct Repeats(BTreeSet<i64>);
+
+impl Repeats {
+    const WITHIN_NANOS: i64 = 5_000_000_000;
+
+    fn remove_from(&mut self, lines: &mut Vec<LogLine>) {
+        lines.retain(|line| match line.continues {
+            true => !self.0.contains(&line.unix_nanos),
+            false => self.0.insert(line.unix_nanos),
+        });
+        if let Some(last) = lines.last() {
+            self.0 = self.0.split_off(&(last.unix_nanos - Self::WITHIN_NANOS));
+        }
+    }
 }
 
 fn frames(product: Product, reply: impl AsyncRead + Send + 'static) -> LogStream {
@@ -103,7 +123,12 @@ async fn open(
         Some(run) => run.guard(frames(product, call.reader_in_gulps().await?)),
         None => frames(product, call.reader().await?),
     };
-    Ok(Reading { stream, skip: Skip::to(after), follows })
+    Ok(Reading {
+        stream,
+        skip: Skip::to(after),
+        follows,
+        repeats: (follows && product == Product::Docker).then(Repeats::default),
+    })
 }
 
 impl ApiTail {
@@ -115,6 +140,7 @@ impl ApiTail {
         let ending = loop {
             match reading.stream.try_next().await {
                 Ok(Some(mut lines)) => {
+                    reading.repeats.iter_mut().for_each(|repeats| repeats.remove_from(&mut lines));
                     reading.skip.apply(&mut lines);
                     if !lines.is_empty() {
                         self.cursor.pass(&lines);

@@ -81,7 +81,11 @@ pub async fn last_lines(runtime: &dyn Runtime, id: &InstanceId, count: u32) -> V
         text.extend(piece.text);
         text.extend((!piece.continues).then_some(b'\n'));
     }
-    String::from_utf8_lossy(&text).lines().map(|line| line.chars().take(500).collect()).collect()
+    // Of a progress bar, its last state.
+    let shown = |line: &str| {
+        line.rsplit('\r').find(|part| !part.is_empty()).unwrap_or_default().chars().take(500).collect()
+    };
+    String::from_utf8_lossy(&text).lines().map(shown).collect()
 }
 
 #[cfg(test)]
