@@ -52,3 +52,24 @@ fn mcp_exec_on_a_terminal_resizes_and_exits_as_its_command_did() {
     assert_eq!(terminal.until_exit(), 7);
     terminal.assert_given_back();
 }
+
+#[test]
+fn a_key_of_the_users_own_gets_the_selection_and_any_mcp_command_can_be_run() {
+    let fleet = fleet_running(IDLE);
+    let seen = fleet.home().join("seen");
+    let command = format!(r#"'echo "$MCP_SERVICE on $MCP_NODE" > {seen:?}'"#);
+    fleet.edit("mcp.toml", |config| {
+        format!("{config}\n[[console.commands]]\nname = 'note'\nkey = 'B'\nrun = {command}\n")
+    });
+    let mut console = open(&fleet);
+    console.select("app");
+    console.press(":mcp stop app\r");
+    console.until_line(&["on local"]);
+    console.press("y");
+    console.until_line(&["stop: ok"]);
+    console.until_line(&["Press Enter"]);
+    console.press("\r");
+    console.until_line(&["app", "stopped"]);
+    console.press("B");
+    mcp_testkit::until_eq(|| std::fs::read_to_string(&seen).unwrap_or_default(), "app on hub\n");
+}

@@ -27,6 +27,7 @@ fn requests_in(history: &Value) -> f64 {
 }
 
 #[test]
+#[ignore = "needs curl"]
 fn a_request_through_two_proxies_counts_once_and_the_count_outlasts_the_agent() {
     let mut fleet = Fleet::of_processes();
     fleet.deploy("shop", &format!("node = 'worker'\n{}{}", web("hello"), public(SHOP)));
@@ -46,6 +47,20 @@ fn a_request_through_two_proxies_counts_once_and_the_count_outlasts_the_agent() 
     fleet.up();
     assert_eq!(visit(&fleet, SHOP), "hello");
     until_eq(|| requests_in(&top(&fleet, &["--since", "10m"])), 8.0);
+}
+
+#[test]
+#[ignore = "needs curl"]
+fn what_a_stopped_service_refused_raises_no_alert_when_it_starts() {
+    let fleet = Fleet::of_processes();
+    fleet.deploy("shop", &(web("hello") + &public(SHOP)));
+    fleet.mcp(&["stop", "shop"]).ok();
+    (0..25).for_each(|_| assert!(visit(&fleet, SHOP).contains("503")));
+    until(|| top(&fleet, &[]), |now| now["error_share"] == 1.0);
+    fleet.mcp(&["start", "shop"]).ok();
+    assert_eq!(visit(&fleet, SHOP), "hello");
+    until(|| top(&fleet, &[]), |now| now["error_share"].as_f64() < Some(1.0));
+    assert!(!fleet.mcp(&["ps"]).ok().contains("requests fail"));
 }
 
 #[test]

@@ -18,7 +18,7 @@ const UNIT: u64 = 64 << 20;
 
 #[derive(Debug, Clone)]
 enum Happening {
-    Deploy(ServiceSpec),
+    Deploy(Box<ServiceSpec>),
     Undeploy(String),
     Migrate(String),
     /// The oldest operation under way ends, its tasks so.
@@ -34,7 +34,7 @@ fn happening() -> impl Strategy<Value = Happening> {
             let mut spec = ServiceSpec { replicas, failover, ..spec(&name, "") };
             spec.components[0].memory = Some(Size(memory * UNIT)).filter(|_| memory > 0);
             spec.components[0].millicores = Some(cpu * 500).filter(|_| cpu > 0);
-            Happening::Deploy(spec)
+            Happening::Deploy(spec.into())
         },
     );
     let state = prop::sample::select(

@@ -80,7 +80,9 @@ pub struct Link {
 /// One client's own HTTP/1 connection, between its requests. NTLM and Negotiate sign in a connection and not a
 /// request, so one that has carried either must serve nobody else.
 #[derive(Default)]
-pub struct Reserved(Mutex<Option<(Arc<Backend>, http1::SendRequest<Upload>, Peer)>>);
+pub struct Reserved(Mutex<Option<Idle>>);
+
+type Idle = (Arc<Backend>, http1::SendRequest<Upload>, Peer);
 
 impl Reserved {
     pub fn backend(&self) -> Option<Arc<Backend>> {

@@ -88,7 +88,7 @@ async fn a_host_sent_to_the_edge_reaches_no_internal_service() {
 async fn the_workers_verdict_reaches_the_client_through_the_edge() {
     let (edge, _worker) = two_hops(free_address()).await;
     assert_eq!(edge.visitor().http(H1).await.get("/").await.error(), (502, "connection_refused"));
-    assert!(edge.route().await.failures.is_empty());
+    assert_eq!(edge.route().await.failures, [("server_error".into(), 1)].into());
 }
 
 /// Signs a connection in, as IIS does, and tells each request who it is.

@@ -20,7 +20,7 @@ use tokio::io::AsyncRead;
 
 use super::{
     Engine, PULL_PATIENCE,
-    api::{Call, found},
+    api::{Call, Product, found},
     model::bare_id,
 };
 
@@ -194,9 +194,16 @@ impl Engine {
 
     /// Makes an image of a root file system.
     pub(crate) async fn import(&self, image: &ImageRef, archive: Vec<u8>) -> Result<()> {
-        // Podman 4.3 ignores a separate `tag`.
-        let call =
-            self.api.call(Method::POST, "/images/create", &[("fromSrc", "-"), ("repo", &image.to_string())]);
+        let name = image.to_string();
+        let call = match self.api.ping().await? {
+            // Docker's way makes podman leave a copy of the archive in /var/tmp.
+            Product::Podman { .. } => {
+                self.api.call(Method::POST, "/v4.0.0/libpod/images/import", &[("reference", &name)])
+            }
+            Product::Docker => {
+                self.api.call(Method::POST, "/images/create", &[("fromSrc", "-"), ("repo", &name)])
+            }
+        };
         transfer(call.with_tar(archive), &|_| {}).await.map(drop)
     }
 

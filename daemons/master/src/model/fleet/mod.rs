@@ -80,6 +80,8 @@ pub struct Fleet {
     pub silences: Vec<Silence>,
     /// Of the services that have had a request lately. Routes added by hand are under the empty name.
     pub traffic: BTreeMap<String, Traffic>,
+    /// When each was last seen refusing requests because it was stopped, while those still count in its share.
+    refused_at: BTreeMap<String, std::time::Instant>,
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
     /// The services of which a scheduled snapshot has failed.

@@ -1,6 +1,9 @@
 //! Each service's traffic, as the nodes that count it have last reported.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use mcp_proto::{
     internal::TrafficReport,
@@ -9,6 +12,9 @@ use mcp_proto::{
 };
 
 use super::Fleet;
+
+/// The rate is of the last 15 s, and is reported every 5 s.
+const REFUSALS_LINGER: Duration = Duration::from_secs(25);
 
 impl Fleet {
     pub(super) fn take_traffic(&mut self, name: &NodeName, report: TrafficReport) {
@@ -32,7 +38,9 @@ impl Fleet {
             node.traffic[first..].iter().take_while(|it| it.service == service)
         });
         let mut traffic = Traffic::of(service, shares, self.policy.error_rate);
-        if traffic.failing && !service.is_empty() {
+        if !traffic.failing {
+            self.refused_at.remove(service);
+        } else if !service.is_empty() {
             let running = self.reports_of(service).filter(|info| info.active).map(|info| info.revision).max();
             let since = self
                 .traffic
@@ -41,8 +49,15 @@ impl Fleet {
                 .filter(|it| *it > 0)
                 .or(running);
             traffic.failing_since_revision = since.unwrap_or_default();
-            // One that is stopped is meant to refuse. Old errors say nothing of the revision that has taken over.
-            traffic.failing = running.is_some() && (running == since || traffic.errors_per_second > 0.0);
+            if running.is_none() {
+                self.refused_at.insert(service.into(), Instant::now());
+            }
+            // One that is stopped is meant to refuse. Old errors say nothing of what has been started since.
+            let fails_now = traffic.errors_per_second > 0.0;
+            traffic.failing = match self.refused_at.get(service) {
+                Some(then) => then.elapsed() > REFUSALS_LINGER && fails_now,
+                None => running == since || fails_now,
+            };
             let is_failing = traffic.failing;
             traffic.routes.iter_mut().for_each(|route| route.failing &= is_failing);
         }
