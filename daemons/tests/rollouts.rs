@@ -29,7 +29,8 @@ fn twenty_deploys_fail_no_request(strategy: &str) {
         // Nothing reaches the old container once the deploy has ended.
         load.expect(&version);
     }
-    until_eq(|| follower.stdout(), "ready\n".to_owned() + &"ready\nbye\n".repeat(20));
+    let handover = if strategy == "rolling" { "ready\nbye\n" } else { "bye\nready\n" };
+    until_eq(|| follower.stdout(), "ready\n".to_owned() + &handover.repeat(20));
     fleet.mcp(&["restart", "site"]).ok();
     let failures = load.failures();
     assert!(failures.is_empty(), "{failures:#?}");
