@@ -56,3 +56,22 @@ fn data_is_restored_moved_by_force_drained_and_rescued_from_a_lost_node() {
     console.until_line(&["migrate app to worker"]);
     assert_eq!(fs::read_to_string(file("worker")).unwrap(), "kept");
 }
+
+#[test]
+fn a_rewind_brings_back_a_revision_with_its_data_and_what_it_set_aside_is_deleted() {
+    let fleet = fleet_running(IDLE);
+    let root = fleet.dir().join("hub/data");
+    fs::write(root.join("app/file"), "kept").unwrap();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    fleet.deploy("app", &fleet.component("main", &format!("echo spoilt > file; {IDLE}")));
+    let mut console = open(&fleet);
+    console.select("app");
+    console.confirm(":rewind\r", "Rewind app?");
+    console.until_line(&["rollback app: done"]);
+    assert_eq!(fs::read_to_string(root.join("app/file")).unwrap(), "kept");
+    fleet.until_state("app", "main", "running");
+
+    choose_first(&mut console, ":aside\r", &["▶app", "hub", "7B"], "deleted for good");
+    console.until_line(&["is deleted"]);
+    assert_eq!(fs::read_dir(root.join(".aside/app")).unwrap().count(), 0);
+}

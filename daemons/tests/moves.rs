@@ -13,7 +13,8 @@ use mcp_testkit::{Fleet, Hosts, Signal, is_alive, signal, until, until_eq};
 use crate::{
     IDLE,
     hosts::container,
-    visitor::{INTERNAL, curl_trusting, public},
+    load::{Load, serving, site},
+    visitor::{INTERNAL, curl_trusting, edge, public},
 };
 
 fn folder(fleet: &Fleet, node: &str, service: &str) -> PathBuf {
@@ -360,4 +361,33 @@ fn purge_forgets_only_the_dead_and_deletes_data_only_when_told_to() {
     fleet.mcp(&["--direct", "undeploy", "live", "-n", "hub"]).ok();
     fleet.mcp(&["--direct", "purge", "live", "-n", "hub", "--data", "--yes"]).ok();
     assert!(!folder(&fleet, "hub", "live").exists());
+}
+
+#[test]
+#[ignore = "needs root and podman"]
+fn a_move_copies_while_the_service_runs_and_fails_no_request() {
+    let engine = mcp_testkit::Engine::podman();
+    let fleet = Fleet::on(&engine);
+    let web = site(
+        mcp_testkit::IMAGE,
+        "v1",
+        &format!("(while :; do echo >> /data/ticks; sleep 0.1; done) & {}", serving()),
+    );
+    fleet.deploy("site", &web.replace("name = 'web'", "name = 'web'\nvolumes = ['.:/data']"));
+    let source = fleet.row("site", "web")["node"].as_str().unwrap().to_owned();
+    let [from, to] = [&source, other(&source)].map(|node| folder(&fleet, node, "site"));
+    fs::write(from.join("large"), vec![7; 32 << 20]).unwrap();
+    fs::File::create(from.join("holes")).unwrap().set_len(1 << 42).unwrap();
+    xattr::set(from.join("large"), "user.colour", b"blue").unwrap();
+    let load = Load::start(&fleet.dir().join("ca.pem"), edge(&fleet));
+    load.expect("v1");
+
+    let told = fleet.mcp(&["migrate", "site", "--to", other(&source)]).ok();
+    assert!(told.find("precopy: ok").unwrap() < told.find("stop: ok").unwrap(), "{told}");
+    load.expect("v1");
+    let failures = load.failures();
+    assert!(failures.is_empty(), "{failures:?}");
+    assert!(fs::read(to.join("large")).unwrap() == vec![7; 32 << 20]);
+    assert_eq!(xattr::get(to.join("large"), "user.colour").unwrap().unwrap(), b"blue");
+    assert_eq!(to.join("holes").metadata().unwrap().len(), 1 << 42);
 }

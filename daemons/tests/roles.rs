@@ -23,18 +23,20 @@ const WANTED: [(&str, &str); 7] = [
         "oa",
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
          PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining DrainNode PlanDrain \
-         TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts",
+         TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts \
+         DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside",
     ),
     (
         "oam",
         "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute McpAgentService/GetDefinition \
          PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers",
     ),
-    ("a", "CreateInvite ListUsers RevokeUser RemoveNode"),
+    ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate ReportAudit"),
     (
         "m",
-        "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment",
+        "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment \
+         Data/Snapshot Drill HoldRequests RemoveAside",
     ),
 ];
 
@@ -42,7 +44,8 @@ const WANTED: [(&str, &str); 7] = [
 const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit Diagnose CheckDNS McpMasterService/ListDNSRecords ListServices \
     GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans GetFigures ListRequests \
     McpMasterService/Deploy Undeploy SubmitOperation Exec UndeployService StopService StartService RestartService PlanOperation \
-    CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile";
+    CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile \
+    DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside";
 
 fn every_call() -> Vec<String> {
     let files = prost_types::FileDescriptorSet::decode(mcp_proto::ALL_DESCRIPTORS).unwrap().file;
@@ -80,7 +83,7 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
                 .chain(&[("l", LIMITED)])
                 .any(|(roles, names)| roles.contains(letter) && names.split_whitespace().any(is_named));
             let mut grpc = Grpc::new(
-                if path.contains("Master") || path.contains("Snapshot") || path.contains("Authority") {
+                if path.contains("Master") || path.contains("McpSnapshot") || path.contains("Authority") {
                     master.clone()
                 } else {
                     agent.clone()

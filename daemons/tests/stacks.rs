@@ -1,6 +1,6 @@
 //! A whole stack from a compose file: nginx, an app, a schema job and PostgreSQL, on real engines.
 
-use std::{fs, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use mcp_testkit::{Brand, Engine, Fleet, on_each_engine, program, run, until, until_eq};
 
@@ -38,16 +38,36 @@ fn make_image(engine: &Engine, name: &str, programs: &[&str], setup: &str, chang
     engine.run(&["rm", name]).ok();
 }
 
-pub fn make_images(engine: &Engine) {
+/// This machine's newest PostgreSQL.
+fn postgres_home() -> PathBuf {
     let versions = fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path());
-    let home = versions.filter(|home| home.join("bin/initdb").exists()).max().unwrap();
+    versions.filter(|home| home.join("bin/initdb").exists()).max().unwrap()
+}
+
+pub fn make_images(engine: &Engine) {
+    let home = postgres_home().display().to_string();
+    make_image(engine, "nginx", &["/usr/sbin/nginx"], "mkdir -p /var/lib/nginx /var/log/nginx", &[]);
+    let path = format!("ENV PATH=/bin:{home}/bin");
+    make_image(engine, "app", &[&format!("{home}/bin/psql")], "mkdir -p /site/cgi-bin", &[&path]);
+    make_postgres_image(engine);
+}
+
+/// `localhost/postgres:v1`.
+pub fn make_postgres_image(engine: &Engine) {
+    let home = postgres_home();
     let (version, home) = (home.file_name().unwrap().display(), home.display());
     let path = format!("ENV PATH=/bin:{home}/bin");
-
-    make_image(engine, "nginx", &["/usr/sbin/nginx"], "mkdir -p /var/lib/nginx /var/log/nginx", &[]);
-    make_image(engine, "app", &[&format!("{home}/bin/psql")], "mkdir -p /site/cgi-bin", &[&path]);
-
-    let parts = ["bin/postgres", "bin/initdb", "bin/pg_isready", "lib/plpgsql.so", "lib/dict_snowball.so"];
+    let parts = [
+        "bin/postgres",
+        "bin/initdb",
+        "bin/pg_isready",
+        "bin/psql",
+        "bin/pgbench",
+        "bin/pg_amcheck",
+        "lib/amcheck.so",
+        "lib/plpgsql.so",
+        "lib/dict_snowball.so",
+    ];
     let setup = format!(
         "mkdir -p /usr/share/postgresql /var/lib/postgresql/data
          cp -rL /host/share/postgresql/{version} /usr/share/postgresql/

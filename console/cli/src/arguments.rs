@@ -203,6 +203,9 @@ pub enum Command {
     Import(crate::import::Command),
     #[command(flatten)]
     Snapshots(crate::snapshots::Command),
+    /// Data that restores and moves have set aside
+    #[command(subcommand)]
+    Aside(crate::aside::AsideCommand),
     #[command(flatten)]
     Releases(crate::releases::Command),
     #[command(flatten)]

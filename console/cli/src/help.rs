@@ -13,7 +13,7 @@ const GROUPS: [(&str, &str); 7] = [
         "deploy plan set scale stop start restart rollback history cancel undeploy sync exec",
     ),
     ("Definitions, images and secrets", "edit check service import adopt build secret"),
-    ("Data", "snapshot migrate push pull purge"),
+    ("Data", "snapshot aside migrate push pull purge"),
     ("Routes and names", "route edge dns"),
     ("Fleets, machines and people", "login fleet node user local"),
     ("This program", "completions man version"),

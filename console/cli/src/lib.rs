@@ -2,6 +2,7 @@
 
 mod alerts;
 mod arguments;
+mod aside;
 mod audit;
 mod change;
 mod check;
@@ -198,6 +199,7 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Events(arguments) => events::run(&client()?, arguments).await?,
         Command::Top(arguments) => top::run(&client()?, arguments).await?,
         Command::Requests(arguments) => requests::run(&client()?, arguments).await?,
+        Command::Aside(command) => aside::run(&client()?, command).await?,
         Command::Fleet(command) => fleets::run(globals, command)?,
         Command::Audit(arguments) => audit::run(&client()?, arguments).await?,
         Command::Alerts(command) => alerts::run(&client()?, command).await?,

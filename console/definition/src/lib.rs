@@ -138,7 +138,17 @@ fn read_snapshot(mut table: Table) -> Result<v1::SnapshotConfig, Mistake> {
     let method = table.text("method")?;
     let excludes = [table.texts("exclude")?, table.texts("excludes")?].concat();
     let (component, grpc_method) = (table.text("component")?, table.text("grpc_method")?);
-    table.finish(v1::SnapshotConfig { method, excludes, component, grpc_method })
+    let (max_pause, drill) = (table.text("max_pause")?, table.text("drill")?);
+    let not_before_deploy = table.flag("before_deploy")? == Some(false);
+    table.finish(v1::SnapshotConfig {
+        method,
+        excludes,
+        component,
+        grpc_method,
+        max_pause,
+        drill,
+        not_before_deploy,
+    })
 }
 
 fn read_component(mut table: Table) -> Result<v1::ComponentSpec, Mistake> {

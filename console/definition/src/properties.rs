@@ -99,7 +99,7 @@ prop_compose! {
             node: if placing == 1 { "oak" } else { "" }.into(),
             replicas: if placing == 2 { 3 } else { 0 },
             failover: placing > 1 && components.iter().all(|it| it.volumes.is_empty()),
-            snapshot: Some(v1::SnapshotConfig { method, component, grpc_method, excludes }),
+            snapshot: Some(v1::SnapshotConfig { not_before_deploy: excludes.len() == 1, drill: "7d".into(), max_pause: "5s".into(), method, component, grpc_method, excludes }),
             verify: if placing == 4 && on_failure != "hold" { "90s" } else { "" }.into(),
             logs: (placing == 3).then(|| v1::LogRetention { keep: "36h".into(), max_size: "5MiB".into() }),
             name, comment, active, components, strategy, on_failure,

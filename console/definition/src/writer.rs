@@ -207,11 +207,16 @@ fn of_route(Route { name, port, mode, hostname, public, container_port, backend_
     table
 }
 
-fn of_snapshot(Snapshot { method, exclude, component, grpc_method }: &Snapshot) -> Table {
+fn of_snapshot(
+    Snapshot { method, exclude, component, grpc_method, max_pause, drill, not_before_deploy }: &Snapshot,
+) -> Table {
     let mut table = Table::default();
     table.text("method", unless(method.clone(), Default::default()));
     table.text("component", component.as_ref());
     table.text("grpc_method", grpc_method.as_ref());
+    table.text("max_pause", *max_pause);
+    table.text("drill", *drill);
+    table.bare("before_deploy", not_before_deploy.then_some(false));
     table.list("exclude", exclude);
     table
 }

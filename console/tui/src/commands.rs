@@ -83,6 +83,7 @@ pub enum Command {
     Scale,
     Set,
     Purge,
+    Aside,
     InviteUser,
     InviteNode,
     Mcp,
@@ -93,6 +94,8 @@ pub enum Command {
     Cancel,
     Snapshot,
     Restore,
+    Drill,
+    RollbackData,
     Drain,
     Resume,
     Sync,
@@ -127,6 +130,7 @@ impl Command {
                     | Self::Silence
                     | Self::TestAlerts
                     | Self::Purge
+                    | Self::Aside
                     | Self::InviteUser
                     | Self::InviteNode
                     | Self::Mcp
@@ -138,7 +142,18 @@ impl Command {
         use Command::*;
         matches!(
             self,
-            Operate(_) | Rollback | Scale | Set | Migrate | Cancel | Snapshot | Restore | Edit | Shell
+            Operate(_)
+                | Rollback
+                | Scale
+                | Set
+                | Migrate
+                | Cancel
+                | Snapshot
+                | Restore
+                | Drill
+                | RollbackData
+                | Edit
+                | Shell
         )
     }
 
@@ -152,6 +167,8 @@ impl Command {
                 | Cancel
                 | Snapshot
                 | Restore
+                | Drill
+                | RollbackData
                 | Drain
                 | Resume
                 | Sync
@@ -236,6 +253,8 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Cancel, "cancel", "X", "end the operation under way, and put things back"),
                 action(Snapshot, "snapshot", "T", "take a snapshot of the service's data"),
                 action(Restore, "restore", "R", "list the snapshots, and restore one"),
+                action(Drill, "drill", "", "try the newest snapshot in an isolated copy"),
+                action(RollbackData, "rewind", "", "go back to the last revision, and to its data"),
                 action(Drain, "drain", "D", "move every service off the node"),
                 action(Resume, "resume", "u", "let a drained node take services again"),
                 action(Sync, "sync", "=", "make the fleet match the services folder"),
@@ -243,6 +262,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Silence, "silence", "M", "keep the row's alerts from paging, or let them"),
                 action(TestAlerts, "test-alerts", "", "send a test page to each receiver"),
                 action(Purge, "purge", "", "forget an undeployed service, or delete its data"),
+                action(Aside, "aside", "", "list the data that was set aside, and delete some"),
                 action(InviteUser, "invite-user", "", "make an invite for a person"),
                 action(InviteNode, "invite-node", "", "make an invite for a machine"),
                 action(Mcp, "mcp", "", "run any mcp command on this fleet"),

@@ -12,7 +12,7 @@ use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
-    v1::{AuditRecord, Diagnosis, Figures, Operation, ServiceMove, SnapshotInfo},
+    v1::{AuditRecord, Diagnosis, Figures, Operation, ServiceMove, SetAside, SnapshotInfo},
 };
 use ratatui::layout::{Position, Size};
 
@@ -117,6 +117,7 @@ pub enum Effect {
     WatchRequests(Option<ServiceName>),
     ReadStored(ServiceName),
     Purge(Purge),
+    RemoveAside(SetAside),
     Invite(Invitation),
     Run(Program),
     /// To the fleet of this configuration.

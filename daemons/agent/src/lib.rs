@@ -27,7 +27,7 @@ use crate::{
     commands::{as_unit, doctor, join, local, shutdown},
     config::{AgentConfig, USUAL_CONFIG},
     node::{Node, boot, checks, heartbeat, isolation, metrics, namespace},
-    service::pruning,
+    service::{freeze, pruning},
 };
 
 /// Runs the services of one node of an MCP fleet.
@@ -65,6 +65,8 @@ enum Command {
     },
     #[command(hide = true)]
     Data(data::HelperCommand),
+    #[command(hide = true)]
+    Thaw(freeze::Guard),
     #[command(hide = true, subcommand)]
     Local(local::Command),
     #[command(hide = true)]
@@ -98,6 +100,7 @@ pub fn main() -> ExitCode {
         Command::Attach { cmd } => runtime::process::attach(&cmd),
         Command::Inside { pid, work } => work.run_inside(pid),
         Command::Data(command) => command.run(),
+        Command::Thaw(guard) => guard.run(),
         Command::Local(command) => daemon::run(command.run(&config)),
         Command::Example { program } => daemon::run(program.run()),
     })
@@ -107,6 +110,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     let config = AgentConfig::load(config)?;
     daemon::raise_file_limit();
     let port = Port::open(&config.server)?;
+    freeze::thaw_leftovers(&config);
     let node = Node::open(config).await?;
     let uplink = heartbeat::Uplink::new(node.clone())?;
     tokio::select! {

@@ -48,7 +48,18 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpContainerService", &[Viewer, Operator, Admin, Master], &["ListOrphans"]),
     ("mcp.v1.McpContainerService", &[Operator, Admin, Master], &["DescribeContainers"]),
     ("mcp.v1.McpSnapshotService", READERS, &["ListSnapshots"]),
-    ("mcp.v1.McpSnapshotService", OPERATORS, &["TakeSnapshot", "RestoreSnapshot"]),
+    (
+        "mcp.v1.McpSnapshotService",
+        OPERATORS,
+        &["TakeSnapshot", "RestoreSnapshot", "DrillSnapshot", "RemoveSnapshot"],
+    ),
+    (
+        "mcp.v1.McpSnapshotService",
+        OPERATORS,
+        &["ExportSnapshot", "ImportSnapshot", "ListSetAside", "RemoveSetAside"],
+    ),
+    ("mcp.v1.McpSnapshotService", &[Admin], &["GetRecoveryKey"]),
+    ("mcp.internal.v1.Data", &[Master], &["Snapshot", "Drill", "HoldRequests", "RemoveAside"]),
     (
         "mcp.internal.v1.Data",
         &[Master],
@@ -105,7 +116,11 @@ const SCOPED: &[(&str, &[&str])] = &[
     ),
     ("mcp.v1.McpMasterService", &["ListDefinitions", "GetDefinition", "GetHistory", "Purge", "RenewToken"]),
     ("mcp.v1.McpMasterService", &["ListSecrets", "SetSecret", "RemoveSecret"]),
-    ("mcp.v1.McpSnapshotService", &["ListSnapshots", "TakeSnapshot", "RestoreSnapshot"]),
+    ("mcp.v1.McpSnapshotService", &["ListSnapshots", "TakeSnapshot", "RestoreSnapshot", "DrillSnapshot"]),
+    (
+        "mcp.v1.McpSnapshotService",
+        &["RemoveSnapshot", "ExportSnapshot", "ImportSnapshot", "ListSetAside", "RemoveSetAside"],
+    ),
     ("mcp.v1.McpFileService", &["PushFile", "PullFile"]),
     ("mcp.v1.McpContainerService", &["ListOrphans"]),
     ("mcp.v1.McpHistoryService", &["GetFigures", "ListRequests"]),

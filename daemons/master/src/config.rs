@@ -65,7 +65,7 @@ pub struct MasterConfig {
     pub snapshots: SnapshotsSection,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SnapshotsSection {
     /// `None`: `snapshots`, beside the database.
@@ -74,9 +74,59 @@ pub struct SnapshotsSection {
     pub interval: Period,
     /// How many of each service are kept.
     pub retain: NonZeroUsize,
+    /// So many days', weeks' and months' last snapshots are kept too.
+    pub keep_daily: usize,
+    pub keep_weekly: usize,
+    pub keep_monthly: usize,
+    pub remote: Option<Location>,
+    /// These three are of a remote that is a bucket. `None`: Amazon's.
+    pub endpoint: Option<mcp_chassis::web::Url>,
+    pub region: String,
+    pub ca_cert: Option<PathBuf>,
     /// A snapshot that would leave less than this free is refused.
     pub min_free: Size,
 }
+
+/// Of a remote.
+#[derive(Debug, Clone)]
+pub enum Location {
+    Folder(PathBuf),
+    /// The prefix is empty, or ends in a slash.
+    Bucket {
+        name: String,
+        prefix: String,
+    },
+}
+
+impl std::str::FromStr for Location {
+    type Err = mcp_proto::BadValue;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let mut parts =
+            text.strip_prefix("s3://").unwrap_or_default().split('/').filter(|part| !part.is_empty());
+        match parts.next() {
+            Some(name) => {
+                Ok(Self::Bucket { name: name.into(), prefix: parts.map(|part| format!("{part}/")).collect() })
+            }
+            None if text.starts_with('/') => Ok(Self::Folder(text.into())),
+            None => Err(mcp_proto::BadValue(
+                "write a remote as \"s3://bucket/prefix\", or as a folder's whole path".into(),
+            )),
+        }
+    }
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Bucket { name, prefix } => write!(f, "s3://{name}/{prefix}"),
+        }
+    }
+}
+
+mcp_proto::serde_as_text!(Location);
 
 impl Default for SnapshotsSection {
     fn default() -> Self {
@@ -84,6 +134,13 @@ impl Default for SnapshotsSection {
             dir: None,
             interval: Period::seconds(24 * 3600),
             retain: NonZeroUsize::MIN.saturating_add(6),
+            keep_daily: 7,
+            keep_weekly: 4,
+            keep_monthly: 6,
+            remote: None,
+            endpoint: None,
+            region: "us-east-1".into(),
+            ca_cert: None,
             min_free: Size(1 << 30),
         }
     }
@@ -254,6 +311,7 @@ impl Config for MasterConfig {
             .chain(self.mcias.iter_mut().map(|mcias| &mut mcias.public_key))
             .chain(&mut self.alerts.ca_cert)
             .chain(&mut self.snapshots.dir)
+            .chain(&mut self.snapshots.ca_cert)
             .collect()
     }
 }

@@ -25,7 +25,7 @@ use mcp_chassis::{daemon, serve::Port};
 use crate::{
     access::identity,
     commands::{backup, init, local},
-    config::{MasterConfig, USUAL_CONFIG},
+    config::USUAL_CONFIG,
     state::Master,
 };
 
@@ -49,11 +49,13 @@ enum Command {
     /// Write the configuration, the database and the keys to one file. The master may be running
     Backup { file: PathBuf },
     /// Put a backup in place. The master must be stopped
-    Restore { file: PathBuf },
+    Restore(backup::Restore),
     /// Print the version
     Version,
     #[command(hide = true)]
     Provision(local::Request),
+    #[command(hide = true)]
+    Repository,
 }
 
 pub fn main() -> ExitCode {
@@ -69,13 +71,14 @@ pub fn main() -> ExitCode {
         }
         Command::Init(init) => init.run(&config),
         Command::Backup { file } => backup::back_up(&config, &file),
-        Command::Restore { file } => daemon::run(backup::restore(&config, &file)),
+        Command::Restore(restore) => daemon::run(restore.run(&config)),
+        Command::Repository => store::snapshots::helper::run(),
         Command::Provision(request) => request.fulfil(&config),
     })
 }
 
 async fn serve(config: &Path) -> anyhow::Result<()> {
-    let master = Master::open(MasterConfig::load(config)?).await?;
+    let master = Master::open(config).await?;
     identity::renew_own(&master.config, &master.authority);
     let port = Port::open(&master.config.server)?;
     tokio::select! {

@@ -36,7 +36,10 @@ use crate::{
         routing::Policy,
     },
     plan::machine,
-    store::{CommitError, Retention, Store, Version, keys::Authority, sqlite::Sqlite, vault::Vault},
+    store::{
+        CommitError, Retention, Store, Version, keys::Authority, snapshots::SnapshotStore, sqlite::Sqlite,
+        vault::Vault,
+    },
 };
 
 /// A watcher that falls this many changes behind gets a new snapshot.
@@ -46,9 +49,11 @@ type Observed = (Timestamp, Event);
 
 pub struct Master {
     pub config: MasterConfig,
+    pub config_file: std::path::PathBuf,
     pub authority: Authority,
     pub store: Box<dyn Store>,
     pub vault: Vault,
+    pub snapshots: SnapshotStore,
     /// What agents' certificates may come from.
     pub roots: Arc<RootCertStore>,
     pub trust: Arc<Trust>,
@@ -148,7 +153,8 @@ fn fleet_of(config: &MasterConfig, last_operation: u64, stored: Vec<Write>) -> a
 }
 
 impl Master {
-    pub async fn open(config: MasterConfig) -> anyhow::Result<Arc<Self>> {
+    pub async fn open(config_file: &std::path::Path) -> anyhow::Result<Arc<Self>> {
+        let config = MasterConfig::load(config_file)?;
         // Before the database is made, since only a fleet with none may make its keys.
         let authority = Authority::open(&config)?;
         let store = Sqlite::open(&config.database.path, Retention::of(&config))?;
@@ -172,7 +178,9 @@ impl Master {
         trust.revoke(revocations(&lock(&fleet)));
         let (observed, to_store) = mpsc::channel(BACKLOG);
         Ok(Arc::new_cyclic(|this| Self {
+            snapshots: SnapshotStore::new(&config, vault.recovery_key.clone()),
             config,
+            config_file: config_file.into(),
             authority,
             store: Box::new(store),
             vault,

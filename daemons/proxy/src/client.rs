@@ -18,6 +18,7 @@ use crate::{
     backend::Roster,
     config::Limits,
     failure::{Cause, Tally},
+    pauses::Pauses,
     route::Route,
     table::Table,
     tcp::tune,
@@ -32,6 +33,7 @@ pub struct Shared {
     pub roster: Roster,
     /// The places in which to wait for a backend.
     pub held: Semaphore,
+    pub pauses: Pauses,
     pub limits: Limits,
     /// Whether metrics are served.
     pub is_measured: bool,
@@ -49,6 +51,7 @@ impl Shared {
             swapped: Notify::new(),
             roster: Roster::default(),
             held: Semaphore::new(limits.most_held),
+            pauses: Pauses::default(),
             tally: Arc::new(Tally::new("proxy")),
             dns_clients: Arc::new(Semaphore::new(MOST_DNS_CLIENTS)),
             clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),

@@ -75,6 +75,10 @@ async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
     let mut hold = Hold::default();
     let failure = loop {
         match &route.handling {
+            Handling::Pass(_) if client.shared.pauses.covers(route.service()) => tokio::select! {
+                () = client.shared.pauses.until_over(route.service()) => {}
+                () = hold::until_closed(&tcp) => return None,
+            },
             Handling::Pass(backends) if backends.all.is_empty() => {
                 let waited = tokio::select! {
                     biased;

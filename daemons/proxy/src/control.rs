@@ -15,8 +15,8 @@ use mcp_proto::{
     dial::Address,
     files,
     internal::{
-        DrainRequest, DrainResponse, GetStatusRequest, ProxyStatus, RouteCounts, TakeCountsRequest,
-        TakenCounts,
+        DrainRequest, DrainResponse, GetStatusRequest, HoldRequest, Holding, ProxyStatus, RouteCounts,
+        TakeCountsRequest, TakenCounts,
         proxy_server::{Proxy, ProxyServer},
     },
     store::ProxyTable,
@@ -89,6 +89,17 @@ impl Control {
 #[tonic::async_trait]
 impl Proxy for Control {
     type WatchStatusStream = Stream<ProxyStatus>;
+    type HoldRequestsStream = Stream<Holding>;
+
+    async fn hold_requests(&self, request: Request<HoldRequest>) -> Reply<Self::HoldRequestsStream> {
+        let (HoldRequest { service, seconds }, shared) = (request.into_inner(), self.shared.clone());
+        Ok(Response::new(stream(|feed| async move {
+            let _pause = shared.pauses.begin(service);
+            feed.send(Holding {}).await?;
+            tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+            Ok(())
+        })))
+    }
 
     async fn set_table(&self, request: Request<ProxyTable>) -> Reply<ProxyStatus> {
         self.call(Some(request.into_inner())).await.map(Response::new)

@@ -13,6 +13,7 @@ mod failure;
 mod hold;
 mod key_pair;
 mod metrics;
+mod pauses;
 mod ports;
 mod protocol;
 mod reload;

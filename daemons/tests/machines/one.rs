@@ -228,3 +228,18 @@ fn rootful_podman() {
     oak.sh("nft delete table inet mcp").ok();
     until_within(2 * DEADLINE, || oak.sh("nft list table inet mcp"), |ran| ran.code == Some(0));
 }
+
+#[test]
+#[ignore = "needs root and the test images"]
+fn snapshots_of_a_busy_postgresql_are_sound_on_rootless_podman() {
+    let rig = Rig::new(Wiring::OneNic);
+    let oak = rig.machine("oak", 1, Debian::Bookworm);
+    install(&rig, &oak, "");
+    crate::stacks::make_postgres_image(&rig.engine);
+    crate::snapshots::instant::audit_snapshots_of_postgres(
+        3,
+        rig.home(),
+        |name, rest| rig.deploy(name, rest),
+        |it| rig.mcp(it),
+    );
+}

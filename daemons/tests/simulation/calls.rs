@@ -259,6 +259,7 @@ pub async fn make(world: &Rc<World>, record: &OperationRecord, asked: Call) -> O
             };
             unless_aborted(world, archive).await
         }
+        Call::Drill { .. } => unreachable!("no story has a drill"),
         Call::Stage { node, snapshot } => {
             let writes = world.master.snapshots.borrow()[snapshot.parse::<usize>().unwrap()].clone();
             unless_aborted(world, async { stage(world, &node, writes).await.map(Answer::Staged) }).await

@@ -175,7 +175,8 @@ impl Story<'_> {
             Happening::Snapshot => drop(self.ask(|fleet| data::begin_snapshot(fleet, service, "ada", now))),
             Happening::Restore => {
                 if let Some(snapshot) = world.pick(0..world.master.snapshots.borrow().len()) {
-                    self.ask(|fleet| data::begin_restore(fleet, service, snapshot.to_string(), "ada", now));
+                    let wish = data::Wish { snapshot: snapshot.to_string(), ..Default::default() };
+                    self.ask(|fleet| data::begin_restore(fleet, service, wish, "ada", now));
                 }
             }
             Happening::Cancel => drop(self.ask(|fleet| machine::cancel(fleet, service, "ada", now))),

@@ -18,7 +18,10 @@ use mcp_testkit::{Engine, Fleet, on_each_engine, run, until, until_eq};
 use rusqlite::Connection;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
-use super::{configure, data_root, deploy_app, names_in, newest_archive, shelf, snapshots, text};
+use super::{
+    alerts, configure, damage, data_root, deploy_app, names_in, newest_archive, noise, packs, shelf,
+    snapshots, text,
+};
 use crate::IDLE;
 
 /// All that should survive of each file in `top`.
@@ -30,7 +33,15 @@ fn likeness(top: &Path) -> BTreeMap<PathBuf, String> {
             pending.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
         }
         let contents = it.is_file().then(|| mcp_proto::spec::digest(&fs::read(&path).unwrap()));
-        let facts = (it.uid(), it.gid(), it.nlink(), it.modified().unwrap(), path.read_link().ok(), contents);
+        let facts = (
+            it.uid(),
+            it.gid(),
+            it.nlink(),
+            it.modified().unwrap(),
+            path.read_link().ok(),
+            contents,
+            xattr::get(&path, "user.colour").ok().flatten(),
+        );
         all.insert(path.strip_prefix(top).unwrap().to_owned(), format!("{:o} {facts:?}", it.mode()));
     }
     all
@@ -46,6 +57,7 @@ fn add_awkward_files(folder: &Path) {
     symlink("../".repeat(50), folder.join("up")).unwrap();
     mknodat(CWD, folder.join("pipe"), FileType::Fifo, Mode::RUSR, 0).unwrap();
     fs::write(folder.join("notes-wal"), "no database's").unwrap();
+    xattr::set(folder.join("notes-wal"), "user.colour", b"\xff\0\nblue").unwrap();
     let holes = File::create(folder.join("holes")).unwrap();
     holes.set_len(1 << 20).unwrap();
     holes.set_modified(UNIX_EPOCH - Duration::from_millis(1500)).unwrap();
@@ -72,21 +84,19 @@ fn a_restore_brings_back_every_file_as_it_was_and_a_damaged_snapshot_changes_not
     let told = fleet.mcp(&["snapshot", "app"]).ok();
     let first = snapshots(&fleet)[0]["id"].as_str().unwrap().to_owned();
     assert!(told.contains(&format!("snapshot: ok: {first}")), "{told}");
-    fs::write(folder.join("file"), "second").unwrap();
+    fs::write(folder.join("file"), noise(1, 1 << 20)).unwrap();
     fleet.mcp(&["snapshot", "app"]).ok();
     fs::write(folder.join("file"), "third").unwrap();
-    let (archive, present) = (newest_archive(&fleet), likeness(&folder));
-    let whole = fs::read(&archive).unwrap();
-    for damaged in [&whole[..whole.len() - 1], &[&whole[..40], &[!whole[40]], &whole[41..]].concat()] {
-        fs::write(&archive, damaged).unwrap();
-        fleet.mcp(&["snapshot", "restore", "app", "-y"]).fails_with("does not match its checksum");
-    }
+    let present = likeness(&folder);
+    damage(&packs(&shelf(&fleet).join("app"))[0]);
+    fleet.mcp(&["snapshot", "restore", "app", "-y"]).fails_with("the snapshot is damaged");
     fleet.mcp(&["snapshot", "restore", "app", "../x", "-y"]).fails_with("has no snapshot");
     fleet.mcp(&["snapshot", "restore", "app", &first]).fails_with("add --yes");
     assert_eq!(likeness(&folder), present);
 
     let told = fleet.mcp(&["snapshot", "restore", "app", &first, "-y"]).ok();
     assert_eq!(likeness(&folder), wanted);
+    assert_eq!(folder.join("holes").metadata().unwrap().blocks(), 0);
     let aside = told.lines().find_map(|line| line.split_once("the old data is in ")).unwrap().1;
     assert_eq!(likeness(aside.as_ref()), present);
     until_eq(|| text(&data_root(&fleet, "hub"), "app-saw"), "first");
@@ -102,7 +112,10 @@ fn the_schedule_keeps_the_newest_few_and_a_full_disk_costs_none_of_them() {
     let mut fleet = Fleet::of_processes();
     fleet.deploy("empty", &fleet.component("main", IDLE));
     deploy_app(&fleet, IDLE, "");
-    configure(&mut fleet, "interval = '500ms'\nretain = 2\nmin_free = '0'");
+    configure(
+        &mut fleet,
+        "interval = '500ms'\nretain = 2\nkeep_daily = 0\nkeep_weekly = 0\nkeep_monthly = 0\nmin_free = '0'",
+    );
     let first = until(|| snapshots(&fleet), |all| !all.is_empty()).remove(0);
     until(|| snapshots(&fleet), |all| all.len() == 2 && !all.contains(&first));
     let events = fleet.mcp(&["events"]).ok();
@@ -119,10 +132,8 @@ fn the_schedule_keeps_the_newest_few_and_a_full_disk_costs_none_of_them() {
 fn the_daemons_memory_does_not_grow_with_the_folder() {
     let fleet = Fleet::of_processes();
     let folder = deploy_app(&fleet, IDLE, "");
-    let (mut file, mut block) = (File::create(folder.join("large")).unwrap(), vec![0; 8 << 20]);
-    // It repeats too far apart to be compressed.
-    fastrand::Rng::with_seed(1).fill(&mut block);
-    (0..16).for_each(|_| file.write_all(&block).unwrap());
+    let mut file = File::create(folder.join("large")).unwrap();
+    (0..16).for_each(|seed| file.write_all(&noise(seed, 8 << 20)).unwrap());
     let peaks_in_mib = || {
         ["master", "hub/agent"].map(|daemon| {
             let status = fs::read_to_string(format!("/proc/{}/status", fleet.pid(daemon))).unwrap();
@@ -136,6 +147,13 @@ fn the_daemons_memory_does_not_grow_with_the_folder() {
     assert!(snapshots(&fleet)[0]["archive_bytes"].as_u64() > Some(120 << 20));
     let after = peaks_in_mib();
     assert!(after.iter().zip(before).all(|(after, before)| *after < before + 40), "{before:?} {after:?}");
+
+    File::options().append(true).open(folder.join("large")).unwrap().write_all(b"more").unwrap();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    assert!(
+        snapshots(&fleet)[0]["archive_bytes"].as_u64() < Some(10 << 20),
+        "only what changed is stored again"
+    );
 }
 
 /// The number of rows, after checking that the database is whole and holds no half of a transaction.
@@ -161,7 +179,12 @@ fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_wh
             INSERT INTO entries VALUES (-1, randomblob(3000)); COMMIT; SELECT 'done';\"; done; \
         } | /usr/bin/sqlite3 $mode.db > $mode.acks & done; wait";
     let component = fleet.component("main", script).replace(mcp_testkit::IMAGE, "localhost/sql:v1");
-    fleet.deploy("app", &format!("node = 'hub'\n{component}user = '1234:567'\nvolumes = ['./db:/db']"));
+    fleet.deploy(
+        "app",
+        &format!(
+            "node = 'hub'\n{component}user = '1234:567'\nvolumes = ['./db:/db']\n[snapshot]\nmethod = 'live'"
+        ),
+    );
     let acknowledged = |mode| text(&folder, &format!("{mode}.acks")).matches("done").count() as i64;
     let until_busy =
         || ["wal", "delete"].map(|mode| (mode, until(|| acknowledged(mode), |count| *count > 50)));
@@ -186,4 +209,24 @@ fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_wh
     until(size, |size| *size > restored);
     fleet.mcp(&["stop", "app"]).ok();
     assert!(rows(&folder.join("wal.db")) > 100 && rows(&folder.join("delete.db")) > 100);
+}
+
+#[test]
+fn the_snapshot_before_a_wipe_outlives_retention_with_an_alert() {
+    let mut fleet = Fleet::of_processes();
+    let folder = deploy_app(&fleet, IDLE, "");
+    configure(&mut fleet, "retain = 1\nkeep_daily = 0\nkeep_weekly = 0\nkeep_monthly = 0");
+    fs::write(folder.join("file"), noise(1, 50_000)).unwrap();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    let good = snapshots(&fleet)[0]["id"].as_str().unwrap().to_owned();
+    fs::write(folder.join("file"), "").unwrap();
+    (0..3).for_each(|_| drop(fleet.mcp(&["snapshot", "app"]).ok()));
+    assert_eq!(Vec::from_iter(snapshots(&fleet).iter().map(|it| it["kept"] == true)), [false, true]);
+    until(|| alerts(&fleet), |all| all.contains("data-shrank") && all.contains(&good));
+
+    fleet.mcp(&["snapshot", "restore", "app", &good, "-y"]).ok();
+    assert!(fs::read(folder.join("file")).unwrap() == noise(1, 50_000));
+    fleet.mcp(&["snapshot", "remove", "app", &good, "-y"]).ok();
+    until(|| alerts(&fleet), |all| !all.contains("data-shrank"));
+    assert_eq!(snapshots(&fleet).len(), 1);
 }

@@ -42,7 +42,7 @@ fn each_method_prepares_the_data_and_a_failed_hook_fails_the_snapshot() {
     let with = |keys: &str| deploy_app(&fleet, script, &format!("{side}[snapshot]\n{keys}"));
     let snapshot = || fleet.mcp(&["snapshot", "app"]);
 
-    let folder = with("");
+    let folder = with("method = 'live'");
     fs::write(folder.join("PG_VERSION"), "17").unwrap();
     fs::write(folder.join("bad.db"), "SQLite format 3\0".repeat(99)).unwrap();
     fs::write(folder.join("bad.db-wal"), "log").unwrap();
@@ -68,6 +68,10 @@ fn each_method_prepares_the_data_and_a_failed_hook_fails_the_snapshot() {
 
     with("method = 'exec: cat; echo no room >&2; exit 3'");
     snapshot().fails_with("hook failed in app/main: it exited with 3\n  | no room");
+    for hook in ["false | gzip > dump", "false; echo done"] {
+        with(&format!("method = 'exec: {hook}'"));
+        snapshot().fails_with("hook failed in app/main");
+    }
     assert_eq!(snapshots(&fleet).len(), 4);
     fleet.mcp(&["stop", "app"]).ok();
     assert!(snapshot().ok().contains("skipped, since app/main is not running"));

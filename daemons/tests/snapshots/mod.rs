@@ -1,8 +1,12 @@
 //! Snapshots and restores, and the agent's calls on data folders.
 
+mod drills;
+pub mod instant;
 mod keeping;
 mod kills;
 mod methods;
+mod remote;
+mod restores;
 mod wire;
 
 use std::{
@@ -35,7 +39,35 @@ fn shelf(fleet: &Fleet) -> PathBuf {
 }
 
 fn newest_archive(fleet: &Fleet) -> PathBuf {
-    shelf(fleet).join(format!("app/{}.tar.zst", snapshots(fleet)[0]["id"].as_str().unwrap()))
+    let file = fleet.home().join("newest.tar.zst");
+    fleet.mcp(&["snapshot", "export", "app", "-f", file.to_str().unwrap()]).ok();
+    file
+}
+
+/// Those of a repository that hold data, the largest first.
+fn packs(repository: &Path) -> Vec<PathBuf> {
+    let folders = fs::read_dir(repository.join("data")).unwrap().flatten();
+    let mut packs =
+        Vec::from_iter(folders.flat_map(|it| fs::read_dir(it.path()).unwrap().flatten()).map(|it| it.path()));
+    packs.sort_by_key(|it| std::cmp::Reverse(it.metadata().map_or(0, |it| it.len())));
+    packs
+}
+
+fn damage(file: &Path) {
+    let mut bytes = fs::read(file).unwrap();
+    bytes[40] ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+/// It can't be compressed.
+fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+fn alerts(fleet: &Fleet) -> String {
+    fleet.mcp(&["alerts"]).stdout
 }
 
 /// Sorted. None if there is no such folder.

@@ -25,7 +25,7 @@ fn about(service: &str) -> DataRequest {
 /// With its checksum.
 async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
     let mut pieces = node
-        .archive(ArchiveRequest { service: "app".into(), snapshot: None, has_processes: true })
+        .archive(ArchiveRequest { service: "app".into(), has_processes: true, ..ArchiveRequest::default() })
         .await?
         .into_inner();
     let mut whole = Vec::new();
@@ -39,7 +39,12 @@ async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
 }
 
 async fn unpack(node: &mut Data, data: &[u8], sum: Option<&str>) -> Result<String, String> {
-    let start = Input::Start(UnpackStart { service: "app".into(), keep_seconds: 60, has_processes: true });
+    let start = Input::Start(UnpackStart {
+        service: "app".into(),
+        keep_seconds: 60,
+        has_processes: true,
+        ..UnpackStart::default()
+    });
     let inputs = [start, Input::Data(data.into())].into_iter().chain(sum.map(|it| Input::Sha256(it.into())));
     let inputs = Vec::from_iter(inputs.map(|input| UnpackInput { input: Some(input) }));
     let staged = node.stage(stream::iter(inputs)).await.map_err(|status| status.message().to_owned())?;

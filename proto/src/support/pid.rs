@@ -14,6 +14,7 @@ pub struct ProcessId {
 /// The part of `/proc/<pid>/stat` that we use.
 pub struct ProcessStat {
     pub is_zombie: bool,
+    pub is_stopped: bool,
     pub group: u32,
     /// Its own and its reaped children's.
     pub cpu_ticks: u64,
@@ -31,6 +32,7 @@ impl ProcessStat {
         Some(Self {
             // A leader that has ended while its other threads still hold its sockets also shows as Z.
             is_zombie: matches!(*fields.first()?, "Z" | "X") && number(20)? <= 1,
+            is_stopped: matches!(*fields.first()?, "T" | "t" | "Z" | "X"),
             group: number(5)?.try_into().ok()?,
             cpu_ticks: (14..=17).filter_map(number).sum(),
             resident_pages: number(24)?,

@@ -41,6 +41,7 @@ impl fmt::Display for OperationKind {
             Self::Adopt => "adopt",
             Self::Failover => "failover",
             Self::Snapshot => "snapshot",
+            Self::Drill => "drill",
             Self::Restore => "restore",
             Self::Migrate => "migrate",
             Self::Purge => "purge",

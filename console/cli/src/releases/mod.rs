@@ -86,6 +86,11 @@ pub enum Command {
         /// From `mcp history` [default: the one before the last]
         #[arg(long, value_name = "N", value_parser = revision)]
         to: Option<u64>,
+        /// Also restore the snapshot of that revision's data, and set the present data aside
+        #[arg(long)]
+        with_data: bool,
+        #[command(flatten)]
+        consent: Consent,
         #[command(flatten)]
         format: Format,
     },
@@ -127,7 +132,25 @@ pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
             set(&client, service.into(), vec![replicas], consent, format).await?
         }
         Command::History { service, format } => history(&client, &service, format).await?,
-        Command::Rollback { service, to, format } => rollback(&client, &service, to, format).await?,
+        Command::Rollback { service, to, with_data: true, consent, format } => {
+            let (revision, snapshot) = client.data_of_revision(&service, to).await?;
+            let loss =
+                format!("all that {service} has written in the last {}", crate::snapshots::age(&snapshot));
+            output::note(format_args!(
+                "The snapshot {} has the data of revision {revision}. It lacks {loss}.",
+                snapshot.id
+            ));
+            consent.obtain(&format!("stop {service}, set its newer data aside, restore that snapshot, and start revision {revision}"))?;
+            let (rollback, mut narrator) = (
+                going_back(Target { service, component: None }, Some(revision)),
+                crate::change::Narrator::new(format),
+            );
+            crate::change::conclude_as(
+                &client.roll_back_with_data(&rollback, &snapshot, |it| narrator.tell(it)).await?,
+                format,
+            )?
+        }
+        Command::Rollback { service, to, format, .. } => rollback(&client, &service, to, format).await?,
         Command::Cancel { service, format } => cancel(&client, &service, format).await?,
         Command::Secret(command) => secret::run(&client, command).await?,
     }

@@ -35,6 +35,7 @@ fn object(target: &Target, plan: &Plan) -> Value {
         "route_changes": changes(&plan.route_changes),
         "strategy": plan.strategy,
         "downtime": or_null(&plan.downtime),
+        "snapshot": plan.snapshot,
         "undoes": plan.undoes.iter().map(|it| json!({ "revision": it.number, "author": it.author, "rollback": it.rollback, "fields": it.fields })).collect::<Value>(),
         "warnings": plan.warnings,
     })
@@ -94,6 +95,9 @@ pub fn print(target: &Target, plan: &Plan) -> Result<()> {
         for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
             output::line(format_args!("{title}:"))?;
             lines.iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
+        }
+        if plan.snapshot {
+            output::line("snapshot: one is taken first")?;
         }
         output::line(format_args!("downtime: {}", or_null(&plan.downtime).unwrap_or("none")))?;
     }

@@ -86,8 +86,8 @@ impl Action {
 }
 
 /// An action, as it is sent.
-struct Prepared {
-    request: SubmitOperationRequest,
+pub(super) struct Prepared {
+    pub request: SubmitOperationRequest,
     /// The service's file, if it has one.
     file: Option<PathBuf>,
     /// For a deploy from a file.
@@ -123,7 +123,7 @@ fn unless_refused<T>(answer: Result<T>) -> Result<Option<T>> {
 }
 
 impl Client {
-    fn prepare(&self, action: &Action) -> Result<Prepared> {
+    pub(super) fn prepare(&self, action: &Action) -> Result<Prepared> {
         let service = &action.target.service;
         let usual = Some(self.folder().file(service)).filter(|file| file.symlink_metadata().is_ok());
         let file = action.file.clone().or(usual);

@@ -82,6 +82,8 @@ pub struct Service {
     pub rolled_back: bool,
     /// When its newest snapshot was taken.
     pub snapshot_at: Option<Timestamp>,
+    /// `None` if it keeps no data.
+    pub backup: Option<v1::BackupState>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -326,6 +328,7 @@ fn service(wire: v1::ServiceView) -> Option<Service> {
         outdated_secrets: wire.outdated_secrets,
         rolled_back: wire.rolled_back,
         snapshot_at: wire.snapshot_at.parse().ok(),
+        backup: wire.backup,
     })
 }
 

@@ -54,6 +54,7 @@ impl State {
             Self::Changing(OperationKind::Adopt) => "adopting",
             Self::Changing(OperationKind::Failover) => "failing over",
             Self::Changing(OperationKind::Snapshot) => "snapshotting",
+            Self::Changing(OperationKind::Drill) => "drilling",
             Self::Changing(OperationKind::Restore) => "restoring",
             Self::Changing(OperationKind::Migrate) => "moving",
             Self::Changing(OperationKind::Purge) => "purging",

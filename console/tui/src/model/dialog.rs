@@ -10,7 +10,10 @@ use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
-    v1::{Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, Silence, SnapshotInfo},
+    v1::{
+        Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, SetAside, SetAsideList, Silence,
+        SnapshotInfo,
+    },
 };
 
 use super::{Hidden, Invitation, Purge, Question, Row, Ticket};
@@ -42,6 +45,10 @@ pub enum Confirmation {
     Move(Box<Destination>),
     Cancel(ServiceName, Box<Operation>),
     Snapshot(Box<ServiceSpec>),
+    Drill(ServiceName, Box<SnapshotInfo>),
+    /// With the snapshot of the revision that it goes back to.
+    DataRollback(ServiceName, Box<SnapshotInfo>),
+    RemoveAside(SetAside),
     Purge(Purge),
     Invite(Invitation),
     /// With its arguments.
@@ -75,6 +82,7 @@ pub enum Menu {
     Shells(Vec<(Target, Option<NodeName>)>),
     Actions(Row, Vec<Command>),
     Purges(Vec<Purge>),
+    SetAside(SetAsideList),
     /// Those of the settings.
     Fleets(usize),
     /// After them comes an entry for a new one.
@@ -97,6 +105,7 @@ impl Menu {
             Self::Shells(places) => places.len().saturating_sub(1),
             Self::Actions(_, commands) => commands.len().saturating_sub(1),
             Self::Purges(purges) => purges.len().saturating_sub(1),
+            Self::SetAside(list) => list.folders.len().saturating_sub(1),
             Self::Fleets(count) => count.saturating_sub(1),
             Self::Secrets(secrets) => secrets.len(),
             Self::Silences(choices) => choices.len().saturating_sub(1),
@@ -115,6 +124,9 @@ impl Confirmation {
             Self::Operate(..)
             | Self::Cancel(..)
             | Self::Snapshot(_)
+            | Self::Drill(..)
+            | Self::DataRollback(..)
+            | Self::RemoveAside(_)
             | Self::Purge(_)
             | Self::Invite(_)
             | Self::Mcp(_)

@@ -10,7 +10,7 @@ use mcp_proto::{
     duration::Period,
     names::{NodeName, ServiceName, or_empty},
     node::NodeRole,
-    v1::OperationKind,
+    v1::{OperationKind, SnapshotInfo},
 };
 
 /// What a dialog must know before it can be shown.
@@ -26,6 +26,9 @@ pub enum Question {
     Snapshots(ServiceName),
     Drain(NodeName),
     Snapshot(ServiceName),
+    Drill(ServiceName),
+    DataRollback(ServiceName),
+    SetAside,
     Purgeable,
     Secrets,
     Silences(Matcher),
@@ -45,11 +48,13 @@ impl Question {
                 [one] => format!("deploy {}", one.target),
                 several => format!("deploy {} services", several.len()),
             },
-            Self::History(service) => format!("roll back {service}"),
+            Self::History(service) | Self::DataRollback(service) => format!("roll back {service}"),
             Self::Destinations(service) => format!("move {service}"),
             Self::Snapshots(service) => format!("restore {service}"),
             Self::Drain(node) => format!("drain {node}"),
             Self::Snapshot(service) => format!("snapshot {service}"),
+            Self::Drill(service) => format!("drill {service}"),
+            Self::SetAside => "list what was set aside".into(),
             Self::Purgeable => "purge".into(),
             Self::Secrets => "list the secrets".into(),
             Self::Silences(matcher) => format!("silence {matcher}"),
@@ -64,17 +69,20 @@ pub enum Request {
     Act(Action),
     Migrate(Migration),
     Snapshot(ServiceName),
+    Drill(ServiceName),
     /// With the snapshot's id.
     Restore(ServiceName, String),
+    DataRollback(Action, Box<SnapshotInfo>),
     Cancel(ServiceName),
 }
 
 impl Request {
     pub fn service(&self) -> &ServiceName {
         match self {
-            Self::Act(action) => &action.target.service,
+            Self::Act(action) | Self::DataRollback(action, _) => &action.target.service,
             Self::Migrate(Migration { service, .. })
             | Self::Snapshot(service)
+            | Self::Drill(service)
             | Self::Restore(service, _)
             | Self::Cancel(service) => service,
         }
@@ -89,7 +97,9 @@ impl fmt::Display for Request {
                 write!(f, "migrate {service}{}", or_empty(to.as_ref().map(|to| format!(" to {to}"))))
             }
             Self::Snapshot(service) => write!(f, "snapshot {service}"),
+            Self::Drill(service) => write!(f, "drill {service}"),
             Self::Restore(service, _) => write!(f, "restore {service}"),
+            Self::DataRollback(action, _) => write!(f, "rollback {}", action.target),
             Self::Cancel(service) => write!(f, "cancel {service}"),
         }
     }

@@ -10,13 +10,14 @@ use mcp_client::{
         changes::Action,
         members::Invitee,
         moves::{Drain, Emptying},
+        snapshots::Restoration,
         sync::{Item, News, Options, Verdict},
     },
 };
 use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName},
-    v1::Operation,
+    v1::{Operation, SetAside},
 };
 use tokio::sync::mpsc::Sender;
 
@@ -56,9 +57,18 @@ pub async fn answer(client: &Client, question: Question) -> Result<Confirmation>
         Question::Drain(node) => {
             Confirmation::Drain(node.clone(), client.plan_drain(&Drain::of(node)).await?)
         }
+        Question::Drill(service) => match client.snapshots(Some(&service)).await?.into_iter().next() {
+            Some(newest) => Confirmation::Drill(service, Box::new(newest)),
+            None => Confirmation::Choose(Menu::Snapshots(service, Vec::new())),
+        },
         Question::Snapshot(service) => {
             Confirmation::Snapshot(Box::new(client.stored_definition(&service, None).await?.0))
         }
+        Question::DataRollback(service) => {
+            let (_, snapshot) = client.data_of_revision(&service, None).await?;
+            Confirmation::DataRollback(service, Box::new(snapshot))
+        }
+        Question::SetAside => Confirmation::Choose(Menu::SetAside(client.set_aside(None).await?)),
         Question::Purgeable => {
             let mut purges = Vec::new();
             for found in client.purge(None, false, true).await? {
@@ -95,7 +105,12 @@ pub async fn perform(client: Client, request: Request, news: Sender<Event>) -> E
         Request::Act(action) => client.perform(action, |it| tell_of(&news, request.service(), it)).await,
         Request::Migrate(migration) => client.migrate(migration, |_| {}).await,
         Request::Snapshot(service) => client.take_snapshot(service, |_| {}).await,
-        Request::Restore(service, id) => client.restore_snapshot(service, Some(id), |_| {}).await,
+        Request::Restore(service, id) => {
+            let restoration = Restoration { id: Some(id.clone()), ..Restoration::default() };
+            client.restore_snapshot(service, restoration, |_| {}).await
+        }
+        Request::DataRollback(action, snapshot) => client.roll_back_with_data(action, snapshot, |_| {}).await,
+        Request::Drill(service) => client.drill(service, |_| {}).await,
         Request::Cancel(service) => client.cancel(service, |_| {}).await,
     };
     Event::Performed(request, Box::new(result))
@@ -135,6 +150,14 @@ fn settled(result: Result<String>, aim: String) -> Event {
 pub async fn resume(client: Client, node: NodeName) -> Event {
     let done = client.set_draining(&node, false).await;
     settled(done.map(|()| format!("{node} takes services again")), format!("resume {node}"))
+}
+
+pub async fn remove_aside(client: Client, folder: SetAside) -> Event {
+    let what = format!("{} on {}", folder.path, folder.node);
+    settled(
+        client.remove_set_aside(folder).await.map(|()| format!("{what} is deleted")),
+        format!("delete {what}"),
+    )
 }
 
 pub async fn set_secret(client: Client, name: SecretName, Hidden(value): Hidden) -> Event {

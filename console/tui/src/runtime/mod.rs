@@ -264,6 +264,7 @@ impl Console {
                     .collect()
             }
             Effect::ReadStored(service) => drop(self.effects.spawn(effects::stored(client, service))),
+            Effect::RemoveAside(folder) => drop(self.effects.spawn(effects::remove_aside(client, folder))),
             Effect::Purge(purge) => drop(self.effects.spawn(effects::purge(client, purge))),
             Effect::Invite(invitation) => drop(self.effects.spawn(effects::invite(client, invitation))),
             Effect::Run(program) => self.lend(async move { programs::run(client.config(), program).await }),

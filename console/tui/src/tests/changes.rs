@@ -256,3 +256,20 @@ fn a_shell_in_a_replicated_service_asks_which_copy() {
         |effect: &Effect| matches!(effect, Effect::Shell(_, Some(node)) if node.as_str() == "elm");
     assert!(console.effects.iter().any(is_on_elm));
 }
+
+#[test]
+fn a_backups_age_remote_copy_and_drill_show_in_the_row() {
+    use mcp_proto::v1::BackupState;
+    let wiki = |backup| Service {
+        snapshot_at: Some(super::ago(7200)),
+        backup: Some(backup),
+        ..fleet::service("wiki", "oak", &["web"])
+    };
+    let good =
+        BackupState { off_machine: true, drilled_at: super::ago(60).to_string(), ..BackupState::default() };
+    let mut console = Console::busy(200, 48);
+    console.change(wiki(good.clone())).shows("BACKUP").shows("2h ↑ ✓");
+    console
+        .change(wiki(BackupState { off_machine: false, drill_failed: true, snapshot_failed: true, ..good }))
+        .shows("2h! ✕");
+}

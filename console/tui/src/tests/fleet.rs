@@ -87,6 +87,7 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         outdated_secrets: Vec::new(),
         rolled_back: false,
         snapshot_at: None,
+        backup: None,
     }
 }
 

@@ -160,6 +160,12 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
         Confirmation::Planned { proposals, .. } => proposals.into_iter().filter_map(as_planned).collect(),
         Confirmation::Move(destination) => vec![Request::Migrate(destination.migration)],
         Confirmation::Snapshot(spec) => vec![Request::Snapshot(spec.name)],
+        Confirmation::Drill(service, _) => vec![Request::Drill(service)],
+        Confirmation::DataRollback(service, snapshot) => {
+            let rollback = Action::new(OperationKind::Rollback, service.into());
+            vec![Request::DataRollback(Action { revision: Some(snapshot.revision), ..rollback }, snapshot)]
+        }
+        Confirmation::RemoveAside(folder) => return vec![Effect::RemoveAside(folder)],
         Confirmation::Purge(purge) => return vec![Effect::Purge(purge)],
         Confirmation::Invite(invitation) => return vec![Effect::Invite(invitation)],
         Confirmation::Restore(service, snapshot) => vec![Request::Restore(service, snapshot.id)],

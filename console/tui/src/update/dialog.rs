@@ -101,6 +101,7 @@ fn choose(model: &mut Model) -> Option<Effect> {
             model.marks.clear();
             return is_still_there.then(|| run(model, command))?;
         }
+        Menu::SetAside(list) => Confirmation::RemoveAside(list.folders.get(*position)?.clone()),
         Menu::Purges(purges) => Confirmation::Purge(purges.get(*position)?.clone()),
         Menu::Fleets(_) => {
             let file = model.settings.fleets.get(*position)?.1.clone();

@@ -78,6 +78,8 @@ pub fn offer_actions(model: &mut Model) {
             Edit,
             Snapshot,
             Restore,
+            Drill,
+            RollbackData,
             Migrate,
             Cancel,
             Silence,

@@ -1,6 +1,7 @@
 //! Drawing: a pure function from the model to a buffer of cells. It touches only the rows in view.
 
 mod audit;
+mod backup;
 mod canvas;
 mod details;
 mod dialog;

@@ -11,6 +11,7 @@ use mcp_proto::{
 use ratatui::layout::Rect;
 
 use super::{
+    backup,
     canvas::{Canvas, Spans},
     figures::{counted, or_dash, transfer},
     layout::rows_of,
@@ -31,7 +32,7 @@ const P95: usize = 9;
 /// Of the pane, for the graph of requests and the long heading.
 const ROOMY: u16 = 124;
 
-fn columns(width: u16, has_traffic: bool) -> [Column; 12] {
+fn columns(width: u16, has_traffic: bool, has_data: bool) -> [Column; 13] {
     [
         Column::words("SERVICE", 9, 8).sorted(Sort::Name),
         Column::words("NODE", 5, 6).sorted(Sort::Node),
@@ -46,6 +47,7 @@ fn columns(width: u16, has_traffic: bool) -> [Column; 12] {
         Column::figures(if width < if has_traffic { 150 } else { 100 } { "RST" } else { "RESTARTS" }, 2, 3)
             .sorted(Sort::Restarts),
         Column::figures("UP", 2, 3).sorted(Sort::Uptime),
+        Column::words("BACKUP", 3, 6).only_if(has_data),
     ]
 }
 
@@ -90,7 +92,11 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     }
     let table = Table {
         pane: Pane::Services,
-        columns: &columns(area.width, !model.fleet.traffic.is_empty()),
+        columns: &columns(
+            area.width,
+            !model.fleet.traffic.is_empty(),
+            model.fleet.services.values().any(|it| it.backup.is_some()),
+        ),
         note: Column::words("NOTE", 5, 12),
     };
     let cut_note = table.draw(canvas, model, area, |row| {
@@ -150,6 +156,7 @@ fn entry(model: &Model, target: &Target, width: u16) -> Entry {
                 restarts.map(|it| it.to_string()),
             ),
             or_dash(theme, Role::Text, row.started_at().map(|since| model.age(since))),
+            backup::cell(model, row.deployed.filter(|_| row.component.is_none())),
         ],
         note: note(model, &row),
         spare_from: match state {

@@ -3,7 +3,7 @@
 //! ```text
 //! <data root>/<service>                 its data
 //! <data root>/.aside/<service>/<time>   data that it had
-//! <data root>/.work/<service>           the staging: a folder being unpacked, or a database's copy
+//! <data root>/.work/<service>           the staging: a folder being unpacked, or copies for a snapshot
 //! ```
 
 use std::{
@@ -151,10 +151,10 @@ impl Layout {
         Ok(())
     }
 
-    /// Zero if there is no folder.
-    pub fn folder_id(&self) -> Result<u64> {
+    /// Zero if there is nothing at that path of the data folder.
+    pub fn id_at(&self, path: &Path) -> Result<u64> {
         let _no_other_helper = self.staging_if_used()?;
-        if self.folder.exists() { id_of(&self.folder) } else { Ok(0) }
+        Ok(id_of(&self.folder.join(path)).unwrap_or(0))
     }
 
     pub fn survey(&self) -> Result<DataSurvey> {
@@ -163,14 +163,16 @@ impl Layout {
         aside.sort();
         let measured = |path: &PathBuf| AsideFolder {
             path: shown(path),
-            bytes: walk::measure(path, |_| true).unwrap_or(0),
+            bytes: path
+                .symlink_metadata()
+                .map_or(0, |it| if it.is_dir() { walk::measure(path).unwrap_or(0) } else { it.len() }),
         };
         Ok(DataSurvey {
             path: shown(&self.folder),
             exists: self.contents.exists(),
             has_data,
             has_files: has_files(&self.contents)?,
-            bytes: if has_data { walk::measure(&self.contents, |_| true)? } else { 0 },
+            bytes: if has_data { walk::measure(&self.contents)? } else { 0 },
             free_bytes: self.free_bytes()?,
             aside: aside.iter().map(measured).collect(),
             immovable: or_empty(self.check_movable().err()),
@@ -180,7 +182,7 @@ impl Layout {
     /// Returns where `old` went. An empty one is just removed.
     fn put_aside(&self, old: &Path) -> Result<Option<PathBuf>> {
         let put = || {
-            if !has_anything(old)? {
+            if old.symlink_metadata().ok().is_none_or(|it| it.is_dir()) && !has_anything(old)? {
                 return Ok(remove(old).map(|()| None)?);
             }
             create_private_dir(&self.aside)?;
@@ -200,6 +202,14 @@ impl Layout {
         self.check_movable()?;
         let _no_other_chore = self.staging_if_used()?;
         self.put_aside(&self.folder)
+    }
+
+    pub fn remove_aside(&self, name: &str) -> Result<()> {
+        self.check_movable()?;
+        let path = entries(&self.aside)?.into_iter().find(|path| path.file_name() == Some(name.as_ref()));
+        let path =
+            path.with_context(|| format!("nothing named {name:?} is set aside; see `mcp aside list`"))?;
+        remove(&path).with_context(|| format!("cannot delete {}", path.display()))
     }
 
     pub fn erase(&self) -> Result<()> {
@@ -260,6 +270,30 @@ impl Staging<'_> {
             .with_context(|| format!("cannot swap the new folder with {}", folder.display()))?;
         sync_name(folder)?;
         self.layout.put_aside(new).context("the data was replaced")
+    }
+
+    /// As [`Self::swap_in`], for what is at `only` in both. Where its folder is missing, that comes with it.
+    pub fn swap_part_in(&self, new: &Path, only: &Path) -> Result<Option<PathBuf>> {
+        let (mut part, mut names) = (PathBuf::new(), only.iter());
+        let how = loop {
+            let there = self.layout.folder.join(&part);
+            match (there.symlink_metadata(), names.next()) {
+                (Err(error), _) if error.kind() == ErrorKind::NotFound => break RenameFlags::NOREPLACE,
+                (found, None) => break found.map(|_| RenameFlags::EXCHANGE)?,
+                (found, Some(name)) => {
+                    ensure!(found?.is_dir(), "{} is no longer a folder; restore that too", there.display());
+                    part.push(name);
+                }
+            }
+        };
+        ensure!(part.parent().is_some(), "there is no data folder; restore all of it");
+        let (from, to) = (new.join(&part), self.layout.folder.join(&part));
+        let held = self.path.join(format!("{NEW}{}", from.symlink_metadata()?.ino()));
+        fs::rename(from, &held)?;
+        renameat_with(CWD, &held, CWD, &to, how)
+            .with_context(|| format!("cannot replace {}", to.display()))?;
+        sync_name(&to)?;
+        self.layout.put_aside(&held).context("the data was replaced")
     }
 
     fn clear(&self) -> Result<()> {

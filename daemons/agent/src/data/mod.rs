@@ -1,17 +1,19 @@
-//! A service's data folder: measuring, archiving, replacing and removing it, and its single files.
+//! A service's data folder: measuring, snapshotting, archiving, replacing and removing it, and its single files.
 //!
 //! The agent decides, and stops and starts the service. The files are touched only by a helper, which is
 //! another process, since under a rootless engine it has to be in the engine's user namespace.
 
 pub mod chunks;
-mod databases;
+mod drill;
+mod entries;
 mod exclude;
 mod files;
 mod helper;
-mod hook;
 mod layout;
 mod owners;
 mod pack;
+mod snapshot;
+mod stamps;
 mod swap;
 mod unpack;
 mod walk;
@@ -20,22 +22,25 @@ use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 pub use helper::HelperCommand;
-use helper::{Helper, Job, Work};
+use helper::{Job, Work};
 use layout::Layout;
-use mcp_chassis::stream::{Reply, Stream, detached};
+use mcp_chassis::{
+    helper::Helper,
+    stream::{Reply, Stream, detached, stream},
+};
 use mcp_proto::{
     internal::{
-        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, DiscardResponse, EraseResponse,
-        SetAsideResponse, StagedFolder, SwapResponse, UnpackInput,
+        ArchiveEnd, ArchivePart, ArchivePiece, ArchiveRequest, AsideRequest, DataRequest, DataSurvey,
+        DiscardResponse, DrillResult, EraseResponse, HoldRequest, Holding, SetAsideResponse, SnapshotInput,
+        StagedFolder, SwapResponse, UnpackInput,
         archive_piece::Piece,
         data_server::{Data, DataServer},
+        snapshot_input,
         unpack_input::Input,
     },
     names::ServiceName,
-    spec::SnapshotMethod,
-    v1::{Outcome, SnapshotConfig, Step},
+    v1::{Outcome, Step},
 };
-use pack::Manner;
 use swap::StagedFolders;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -54,6 +59,15 @@ pub fn serve(routes: Routes, node: &Arc<Node>) -> Routes {
 
 /// What an agent that was killed had begun.
 async fn clear_leftovers(node: Arc<Node>) {
+    for marker in
+        fs::read_dir(node.host.config.database.beside(drill::MARKERS)).into_iter().flatten().flatten()
+    {
+        if let Err(error) =
+            async { Folder::of(&node, &marker.file_name().to_string_lossy())?.clear_drill().await }.await
+        {
+            warn!(error = format!("{error:#}"), "cannot clear a drill");
+        }
+    }
     let leftovers = fs::read_dir(node.host.config.agent.data_root.join(layout::STAGING));
     for staging in leftovers.into_iter().flatten().flatten() {
         let clear = async {
@@ -112,7 +126,7 @@ impl Folder {
     }
 
     async fn begin(&self, work: Work) -> Result<Helper> {
-        Helper::start(&Job::Folder { layout: self.layout.clone(), work }, &self.node.host.config).await
+        Job::Folder { layout: self.layout.clone(), work }.start(&self.node.host.config).await
     }
 
     /// Returns what came of `work`, and why the service did not start again, if it didn't.
@@ -138,52 +152,60 @@ impl Folder {
         Ok(self.while_stopped(work).await?.0)
     }
 
-    async fn pack(&self, manner: Manner, outlet: &Outlet) -> Result<ArchiveEnd> {
-        let relay = async {
-            let mut helper = self.begin(Work::Pack(manner)).await?;
-            loop {
-                match helper.receive::<ArchivePiece>().await?.piece.context("an empty piece")? {
-                    Piece::End(end) => return helper.finish().await.map(|()| end),
-                    piece => outlet.send(piece).await?,
-                }
-            }
-        };
-        outlet.while_read(relay).await
+    /// Of each instance that runs, if it can be seen.
+    async fn pids(&self) -> Result<Vec<Option<u32>>> {
+        let (Some(service), mut pids) = (self.service(), Vec::new()) else { return Ok(Vec::new()) };
+        for (runtime, instance) in service.live_instances().await? {
+            pids.push(runtime.pid(&instance.id).await?);
+        }
+        Ok(pids)
     }
 
-    async fn archive(&self, snapshot: Option<SnapshotConfig>, outlet: &Outlet) -> Result<ArchiveEnd> {
-        let Some(config) = snapshot else {
-            ensure!(!self.is_running(), "{} is running, so a verbatim copy would be torn", self.name);
-            return self.pack(Manner::Verbatim, outlet).await;
+    async fn archive(
+        &self,
+        request: ArchiveRequest,
+        staged: &StagedFolders,
+        outlet: &Outlet,
+    ) -> Result<ArchiveEnd> {
+        let in_two_parts = request.part() == ArchivePart::First;
+        ensure!(
+            in_two_parts || !self.is_running(),
+            "{} is running, so a verbatim copy would be torn",
+            self.name
+        );
+        let mut helper = if request.part() == ArchivePart::Rest {
+            let mut helper = staged.take(&self.name).await?.helper;
+            helper.send(&()).await.map(|()| helper)?
+        } else {
+            staged.discard(&self.name).await;
+            let pids = if in_two_parts { self.pids().await? } else { Vec::new() };
+            self.begin(Work::Pack { in_two_parts, pids }).await?
         };
-        let method: SnapshotMethod = config.method.parse()?;
-        exclude::Excludes::new(&config.excludes)?;
-        let manner = Manner::Snapshot {
-            exclude: config.excludes.clone(),
-            may_tear: method == SnapshotMethod::Full && self.is_running(),
-        };
-        if method == SnapshotMethod::Stop {
-            let work = async {
-                outlet.step("stop", Outcome::Ok, "").await?;
-                self.pack(manner, outlet).await
-            };
-            outlet.step("stop", Outcome::Running, "").await?;
-            let (mut end, trouble) = self.while_stopped(work).await?;
-            end.warnings.extend(trouble.map(|why| format!("{} did not start again: {why}", self.name)));
-            return Ok(end);
-        }
-        if let Some(hook) = hook::Hook::of(&self.name, method, &config.grpc_method) {
-            outlet.step("hook", Outcome::Running, "").await?;
-            let done = outlet.while_read(hook.run(&self.node, &self.name, &config.component)).await;
-            if let Some(hook::HookFailure { said, .. }) =
-                done.as_ref().err().and_then(|error| error.downcast_ref())
-            {
-                outlet.send(Piece::LastWords(said.clone())).await?;
+        loop {
+            match helper.receive::<ArchivePiece>().await?.piece.context("an empty piece")? {
+                Piece::End(end) if in_two_parts => {
+                    staged.keep(&self.name, StagedFolder::default(), helper, request.keep_seconds).await;
+                    return Ok(end);
+                }
+                Piece::End(end) => return helper.finish().await.map(|()| end),
+                piece => outlet.send(piece).await?,
             }
-            outlet.step("hook", Outcome::Ok, &done?).await?;
         }
-        self.pack(manner, outlet).await
     }
+}
+
+/// The work outlives its reader, so that a service that it stopped is started again.
+fn pieces<F>(work: impl FnOnce(Outlet) -> F) -> Reply<Stream<ArchivePiece>>
+where
+    F: Future<Output = Result<ArchiveEnd>> + Send + 'static,
+{
+    let (sender, receiver) = mpsc::channel(4);
+    let working = work(Outlet(sender.clone()));
+    tokio::spawn(async move {
+        let last = working.await.map(|end| ArchivePiece { piece: Some(Piece::End(end)) });
+        let _ = sender.send(last.map_err(failed)).await;
+    });
+    Ok(Response::new(receiver.into()))
 }
 
 fn shown(path: &Path) -> String {
@@ -217,6 +239,8 @@ impl Api {
 #[tonic::async_trait]
 impl Data for Api {
     type ArchiveStream = Stream<ArchivePiece>;
+    type SnapshotStream = Stream<ArchivePiece>;
+    type HoldRequestsStream = Stream<Holding>;
 
     async fn survey(&self, request: Request<DataRequest>) -> Reply<DataSurvey> {
         let helper = self.folder(&request.get_ref().service)?.begin(Work::Survey).await.map_err(failed)?;
@@ -224,19 +248,50 @@ impl Data for Api {
     }
 
     async fn archive(&self, request: Request<ArchiveRequest>) -> Reply<Self::ArchiveStream> {
-        let ArchiveRequest { service, snapshot, has_processes } = request.into_inner();
-        let mut folder = self.folder(&service)?;
-        folder.layout.has_processes = has_processes;
+        let (mut folder, staged) = (self.folder(&request.get_ref().service)?, self.staged.clone());
+        folder.layout.has_processes = request.get_ref().has_processes;
+        pieces(async move |outlet| {
+            outlet.while_read(folder.archive(request.into_inner(), &staged, &outlet)).await
+        })
+    }
+
+    async fn snapshot(&self, request: Request<Streaming<SnapshotInput>>) -> Reply<Self::SnapshotStream> {
+        let mut inputs = request.into_inner();
+        let Some(snapshot_input::Input::Order(order)) = inputs.message().await?.and_then(|first| first.input)
+        else {
+            return Err(Status::invalid_argument("the first message must be `order`"));
+        };
+        let mut folder = self.folder(&order.service)?;
+        folder.layout.has_processes = order.has_processes;
         self.staged.discard(&folder.name).await;
-        let (sender, receiver) = mpsc::channel(4);
-        // It outlives its reader, so that a service that it stopped is started again.
-        tokio::spawn(async move {
-            let outlet = Outlet(sender);
-            let last = folder.archive(snapshot, &outlet).await;
-            let last = last.map(|end| ArchivePiece { piece: Some(Piece::End(end)) });
-            let _ = outlet.0.send(last.map_err(failed)).await;
-        });
-        Ok(Response::new(receiver.into()))
+        pieces(async move |outlet| folder.snapshot(order, inputs, &outlet).await)
+    }
+
+    async fn drill(&self, request: Request<StagedFolder>) -> Reply<DrillResult> {
+        let (folder, given_up) = (self.folder(&request.get_ref().service)?, CancellationToken::new());
+        let (staged, _while_awaited) =
+            (self.staged.take(&folder.name).await.map_err(failed)?, given_up.clone().drop_guard());
+        detached(async move {
+            let result = folder.drill(staged.folder.path.as_ref(), given_up).await;
+            // It deletes the folder, and ends with an error, having been told nothing.
+            let _ = staged.helper.finish().await;
+            result.map(Response::new).map_err(failed)
+        })
+        .await
+    }
+
+    async fn hold_requests(&self, request: Request<HoldRequest>) -> Reply<Self::HoldRequestsStream> {
+        let mut holding = self.node.router.proxy.hold_requests(request.into_inner()).await.map_err(failed)?;
+        Ok(Response::new(stream(|feed| async move {
+            feed.send(Holding {}).await?;
+            holding.message().await.map(drop)
+        })))
+    }
+
+    async fn remove_aside(&self, request: Request<AsideRequest>) -> Reply<EraseResponse> {
+        let AsideRequest { service, name } = request.into_inner();
+        let helper = self.folder(&service)?.begin(Work::RemoveAside(name)).await.map_err(failed)?;
+        helper.answer().await.map(Response::new).map_err(failed)
     }
 
     async fn stage(&self, request: Request<Streaming<UnpackInput>>) -> Reply<StagedFolder> {
@@ -246,18 +301,17 @@ impl Data for Api {
         };
         let mut folder = self.folder(&start.service)?;
         folder.layout.has_processes = start.has_processes;
-        let keep_for = Duration::from_secs(start.keep_seconds.into());
-        let id = self.staged.stage(&folder, keep_for, inputs).await.map_err(failed)?;
-        Ok(Response::new(StagedFolder { service: start.service, id }))
+        self.staged.stage(&folder, start, inputs).await.map(Response::new).map_err(failed)
     }
 
     async fn swap(&self, request: Request<StagedFolder>) -> Reply<SwapResponse> {
-        let (folder, id, staged) =
-            (self.folder(&request.get_ref().service)?, request.get_ref().id, self.staged.clone());
+        let (folder, staged) = (self.folder(&request.get_ref().service)?, self.staged.clone());
         let given_up = CancellationToken::new();
         let _while_awaited = given_up.clone().drop_guard();
-        detached(async move { staged.swap(&folder, id, given_up).await.map(Response::new).map_err(failed) })
-            .await
+        detached(async move {
+            staged.swap(&folder, request.into_inner(), given_up).await.map(Response::new).map_err(failed)
+        })
+        .await
     }
 
     async fn discard(&self, request: Request<DataRequest>) -> Reply<DiscardResponse> {

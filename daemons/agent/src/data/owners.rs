@@ -4,22 +4,19 @@
 use std::{
     env,
     fs::{self, Metadata},
-    io,
     os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use mcp_backup::node::Attributes;
 use mcp_proto::spec::RuntimeKind;
 use rustix::{
     process::{getegid, geteuid},
     thread::{CapabilitySet, capabilities},
 };
-use tar::Header;
 
 use crate::{config::AgentConfig, runtime::engine::usual_sockets};
-
-const ROOT_NAME: &str = "root";
 
 #[derive(Clone, Copy)]
 pub struct Owner {
@@ -54,25 +51,12 @@ impl Owner {
         Self { user: file.uid(), group: file.gid() }.replacing(root, Self::ROOT)
     }
 
-    /// Tells the service's root from a 0 with no name, which is the agent: the data folder itself, and every 0 in
-    /// a snapshot of release 0.1.0.
-    pub fn name_root(self, header: &mut Header) -> io::Result<()> {
-        if self.user == 0 {
-            header.set_username(ROOT_NAME)?;
-        }
-        if self.group == 0 {
-            header.set_groupname(ROOT_NAME)?;
-        }
-        Ok(())
-    }
-
-    /// Whose an archive's entry is on this machine.
-    pub fn on_disk(header: &Header, root: Self, agent: Self) -> Result<Self> {
-        let zero = |name: Option<&[u8]>| if name == Some(ROOT_NAME.as_bytes()) { root } else { agent };
-        let zeros =
-            Self { user: zero(header.username_bytes()).user, group: zero(header.groupname_bytes()).group };
-        Ok(Self { user: header.uid()?.try_into()?, group: header.gid()?.try_into()? }
-            .replacing(Self::ROOT, zeros))
+    /// Whose an entry is on this machine. A 0 with no name is the agent: the data folder itself, and every 0 in a
+    /// snapshot of release 0.1.0.
+    pub fn on_disk(entry: &Attributes, root: Self, agent: Self) -> Self {
+        let zero = |is_root| if is_root { root } else { agent };
+        let zeros = Self { user: zero(entry.user_is_root).user, group: zero(entry.group_is_root).group };
+        Self { user: entry.user, group: entry.group }.replacing(Self::ROOT, zeros)
     }
 
     pub fn give(self, path: &Path) -> Result<()> {
@@ -118,13 +102,17 @@ pub async fn engine_namespace(config: &AgentConfig) -> Option<i32> {
 #[test]
 fn a_zero_is_root_only_where_it_has_that_name() {
     let read = |user: u32, is_named: bool| {
-        let mut header = Header::new_ustar();
-        header.set_uid(user.into());
-        header.set_gid(0);
-        if is_named {
-            Owner { user, group: 0 }.name_root(&mut header).unwrap();
-        }
-        let owner = Owner::on_disk(&header, Owner::ROOT, Owner { user: 1000, group: 1001 }).unwrap();
+        let (user_is_root, group_is_root) = (is_named && user == 0, is_named);
+        let entry = Attributes {
+            permissions: 0,
+            user,
+            group: 0,
+            user_is_root,
+            group_is_root,
+            modified: 0,
+            xattrs: Vec::new(),
+        };
+        let owner = Owner::on_disk(&entry, Owner::ROOT, Owner { user: 1000, group: 1001 });
         (owner.user, owner.group)
     };
     assert_eq!([read(0, true), read(70, true), read(0, false)], [(0, 0), (70, 0), (1000, 1001)]);

@@ -7,27 +7,30 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mcp_chassis::database::lock;
+use mcp_chassis::{database::lock, helper::Helper};
 use mcp_proto::{
-    internal::{SetAsideResponse, SwapResponse, UnpackInput, unpack_input::Input},
+    internal::{
+        ArchivePart, SetAsideResponse, StagedFolder, SwapResponse, UnpackInput, UnpackStart,
+        unpack_input::Input,
+    },
     names::ServiceName,
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::Streaming;
 
-use super::{
-    Folder,
-    helper::{Helper, Work},
-};
+use super::{Folder, helper::Work};
 use crate::{
     machine::mounts::{MadeFolders, MountRules},
     service::volumes::is_a_file,
 };
 
+const FORGOTTEN: &str = "it no longer has what it unpacked, as after a restart of its agent; try again";
+
 /// A folder that is unpacked and verified. Its helper waits for the word to swap it in, and deletes it if dropped.
-struct Staged {
-    id: u64,
-    helper: Helper,
+/// On a move's source there is no folder, and the helper waits to send the rest.
+pub struct Staged {
+    pub folder: StagedFolder,
+    pub helper: Helper,
     _expiry: AbortOnDropHandle<()>,
 }
 
@@ -50,14 +53,38 @@ impl StagedFolders {
         }
     }
 
+    pub(super) async fn take(&self, service: &ServiceName) -> Result<Staged> {
+        self.slot(service).lock().await.take().context(FORGOTTEN)
+    }
+
+    pub(super) async fn keep(
+        &self,
+        service: &ServiceName,
+        folder: StagedFolder,
+        helper: Helper,
+        seconds: u32,
+    ) {
+        let (slot, expiring) = (self.slot(service), self.slot(service));
+        let expiry = tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_secs(seconds.into())).await;
+            expiring.lock().await.take();
+        });
+        *slot.lock().await = Some(Staged { folder, helper, _expiry: AbortOnDropHandle::new(expiry) });
+    }
+
     pub(super) async fn stage(
         &self,
         folder: &Folder,
-        keep_for: Duration,
+        start: UnpackStart,
         mut inputs: Streaming<UnpackInput>,
-    ) -> Result<u64> {
-        self.discard(&folder.name).await;
-        let mut helper = folder.begin(Work::Unpack).await?;
+    ) -> Result<StagedFolder> {
+        let mut helper = if start.part() == ArchivePart::Rest {
+            self.take(&folder.name).await?.helper
+        } else {
+            self.discard(&folder.name).await;
+            folder.begin(Work::Unpack).await?
+        };
+        helper.send(&UnpackInput { input: Some(Input::Start(start.clone())) }).await?;
         loop {
             let next = inputs.message().await.ok().flatten().context("the archive was cut short")?;
             helper.send(&next).await?;
@@ -65,41 +92,44 @@ impl StagedFolders {
                 break;
             }
         }
-        let (id, slot) = (helper.receive().await?, self.slot(&folder.name));
-        let expiring = slot.clone();
-        let expiry = tokio::spawn(async move {
-            tokio::time::sleep(keep_for).await;
-            expiring.lock().await.take();
-        });
-        *slot.lock().await = Some(Staged { id, helper, _expiry: AbortOnDropHandle::new(expiry) });
-        Ok(id)
+        let staged = StagedFolder { service: start.service, only: start.only, ..helper.receive().await? };
+        self.keep(&folder.name, staged.clone(), helper, start.keep_seconds).await;
+        Ok(staged)
     }
 
     /// The folder's id on the disk has the last word, so the answer is true even after a crash.
     pub(super) async fn swap(
         &self,
         folder: &Folder,
-        id: u64,
+        StagedFolder { id, only, .. }: StagedFolder,
         given_up: CancellationToken,
     ) -> Result<SwapResponse> {
         let slot = self.slot(&folder.name);
         let mut slot = slot.lock().await;
-        let staged = slot.take_if(|staged| staged.id == id).map(|staged| staged.helper);
+        let staged = slot.take_if(|staged| staged.folder.id == id).map(|staged| staged.helper);
         let is_first_try = staged.is_some();
         let attempt = match staged {
             Some(helper) => folder.swap_in(helper, given_up).await,
-            None => {
-                Err(anyhow!("it no longer has what it unpacked, as after a restart of its agent; try again"))
-            }
+            None => Err(anyhow!(FORGOTTEN)),
         };
+        let is_active =
+            folder.service().is_some_and(|it| it.status().components.values().any(|seen| seen.info.active));
         Ok(match attempt {
-            Ok((old, trouble)) => {
-                SwapResponse { swapped: true, old_path: old.path, error: trouble.unwrap_or_default() }
-            }
+            Ok((old, trouble)) => SwapResponse {
+                swapped: true,
+                old_path: old.path,
+                error: trouble.unwrap_or_default(),
+                is_active: Some(is_active),
+            },
             Err(error) => {
-                let swapped = folder.begin(Work::Identify).await?.answer::<u64>().await? == id;
+                let swapped = folder.begin(Work::Identify(only.into())).await?.answer::<u64>().await? == id;
                 let error = if swapped && !is_first_try { String::new() } else { format!("{error:#}") };
-                SwapResponse { swapped, old_path: String::new(), error }
+                SwapResponse {
+                    swapped,
+                    old_path: String::new(),
+                    error,
+                    is_active: is_first_try.then_some(is_active),
+                }
             }
         })
     }

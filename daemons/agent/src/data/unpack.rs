@@ -4,32 +4,29 @@
 //! any archive of a walk. So no path leads through a link, and only the open folders are remembered.
 
 use std::{
-    cell::Cell,
     fs::{self, File, Permissions},
     io::{self, Cursor, Read},
     os::unix::fs::{FileExt, PermissionsExt, symlink},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest;
-use jiff::{SignedDuration, Timestamp};
-use mcp_proto::internal::{UnpackInput, unpack_input::Input};
+use mcp_backup::{
+    archive::{self, DAMAGED, Item, Member, Record},
+    node::Attributes,
+};
+use mcp_chassis::helper;
+use mcp_proto::internal::{ArchivePart, UnpackInput, unpack_input::Input};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
-use tar::{Entry, EntryType};
 
 use super::{
-    helper,
     layout::{Layout, remove},
     owners::Owner,
+    pack::{BLOCK, LENGTH, ON_FIRST_PART},
 };
 
-const DAMAGED: &str = "the archive is damaged or cut short";
-const BLOCK: usize = 128 << 10;
-static ZEROS: [u8; BLOCK] = [0; BLOCK];
-/// These two bound the memory that an archive can ask for.
-const LARGEST_HEADERS: u64 = 1 << 20;
-const LARGEST_WINDOW_LOG: u32 = 24;
+static ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
 
 struct FromAgent {
     piece: Cursor<Vec<u8>>,
@@ -54,120 +51,89 @@ impl Read for FromAgent {
     }
 }
 
-/// Fills `top` from the agent. When it returns, all is verified and on the disk.
-pub fn receive(top: &Path, layout: &Layout) -> Result<()> {
+/// Fills `top` from the agent, and returns any warning. By then all is verified and on the disk.
+pub fn receive(top: &Path, layout: &Layout, part: ArchivePart, first: Option<&Path>) -> Result<Vec<String>> {
     let hash = digest::Context::new(&digest::SHA256);
     let mut input = FromAgent { piece: Cursor::default(), hash, promised: None };
     // Opened now, since the archive may leave it unreadable.
-    let disk = File::open(top)?;
-    extract(&mut input, top, Owner::standing_for_root(layout.has_processes), &|| {
-        layout.check_room(BLOCK as u64)
-    })?;
+    let (disk, check_room) = (File::open(top)?, || layout.check_room(BLOCK));
+    let tree = Tree::new(top, Owner::standing_for_root(layout.has_processes), &check_room);
+    let warning = Tree { first, is_first: part == ArchivePart::First, ..tree }.extract(&mut input)?;
     let is_whole = input.promised == Some(helper::in_hex(input.hash));
     ensure!(is_whole, "the archive does not match its checksum");
-    rustix::fs::syncfs(disk).context("cannot write the files to the disk")
+    rustix::fs::syncfs(disk).context("cannot write the files to the disk")?;
+    Ok(Vec::from_iter(warning))
 }
 
-/// A reader that fails once it has given as much as it was allowed.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(count as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("a header is too long"))?);
-        Ok(count)
-    }
-}
-
-fn extract(input: impl Read, top: &Path, root: Owner, check_room: &dyn Fn() -> Result<()>) -> Result<()> {
-    let mut decoder = zstd::Decoder::new(input)?;
-    decoder.window_log_max(LARGEST_WINDOW_LOG)?;
-    let ration = Cell::new(LARGEST_HEADERS);
-    let mut archive = tar::Archive::new(Rationed(decoder, &ration));
-    let mut tree = Tree { top, root, open: vec![(PathBuf::new(), None)], block: vec![0; BLOCK], check_room };
-    for entry in archive.entries().context(DAMAGED)? {
-        let mut entry = entry.context(DAMAGED)?;
-        let name = entry.path()?.into_owned();
-        ration.set(u64::MAX);
-        tree.add(&name, &mut entry).with_context(|| format!("cannot unpack {name:?}"))?;
-        ration.set(LARGEST_HEADERS);
-    }
-    // A tar ends with two empty blocks, of which one has been read.
-    let rest = io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
-    ensure!(rest >= 512, DAMAGED);
-    tree.close_folders(0)
-}
-
-fn inside(name: &Path) -> Result<PathBuf> {
-    let parts = name.components().filter(|part| *part != Component::CurDir);
-    let is_inside = parts.clone().all(|part| matches!(part, Component::Normal(_)));
-    ensure!(is_inside, "it leads outside the data folder");
-    Ok(parts.collect())
-}
-
-struct Attributes {
-    owner: Owner,
-    /// A symbolic link has none.
-    mode: Option<u32>,
-    changed: Timespec,
-}
-
-impl Attributes {
-    fn of(entry: &mut Entry<impl Read>, root: Owner) -> Result<Self> {
-        let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
-        let exact = extensions.filter(|it| it.key() == Ok("mtime")).last().and_then(|it| {
-            let since_epoch: SignedDuration = format!("{}s", it.value().ok()?).parse().ok()?;
-            Some(Timestamp::from_duration(since_epoch).ok()?.as_nanosecond())
-        });
-        let header = entry.header();
-        let changed = exact.unwrap_or(i128::from(header.mtime()?) * 1_000_000_000);
-        Ok(Self {
-            owner: Owner::on_disk(header, root, Owner::of_agent())?,
-            mode: Some(header.mode()? & 0o7777).filter(|_| !header.entry_type().is_symlink()),
-            changed: Timespec {
-                tv_sec: changed.div_euclid(1_000_000_000).try_into()?,
-                tv_nsec: changed.rem_euclid(1_000_000_000).try_into()?,
-            },
-        })
-    }
-
-    /// The owner comes first, since changing it clears the setuid bit.
-    fn apply(&self, path: &Path) -> Result<()> {
-        self.owner.give(path)?;
-        if let Some(mode) = self.mode {
-            fs::set_permissions(path, Permissions::from_mode(mode))
-                .with_context(|| format!("cannot set its mode to {mode:o}"))?;
-        }
-        let times = Timestamps { last_access: self.changed, last_modification: self.changed };
-        Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
-    }
+/// `name` in `top`, if no link leads there.
+fn directly_in(top: &Path, name: &Path) -> Option<PathBuf> {
+    Some(top.join(name))
+        .filter(|path| path.parent().is_some_and(|it| it.canonicalize().is_ok_and(|real| real == it)))
 }
 
 struct Tree<'a> {
     /// A real path.
     top: &'a Path,
     root: Owner,
+    /// Where the first part of a move is.
+    first: Option<&'a Path>,
+    /// This is that part. Its files are yet to be patched, so they get no owner or mode.
+    is_first: bool,
     /// From the top down to the latest folder. Each gets its attributes once it is full.
     open: Vec<(PathBuf, Option<Attributes>)>,
     block: Vec<u8>,
     check_room: &'a dyn Fn() -> Result<()>,
+    warning: Option<String>,
 }
 
-impl Tree<'_> {
+impl<'a> Tree<'a> {
+    fn new(top: &'a Path, root: Owner, check_room: &'a dyn Fn() -> Result<()>) -> Self {
+        let (open, block) = (vec![(PathBuf::new(), None)], ZEROS.to_vec());
+        Self { top, root, first: None, is_first: false, open, block, check_room, warning: None }
+    }
+
+    fn extract(mut self, input: &mut dyn Read) -> Result<Option<String>> {
+        archive::read(input, &mut |item| self.add(item))?;
+        self.close_folders(0).map(|()| self.warning)
+    }
+
+    /// The owner comes first, since changing it clears the setuid bit and any capability.
+    fn apply(&mut self, name: &Path, attributes: &Attributes) -> Result<()> {
+        let path = &self.top.join(name);
+        if self.is_first {
+            return Ok(());
+        }
+        Owner::on_disk(attributes, self.root, Owner::of_agent()).give(path)?;
+        for (key, value) in &attributes.xattrs {
+            // Data that lacks one is better than none, as on a file system that has no such thing.
+            if let Err(error) = xattr::set(path, key, value) {
+                self.warning.get_or_insert(format!(
+                    "some extended attributes could not be set, such as {key} of {name:?}: {error}"
+                ));
+            }
+        }
+        if let (mode, false) = (attributes.permissions, path.is_symlink()) {
+            fs::set_permissions(path, Permissions::from_mode(mode))
+                .with_context(|| format!("cannot set its mode to {mode:o}"))?;
+        }
+        let (tv_sec, tv_nsec) = attributes.modified_parts();
+        let times = Timestamps {
+            last_access: Timespec { tv_sec, tv_nsec },
+            last_modification: Timespec { tv_sec, tv_nsec },
+        };
+        Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
     fn close_folders(&mut self, keep: usize) -> Result<()> {
-        for (folder, attributes) in self.open.drain(keep..).rev() {
-            let applied = attributes.map_or(Ok(()), |it| it.apply(&self.top.join(&folder)));
+        for (folder, attributes) in self.open.split_off(keep).into_iter().rev() {
+            let applied = attributes.map_or(Ok(()), |it| self.apply(&folder, &it));
             applied.with_context(|| format!("cannot unpack {:?}", Path::new(".").join(folder)))?;
         }
         Ok(())
     }
 
-    fn add(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<()> {
-        let (name, kind, attributes) =
-            (inside(name)?, entry.header().entry_type(), Attributes::of(entry, self.root)?);
+    fn add(&mut self, Item { path: name, member, attributes, records }: Item) -> Result<()> {
         let Some(parent) = name.parent() else {
-            ensure!(kind.is_dir(), "the top of the archive is not a folder");
             self.open[0].1 = Some(attributes);
             return Ok(());
         };
@@ -178,33 +144,52 @@ impl Tree<'_> {
         let path = self.top.join(&name);
         // A name that was made anew while the archive was written may come twice. The later one counts.
         remove(&path)?;
-        let target = entry.link_name()?.unwrap_or_default().into_owned();
-        match kind {
-            EntryType::Directory => {
+        match member {
+            Member::Folder => {
                 self.open.push((name, Some(attributes)));
                 return Ok(fs::create_dir(path)?);
             }
-            EntryType::Link => {
-                let original = self.top.join(inside(&target)?);
-                let is_direct =
-                    original.parent().is_some_and(|it| it.canonicalize().is_ok_and(|real| real == it));
-                ensure!(is_direct, "it is a hard link to {target:?}, which is not in the data folder");
-                return Ok(fs::hard_link(original, path)?);
+            Member::HardLink(target) => {
+                let outside = || format!("it is a hard link to {target:?}, which is not in the data folder");
+                return Ok(fs::hard_link(directly_in(self.top, &target).with_context(outside)?, path)?);
             }
-            EntryType::Regular => self.fill(&File::create_new(&path)?, entry.size(), entry)?,
-            EntryType::Symlink => symlink(target, &path)?,
-            EntryType::Fifo => rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?,
-            _ => bail!("it is a device, or something else that a data folder does not hold"),
+            Member::File { length, contents } => self.add_file(&name, &records, length, contents)?,
+            Member::Symlink(target) => symlink(target, &path)?,
+            Member::Fifo => rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?,
         }
-        attributes.apply(&path)
+        self.apply(&name, &attributes)
     }
 
     /// Blocks of zeros become holes, so that a sparse file stays small.
-    fn fill(&mut self, file: &File, length: u64, contents: &mut impl Read) -> Result<()> {
-        for offset in (0..length).step_by(BLOCK) {
-            let block = &mut self.block[..(length - offset).min(BLOCK as u64) as usize];
+    fn add_file(
+        &mut self,
+        name: &Path,
+        records: &[Record],
+        size: u64,
+        contents: &mut dyn Read,
+    ) -> Result<()> {
+        let record =
+            |key| records.iter().find(|(it, _)| it == key).map(|(_, value)| String::from_utf8_lossy(value));
+        let (path, is_patch, is_new) =
+            (self.top.join(name), record(LENGTH).is_some(), record(ON_FIRST_PART).is_none());
+        let length = record(LENGTH).map_or(Ok(size), |text| text.parse())?;
+        if !is_new {
+            let earlier = self.first.and_then(|first| directly_in(first, name));
+            let earlier = earlier.filter(|it| it.symlink_metadata().is_ok_and(|it| it.is_file()));
+            fs::rename(earlier.context("it is not in the first part")?, &path)?;
+        }
+        let (file, mut left) = (File::options().write(true).create_new(is_new).open(path)?, size);
+        while left > 0 {
+            let mut offset = (size - left).to_be_bytes();
+            if is_patch {
+                contents.read_exact(&mut offset).context(DAMAGED)?;
+                left -= 8;
+            }
+            let offset = u64::from_be_bytes(offset);
+            let block = &mut self.block[..length.checked_sub(offset).context(DAMAGED)?.min(BLOCK) as usize];
             contents.read_exact(block).context(DAMAGED)?;
-            if *block != ZEROS[..block.len()] {
+            left -= block.len() as u64;
+            if !is_new || *block != ZEROS[..block.len()] {
                 (self.check_room)()?;
                 file.write_all_at(block, offset)?;
             }
@@ -215,10 +200,10 @@ impl Tree<'_> {
 
 #[cfg(test)]
 mod tests {
-    use tar::EntryType::{Char, Directory, GNULongName, Link, Regular, Symlink};
+    use tar::EntryType::{self, Char, Directory, GNULongName, Link, Regular, Symlink};
 
     use super::*;
-    use crate::data::pack::plain_header;
+    use mcp_backup::archive::plain_header;
 
     fn tar_of(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         let mut tar = tar::Builder::new(Vec::new());
@@ -247,7 +232,7 @@ mod tests {
             (fs::read(&secret).unwrap(), file.permissions(), file.modified().unwrap(), names)
         };
         let before = state();
-        let outcome = extract(archive, &top, Owner::of_agent(), &|| Ok(()));
+        let outcome = Tree::new(&top, Owner::of_agent(), &|| Ok(())).extract(&mut &*archive);
         assert_eq!((state(), fs::read_dir(&dir).unwrap().count()), (before, 2));
         outcome.err().map(|error| format!("{error:#}"))
     }

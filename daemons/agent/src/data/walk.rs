@@ -4,13 +4,14 @@
 use std::{
     ffi::OsStr,
     fs::{File, Metadata},
-    os::unix::ffi::OsStrExt,
+    ops::Range,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
 use rustix::{
-    fs::{Dir, Mode, OFlags, openat},
+    fs::{Dir, Mode, OFlags, SeekFrom, openat, seek},
     io::Errno,
 };
 
@@ -48,7 +49,7 @@ pub fn open_file(folder: &File, name: &OsStr) -> Result<Option<File>> {
     Ok(open(folder, name, OFlags::RDONLY | OFlags::NONBLOCK)?.filter(is_plain))
 }
 
-/// Visits all that is in `top`, each folder before its contents.
+/// Visits all that is in `top`, in the order of their paths.
 pub fn walk(top: &Path, visit: &mut dyn FnMut(&Found) -> Result<Then>) -> Result<()> {
     let folder = File::open(top).with_context(|| format!("cannot read {}", top.display()))?;
     descend(top, &folder, Path::new(""), visit)
@@ -65,9 +66,11 @@ fn descend(
         Err(Errno::NOENT) => return Ok(()),
         entries => entries.with_context(|| trouble(within))?,
     };
-    for entry in entries {
-        let entry = entry.with_context(|| trouble(within))?;
-        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+    let names = entries.map(|entry| entry.map(|it| it.file_name().to_owned()));
+    let mut names = names.collect::<Result<Vec<_>, _>>().with_context(|| trouble(within))?;
+    names.sort_unstable();
+    for name in &names {
+        let name = OsStr::from_bytes(name.to_bytes());
         if name == "." || name == ".." {
             continue;
         }
@@ -88,16 +91,33 @@ fn descend(
     Ok(())
 }
 
-/// The lengths of the files in `top` that `is_wanted`. A file with several names counts once.
-pub fn measure(top: &Path, is_wanted: impl Fn(&Found) -> bool) -> Result<u64> {
+/// The room that a file's contents take up, which for a sparse one is less than its length.
+pub fn allocated(metadata: &Metadata) -> u64 {
+    metadata.len().min(metadata.blocks().saturating_mul(512))
+}
+
+/// The parts of the file's first `length` bytes that are not holes.
+pub fn extents(file: &File, length: u64) -> Result<Vec<Range<u64>>> {
+    let (mut extents, mut offset) = (Vec::new(), 0);
+    while offset < length {
+        let extent = seek(file, SeekFrom::Data(offset))
+            .and_then(|start| Ok(start..seek(file, SeekFrom::Hole(start))?));
+        let Range { start, end } = match extent {
+            Err(Errno::NXIO) => break,
+            extent => extent?,
+        };
+        extents.extend(Some(start..end.min(length)).filter(|it| !it.is_empty()));
+        offset = end.max(start + 1);
+    }
+    Ok(extents)
+}
+
+/// The room that the files in `top` take up. A file with several names counts once.
+pub fn measure(top: &Path) -> Result<u64> {
     let mut bytes = 0_u64;
-    walk(top, &mut |found| {
-        if !is_wanted(found) {
-            return Ok(Then::PassOver);
-        }
-        if found.metadata.is_file() {
-            let names = std::os::unix::fs::MetadataExt::nlink(&found.metadata);
-            bytes = bytes.saturating_add(found.metadata.len() / names.max(1));
+    walk(top, &mut |Found { metadata, .. }| {
+        if metadata.is_file() {
+            bytes = bytes.saturating_add(allocated(metadata) / metadata.nlink().max(1));
         }
         Ok(Then::Enter)
     })?;

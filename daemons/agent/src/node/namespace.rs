@@ -14,6 +14,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::{process::Command, time::timeout};
 
 use super::checks::names;
+use crate::service::health::probe::Question;
 
 const LIMIT: Duration = Duration::from_secs(20);
 
@@ -23,6 +24,8 @@ pub enum Inside {
     Resolve { zone: String },
     /// Give these commands to nft
     Nft { commands: String },
+    /// Ask a health check's question, which is in JSON
+    Ask { question: String },
 }
 
 fn enter(pid: u32, name: &str, kind: LinkNameSpaceType) -> Result<()> {
@@ -48,6 +51,9 @@ impl Inside {
         enter(pid, "net", LinkNameSpaceType::Network)?;
         match self {
             Self::Resolve { zone } => names::resolve_as(pid, &zone),
+            Self::Ask { question } => mcp_chassis::daemon::run(async {
+                serde_json::from_str::<Question>(&question)?.ask_port().await.map_err(anyhow::Error::msg)
+            }),
             Self::Nft { commands } => {
                 // A user's PATH often lacks the folders that nft is in.
                 let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
@@ -61,6 +67,7 @@ impl Inside {
     pub async fn run(self, pid: u32) -> Result<()> {
         let words = match self {
             Self::Resolve { zone } => ["resolve".into(), zone],
+            Self::Ask { question } => ["ask".into(), question],
             Self::Nft { commands } => ["nft".into(), commands],
         };
         let mut helper = Command::new("/proc/self/exe");

@@ -7,7 +7,7 @@ use hyper_util::rt::TokioIo;
 use mcp_proto::{
     dial,
     internal::{
-        DrainRequest, GetStatusRequest, ProxyStatus, TakeCountsRequest, TakenCounts,
+        DrainRequest, GetStatusRequest, HoldRequest, Holding, ProxyStatus, TakeCountsRequest, TakenCounts,
         proxy_client::ProxyClient,
     },
     store::ProxyTable,
@@ -54,6 +54,15 @@ impl Proxy {
 
     pub async fn set_table(&self, table: ProxyTable) -> Result<ProxyStatus> {
         Ok(self.client(PATIENCE).set_table(table).await.map_err(|status| self.explain(status))?.into_inner())
+    }
+
+    /// They wait for as long as what this returns is kept, within `seconds`.
+    pub async fn hold_requests(&self, request: HoldRequest) -> Result<tonic::Streaming<Holding>> {
+        let answered = async {
+            let mut holding = self.client(PATIENCE).hold_requests(request).await?.into_inner();
+            holding.message().await.map(|_| holding)
+        };
+        answered.await.map_err(|status| self.explain(status))
     }
 
     pub async fn drain(&self, backends: Vec<String>, patience: Duration) -> Result<u32> {

@@ -4,6 +4,7 @@
 pub mod engine;
 mod pidfd;
 pub mod process;
+mod signals;
 pub mod tail;
 
 use std::{collections::BTreeMap, convert::Infallible, fmt, net::IpAddr, path::PathBuf, time::Duration};
@@ -65,6 +66,8 @@ pub struct Launch {
     pub image_id: Option<String>,
     /// For a container: the last byte of its address, where the engine would not keep that the same.
     pub host_number: Option<u8>,
+    /// For a container: more names for its own loopback.
+    pub loopback_names: Vec<String>,
 }
 
 impl Launch {
@@ -80,6 +83,7 @@ impl Launch {
             root_certificate: None,
             image_id: None,
             host_number: None,
+            loopback_names: Vec::new(),
         }
     }
 
@@ -235,6 +239,17 @@ pub trait Runtime: Send + Sync {
 
     /// Kills it if need be. Does nothing if it is gone.
     async fn remove(&self, id: &InstanceId) -> Result<()>;
+
+    /// Returns once none of its processes can run. Its sockets still take connections.
+    async fn freeze(&self, id: &InstanceId) -> Result<()>;
+
+    async fn is_frozen(&self, id: &InstanceId) -> Result<bool>;
+
+    /// Does nothing unless it is frozen.
+    async fn thaw(&self, id: &InstanceId) -> Result<()>;
+
+    /// Of its first process, if it runs and that can be seen from here.
+    async fn pid(&self, id: &InstanceId) -> Result<Option<u32>>;
 
     async fn rename(&self, id: &InstanceId, name: &str) -> Result<()>;
 

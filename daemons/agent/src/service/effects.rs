@@ -37,6 +37,8 @@ pub struct TaskScope {
 impl Service {
     pub(super) async fn run(&self, job: Job, scope: &Mutex<TaskScope>) -> Result<Output> {
         let host = &self.shared.host;
+        let touches_instances = !matches!(job, Job::Prepare { .. } | Job::Fetch { .. } | Job::Drain { .. });
+        let _not_frozen = if touches_instances { Some(self.motion.read().await) } else { None };
         match job {
             Job::List(kinds) => {
                 let mut instances = Vec::new();

@@ -111,7 +111,7 @@ impl Keeper {
 
     /// The router and the status are brought up to date first, since the actions count on that.
     fn step(&mut self) -> (Vec<Action>, Option<Instant>) {
-        let (Service { name, shared, core, wake, .. }, now) = (&*self.service, Instant::now());
+        let (Service { name, shared, core, wake, motion, .. }, now) = (&*self.service, Instant::now());
         let reconciler = &mut lock(core).reconciler;
         reconciler.allow_starts(shared.host.config.boot.stage_of(name) <= *shared.boot_stage.borrow());
         self.monitors.iter().for_each(|(id, monitor)| reconciler.set_readiness(*id, monitor.readiness()));
@@ -128,6 +128,7 @@ impl Keeper {
                         check.clone(),
                         first.clone(),
                         wake.clone(),
+                        motion.clone(),
                     )
                 };
                 self.monitors.entry(watch.id).or_insert_with(start);

@@ -94,6 +94,7 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
         host_number: u8::try_from(record.host_number)
             .ok()
             .filter(|number| *number != 0 && spec.network.is_none()),
+        loopback_names: Vec::new(),
         data_folder: rules.data_folder(service),
         root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
         name_servers: name_servers(host, spec),

@@ -2,10 +2,11 @@
 
 pub mod decide;
 mod effects;
+pub mod freeze;
 pub mod health;
 mod images;
 mod keeper;
-mod launch;
+pub mod launch;
 mod preparation;
 pub mod pruning;
 pub mod redaction;
@@ -25,7 +26,7 @@ use mcp_chassis::database::lock;
 use mcp_proto::{names::ServiceName, v1::Step};
 pub use status::{ComponentStatus, ServiceStatus};
 use tokio::{
-    sync::{Notify, Semaphore, broadcast, mpsc, oneshot, watch},
+    sync::{Notify, RwLock, Semaphore, broadcast, mpsc, oneshot, watch},
     time::timeout,
 };
 
@@ -87,6 +88,8 @@ pub struct Service {
     /// The reconciler has been told something.
     wake: Arc<Notify>,
     stepped: Notify,
+    /// Read by whatever starts, stops or looks at its instances, and written by a freeze.
+    motion: Arc<RwLock<()>>,
     status: watch::Sender<ServiceStatus>,
     /// The limit at which a component has been killed for memory, until the figures take it.
     pub killed_at_bytes: AtomicU64,
@@ -127,6 +130,7 @@ impl Service {
             shared,
             wake: Arc::default(),
             stepped: Notify::new(),
+            motion: Arc::default(),
             killed_at_bytes: AtomicU64::new(0),
         }
     }

@@ -8,6 +8,7 @@ pub mod images;
 pub mod pool;
 pub mod public_dns;
 pub mod publish;
+pub mod snapshot;
 pub mod transfer;
 
 /// Takes the steps of the work as they happen.

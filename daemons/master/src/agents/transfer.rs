@@ -6,12 +6,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use mcp_proto::{
     dial::{self, Connection},
     internal::{
-        ArchiveEnd, ArchivePiece, ArchiveRequest, DataRequest, DataSurvey, StagedFolder, SwapResponse,
-        UnpackInput, UnpackStart, archive_piece::Piece, data_client::DataClient, unpack_input::Input,
+        ArchiveEnd, ArchivePart, ArchivePiece, ArchiveRequest, AsideRequest, DataRequest, DataSurvey,
+        DrillResult, HoldRequest, Holding, StagedFolder, SwapResponse, UnpackInput, UnpackStart,
+        archive_piece::Piece, data_client::DataClient, unpack_input::Input,
     },
     names::{NodeName, ServiceName},
     spec::RuntimeKind,
-    v1::{Outcome, SnapshotConfig, SnapshotInfo, Step},
+    v1::{Outcome, SnapshotInfo, Step},
 };
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -21,7 +22,7 @@ use super::{
     Progress,
     pool::{self, failure},
 };
-use crate::{state::Master, store::snapshots::SnapshotStore};
+use crate::{state::Master, store::snapshots::Export};
 
 const REPORT_EVERY: Duration = Duration::from_millis(300);
 
@@ -29,7 +30,7 @@ fn data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
     pool::connection(master, node).map(DataClient::new).map_err(|status| failure(node, status))
 }
 
-async fn bulk_data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
+pub(super) async fn bulk_data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
     pool::for_bulk(master, node)
         .await
         .map(DataClient::new)
@@ -51,6 +52,39 @@ pub async fn erase(master: &Master, service: &ServiceName, node: &NodeName) -> R
     done.map(drop).map_err(|status| failure(node, status))
 }
 
+pub async fn remove_aside(master: &Master, service: &ServiceName, node: &NodeName, name: &str) -> Result<()> {
+    let done = data(master, node)?
+        .remove_aside(AsideRequest { service: service.to_string(), name: name.into() })
+        .await;
+    done.map(drop).map_err(|status| failure(node, status))
+}
+
+/// On what was staged last.
+pub async fn drill(master: &Master, node: &NodeName, folder: StagedFolder) -> Result<DrillResult> {
+    data(master, node)?
+        .drill(folder)
+        .await
+        .map(tonic::Response::into_inner)
+        .map_err(|status| failure(node, status))
+}
+
+/// The node's proxy holds the service's requests until this is dropped, or the time is up.
+pub async fn hold_requests(
+    master: &Master,
+    service: &ServiceName,
+    node: &NodeName,
+    seconds: u32,
+) -> Result<Streaming<Holding>> {
+    let asked = async {
+        let mut holding = data(master, node)?
+            .hold_requests(HoldRequest { service: service.to_string(), seconds })
+            .await?
+            .into_inner();
+        Ok(holding.message().await.map(|_| holding)?)
+    };
+    timeout(pool::FIRST_ANSWER, asked).await?
+}
+
 /// A node that is not told deletes what it staged by itself, later.
 pub async fn discard(master: &Master, service: &ServiceName, node: &NodeName) {
     if let Ok(mut agent) = data(master, node) {
@@ -60,9 +94,16 @@ pub async fn discard(master: &Master, service: &ServiceName, node: &NodeName) {
 }
 
 /// Makes a staged folder the data folder. An error means that the node did not say whether it has.
-pub async fn swap(master: &Master, service: &ServiceName, node: &NodeName, id: u64) -> Result<SwapResponse> {
+pub async fn swap(
+    master: &Master,
+    service: &ServiceName,
+    node: &NodeName,
+    id: u64,
+    only: &str,
+) -> Result<SwapResponse> {
     loop {
-        let folder = StagedFolder { service: service.to_string(), id };
+        let folder =
+            StagedFolder { service: service.to_string(), id, only: only.into(), ..StagedFolder::default() };
         match async { DataClient::new(pool::connection(master, node)?).swap(folder).await }.await {
             Ok(swapped) => return Ok(swapped.into_inner()),
             Err(status) if dial::is_link_failure(&status) && pool::comes_back(master, node).await => {}
@@ -72,14 +113,23 @@ pub async fn swap(master: &Master, service: &ServiceName, node: &NodeName, id: u
 }
 
 /// One step that moves bytes.
-struct Meter<'a> {
+pub(super) struct Meter<'a> {
     name: &'static str,
     progress: Progress<'a>,
     /// When it was first reported, and last.
     reported: Option<(Instant, Instant)>,
 }
 
-impl Meter<'_> {
+impl<'a> Meter<'a> {
+    pub fn new(name: &'static str, progress: Progress<'a>) -> Self {
+        Self { name, progress, reported: None }
+    }
+
+    pub fn conclude(mut self, bytes: u64, warnings: &[String]) {
+        let outcome = if warnings.is_empty() { Outcome::Ok } else { Outcome::Warning };
+        self.report(outcome, warnings.join("\n"), bytes, bytes);
+    }
+
     fn report(&mut self, outcome: Outcome, detail: String, done: u64, total: u64) {
         let now = Instant::now();
         let began = self.reported.map_or(now, |(began, _)| began);
@@ -92,157 +142,117 @@ impl Meter<'_> {
         });
     }
 
-    fn advance(&mut self, done: u64, total: u64) {
+    pub fn advance(&mut self, done: u64, total: u64) {
         if self.reported.is_none_or(|(_, last)| last.elapsed() >= REPORT_EVERY) {
             self.report(Outcome::Running, String::new(), done, total);
         }
     }
 }
 
-pub enum Next {
-    Data(Vec<u8>),
-    End(ArchiveEnd),
+pub(super) async fn next_piece(node: &NodeName, pieces: &mut Streaming<ArchivePiece>) -> Result<Piece> {
+    let message = pieces.message().await.map_err(|status| failure(node, status))?;
+    message.and_then(|it| it.piece).with_context(|| format!("{node} cut the archive short"))
 }
 
-/// A data folder as a node sends it.
-pub struct Archive<'a> {
-    /// Of a hook that has failed.
-    pub last_words: String,
-    node: &'a NodeName,
-    pieces: Streaming<ArchivePiece>,
-    meter: Meter<'a>,
+/// Where an archive comes from.
+enum Source<'a> {
+    Node(&'a NodeName, Box<Streaming<ArchivePiece>>),
+    Snapshot(&'a SnapshotInfo, Export),
 }
 
-impl<'a> Archive<'a> {
-    pub async fn open(
-        master: &Master,
-        service: &ServiceName,
-        node: &'a NodeName,
-        snapshot: Option<SnapshotConfig>,
-        step: &'static str,
-        progress: Progress<'a>,
-    ) -> Result<Self> {
-        let opened = bulk_data(master, node)
-            .await?
-            .archive(ArchiveRequest {
-                service: service.to_string(),
-                snapshot,
-                has_processes: has_processes(master, service.as_str()),
-            })
-            .await;
-        let pieces = opened.map_err(|status| failure(node, status))?.into_inner();
-        Ok(Self {
-            last_words: String::new(),
-            node,
-            pieces,
-            meter: Meter { name: step, progress, reported: None },
-        })
-    }
-
-    pub async fn next(&mut self) -> Result<Next> {
-        loop {
-            let message = self.pieces.message().await.map_err(|status| failure(self.node, status))?;
-            match message.with_context(|| format!("{} cut the archive short", self.node))?.piece {
-                Some(Piece::Data(data)) => return Ok(Next::Data(data)),
-                Some(Piece::End(end)) => return Ok(Next::End(end)),
-                Some(Piece::Progress(so_far)) => self.meter.advance(so_far.done, so_far.total),
-                Some(Piece::LastWords(said)) => self.last_words = said,
-                Some(Piece::Step(step)) => (self.meter.progress)(step),
-                None => {}
-            }
-        }
-    }
-
-    /// Reports the step as done.
-    pub fn conclude(mut self, end: &ArchiveEnd) {
-        let outcome = if end.warnings.is_empty() { Outcome::Ok } else { Outcome::Warning };
-        self.meter.report(outcome, end.warnings.join("\n"), end.data_bytes, end.data_bytes);
-    }
-}
-
-/// A node's side of an unpacking.
-struct Intake(mpsc::Sender<UnpackInput>);
-
-impl Intake {
-    /// If the node has refused, this waits to be dropped, so that the refusal is the error.
-    async fn send(&self, input: Input) {
-        if self.0.send(UnpackInput { input: Some(input) }).await.is_err() {
-            std::future::pending().await
+impl Source<'_> {
+    async fn next(&mut self, master: &Master) -> Result<Piece> {
+        match self {
+            Self::Node(node, pieces) => next_piece(node, pieces).await,
+            Self::Snapshot(snapshot, export) => match export.next().await {
+                Err(error) => Err(master.snapshots.explain(&snapshot.service, error).await),
+                piece => piece,
+            },
         }
     }
 }
 
-/// Returns what `feed` did, and the id of the folder that the node has unpacked beside its data.
-async fn stage<T, F: Future<Output = Result<T>>>(
-    master: &Master,
-    node: &NodeName,
-    service: &str,
-    feed: impl FnOnce(Intake) -> F,
-) -> Result<(T, u64)> {
-    let start = UnpackStart {
+fn start(master: &Master, service: &str) -> UnpackStart {
+    UnpackStart {
         service: service.to_owned(),
         has_processes: has_processes(master, service),
         keep_seconds: master.config.timeouts.snapshot.0.as_secs().try_into().unwrap_or(u32::MAX),
-    };
-    let (sender, inputs) = mpsc::channel(4);
-    let intake = Intake(sender);
-    intake.send(Input::Start(start)).await;
-    let unpacking = async {
-        let unpacked = bulk_data(master, node).await?.stage(ReceiverStream::new(inputs)).await;
-        Ok(unpacked.map_err(|status| failure(node, status))?.into_inner().id)
-    };
-    tokio::try_join!(feed(intake), unpacking)
+        ..UnpackStart::default()
+    }
 }
 
-/// Stages the whole data folder of a service that has been stopped, as the step "copy".
+/// Returns the folder that the node has unpacked beside its data, and verified.
+async fn stage(
+    master: &Master,
+    node: &NodeName,
+    start: UnpackStart,
+    mut source: Source<'_>,
+    mut meter: Meter<'_>,
+) -> Result<StagedFolder> {
+    let (sender, inputs) = mpsc::channel(4);
+    let feeding = async {
+        let (sender, mut input, mut end) = (sender, Input::Start(start), None::<ArchiveEnd>);
+        loop {
+            // If the node has refused, its refusal is to be the error.
+            if sender.send(UnpackInput { input: Some(input) }).await.is_err() {
+                return std::future::pending().await;
+            }
+            if let Some(end) = end {
+                return Ok(end);
+            }
+            input = loop {
+                match source.next(master).await? {
+                    Piece::Data(data) => break Input::Data(data),
+                    Piece::End(last) => break Input::Sha256(end.insert(last).sha256.clone()),
+                    Piece::Progress(so_far) => meter.advance(so_far.done, so_far.total),
+                    _ => {}
+                }
+            };
+        }
+    };
+    let unpacking = async {
+        let unpacked = bulk_data(master, node).await?.stage(ReceiverStream::new(inputs)).await;
+        anyhow::Ok(unpacked.map_err(|status| failure(node, status))?.into_inner())
+    };
+    let (end, staged) = tokio::try_join!(biased; feeding, unpacking)?;
+    meter.conclude(end.data_bytes, &[end.warnings, staged.warnings.clone()].concat());
+    Ok(staged)
+}
+
+/// As the step "copy" or, for a first part, "precopy".
 pub async fn stage_copy(
     master: &Master,
     service: &ServiceName,
-    from: &NodeName,
-    to: &NodeName,
+    [from, to]: [&NodeName; 2],
+    part: ArchivePart,
     progress: Progress<'_>,
 ) -> Result<u64> {
     ensure!(from != to, "the data of {service} is on {to} already");
-    let mut archive = Archive::open(master, service, from, None, "copy", progress).await?;
-    let feed = async move |intake: Intake| loop {
-        match archive.next().await? {
-            Next::Data(data) => intake.send(Input::Data(data)).await,
-            Next::End(end) => {
-                intake.send(Input::Sha256(end.sha256.clone())).await;
-                return Ok((archive, end));
-            }
-        }
-    };
-    let ((archive, end), folder) = stage(master, to, service.as_str(), feed).await?;
-    archive.conclude(&end);
-    Ok(folder)
+    let start = UnpackStart { part: part.into(), ..start(master, service.as_str()) };
+    let UnpackStart { service, has_processes, keep_seconds, .. } = start.clone();
+    let opened = bulk_data(master, from)
+        .await?
+        .archive(ArchiveRequest { service, part: part.into(), has_processes, keep_seconds })
+        .await;
+    let source = Source::Node(from, opened.map_err(|status| failure(from, status))?.into_inner().into());
+    let meter = Meter::new(if part == ArchivePart::First { "precopy" } else { "copy" }, progress);
+    Ok(stage(master, to, start, source, meter).await?.id)
 }
 
-/// Stages a snapshot on `node`, as the step "unpack". The node verifies it.
+/// As the step "unpack". With an empty `only`, all of it.
 pub async fn stage_snapshot(
     master: &Master,
     snapshot: &SnapshotInfo,
+    only: &str,
     node: &NodeName,
     progress: Progress<'_>,
-) -> Result<u64> {
-    let mut reader = SnapshotStore::of(&master.config).open(snapshot).await?;
-    let (mut meter, total) = (Meter { name: "unpack", progress, reported: None }, snapshot.archive_bytes);
-    let feed = async move |intake: Intake| {
-        let mut done = 0;
-        while let Some(data) = reader.next().await? {
-            meter.advance(done, total);
-            done += data.len() as u64;
-            intake.send(Input::Data(data)).await;
-        }
-        intake.send(Input::Sha256(snapshot.sha256.clone())).await;
-        Ok(meter)
-    };
-    let (mut meter, folder) = stage(master, node, &snapshot.service, feed).await?;
-    meter.report(Outcome::Ok, String::new(), total, total);
-    Ok(folder)
+) -> Result<StagedFolder> {
+    let source = Source::Snapshot(snapshot, master.snapshots.export(snapshot, only.as_ref()).await?);
+    let start = UnpackStart { only: only.into(), ..start(master, &snapshot.service) };
+    stage(master, node, start, source, Meter::new("unpack", progress)).await
 }
 
-fn has_processes(master: &Master, service: &str) -> bool {
+pub(super) fn has_processes(master: &Master, service: &str) -> bool {
     master.read(|fleet| {
         fleet.services.get(service).is_some_and(|it| it.spec.runtimes().contains(&RuntimeKind::Process))
     })

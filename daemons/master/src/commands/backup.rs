@@ -1,92 +1,110 @@
-//! `mcp-master backup` and `restore`: one tar file with the configuration, the database and the keys.
+//! `mcp-master backup` and `restore`.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io::Read,
+    fs,
+    io::{self, IsTerminal},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use mcp_chassis::database::{self, Database};
-use mcp_proto::{
-    files::{self, PRIVATE},
-    spec::digest,
-};
+use anyhow::{Context, Result, bail, ensure};
+use mcp_backup::{Kind, Repository, folder::Folder, keys::RecoveryKey};
+use mcp_chassis::{database::Database, web::Url};
+use mcp_proto::files::{self, PRIVATE};
 
 use crate::{
-    config::MasterConfig,
+    config::{Location, MasterConfig, SnapshotsSection},
     model::records::Write,
     plan::machine,
     store::{
-        CommitError, Retention, Store, keys,
-        sqlite::{self, Sqlite},
+        CommitError, Retention, Store,
+        backup::{self, CONFIG, DATABASE, places, unpack},
+        remote::Remote,
+        snapshots::OF_MASTER,
+        sqlite::Sqlite,
     },
 };
 
-const CONFIG: &str = "mcp-master.toml";
-/// The digest of every other file, by name. It comes last.
-const DIGESTS: &str = "digests.json";
-const DATABASE: &str = "master.db";
-
-/// By its name in a backup, where each file other than the configuration belongs.
-fn places(config: &MasterConfig) -> BTreeMap<String, PathBuf> {
-    let own = [
-        (DATABASE, &config.database.path),
-        ("tls.pem", &config.server.tls_cert),
-        ("tls.key", &config.server.tls_key),
-    ];
-    let keys = keys::FILES.map(|name| (format!("keys/{name}"), config.keys_folder().join(name)));
-    let outside = [
-        ("outside/ca.pem", config.master.ca_cert.as_ref()),
-        ("outside/service.token", config.master.service_token_path.as_ref()),
-        ("outside/issuer.pem", config.mcias.as_ref().map(|mcias| &mcias.public_key)),
-    ];
-    let outside = outside.into_iter().filter_map(|(name, path)| Some((name, path?)));
-    own.into_iter().chain(outside).map(|(name, path)| (name.to_owned(), path.clone())).chain(keys).collect()
-}
-
-/// The master may be running.
 pub fn back_up(config_file: &Path, to: &Path) -> Result<()> {
-    let config = MasterConfig::load(config_file)?;
-    let mut contents = BTreeMap::new();
-    for (name, path) in places(&config).into_iter().chain([(CONFIG.into(), config_file.into())]) {
-        let bytes = if name == DATABASE { database::image_of(&path) } else { Ok(fs::read(&path)?) };
-        contents.insert(name, bytes.with_context(|| format!("cannot read {}", path.display()))?);
-    }
-    let (mut archive, listed) = (tar::Builder::new(Vec::new()), digests(&contents)?);
-    for (name, bytes) in contents.into_iter().chain([(DIGESTS.into(), listed)]) {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(bytes.len() as u64);
-        header.set_mode(PRIVATE);
-        header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
-        archive.append_data(&mut header, name, &bytes[..])?;
-    }
-    files::write_atomically(to, archive.into_inner()?, PRIVATE)?;
+    files::write_atomically(
+        to,
+        backup::pack(places(&MasterConfig::load(config_file)?), config_file)?,
+        PRIVATE,
+    )?;
     eprintln!("Wrote {}. It holds the fleet's keys: keep it as safe as the master.", to.display());
     Ok(())
 }
 
-fn digests(contents: &BTreeMap<String, Vec<u8>>) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&BTreeMap::from_iter(contents.iter().map(|(name, bytes)| (name, digest(bytes)))))?)
+#[derive(clap::Args)]
+pub struct Restore {
+    #[arg(required_unless_present = "remote", conflicts_with = "remote")]
+    file: Option<PathBuf>,
+    /// Take the newest backup from s3://BUCKET/PREFIX or a folder. The recovery key is read from standard input, and a
+    /// bucket's credentials from $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY
+    #[arg(long)]
+    remote: Option<Location>,
+    /// The bucket's server [default: Amazon's]
+    #[arg(long, value_name = "URL", requires = "remote")]
+    endpoint: Option<Url>,
+    #[arg(long, default_value = "us-east-1")]
+    region: String,
+    /// The authority of the server's certificate [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "remote")]
+    ca_cert: Option<PathBuf>,
 }
 
-fn unpack(from: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
-    let mut contents = BTreeMap::new();
-    for entry in tar::Archive::new(File::open(from)?).entries()? {
-        let (mut entry, mut bytes) = (entry?, Vec::new());
-        ensure!(entry.read_to_end(&mut bytes)? as u64 == entry.size(), "it is cut short");
-        contents.insert(entry.path()?.to_string_lossy().into_owned(), bytes);
+async fn fetch(remote: &Remote) -> Result<Vec<u8>> {
+    if io::stdin().is_terminal() {
+        eprint!("The recovery key: ");
     }
-    let listed = contents.remove(DIGESTS).context("it is cut short, or is not a master's backup")?;
-    ensure!(listed == digests(&contents)?, "it is damaged");
-    sqlite::check_image(contents.get(DATABASE).context("it has no database")?)?;
-    Ok(contents)
+    let key: RecoveryKey = io::stdin().lines().next().transpose()?.unwrap_or_default().parse()?;
+    ensure!(
+        remote.is_of(&key).await?.context("no fleet's snapshots are there")?,
+        "that is not its fleet's recovery key"
+    );
+    let scratch = tempfile::tempdir()?;
+    let folder = Folder(scratch.path().into());
+    for error in remote.fetch_all(OF_MASTER, &folder).await? {
+        eprintln!("warning: {error:#}");
+    }
+    let ids = Vec::from_iter(folder.names(Kind::Snapshot)?.iter().map(|name| name.1));
+    ensure!(!ids.is_empty(), "it has no backup of the master");
+    let repository = Repository::new(folder, key.of_repository(OF_MASTER), OF_MASTER);
+    repository.reindex()?;
+    let mut all = Vec::from_iter(repository.describe(&ids)?.into_iter().flatten());
+    all.sort_by_key(|it| std::cmp::Reverse(it.unix_millis));
+    for one in all {
+        let time = jiff::Timestamp::from_millisecond(one.unix_millis)?;
+        match repository.read_file(one.tree, backup::FILE.as_ref()) {
+            Ok(backup) => {
+                eprintln!("Taking the backup from {time:.0}.");
+                return Ok(backup);
+            }
+            Err(error) => eprintln!("warning: the backup from {time:.0} can't be read: {error:#}"),
+        }
+    }
+    bail!("none of its backups of the master can be read")
+}
+
+impl Restore {
+    pub async fn run(self, config_file: &Path) -> Result<()> {
+        let Self { file, remote, endpoint, region, ca_cert } = self;
+        let backup = match (remote, file.unwrap_or_default()) {
+            (None, file) => {
+                fs::read(&file).with_context(|| format!("cannot restore from {}", file.display()))?
+            }
+            (Some(location), _) => {
+                let section = SnapshotsSection { endpoint, region, ca_cert, ..SnapshotsSection::default() };
+                let fetched = async { fetch(&Remote::new(&location, &section, None)?).await };
+                fetched.await.with_context(|| format!("cannot restore from {location}"))?
+            }
+        };
+        restore(config_file, &backup).await
+    }
 }
 
 /// Checks the whole backup first. What it replaces is kept beside the new, and never deleted.
-pub async fn restore(config_file: &Path, from: &Path) -> Result<()> {
-    let contents = unpack(from).with_context(|| format!("cannot restore from {}", from.display()))?;
+async fn restore(config_file: &Path, backup: &[u8]) -> Result<()> {
+    let contents = unpack(backup).context("cannot restore from that backup")?;
     if let Some(text) = contents.get(CONFIG).filter(|_| !config_file.exists()) {
         files::write_atomically(config_file, text, files::PUBLIC)?;
     }
@@ -126,7 +144,7 @@ async fn abandon_operations(config: &MasterConfig) -> Result<()> {
         Ok(_) => Ok(()),
         Err(CommitError::Failed(error)) => Err(error),
         Err(CommitError::Conflict) => {
-            anyhow::bail!("a master has written to the database; stop it, and restore again")
+            bail!("a master has written to the database; stop it, and restore again")
         }
     }
 }

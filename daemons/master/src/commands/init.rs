@@ -17,7 +17,7 @@ use crate::{
         membership::{self, INVITE_LIFE},
     },
     config::{MasterConfig, USUAL_CONFIG},
-    store::keys::Authority,
+    store::{keys::Authority, vault::Vault},
 };
 
 #[derive(clap::Args)]
@@ -59,7 +59,8 @@ impl Init {
     /// Run again, it changes nothing that is there, and is the way back in for a locked-out admin.
     pub fn run(self, file: &Path) -> Result<()> {
         let admin = membership::user(&self.admin, Role::Admin)?;
-        if file.exists() {
+        let is_new = !file.exists();
+        if !is_new {
             eprintln!("{} exists, and is kept as it is.", file.display());
         } else {
             self.write_config(file)?;
@@ -74,6 +75,10 @@ impl Init {
         let authority = Authority::open(&config)?;
         if !config.server.tls_cert.exists() {
             certify_self(&config, &authority)?;
+        }
+        if is_new {
+            let key = Vault::open(&config.keys_folder())?.recovery_key;
+            eprintln!("Keep this recovery key off this machine. It opens the fleet's backups:\n\n  {key}\n");
         }
         let invite = invite(&config, &authority, &admin, Timestamp::now(), INVITE_LIFE)?;
         eprintln!("Within an hour, run this on the machine that {} works on:", admin.name);

@@ -2,6 +2,7 @@
 //! stops all of it, and whoever calls that next goes on from what is stored.
 
 pub mod alerts;
+mod backups;
 mod events;
 mod failover;
 mod schedule;
@@ -42,8 +43,18 @@ pub async fn lead(master: &Arc<Master>) -> Infallible {
         never = events::retry_store(master) => never,
         never = alerts::keep(master) => never,
         never = failover::keep(master) => never,
-        never = schedule::keep(master) => never,
+        never = keep_backups(master) => never,
         never = tell_figures(master) => never,
+    }
+}
+
+async fn keep_backups(master: &Master) -> Infallible {
+    backups::take_stock(master).await;
+    tokio::select! {
+        never = schedule::keep(master) => never,
+        never = schedule::keep_drilling(master) => never,
+        never = backups::keep_tidy(master) => never,
+        never = backups::keep_copying(master) => never,
     }
 }
 

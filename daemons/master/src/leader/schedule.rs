@@ -1,9 +1,8 @@
-//! Taking snapshots unasked, one at a time. What is due follows from the snapshots on disk, so a restart
+//! Taking snapshots and drills unasked, one at a time. What is due follows from the snapshots on disk, so a restart
 //! neither repeats nor skips any.
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
-use anyhow::Result;
 use jiff::Timestamp;
 use mcp_proto::{
     duration::Period,
@@ -11,16 +10,14 @@ use mcp_proto::{
     v1::{Alert, Outcome},
 };
 use tokio::time::{Instant, sleep, timeout};
-use tracing::warn;
 
 use crate::{
     agents::transfer::survey,
     config::MasterConfig,
-    model::fleet::Fleet,
+    model::{fleet::Fleet, records::ServiceRecord},
     operations::{self, snapshots},
     plan,
     state::Master,
-    store::snapshots::SnapshotStore,
 };
 
 const CALLER: &str = "schedule";
@@ -48,9 +45,6 @@ fn older_than_twice(fleet: &Fleet, interval: Period, now: Timestamp) -> Vec<Aler
                 format!(
                     "the newest snapshot of {service} is from {newest:.0}, and one is due every {interval}"
                 )
-            }
-            None if fleet.failed_snapshots.contains(service) => {
-                format!("{service} has no snapshot, and taking one has failed; see `mcp events {service}`")
             }
             _ => return None,
         };
@@ -128,31 +122,48 @@ enum Turn {
 async fn take_turn(master: &Master, service: &ServiceName, node: &NodeName) -> Turn {
     // Whatever fails a survey will fail the snapshot, where it is on record.
     let surveyed = timeout(LOOK_EVERY, survey(master, service, node)).await;
-    if surveyed.is_ok_and(|survey| survey.is_ok_and(|it| !it.has_data)) {
+    // A folder that has been emptied fails its snapshot, and so raises an alert.
+    let is_new = master.read(|fleet| !fleet.snapshots.contains_key(service));
+    if is_new && surveyed.is_ok_and(|survey| survey.is_ok_and(|it| !it.has_data)) {
         return Turn::NoData;
     }
     let Ok(begun) = snapshots::begin(master, service, CALLER).await else { return Turn::Refused };
     match operations::follow(master, begun.id, |_| async { true }).await {
         Ok(ended) if ended.outcome() == Outcome::Ok => Turn::Taken,
-        _ => {
-            master.observe(|fleet| fleet.failed_snapshots.insert(service.clone()));
-            Turn::Failed
+        _ => Turn::Failed,
+    }
+}
+
+/// Of the services that ask for drills, one that is due. One that has failed is tried again with the next snapshot.
+fn next_drill(fleet: &Fleet, now: Timestamp) -> Option<ServiceName> {
+    let is_due = |record: &&ServiceRecord| {
+        let Some((every, newest)) = record.spec.snapshot.drill.zip(fleet.snapshots.get(&record.name)) else {
+            return false;
+        };
+        let last = fleet.backups.get(&record.name).and_then(|backup| backup.drill.as_ref());
+        last.is_none_or(|it| {
+            now.duration_since(it.tried_at).unsigned_abs() >= every.0
+                || it.failure.is_some() && *newest > it.tried_at
+        }) && plan::data::begin_drill(fleet, &record.name, CALLER, now).is_ok()
+    };
+    fleet.services.values().find(is_due).map(|record| record.name.clone())
+}
+
+pub async fn keep_drilling(master: &Master) -> Infallible {
+    loop {
+        sleep(LOOK_EVERY / 6).await;
+        if let Some(service) = master.read(|fleet| next_drill(fleet, Timestamp::now()))
+            && let Ok(begun) = snapshots::begin_drill(master, &service, CALLER).await
+            && operations::follow(master, begun.id, |_| async { true })
+                .await
+                .is_ok_and(|it| !it.cancelled_by.is_empty())
+        {
+            sleep(FIRST_RETRY).await;
         }
     }
 }
 
-async fn take_stock(master: &Master) -> Result<()> {
-    let store = SnapshotStore::of(&master.config);
-    for of_service in store.list(None).await?.chunk_by(|one, next| one.service == next.service) {
-        snapshots::note_newest(master, &of_service[0]);
-    }
-    store.clear_drafts().await
-}
-
 pub async fn keep(master: &Master) -> Infallible {
-    if let Err(error) = take_stock(master).await {
-        warn!(error = format!("{error:#}"), "cannot go through the stored snapshots");
-    }
     let interval = master.config.snapshots.interval.0;
     if interval.is_zero() {
         return std::future::pending().await;

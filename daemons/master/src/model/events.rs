@@ -29,6 +29,7 @@ fn past_tense(kind: OperationKind) -> &'static str {
         OperationKind::Failover => "replaced a lost copy of",
         OperationKind::Snapshot => "took a snapshot of",
         OperationKind::Restore => "restored",
+        OperationKind::Drill => "drilled",
         OperationKind::Migrate => "moved",
         OperationKind::Purge => "purged",
         OperationKind::Drain => "drained",

@@ -1,5 +1,6 @@
 //! What the master stores and what it has heard, as plain values. No I/O.
 
+pub mod backup;
 pub mod events;
 pub mod fleet;
 pub mod node;

@@ -30,6 +30,7 @@ pub enum Work {
     /// It changes what nodes run: a deploy, a stop, a move.
     Rollout(Box<Rollout>),
     Snapshot(NodeName),
+    Drill(NodeName),
     Restore(Restore),
     Purge(Purge),
     Drain(Drain),
@@ -39,6 +40,8 @@ pub enum Work {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Restore {
     pub snapshot: String,
+    /// The one file or folder to restore. Empty: all.
+    pub path: String,
     pub stage: RestoreStage,
     /// The nodes that have yet to unpack it.
     pub unstaged: Vec<NodeName>,
@@ -85,7 +88,7 @@ impl OperationRecord {
         self.operation.effect() == Effect::Unchanged
             && match &self.work {
                 Work::Rollout(rollout) => rollout.stage <= Stage::Applying,
-                Work::Snapshot(_) => true,
+                Work::Snapshot(_) | Work::Drill(_) => true,
                 Work::Restore(restore) => restore.stage == RestoreStage::Staging,
                 Work::Purge(_) | Work::Drain(_) | Work::Ended => false,
             }

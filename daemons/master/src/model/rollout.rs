@@ -25,8 +25,10 @@ pub struct Rollout {
 }
 
 mcp_proto::keywords! {
-    /// Each is stored before its first effect, and can be done twice. Only a move of data has them all.
+    /// Each is stored before its first effect, and can be done twice. Most are only a move's.
     pub enum Stage as "stage of a rollout" {
+        /// The data is kept as it is before a new image gets to change it.
+        Snapshotting = "snapshotting",
         /// The target is checked, and given the images.
         Checking = "checking",
         Stopping = "stopping",

@@ -14,11 +14,17 @@ use super::{
     records::{SecretRecord, ServiceRecord},
     view,
 };
+use crate::model::backup::{ACCESS_KEY, SECRET_KEY};
 
 impl Fleet {
     pub fn check_secrets(&self, spec: &ServiceSpec) -> Result<(), Refusal> {
         for name in spec.secret_names() {
             let set = format!("run `mcp secret set {name}`");
+            if [ACCESS_KEY, SECRET_KEY].contains(&name.as_str()) {
+                return Err(Refusal::denied(format!(
+                    "the secret {name} is the master's own; use another name"
+                )));
+            }
             if !self.secrets.contains_key(name) {
                 return Err(Refusal::unmet(self.no_secret(name, &set)));
             }

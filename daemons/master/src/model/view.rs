@@ -111,6 +111,9 @@ impl Fleet {
             operation: self.operations.get(name).map(|record| record.operation.clone()),
             spec_digest: or_empty(record.map(|record| record.spec.digest())),
             replicas: record.map_or(0, |record| record.spec.replicas),
+            backup: record
+                .filter(|it| it.spec.keeps_data())
+                .map(|_| self.backups.get(name).map(Into::into).unwrap_or_default()),
             snapshot_at: or_empty(self.snapshots.get(name).copied().map(time)),
             outdated_secrets: record.map(|record| self.outdated_secrets(record)).unwrap_or_default(),
             rolled_back: record.is_some_and(|record| record.is_rolled_back),

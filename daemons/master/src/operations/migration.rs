@@ -1,9 +1,17 @@
 //! The calls of a move that come before its target is tried. None of them changes the source's data.
 
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join_all;
+use mcp_chassis::database::lock;
 use mcp_proto::{
     Refusal,
     assignment::{Trial, TrialMode},
+    internal::{ArchivePart, Holding},
     names::NodeName,
     v1::{Outcome, Remedy, SnapshotInfo, Step},
 };
@@ -12,8 +20,17 @@ use super::Running;
 use crate::{
     agents::{images, transfer},
     model::rollout::Move,
-    store::snapshots::SnapshotStore,
 };
+
+/// After this, requests fail instead of waiting.
+const LONGEST_HOLD_SECONDS: u32 = 50;
+
+/// What a move has under way on its nodes. It only shortens the outage, so a restarted master does without it.
+#[derive(Default)]
+pub struct Headway {
+    is_precopied: AtomicBool,
+    holds: Mutex<Vec<tonic::Streaming<Holding>>>,
+}
 
 fn mebibytes(bytes: u64) -> String {
     format!("{} MiB", bytes.div_ceil(1 << 20))
@@ -21,7 +38,7 @@ fn mebibytes(bytes: u64) -> String {
 
 impl Running<'_> {
     async fn newest_snapshot(&self) -> Result<SnapshotInfo> {
-        let all = SnapshotStore::of(&self.master.config).list(Some(self.service)).await?;
+        let all = self.master.snapshots.list(self.service.as_str()).await?;
         all.into_iter().next().context("its snapshots are gone")
     }
 
@@ -30,7 +47,41 @@ impl Running<'_> {
         let checked = self.check_target(movement, target, trial).await;
         checked.inspect_err(|_| self.report(Step::new("check", None, Outcome::Failed, "")))?;
         self.report(Step::new("check", None, Outcome::Ok, format!("{target} has room for it")));
-        images::supply(self.master, target, trial, &|step| self.report(step)).await
+        let (Self { master, service, headway, .. }, progress) = (self, &|step| self.report(step));
+        images::supply(master, target, trial, progress).await?;
+        if !movement.from_snapshot && transfer::survey(master, service, &movement.source).await?.has_data {
+            headway.is_precopied.store(true, Relaxed);
+            transfer::stage_copy(master, service, [&movement.source, target], ArchivePart::First, progress)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// At the edges, from before the source stops. An edge that can't be told fails them instead.
+    pub(super) async fn hold_requests(&self) {
+        let Self { master, service, headway, .. } = self;
+        let routes = master.read(|fleet| fleet.published(service).public_routes);
+        let edges = std::collections::BTreeSet::from_iter(routes.values().map(|route| &route.edge));
+        let holds = join_all(
+            edges
+                .into_iter()
+                .map(|edge| transfer::hold_requests(master, service, edge, LONGEST_HOLD_SECONDS)),
+        )
+        .await;
+        *lock(&headway.holds) = holds.into_iter().flatten().collect();
+    }
+
+    pub(super) fn let_requests_go(&self) {
+        lock(&self.headway.holds).clear();
+    }
+
+    /// Of a move that ended between its two copies.
+    pub(super) async fn discard_precopy(&self) {
+        let rollout = self.record.rollout().filter(|_| self.headway.is_precopied.load(Relaxed));
+        let nodes = rollout
+            .iter()
+            .flat_map(|it| it.movement.iter().map(|it| &it.source).chain(it.trials().map(|(node, _)| node)));
+        join_all(Vec::from_iter(nodes.map(|node| transfer::discard(self.master, self.service, node)))).await;
     }
 
     async fn check_target(
@@ -40,7 +91,8 @@ impl Running<'_> {
         trial: &Trial,
     ) -> Result<()> {
         let bytes = if *from_snapshot {
-            self.newest_snapshot().await?.data_bytes
+            // Its files may be sparse, so only unpacking tells whether there is room.
+            self.newest_snapshot().await.map(|_| 0)?
         } else {
             let here = transfer::survey(self.master, self.service, source).await?;
             ensure!(here.immovable.is_empty(), "on {source}: {}", here.immovable);
@@ -74,14 +126,25 @@ impl Running<'_> {
     ) -> Result<()> {
         let (Self { master, service, .. }, progress) = (self, &|step| self.report(step));
         let folder = if *from_snapshot {
-            transfer::stage_snapshot(master, &self.newest_snapshot().await?, target, progress).await?
+            transfer::stage_snapshot(master, &self.newest_snapshot().await?, "", target, progress).await?.id
         } else if transfer::survey(master, service, source).await?.exists {
-            transfer::stage_copy(master, service, source, target, progress).await?
+            let copy = |part| transfer::stage_copy(master, service, [source, target], part, progress);
+            let rest = if self.headway.is_precopied.load(Relaxed) {
+                copy(ArchivePart::Rest).await.ok()
+            } else {
+                None
+            };
+            match rest {
+                Some(folder) => folder,
+                // An agent that has restarted no longer has the first part.
+                None => copy(ArchivePart::Whole).await?,
+            }
         } else {
             progress(Step::new("copy", None, Outcome::Warning, format!("{source} has no data folder of it")));
             return transfer::set_aside(master, service, target).await;
         };
-        let swap = transfer::swap(master, service, target, folder).await?;
+        let swap = transfer::swap(master, service, target, folder, "").await?;
+        self.headway.is_precopied.store(false, Relaxed);
         ensure!(swap.swapped, "on {target}: {}", swap.error);
         Ok(())
     }

@@ -37,6 +37,7 @@ struct Running<'a> {
     service: &'a ServiceName,
     /// As it was when the call was decided.
     record: OperationRecord,
+    headway: &'a migration::Headway,
 }
 
 impl Running<'_> {
@@ -74,6 +75,7 @@ impl Running<'_> {
                 done(Ok(()))
             }
             Call::Archive { node } => self.archive(&node).await.map_or_else(failed, Answer::Done),
+            Call::Drill { node } => self.drill(&node).await.map_or_else(failed, Answer::Done),
             Call::Stage { node, snapshot } => {
                 self.unless_aborted(self.stage(&node, &snapshot)).await.map_or_else(failed, Answer::Staged)
             }
@@ -99,6 +101,7 @@ fn failed(error: anyhow::Error) -> Answer {
 /// Takes the operation to its end.
 pub async fn drive(master: &Master, id: u64, subject: &Subject) {
     pool::until_all_tried(master).await;
+    let headway = &migration::Headway::default();
     loop {
         let due = |fleet: &Fleet| match fleet.running(subject).filter(|it| it.operation.id == id) {
             Some(record) => Some(machine::next(fleet, record))
@@ -108,7 +111,7 @@ pub async fn drive(master: &Master, id: u64, subject: &Subject) {
         };
         let Some((record, call)) = master.wait_for(due).await else { return };
         let answer = match subject {
-            Subject::Service(service) => Running { master, service, record }.make(call).await,
+            Subject::Service(service) => Running { master, service, record, headway }.make(call).await,
             Subject::Node(_) => None,
         };
         let advance = |fleet: &Fleet| {

@@ -52,6 +52,7 @@ impl Running<'_> {
                 }
             }
             Purpose::StopSource => {
+                self.hold_requests().await;
                 self.report(Step::new("stop", None, Outcome::Running, ""));
                 let ending = apply::give(master, node, order, None, &|_| {}).await;
                 self.report(match ending.state {
@@ -90,6 +91,7 @@ impl Running<'_> {
         let Self { master, service, .. } = *self;
         if publishes {
             publish::run_steps(master, service).await;
+            self.let_requests_go();
         }
         for node in nodes {
             let stays = master.read(|fleet| fleet.is_deployed_on(service, node));
@@ -108,5 +110,7 @@ impl Running<'_> {
                 self.report(step);
             }
         }
+        self.let_requests_go();
+        self.discard_precopy().await;
     }
 }

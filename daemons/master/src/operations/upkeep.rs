@@ -1,6 +1,6 @@
 //! Giving a node what [`plan::upkeep`] says that it is owed of one service.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use mcp_proto::{
@@ -45,6 +45,9 @@ pub async fn settle(
         match last.insert(owed).clone() {
             Upkeep::TakeOver => take_over(master, service, node).await?,
             Upkeep::Deliver(assignment) => {
+                if occasion == Occasion::Idle {
+                    check_data(master, service, node).await?;
+                }
                 // The node says what is wrong if an image is still missing.
                 let _ =
                     images::supply(master, node, &assignment.clone().tried(TrialMode::Exact), &|_| {}).await;
@@ -64,6 +67,22 @@ pub async fn settle(
             }
         }
     }
+}
+
+/// Started empty, a service may stand open for its first sign-up, and its next snapshot would be of nothing.
+async fn check_data(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {
+    let is_missing = master.read(|fleet| upkeep::may_have_lost_data(fleet, service, node))
+        && !transfer::survey(master, service, node).await?.has_data;
+    let place = (service.clone(), node.clone());
+    master.observe(|fleet| {
+        if is_missing {
+            fleet.missing_data.insert(place)
+        } else {
+            fleet.missing_data.remove(&place)
+        };
+    });
+    ensure!(!is_missing, "its data is gone, so it waits for a restore or a deploy");
+    Ok(())
 }
 
 async fn take_over(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {

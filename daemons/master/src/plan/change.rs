@@ -5,6 +5,7 @@ use mcp_proto::{
     Refusal,
     assignment::{Assignment, Change, Order, surviving_pins},
     names::{NodeName, Target},
+    spec::ServiceSpec,
     v1::NodeAction,
 };
 
@@ -15,7 +16,7 @@ use super::{
 use crate::model::{
     fleet::Fleet,
     records::ServiceRecord,
-    rollout::{NodeTask, TaskState},
+    rollout::{NodeTask, Stage, TaskState},
 };
 
 /// The nodes that the change is for.
@@ -83,6 +84,17 @@ fn order_for(
     Ok(order)
 }
 
+/// A new version may change its data in a way that the old one can't read.
+fn gives_data_to_another_image(fleet: &Fleet, spec: &ServiceSpec, pulls: bool) -> bool {
+    let running = fleet.services.get(&spec.name).into_iter().flat_map(|it| it.deployed());
+    let mut before = running
+        .flat_map(|(_, it)| &it.spec)
+        .flat_map(|it| &it.components)
+        .filter(|it| !it.volumes.is_empty());
+    !spec.snapshot.not_before_deploy
+        && before.any(|old| spec.component(&old.name).is_some_and(|new| pulls || new.image != old.image))
+}
+
 /// Gives each copy its replica's name. One that arrives as another leaves is that replica, moved.
 fn name_replicas(fleet: &Fleet, intent: &mut Intent) {
     let (service, rollout) = (&intent.target.service, &mut intent.rollout);
@@ -140,6 +152,12 @@ pub fn intend(
         fleet.check_names(&spec)?;
         fleet.check_secrets(&spec)?;
         moves::account_for_data(fleet, &mut intent, &spec, now)?;
+        if let Change::Deploy { pull, .. } = change
+            && intent.rollout.movement.is_none()
+            && gives_data_to_another_image(fleet, &spec, *pull)
+        {
+            intent.rollout.stage = Stage::Snapshotting;
+        }
         let left_alone = fleet.unrecorded_copies(service).filter(|node| !chosen.contains(node));
         intent.warnings.extend(
             left_alone

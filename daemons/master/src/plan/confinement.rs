@@ -15,7 +15,11 @@ use mcp_proto::{
 };
 
 use super::Intent;
-use crate::model::{fleet::Fleet, records::ServiceRecord};
+use crate::model::{
+    backup::{ACCESS_KEY, SECRET_KEY},
+    fleet::Fleet,
+    records::ServiceRecord,
+};
 
 fn refusal<T>(what: impl std::fmt::Display) -> Result<T, Refusal> {
     Err(Refusal::denied(format!("{what}, which needs rights on the whole fleet")))
@@ -39,6 +43,7 @@ pub fn may_set_secret(fleet: &Fleet, caller: &Caller, name: &SecretName) -> bool
         return true;
     }
     match Vec::from_iter(users(fleet, name))[..] {
+        _ if [ACCESS_KEY, SECRET_KEY].contains(&name.as_str()) => false,
         [] => fleet.secrets.get(name).is_none_or(|secret| secret.updated_by == caller.name),
         ref users => users.iter().all(|service| caller.scope.has(service.as_str())),
     }

@@ -248,7 +248,7 @@ fn carry_data(
         }
         (Err(unfit), _, Some(age)) => {
             return refusal(format!(
-                "its data is on {from}, which {unfit}; to start from its snapshot, which is {age} old, undeploy it, deploy it and run `mcp snapshot restore {service}`"
+                "its data is on {from}, which {unfit}; to start from its snapshot, which is {age} old, undeploy it, run `mcp snapshot restore {service} --node NODE`, and deploy it"
             ));
         }
         (Err(unfit), _, None) => {

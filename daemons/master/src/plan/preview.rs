@@ -18,7 +18,11 @@ use mcp_proto::{
 };
 
 use super::{Intent, diff};
-use crate::model::{fleet::Fleet, records::Revision, rollout::TaskState};
+use crate::model::{
+    fleet::Fleet,
+    records::Revision,
+    rollout::{Stage, TaskState},
+};
 
 /// What only the first node can say. Whatever it did not answer is absent.
 #[derive(Debug, Clone, Default)]
@@ -82,6 +86,7 @@ impl Preview {
             nodes: nodes.collect(),
             warnings: intent.warnings.clone(),
             revision: intent.rollout.restores.unwrap_or_default(),
+            snapshot: intent.rollout.stage == Stage::Snapshotting,
             ..Plan::default()
         };
         let Some(((_, trial), spec)) = intent.rollout.trials().next().zip(intent.spec()) else {

@@ -52,6 +52,13 @@ pub fn owed(fleet: &Fleet, service: &ServiceName, name: &NodeName) -> Option<Upk
     }
 }
 
+/// Whether the node has no memory of a service that it is meant to run, and that may have had data, as after a reinstall.
+pub fn may_have_lost_data(fleet: &Fleet, service: &ServiceName, node: &NodeName) -> bool {
+    fleet.placement(service, node).and_then(|it| it.spec.as_ref()).is_some_and(|spec| spec.keeps_data())
+        && fleet.nodes.get(node).is_some_and(|node| node.generation_of(service) == 0)
+        && (fleet.snapshots.contains_key(service) || !fleet.knows_all_snapshots)
+}
+
 /// The services that the node is owed something of. Those that are busy are left to their operations.
 pub fn due(fleet: &Fleet, name: &NodeName) -> Vec<ServiceName> {
     let Some(node) = fleet.nodes.get(name) else { return Vec::new() };

@@ -1,7 +1,9 @@
 //! What the master keeps on disk: its state, behind one interface, and its keys and snapshots, which are files.
 
+pub mod backup;
 pub mod keys;
 mod progress;
+pub mod remote;
 pub mod snapshots;
 pub mod sqlite;
 #[cfg(test)]

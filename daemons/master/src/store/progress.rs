@@ -25,7 +25,9 @@ pub fn work_from(stored: Option<progress::Work>) -> Result<Work> {
         None => Work::Ended,
         Some(progress::Work::Rollout(rollout)) => Work::Rollout(Box::new(rollout_from(rollout)?)),
         Some(progress::Work::Snapshot(snapshot)) => Work::Snapshot(snapshot.node.parse()?),
+        Some(progress::Work::Drill(drill)) => Work::Drill(drill.node.parse()?),
         Some(progress::Work::Restore(restore)) => Work::Restore(Restore {
+            path: restore.path,
             snapshot: restore.snapshot,
             stage: restore.stage.parse()?,
             unstaged: nodes(&restore.unstaged)?,
@@ -54,9 +56,11 @@ pub fn of(record: &OperationRecord) -> store::Progress {
         Work::Ended => None,
         Work::Rollout(rollout) => Some(progress::Work::Rollout(of_rollout(rollout))),
         Work::Snapshot(node) => Some(progress::Work::Snapshot(store::Snapshot { node: node.to_string() })),
-        Work::Restore(Restore { snapshot, stage, unstaged, staged, swapped }) => {
+        Work::Drill(node) => Some(progress::Work::Drill(store::Snapshot { node: node.to_string() })),
+        Work::Restore(Restore { snapshot, path, stage, unstaged, staged, swapped }) => {
             Some(progress::Work::Restore(store::Restore {
                 snapshot: snapshot.clone(),
+                path: path.clone(),
                 stage: stage.to_string(),
                 unstaged: texts(unstaged),
                 staged: staged.iter().map(|(node, id)| (node.to_string(), *id)).collect(),

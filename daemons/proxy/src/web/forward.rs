@@ -201,7 +201,9 @@ async fn deliver(
     loop {
         let termination = route.termination().ok_or_else(|| session.misdirected())?;
         let record = |failure| route.record(failure, client.ip);
-        if termination.backends.all.is_empty() {
+        if client.shared.pauses.covers(route.service()) {
+            Box::pin(client.shared.pauses.until_over(route.service())).await;
+        } else if termination.backends.all.is_empty() {
             tokio::select! {
                 biased;
                 waited = Box::pin(hold.wait(client, &session.name, route)) => {

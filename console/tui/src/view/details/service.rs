@@ -15,6 +15,7 @@ use crate::{
     model::{Health, Model, ServiceRow, State},
     theme::{Coloured, Role},
     view::{
+        backup,
         figures::{counted, transfer},
         report,
         routes::countdown,
@@ -90,6 +91,10 @@ fn write_snapshots(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
         return;
     };
     sheet.heading("Snapshots");
+    row.deployed
+        .iter()
+        .flat_map(|it| backup::facts(model, it))
+        .for_each(|(role, fact)| sheet.text(role, &fact));
     let snapshots = match listed {
         Ok(snapshots) if snapshots.is_empty() => return sheet.text(Role::Muted, "None yet."),
         Ok(snapshots) => snapshots,

@@ -7,7 +7,7 @@ use mcp_client::{
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
     spec::{ServiceSpec, SnapshotMethod},
-    v1::{OperationKind, ServiceMove, SnapshotInfo},
+    v1::{OperationKind, ServiceMove, SetAside, SnapshotInfo},
 };
 
 use super::Face;
@@ -35,17 +35,56 @@ pub fn operate(sheet: &mut Sheet, model: &Model, kind: OperationKind, targets: &
 
 pub fn snapshot(sheet: &mut Sheet, model: &Model, ServiceSpec { name, snapshot, .. }: &ServiceSpec) -> Face {
     sheet.text(Role::Heading, &format!("{name} on {}", model.whole_service(name).nodes()));
-    let (role, meanwhile) = match &snapshot.method {
-        SnapshotMethod::Full => (Role::Text, "It keeps running.".into()),
-        SnapshotMethod::Stop => (Role::Warning, "It is stopped meanwhile, and then started again.".into()),
+    sheet.text(Role::Text, "A copy of its data folder is kept on the master.");
+    match &snapshot.method {
         SnapshotMethod::Cli | SnapshotMethod::Grpc => {
-            (Role::Text, "It keeps running, and is first asked to write a copy of its own.".into())
+            sheet.text(Role::Text, "It is first asked to write a copy of its own.")
         }
-        SnapshotMethod::Exec(command) => (Role::Text, format!("It keeps running, and first runs: {command}")),
-    };
-    sheet.text(Role::Text, "Its data folder is archived and kept on the master.");
-    sheet.text(role, &meanwhile);
+        SnapshotMethod::Exec(command) => sheet.text(Role::Text, &format!("It first runs: {command}")),
+        SnapshotMethod::Full | SnapshotMethod::Live | SnapshotMethod::Stop => {}
+    }
+    match snapshot.method {
+        SnapshotMethod::Live => {
+            sheet.text(Role::Warning, "It keeps running, so its files may be of different moments.")
+        }
+        SnapshotMethod::Stop => sheet.text(Role::Warning, "It is stopped meanwhile, and then started again."),
+        _ => sheet.text(Role::Text, "It is frozen for a moment, and its requests wait."),
+    }
     Face::asking("snapshot", name.as_str())
+}
+
+pub fn drill(sheet: &mut Sheet, model: &Model, service: &ServiceName, snapshot: &SnapshotInfo) -> Face {
+    let age = model.age_of(&snapshot.created_at);
+    sheet.text(
+        Role::Text,
+        &format!("A copy of {service} starts on its snapshot of {age} ago, with no network."),
+    );
+    sheet.text(Role::Text, &format!("The copy is checked and removed. {service} itself runs on."));
+    Face::asking("drill", service.as_str())
+}
+
+pub fn data_rollback(
+    sheet: &mut Sheet,
+    model: &Model,
+    service: &ServiceName,
+    snapshot: &SnapshotInfo,
+) -> Face {
+    let (age, revision) = (model.age_of(&snapshot.created_at), snapshot.revision);
+    sheet.text(Role::Bad, &format!("All that {service} has written in the last {age} is set aside."));
+    sheet.text(
+        Role::Text,
+        &format!("It stops, gets the data of {}, and starts as revision {revision}.", snapshot.id),
+    );
+    Face::asking("rewind", service.as_str()).harsh_if(true)
+}
+
+pub fn remove_aside(sheet: &mut Sheet, folder: &SetAside) -> Face {
+    let SetAside { service, node, path, .. } = folder;
+    sheet.text(Role::Bad, &format!("This earlier data of {service} is deleted for good."));
+    sheet.gap();
+    sheet.field("path", Role::Text, path);
+    sheet.field("holds", Role::Text, format!("{}, on {node}", bytes(folder.bytes)));
+    Face::asking("delete", &folder.name).harsh_if(true)
 }
 
 pub fn purge(sheet: &mut Sheet, Purge { service, data_nodes, deletes_data }: &Purge) -> Face {

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 use mcp_client::{
-    actions::moves::Destination,
+    actions::{moves::Destination, snapshots::set_aside_at},
     format::{bytes, span},
 };
 use mcp_proto::{
     names::{FleetName, NodeName, Target, or_empty},
-    v1::{Revision, SecretInfo, SnapshotInfo},
+    v1::{Revision, SecretInfo, SetAside, SnapshotInfo},
 };
 use unicode_width::UnicodeWidthStr;
 
@@ -79,6 +79,22 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
         }
         Menu::Purges(purges) => {
             ("Purge which?".into(), "choose", &["SERVICE", "ITS DATA"], purges.iter().map(purge).collect())
+        }
+        Menu::SetAside(list) => {
+            list.problems
+                .iter()
+                .for_each(|why| sheet.text(Role::Warning, &format!("Some may be missing: {why}")));
+            if list.folders.is_empty() {
+                sheet.text(Role::Text, "What a restore or a move replaces is listed here.");
+                return Face::telling(Role::Focus, "Nothing is set aside".into());
+            }
+            let entries = list.folders.iter().map(|it| set_aside(model, it)).collect();
+            (
+                "Data that was set aside".into(),
+                "delete it",
+                &["SERVICE", "NODE", "AGE", "SIZE", "NAME"],
+                entries,
+            )
         }
         Menu::Fleets(_) => {
             let fleet = |(name, file): &(FleetName, PathBuf)| {
@@ -222,6 +238,12 @@ fn action(model: &Model, command: Command) -> Entry {
         role: Role::Muted,
         note: if model.size.width < 72 { "" } else { help }.into(),
     }
+}
+
+fn set_aside(model: &Model, folder: &SetAside) -> Entry {
+    let age = set_aside_at(folder).map_or("-".into(), |time| model.age(time));
+    let cells = vec![folder.service.clone(), folder.node.clone(), age, bytes(folder.bytes)];
+    Entry { cells, role: Role::Muted, note: folder.name.clone() }
 }
 
 fn purge(Purge { service, data_nodes, deletes_data }: &Purge) -> Entry {

@@ -85,6 +85,11 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             sheet.text(Role::Text, "It gets the terminal until it ends.");
             Face::asking("run", "this command")
         }
+        Confirmation::DataRollback(service, snapshot) => {
+            effects::data_rollback(sheet, model, service, snapshot)
+        }
+        Confirmation::RemoveAside(folder) => effects::remove_aside(sheet, folder),
+        Confirmation::Drill(service, snapshot) => effects::drill(sheet, model, service, snapshot),
         Confirmation::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
         Confirmation::Drain(node, moves) => effects::drain(sheet, model, node, moves),
         Confirmation::Resume(node) => {

@@ -64,6 +64,9 @@ fn write_one(sheet: &mut Sheet, model: &Model, Proposal { action, .. }: &Proposa
     } else {
         sheet.field("downtime", Role::Warning, &plan.downtime);
     }
+    if plan.snapshot {
+        sheet.field("snapshot", Role::Text, "one is taken first");
+    }
     let slips = row.outline().filter(|_| is_deploy).into_iter().flat_map(|outline| &outline.warnings);
     plan.warnings.iter().chain(slips).for_each(|warning| sheet.field("warning", Role::Warning, warning));
     if let Some(stored) =

@@ -8,6 +8,7 @@ use std::{pin::pin, sync::Arc};
 
 use folder::Location;
 use futures_util::TryStreamExt;
+use mcp_chassis::helper::Helper;
 use mcp_chassis::{
     access,
     stream::{Reply, Stream, stream},
@@ -25,7 +26,7 @@ pub use transfer::Transfer;
 use super::{
     chunks::{self, Piece},
     failed,
-    helper::{Helper, Job},
+    helper::Job,
 };
 use crate::{
     machine::{self, mounts::MountRules},
@@ -47,7 +48,7 @@ impl Files {
     }
 
     async fn begin(&self, transfer: Transfer) -> Result<(Helper, Opening), Status> {
-        let mut helper = Helper::start(&Job::File(transfer), &self.0.host.config).await.map_err(failed)?;
+        let mut helper = Job::File(transfer).start(&self.0.host.config).await.map_err(failed)?;
         let opening = helper.receive::<Opening>().await.map_err(failed)?.accepted()?;
         Ok((helper, opening))
     }

@@ -3,11 +3,11 @@
 use std::io::{Read, Write};
 
 use anyhow::Result;
+use mcp_chassis::helper::{receive, send};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::folder::Location;
-use crate::data::helper::{receive, send};
 
 const PIECE: u64 = 256 << 10;
 

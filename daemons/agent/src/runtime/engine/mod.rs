@@ -42,6 +42,7 @@ use tracker::Tracker;
 
 use super::{
     Instance, InstanceId, Launch, Notice, Owner, Phase, Runtime, Usage,
+    signals::Family,
     tail::{Cursor, LogTail},
 };
 
@@ -117,6 +118,10 @@ impl Engine {
         let container = self.container(&id.0).await?.filter(|it| matches!(it.phase(), Phase::Running { .. }));
         let container = container.filter(|it| !is_adopted && cgroup::Cgroup::of(it.pid(), id).is_some());
         Ok(container.and_then(|it| Some(Resident { pid: it.pid(), name_server: it.name_server()? })))
+    }
+
+    async fn family(&self, id: &InstanceId) -> Result<Option<Family>> {
+        Ok(self.pid(id).await?.and_then(Family::namespace_of))
     }
 
     async fn stats(&self, id: &InstanceId) -> Option<Usage> {
@@ -223,6 +228,36 @@ impl Runtime for Engine {
             let _ = self.drop_network(&network).await;
         }
         Ok(())
+    }
+
+    async fn freeze(&self, id: &InstanceId) -> Result<()> {
+        let Err(refusal) = self.on(Method::POST, id, "/pause", &[]).done().await else { return Ok(()) };
+        if self.is_frozen(id).await? {
+            return Ok(());
+        }
+        // A rootless engine can pause nothing under the first version of control groups.
+        self.family(id).await?.ok_or(refusal)?.freeze().await
+    }
+
+    async fn is_frozen(&self, id: &InstanceId) -> Result<bool> {
+        let is_running =
+            self.container(&id.0).await?.is_some_and(|it| matches!(it.phase(), Phase::Running { .. }));
+        Ok(!is_running || self.family(id).await?.is_some_and(|family| family.is_frozen()))
+    }
+
+    async fn thaw(&self, id: &InstanceId) -> Result<()> {
+        if self.container(&id.0).await?.is_some_and(|it| it.phase() == Phase::Paused) {
+            return self.on(Method::POST, id, "/unpause", &[]).done().await;
+        }
+        self.family(id).await?.map_or(Ok(()), |family| family.thaw())
+    }
+
+    async fn pid(&self, id: &InstanceId) -> Result<Option<u32>> {
+        // The engine's numbers may be those of another namespace, or another machine.
+        let is_its = |pid: &u32| {
+            std::fs::read_to_string(format!("/proc/{pid}/mountinfo")).is_ok_and(|it| it.contains(&id.0))
+        };
+        Ok(self.container(&id.0).await?.map(|it| it.pid()).filter(is_its))
     }
 
     async fn rename(&self, id: &InstanceId, name: &str) -> Result<()> {

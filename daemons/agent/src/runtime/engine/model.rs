@@ -233,12 +233,12 @@ fn hostname(launch: &Launch, owner: &Owner) -> String {
 
 fn log_config(most: Size, product: Product) -> Value {
     // In a burst, a smaller file could be replaced twice before the agent has opened it.
-    let most = most.0.max(16 << 20);
+    let each_of = |files: u64| (most.0 / files).max(16 << 20).to_string();
     match product {
-        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": most.to_string() } }),
+        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": each_of(1) } }),
         // Docker's json-file mangles what is not UTF-8, and each character that straddles a cut in a long line.
         Product::Docker => {
-            json!({ "Type": "local", "Config": { "max-size": (most / 2).to_string(), "max-file": "2", "compress": "false" } })
+            json!({ "Type": "local", "Config": { "max-size": each_of(2), "max-file": "2", "compress": "false" } })
         }
     }
 }
@@ -285,6 +285,7 @@ pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner, p
             "Devices": spec.devices.iter().map(device).collect::<Vec<_>>(),
             "Binds": spec.volumes.iter().map(ToString::to_string).chain(root).collect::<Vec<_>>(),
             "PortBindings": bindings,
+            "ExtraHosts": Vec::from_iter(launch.loopback_names.iter().map(|name| format!("{name}:127.0.0.1"))),
             "Dns": attachment.name_servers,
             "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
             // The engine's own restarts have no back-off.

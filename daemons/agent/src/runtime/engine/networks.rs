@@ -25,7 +25,7 @@ const CREATE_TRIES: u32 = 3;
 
 /// Whether containers on it can be found by name.
 pub fn is_user_defined(network: &str) -> bool {
-    !["host", "bridge", "none"].contains(&network)
+    !["host", "bridge", "none"].contains(&network) && !network.starts_with("container:")
 }
 
 #[derive(Deserialize)]

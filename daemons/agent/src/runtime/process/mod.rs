@@ -32,6 +32,7 @@ use tokio::{
 use super::{
     Exit, Instance, InstanceId, Launch, Notice, Phase, Runtime, Usage,
     pidfd::ended,
+    signals::Family,
     tail::{Cursor, LogTail},
 };
 
@@ -174,6 +175,23 @@ impl Runtime for Processes {
         // This succeeds only for the service's last instance.
         let _ = folder.parent().map(fs::remove_dir);
         Ok(())
+    }
+
+    async fn freeze(&self, id: &InstanceId) -> Result<()> {
+        let Some(leader) = self.pid(id).await? else { return Ok(()) };
+        Family::Group(leader).freeze().await
+    }
+
+    async fn is_frozen(&self, id: &InstanceId) -> Result<bool> {
+        Ok(self.pid(id).await?.is_none_or(|leader| Family::Group(leader).is_frozen()))
+    }
+
+    async fn thaw(&self, id: &InstanceId) -> Result<()> {
+        self.pid(id).await?.map_or(Ok(()), |leader| Family::Group(leader).thaw())
+    }
+
+    async fn pid(&self, id: &InstanceId) -> Result<Option<u32>> {
+        Ok(self.folder(id).run()?.filter(|run| run.supervisor.is_alive()).map(|run| run.leader.pid))
     }
 
     async fn rename(&self, id: &InstanceId, name: &str) -> Result<()> {

@@ -324,7 +324,14 @@ impl Reconciler {
             return Ok(Some(Phase::Preparing));
         }
         let all = BTreeSet::from_iter(self.wanted.components.keys().cloned());
-        Ok(Some(self.claim(all, self.wanted.record().clone())))
+        let is_due = |name: &&ComponentName| {
+            self.wanted.assignment.wants_running(name) && self.wanted.component(name).finished.is_none()
+        };
+        let due = Vec::from_iter(all.iter().filter(is_due).cloned());
+        let next = self.claim(all, self.wanted.record().clone());
+        // One that is between two crashes has to come up afterwards too.
+        self.task.iter_mut().for_each(|task| task.stopped.extend(due.clone()));
+        Ok(Some(next))
     }
 
     /// Takes the components from supervision, and stores `record` with a mark on each that is about to be stopped

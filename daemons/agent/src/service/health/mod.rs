@@ -13,7 +13,7 @@ use mcp_proto::{
 pub use probe::is_listening;
 use probe::{Endpoint, Question};
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, RwLock, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -93,6 +93,10 @@ impl Check {
         }
     }
 
+    pub fn questions(&self) -> impl Iterator<Item = &Question> {
+        self.question.iter().chain(&self.also)
+    }
+
     pub fn asks_its_port(&self) -> bool {
         self.question.as_ref().is_some_and(|question| !matches!(question, Question::Exec(_)))
     }
@@ -113,16 +117,17 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// `changed` is told whenever the readiness change.
+    /// `changed` is told whenever the readiness changes. Nothing is asked while `motion` is locked.
     pub fn start(
         runtime: Arc<dyn Runtime>,
         instance: InstanceId,
         check: Check,
         first: Readiness,
         changed: Arc<Notify>,
+        motion: Arc<RwLock<()>>,
     ) -> Self {
         let (sender, readiness) = watch::channel(first);
-        let subject = Subject { runtime, instance, check, readiness: sender, changed };
+        let subject = Subject { runtime, instance, check, readiness: sender, changed, motion };
         Self { readiness, _task: AbortOnDropHandle::new(tokio::spawn(subject.watch())) }
     }
 
@@ -137,6 +142,7 @@ struct Subject {
     check: Check,
     readiness: watch::Sender<Readiness>,
     changed: Arc<Notify>,
+    motion: Arc<RwLock<()>>,
 }
 
 impl Subject {
@@ -148,6 +154,7 @@ impl Subject {
 
     async fn ask(&self, question: &Question) -> Result<(), String> {
         let patience = self.check.declared.as_ref().map_or(Health::TIMEOUT, |health| health.timeout);
+        let _not_frozen = self.motion.read().await;
         let asked = timeout(patience.0, question.ask(&*self.runtime, &self.instance)).await;
         asked.unwrap_or_else(|_| Err(format!("{question} gave no answer within {patience}")))
     }

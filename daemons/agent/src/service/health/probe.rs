@@ -25,14 +25,14 @@ use crate::{
 /// How soon an engine's forwarder hangs up when nothing is behind it.
 const HANG_UP: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Endpoint {
     pub address: String,
     pub hostname: String,
     pub tls: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Question {
     Listens(Endpoint),
     /// Anything at all comes back for a request.
@@ -62,6 +62,14 @@ pub async fn is_listening(address: &str) -> bool {
 
 impl Question {
     pub async fn ask(&self, runtime: &dyn Runtime, instance: &InstanceId) -> Result<(), String> {
+        let Self::Exec(cmd) = self else { return self.ask_port().await };
+        let ran = run(runtime, instance, cmd).await;
+        let trouble = ran.unwrap_or_else(|_| Some("could not be run; is its program there?".into()));
+        trouble.map_or(Ok(()), |trouble| Err(format!("{self} {trouble}")))
+    }
+
+    /// For any but a command.
+    pub async fn ask_port(&self) -> Result<(), String> {
         let trouble = match self {
             Self::Listens(at) => Ok((!is_listening(&at.address).await).then(|| NOT_LISTENING.to_owned())),
             Self::Answers(at) if at.tls => at.connect(&["h2", "http/1.1"]).await.map(|_| None),
@@ -72,9 +80,7 @@ impl Question {
                 None => Some("was answered with something other than HTTP/1".into()),
             }),
             Self::Grpc(at) => at.check_grpc().await,
-            Self::Exec(cmd) => Ok(run(runtime, instance, cmd)
-                .await
-                .unwrap_or_else(|_| Some("could not be run; is its program there?".into()))),
+            Self::Exec(_) => Err(io::ErrorKind::Unsupported.into()),
         };
         let trouble = trouble.unwrap_or_else(|error| {
             use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};

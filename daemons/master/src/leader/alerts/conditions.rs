@@ -5,9 +5,13 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use mcp_proto::v1::{Alert, CertificateInfo, ComponentState, NodeProblem, Traffic};
 
-use crate::model::{
-    fleet::Fleet,
-    node::{Link, NodeState},
+use crate::{
+    model::{
+        backup::Backup,
+        fleet::Fleet,
+        node::{Link, NodeState},
+    },
+    plan::upkeep::may_have_lost_data,
 };
 
 const ERROR_RATE: &str = "error-rate";
@@ -15,12 +19,15 @@ const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
-pub const KINDS: [&str; 14] = [
+pub const KINDS: [&str; 19] = [
     "certificate-expiry",
     "certificate-renewal",
     "crash-loop",
+    "data-missing",
+    "data-shrank",
     "disk",
     "drift",
+    "drill-failed",
     ERROR_RATE,
     "failed",
     "invalid-definition",
@@ -28,6 +35,8 @@ pub const KINDS: [&str; 14] = [
     "master-store",
     NODE_DEGRADED,
     NODE_DOWN,
+    "remote-behind",
+    "snapshot-failed",
     "snapshot-overdue",
     "unhealthy",
 ];
@@ -149,10 +158,45 @@ fn of_traffic(traffic: &Traffic) -> Vec<Alert> {
     )]
 }
 
+fn of_backup(service: &str, Backup { shrank, failure, drill, .. }: &Backup) -> impl Iterator<Item = Alert> {
+    let shrank = shrank.as_ref().map(|(id, before, after)| {
+        format!(
+            "the data of {service} shrank from {before} to {after} bytes. The snapshot from before is kept: \
+             `mcp snapshot restore {service} {id}` goes back to it, and `mcp snapshot remove {service} {id}` ends this"
+        )
+    });
+    let texts = [
+        ("data-shrank", shrank),
+        (
+            "snapshot-failed",
+            failure.as_ref().map(|why| format!("the last snapshot of {service} failed: {why}")),
+        ),
+        (
+            "drill-failed",
+            drill
+                .as_ref()
+                .and_then(|it| it.failure.as_ref())
+                .map(|why| format!("the last drill of {service} failed: {why}")),
+        ),
+    ];
+    texts.into_iter().filter_map(move |(kind, text)| {
+        Some(Alert {
+            kind: kind.into(),
+            subject: service.into(),
+            service: service.into(),
+            text: text?,
+            ..Alert::default()
+        })
+    })
+}
+
 /// Whether a master that has just started can't tell yet if a stored alert still holds.
 pub fn is_unknown(fleet: &Fleet, alert: &Alert) -> bool {
     let is_untried = |node: &NodeState| node.link == Link::Untried;
     fleet.nodes.get(alert.node.as_str()).is_some_and(|node| node.address_in_use.is_none())
+        || ["data-shrank", "snapshot-failed", "drill-failed"].contains(&&*alert.kind)
+            && fleet.services.contains_key(alert.service.as_str())
+            && !fleet.backups.contains_key(alert.service.as_str())
         || alert.kind == ERROR_RATE && fleet.nodes.values().any(is_untried)
 }
 
@@ -176,6 +220,17 @@ pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key,
         );
         found.push(Alert { service: record.name.to_string(), ..alert });
     }
+    found.extend(fleet.remote_error.iter().map(|why| of_master("remote-behind", "master", why.clone())));
+    for (service, node) in fleet.missing_data.iter().filter(|it| may_have_lost_data(fleet, &it.0, &it.1)) {
+        let text = format!(
+            "{node} has lost the data of {service}, which is therefore not started: `mcp snapshot restore {service}` \
+             brings it back, and `mcp deploy {service}` starts it empty"
+        );
+        let alert = of_master("data-missing", service.as_str(), text);
+        found.push(Alert { service: service.to_string(), node: node.to_string(), ..alert });
+    }
+    let recorded = fleet.backups.iter().filter(|(service, _)| fleet.services.contains_key(*service));
+    found.extend(recorded.flat_map(|(service, backup)| of_backup(service.as_str(), backup)));
     found.extend(fleet.traffic.values().filter(|it| it.failing).flat_map(of_traffic));
     found.into_iter().map(|alert| ((alert.kind.clone(), alert.subject.clone()), alert)).collect()
 }

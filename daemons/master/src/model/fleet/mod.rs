@@ -84,8 +84,13 @@ pub struct Fleet {
     refused_at: BTreeMap<String, std::time::Instant>,
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
-    /// The services of which a scheduled snapshot has failed.
-    pub failed_snapshots: BTreeSet<ServiceName>,
+    pub backups: BTreeMap<ServiceName, super::backup::Backup>,
+    /// Until then, a service may have snapshots that are only on the remote.
+    pub knows_all_snapshots: bool,
+    /// Services that are kept from starting on a node that has lost their data.
+    pub missing_data: BTreeSet<(ServiceName, NodeName)>,
+    /// Why the remote does not have every snapshot, once that has lasted.
+    pub remote_error: Option<String>,
     /// Why the last write to the store failed, until one succeeds.
     pub store_error: Option<String>,
     /// Rises when there is something new in the stored timeline.
@@ -129,7 +134,6 @@ impl Fleet {
             Write::ServiceRemoved(name) => {
                 self.services.remove(&name);
                 self.operations.remove(&name);
-                self.failed_snapshots.remove(&name);
                 self.touched.services.insert(name);
             }
             Write::Secret(secret) => {
@@ -201,9 +205,16 @@ impl Fleet {
         (self.alerts, self.touched.alerts) = (alerts, true);
     }
 
-    pub fn note_snapshot(&mut self, service: ServiceName, taken: Timestamp) {
+    pub fn note_backup(
+        &mut self,
+        service: ServiceName,
+        newest: Option<Timestamp>,
+        backup: super::backup::Backup,
+    ) {
         self.touched.services.extend(self.services.contains_key(&service).then(|| service.clone()));
-        self.snapshots.insert(service, taken);
+        self.snapshots.remove(&service);
+        self.snapshots.extend(newest.map(|taken| (service.clone(), taken)));
+        self.backups.insert(service, backup);
     }
 
     pub fn record_step(&mut self, service: &ServiceName, step: Step) {

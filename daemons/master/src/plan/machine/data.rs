@@ -1,6 +1,6 @@
 //! The steps of a snapshot, a restore and a purge.
 //!
-//! A snapshot is committed when its archive gets its name, a restore when the first node swaps its folder, and a
+//! A snapshot is committed when its file is in the repository, a restore when the first node swaps its folder, and a
 //! purge when the first node has deleted data or the service is forgotten.
 
 use mcp_proto::{
@@ -93,6 +93,20 @@ fn after_swap(step: &mut Transition, restore: &mut Restore, answer: Answer) -> O
                     mcp_proto::v1::Outcome::Failed,
                     detail,
                 ));
+            }
+            // The next deploy goes to where the data now is, of which one path is not enough.
+            if let Some(record) = step
+                .fleet
+                .services
+                .get(step.operation.service.as_str())
+                .filter(|it| it.deployed().next().is_none())
+            {
+                let mut record = record.clone();
+                if restore.path.is_empty() || record.data_nodes.is_empty() {
+                    record.data_nodes = restore.swapped.iter().chain([&node]).cloned().collect();
+                }
+                record.visited.insert(node.clone());
+                step.writes.push(Write::Service(record));
             }
             restore.swapped.push(node);
             return None;

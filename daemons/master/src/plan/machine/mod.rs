@@ -61,6 +61,10 @@ pub enum Call {
     Archive {
         node: NodeName,
     },
+    /// Try the newest snapshot in an isolated copy.
+    Drill {
+        node: NodeName,
+    },
     Stage {
         node: NodeName,
         snapshot: String,
@@ -182,6 +186,7 @@ pub fn next(fleet: &Fleet, record: &OperationRecord) -> Call {
     match (&record.work, &record.subject) {
         (Work::Rollout(rollout), Subject::Service(service)) => rollout::next(fleet, service, record, rollout),
         (Work::Snapshot(node), _) => Call::Archive { node: node.clone() },
+        (Work::Drill(node), _) => Call::Drill { node: node.clone() },
         (Work::Restore(restore), _) => data::next_of_restore(restore, record.abort.is_some()),
         (Work::Purge(purge), _) => data::next_of_purge(purge),
         (Work::Drain(_), _) => drain::next(fleet, record),
@@ -201,7 +206,7 @@ pub fn advance(
         (Work::Rollout(rollout), Subject::Service(service)) => {
             rollout::advance(&mut step, service, *rollout, answer)
         }
-        (Work::Snapshot(_), _) => data::advance_snapshot(&mut step, answer),
+        (Work::Snapshot(_) | Work::Drill(_), _) => data::advance_snapshot(&mut step, answer),
         (Work::Restore(restore), _) => data::advance_restore(&mut step, restore, answer),
         (Work::Purge(purge), Subject::Service(service)) => {
             data::advance_purge(&mut step, service, purge, answer)
@@ -260,7 +265,8 @@ pub fn cancel(
 /// An operation as a restarted master takes it up. A snapshot or a restore that had changed nothing is given up:
 /// done much later, it would not be the one that was asked for.
 pub fn resumed(mut record: OperationRecord) -> OperationRecord {
-    if matches!(record.work, Work::Snapshot(_) | Work::Restore(_)) && record.is_revertible() {
+    if matches!(record.work, Work::Snapshot(_) | Work::Drill(_) | Work::Restore(_)) && record.is_revertible()
+    {
         record.abort.get_or_insert_with(|| "the master was restarted before it ended".into());
     }
     if let Work::Rollout(rollout) = &mut record.work {

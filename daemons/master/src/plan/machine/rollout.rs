@@ -18,7 +18,7 @@ use crate::{
         records::Write,
         rollout::{Move, NodeTask, Rollout, Stage, TaskState},
     },
-    plan::{generations, moves},
+    plan::{data, generations, moves},
 };
 
 fn source_changed(movement: &Move) -> String {
@@ -61,6 +61,9 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
             order.map_or(Call::Proceed, |order| Call::Apply { node: task.node.clone(), order, purpose })
         }
         _ if record.abort.is_some() => Call::Proceed,
+        (Stage::Snapshotting, _) => {
+            data::snapshot_source(fleet, service).map_or(Call::Proceed, |node| Call::Archive { node })
+        }
         (Stage::Checking, Some((movement, (target, trial)))) => {
             Call::CheckMove { movement, target: target.clone(), trial: trial.clone().into() }
         }
@@ -124,6 +127,20 @@ pub fn advance(
             if let (Some(Answer::Applied(ending)), Some(movement)) = (answer, &rollout.movement) {
                 rollout.error = refusal_to_release(movement, ending);
             }
+            conclusion::conclude(step, service, &mut rollout);
+        }
+        (Stage::Snapshotting, Some(Answer::Done(_))) if step.abort.is_none() => {
+            rollout.stage = Stage::Applying
+        }
+        (Stage::Snapshotting, answer) => {
+            let why = if let Some(Answer::Failed(refusal)) = answer {
+                refusal.message
+            } else {
+                "no node that has its data answers".into()
+            };
+            rollout.error = step.abort.clone().or(Some(format!(
+                "no snapshot could be taken first: {why}. To deploy without one, set [snapshot] before_deploy = false"
+            )));
             conclusion::conclude(step, service, &mut rollout);
         }
         (Stage::Applying, Some(Answer::Applied(ending))) => after_task(step, service, &mut rollout, ending),

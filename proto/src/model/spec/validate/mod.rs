@@ -77,7 +77,16 @@ fn snapshot(wire: v1::SnapshotConfig, at: &FieldPath) -> Checked<Snapshot> {
             .key("grpc_method")
             .invalid("write the method's full name, like \"wiki.v1.Admin/Snapshot\""));
     }
+    let max_pause: Option<Period> = at.key("max_pause").optional(&wire.max_pause)?;
+    if max_pause.is_some_and(|it| it.0.is_zero() || it > Period::seconds(3600)) {
+        return Err(at
+            .key("max_pause")
+            .invalid("write more than 0s and at most 1h; for no pause, use method = \"live\""));
+    }
     Ok(Snapshot {
+        max_pause,
+        drill: at.key("drill").optional(&wire.drill)?.filter(|it: &Period| !it.0.is_zero()),
+        not_before_deploy: wire.not_before_deploy,
         method: at.key("method").parse(&wire.method)?,
         component: at.key("component").optional(&wire.component)?,
         exclude: wire.excludes,

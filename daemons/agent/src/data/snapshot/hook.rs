@@ -26,6 +26,13 @@ use crate::{
 /// How much of a failed command's output is shown.
 const LAST_WORDS: usize = 500;
 
+/// Runs `$0` so that the failure of any command in a pipeline is the hook's. Debian's `sh` can't.
+const WITH_PIPEFAIL: &str = r#"for shell in sh bash; do
+  if "$shell" -c 'set -o pipefail' 2>/dev/null; then exec "$shell" -o pipefail -ec "$0"; fi
+done
+echo 'no shell here can tell that a pipeline has failed; write the hook with no |, as in: dump > file && gzip -f file' >&2
+exit 1"#;
+
 /// A hook's failure. What it said may hold the definition's values, so that is apart from the message.
 #[derive(Debug, thiserror::Error)]
 #[error("{what}")]
@@ -45,13 +52,16 @@ impl Hook {
     pub fn of(service: &ServiceName, method: SnapshotMethod, grpc_method: &str) -> Option<Self> {
         let is_plain = |it: char| it.is_alphanumeric() || " _-./:,@+".contains(it);
         Some(match method {
-            SnapshotMethod::Full | SnapshotMethod::Stop => return None,
+            SnapshotMethod::Full | SnapshotMethod::Live | SnapshotMethod::Stop => return None,
             SnapshotMethod::Cli => Self::Command(vec![service.to_string(), "snapshot".into()]),
             // An image need have no shell unless the command does.
             SnapshotMethod::Exec(line) if line.chars().all(is_plain) => {
                 Self::Command(line.split_whitespace().map(Into::into).collect())
             }
-            SnapshotMethod::Exec(line) => Self::Command(vec!["sh".into(), "-c".into(), line]),
+            SnapshotMethod::Exec(line) if line.replace("||", "").contains('|') => {
+                Self::Command(["sh", "-c", WITH_PIPEFAIL, &line].map(Into::into).into())
+            }
+            SnapshotMethod::Exec(line) => Self::Command(vec!["sh".into(), "-ec".into(), line]),
             SnapshotMethod::Grpc if grpc_method.is_empty() => {
                 Self::Call(format!("{}.v1.Admin/Snapshot", service.as_str().replace('-', "_")))
             }
