@@ -21,6 +21,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(stdout.into_owned())
 }
 
+pub fn mib_in(folder: &Path) -> Result<f64> {
+    let said = output(Command::new("du").arg("-sk").arg(folder))?;
+    Ok(said.split_whitespace().next().context("du said nothing")?.parse::<f64>()? / 1024.0)
+}
+
 /// Killed when dropped.
 pub struct Daemon(pub Child);
 
@@ -38,9 +43,7 @@ impl Daemon {
 
     /// Its own id, and those of its workers.
     pub fn with_children(&self) -> Result<Vec<u32>> {
-        let is_child =
-            |pid: &u32| proc_field(&format!("{pid}/status"), "PPid").ok() == Some(self.pid().into());
-        Ok(all()?.into_iter().filter(is_child).chain([self.pid()]).collect())
+        Ok([children_of(&[self.pid()])?, vec![self.pid()]].concat())
     }
 }
 
@@ -56,6 +59,13 @@ fn all() -> Result<Vec<u32>> {
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect())
+}
+
+pub fn children_of(parents: &[u32]) -> Result<Vec<u32>> {
+    let is_child = |pid: &u32| {
+        proc_field(&format!("{pid}/status"), "PPid").is_ok_and(|it| parents.contains(&(it as u32)))
+    };
+    Ok(all()?.into_iter().filter(is_child).collect())
 }
 
 /// How many of the sandbox's processes run a program whose name starts so.

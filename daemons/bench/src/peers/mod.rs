@@ -27,6 +27,7 @@ pub const WRK: Tool = tool("wrk", "Debian's wrk", "-v");
 pub const DOCKER: Tool = tool("dockerd", "deploy/test-images", "--version");
 pub const PODMAN: Tool = tool("podman", "Debian's podman", "--version");
 pub const RUNC: Tool = tool("runc", "Debian's runc", "--version");
+pub const RESTIC: Tool = tool("restic", "Debian's restic", "version");
 pub const ZSTD: Tool = tool("zstd", "Debian's zstd", "--version");
 pub const BUSYBOX: Tool = tool("busybox", "Debian's busybox-static", "--help");
 

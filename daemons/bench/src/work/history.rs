@@ -2,7 +2,6 @@
 
 use std::{
     io::{BufRead, BufReader},
-    path::Path,
     process::{Command, Stdio},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
@@ -14,7 +13,7 @@ use mcp_testkit::Fleet;
 
 use crate::{
     lines::{self, ECHO, Pipe},
-    process::{Daemon, output, peak_resident_mib},
+    process::{Daemon, mib_in, output, peak_resident_mib},
     report::{Report, Target},
     sampling::{Samples, Size, joined, pause, wait},
     screen::{ESCAPE, Screen},
@@ -33,11 +32,6 @@ fn deploy(fleet: &Fleet, service: &str, max_size: &str) -> Result<Pipe> {
         &format!("node = 'hub'\nlogs.max_size = '{max_size}'\n{}", fleet.component("main", &script)),
     );
     Pipe::open(&root)
-}
-
-fn mib_in(folder: &Path) -> Result<f64> {
-    let said = output(Command::new("du").arg("-sk").arg(folder))?;
-    Ok(said.split_whitespace().next().context("du said nothing")?.parse::<f64>()? / 1024.0)
 }
 
 fn search(fleet: &Fleet, size: &Size, report: &mut Report) -> Result<()> {

@@ -9,12 +9,15 @@ mod node;
 mod orchestrator;
 mod proxy;
 mod scale;
+mod snapshots;
 
 use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::{
-    peers::{API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RUNC, Tool, WRK, ZSTD},
+    peers::{
+        API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RESTIC, RUNC, Tool, WRK, ZSTD,
+    },
     report::Report,
     sampling::Size,
 };
@@ -45,6 +48,12 @@ pub enum Benchmark {
     Proxy,
     /// 100 nodes and 5,000 services, against 10 and 500
     Scale,
+    /// Snapshots, a restore and a move of 2 GiB, against restic
+    Snapshots,
+    /// The memory that snapshots of 20 GiB take. It needs 55 GiB in /var/tmp
+    Bytes,
+    /// The memory that snapshots of a million files take
+    Files,
 }
 
 impl Benchmark {
@@ -55,7 +64,8 @@ impl Benchmark {
     pub fn tools(self) -> &'static [Tool] {
         match self {
             Self::Console => &[K9S, API_SERVER, ETCD],
-            Self::Idle | Self::Flood | Self::Scale => &[],
+            Self::Idle | Self::Flood | Self::Scale | Self::Bytes | Self::Files => &[],
+            Self::Snapshots => &[RESTIC],
             Self::Deploy | Self::Ps | Self::Memory => &[NOMAD, PODMAN, RUNC, BUSYBOX],
             Self::Latency | Self::Logs => &[PODMAN, RUNC, BUSYBOX],
             Self::History => &[ZSTD],
@@ -78,6 +88,9 @@ impl Benchmark {
             Self::Node => node::run(size, report),
             Self::Proxy => proxy::run(size, report),
             Self::Scale => scale::run(size, report),
+            Self::Snapshots => snapshots::run(size, report),
+            Self::Bytes => snapshots::helpers_on_bytes(size, report),
+            Self::Files => snapshots::helpers_on_files(size, report),
         }
     }
 }
