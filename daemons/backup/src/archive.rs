@@ -19,8 +19,6 @@ pub const DAMAGED: &str = "the archive is damaged or cut short";
 /// The room for a name in a tar header.
 const SHORT_NAME: usize = 100;
 const BLOCK: u64 = 512;
-/// zstd's level. At 1, compressing takes longer than all the rest of a restore.
-const FAST: i32 = -1;
 /// As GNU tar writes them.
 const XATTR: &str = "SCHILY.xattr.";
 /// As bsdtar does, in base64. The tar crate can't read a record that holds a line feed.
@@ -51,7 +49,7 @@ impl Write for Counted<'_> {
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a mut dyn Write) -> Result<Self> {
-        let mut compressor = zstd::Encoder::new(output, FAST)?;
+        let mut compressor = zstd::Encoder::new(output, 1)?;
         compressor.include_checksum(true)?;
         Ok(Self { tar: tar::Builder::new(compressor), linked: HashMap::new() })
     }

@@ -133,7 +133,6 @@ pub fn run(size: &Size, report: &mut Report) -> Result<()> {
 
     output(&mut Command::new("sync"))?;
     sleep(REST);
-    change(&folder, files)?;
     let began = now();
     mcp(&fleet, &["migrate", "big", "--to", if node == "hub" { "worker" } else { "hub" }])?;
     sleep(REST);
