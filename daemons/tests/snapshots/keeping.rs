@@ -230,3 +230,14 @@ fn the_snapshot_before_a_wipe_outlives_retention_with_an_alert() {
     until(|| alerts(&fleet), |all| !all.contains("data-shrank"));
     assert_eq!(snapshots(&fleet).len(), 1);
 }
+
+#[test]
+fn a_folder_that_is_emptied_fails_its_scheduled_snapshot_with_an_alert() {
+    let mut fleet = Fleet::of_processes();
+    let folder = deploy_app(&fleet, IDLE, "");
+    fleet.mcp(&["snapshot", "app"]).ok();
+    fs::remove_file(folder.join("file")).unwrap();
+    configure(&mut fleet, "interval = '1s'");
+    until(|| alerts(&fleet), |all| all.contains("snapshot-failed") && all.contains("there once was"));
+    assert_eq!(snapshots(&fleet).len(), 1);
+}

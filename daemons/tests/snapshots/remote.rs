@@ -73,6 +73,35 @@ fn a_remote_that_is_away_delays_nothing_and_later_mends_a_damaged_pack() {
     until(|| alerts(&other), |all| all.contains("another fleet's snapshots"));
 }
 
+#[test]
+fn a_master_whose_newest_backup_is_damaged_is_restored_from_the_one_before() {
+    let mut fleet = Fleet::of_processes();
+    let remote = fleet.home().join("disk");
+    fs::create_dir(&remote).unwrap();
+    deploy_app(&fleet, IDLE, "");
+    configure(&mut fleet, &format!("remote = {remote:?}"));
+    let back_up_with = |secret| {
+        set_secret(&fleet, secret, "value");
+        fleet.mcp(&["snapshot", "app"]).ok();
+        until_copied(&fleet);
+        packs(&remote.join("_master"))
+    };
+    let (sound, all) = (back_up_with("older"), back_up_with("newer"));
+    let key = fleet.home().join("key");
+    fs::write(&key, fleet.mcp(&["snapshot", "key"]).ok()).unwrap();
+    fleet.kill("master");
+    all.iter().filter(|it| !sound.contains(it)).for_each(|it| damage(it));
+
+    let mut restore = fleet.command("mcp-master");
+    restore.arg("-c").arg(fleet.dir().join("master/mcp-master.toml")).args(["restore", "--remote"]);
+    let restored = restore.arg(&remote).stdin(fs::File::open(key).unwrap()).output().unwrap();
+    let said = String::from_utf8_lossy(&restored.stderr);
+    assert!(restored.status.success() && said.contains("can't be read"), "{said}");
+    fleet.up();
+    let secrets = fleet.mcp(&["secret", "list"]).ok();
+    assert!(secrets.contains("older") && !secrets.contains("newer"), "{secrets}");
+}
+
 fn serve_s3(home: &Path, port: u16) -> Background {
     let [certificate, key] = Authority::new(&home.join("root.pem")).issue(home, "localhost", 2100);
     fs::create_dir_all(home.join("buckets/safe")).unwrap();
