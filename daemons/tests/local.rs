@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::{TcpListener, TcpStream},
     os::unix::{fs::PermissionsExt, net::UnixDatagram},
 };
 
@@ -81,13 +82,37 @@ fn check_reports_every_file_and_prints_the_defaults() {
 }
 
 #[test]
-fn each_daemon_tells_systemd_when_it_is_ready() {
+fn each_daemon_tells_systemd_that_it_is_ready_only_once_it_listens() {
     let fleet = Fleet::of_processes();
+    let ip = fleet.node("hub")["address"].as_str().unwrap().split(':').next().unwrap().to_owned();
     fleet.mcp(&["local", "down"]).ok();
+    // As `init` and `join` write them: a port alone, and the address elsewhere.
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port_alone = |text: String, usual| text.replacen(&format!("{ip}:{usual}"), &format!(":{port}"), 1);
+    fleet.edit("master/mcp-master.toml", |text| {
+        port_alone(text, 9555)
+            + &format!(
+                "
+[master]
+addresses = ['{ip}:{port}']
+"
+            )
+    });
+    fleet.edit("hub/mcp-agent.toml", |text| {
+        port_alone(text, 9444).replace(
+            "[agent]",
+            &format!(
+                "[agent]
+address = '{ip}:{port}'"
+            ),
+        )
+    });
     let path = fleet.home().join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
     systemd.set_read_timeout(Some(DEADLINE)).unwrap();
-    for (name, folder) in [("mcp-master", "master"), ("mcp-agent", "hub"), ("mcp-proxy", "hub")] {
+    for (name, folder, port) in
+        [("mcp-master", "master", port), ("mcp-agent", "hub", port), ("mcp-proxy", "hub", 9053)]
+    {
         let config = fleet.dir().join(folder).join(format!("{name}.toml"));
         let _daemon = Background::start(
             fleet.command(name).args(["server", "-c"]).arg(config).env("NOTIFY_SOCKET", &path),
@@ -95,6 +120,7 @@ fn each_daemon_tells_systemd_when_it_is_ready() {
         let mut message = [0; 64];
         systemd.recv(&mut message).unwrap();
         assert!(message.starts_with(b"READY=1"), "{name}");
+        assert!(TcpStream::connect((ip.as_str(), port)).is_ok(), "{name}");
     }
 }
 

@@ -113,6 +113,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     freeze::thaw_leftovers(&config);
     let node = Node::open(config).await?;
     let uplink = heartbeat::Uplink::new(node.clone())?;
+    let ready = futures_util::future::join(port.listening(), uplink.first_try());
     tokio::select! {
         outcome = api::serve(port, node.clone()) => outcome,
         never = node.keep() => match never {},
@@ -124,7 +125,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = node.shared.logs.keep() => match never {},
         never = metrics::keep(&node) => match never {},
         never = node.standby.keep() => match never {},
-        never = uplink.announce_ready() => match never {},
+        never = daemon::announce_ready(ready) => match never {},
         never = uplink.run() => match never {},
     }
 }

@@ -1,6 +1,8 @@
 //! A daemon's life: configuration, logging, signals and the exit status.
 
-use std::{io::IsTerminal, path::Path, process::ExitCode, time::Duration};
+use std::{
+    convert::Infallible, future::pending, io::IsTerminal, path::Path, process::ExitCode, time::Duration,
+};
 
 use anyhow::Context;
 use mcp_proto::config::{self, Config};
@@ -65,11 +67,13 @@ pub fn raise_file_limit() {
     }
 }
 
-/// Tells systemd, if it is listening.
-pub fn announce_ready() {
+/// Tells systemd, if it is there, once `ready` has ended. The command after `systemctl start` relies on that.
+pub async fn announce_ready(ready: impl Future) -> Infallible {
+    ready.await;
     if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         warn!(%error, "cannot tell systemd that this daemon is ready");
     }
+    pending().await
 }
 
 pub fn exit(outcome: anyhow::Result<()>) -> ExitCode {

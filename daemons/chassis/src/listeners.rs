@@ -78,6 +78,7 @@ pub struct Listeners {
     address: ControlAddress,
     /// `None` for one that could not be opened. None is closed, since a resolver that fails must cut nobody off.
     sockets: watch::Sender<BTreeMap<IpAddr, Option<TcpListener>>>,
+    has_looked: watch::Sender<bool>,
 }
 
 impl Listeners {
@@ -88,7 +89,14 @@ impl Listeners {
             true => sockets::listen_tcp(ListenAddress { ip: None, port: address.port })?,
             false => sockets::listen_tcp_ahead(SocketAddr::new(ip, address.port))?,
         };
-        Ok(Self { address, sockets: watch::Sender::new([(ip, Some(first))].into()) })
+        let has_looked = watch::Sender::new(address.ip.is_some() || address.is_everywhere);
+        Ok(Self { address, sockets: watch::Sender::new([(ip, Some(first))].into()), has_looked })
+    }
+
+    /// Ends once each address that is known at the start has its socket.
+    pub fn listening(&self) -> impl Future<Output = ()> + use<> {
+        let mut has_looked = self.has_looked.subscribe();
+        async move { drop(has_looked.wait_for(|it| *it).await) }
     }
 
     fn add(&self, ip: IpAddr) {
@@ -120,6 +128,7 @@ impl Listeners {
         loop {
             let (ips, may_change) = own.look().await;
             ips.iter().for_each(|ip| self.add(*ip));
+            self.has_looked.send_replace(true);
             let has_failed = ips.iter().any(|ip| matches!(self.sockets.borrow().get(ip), Some(None)));
             tokio::select! {
                 () = own.changed() => {}

@@ -90,6 +90,11 @@ impl Port {
         Ok(Self { listeners, acceptor: Arc::new(tls).into() })
     }
 
+    /// Ends once [`Self::serve`] listens wherever clients are told to come.
+    pub fn listening(&self) -> impl Future<Output = ()> + use<> {
+        self.listeners.listening()
+    }
+
     /// `public_service` is the name that health checks may ask about.
     pub async fn serve(
         self,

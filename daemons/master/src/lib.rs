@@ -82,6 +82,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     identity::renew_own(&master.config, &master.authority);
     let port = Port::open(&master.config.server)?;
     tokio::select! {
+        never = daemon::announce_ready(port.listening()) => match never {},
         outcome = api::serve(port, master.clone()) => outcome,
         never = leader::lead(&master) => match never {},
         never = identity::keep_own(&master.config, &master.authority) => match never {},

@@ -54,12 +54,14 @@ pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
         Reloader::new(config.proxy.state_path(), Shared::new(config.limits, config.metrics.listen.is_some()));
     let (shared, last_taken) = (reloader.shared(), Arc::new(Instant::now().into()));
     requests::begin_numbering();
-    mcp_chassis::daemon::announce_ready();
+    let mut status = reloader.changes();
     let (calls, inbox) = mpsc::channel(WAITING_CALLS);
     let service =
         ProxyServer::new(Control { calls, changes: reloader.changes(), shared: shared.clone(), last_taken })
             .max_decoding_message_size(LARGEST_TABLE);
     tokio::select! {
+        // The first status is published once the saved table is served.
+        never = mcp_chassis::daemon::announce_ready(status.changed()) => match never {},
         outcome = reloader.run(inbox) => outcome,
         never = metrics::keep(&config.metrics, &shared) => match never {},
         outcome = Server::builder().serve_with_incoming(service, UnixListenerStream::new(socket)) => {

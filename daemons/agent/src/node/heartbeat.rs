@@ -44,12 +44,10 @@ impl Uplink {
         Ok(Self { node, has_tried: Notify::new() })
     }
 
-    /// Tells systemd once the master knows the node, so that a deploy may follow `systemctl start`. A master that is
-    /// away does not hold up the boot.
-    pub async fn announce_ready(&self) -> Infallible {
+    /// Ends once the master knows the node, so that a deploy may follow `systemctl start`. A master that is away does
+    /// not hold up the boot.
+    pub async fn first_try(&self) {
         let _ = tokio::time::timeout(FIRST_TRY, self.has_tried.notified()).await;
-        mcp_chassis::daemon::announce_ready();
-        pending().await
     }
 
     pub async fn run(&self) -> Infallible {

@@ -62,7 +62,6 @@ pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
         .fold(routes, |routes, serve| serve(routes, &master));
     let (own, asked) = (OwnAddresses { named: master.config.addresses(), found: None }, master.clone());
     let hidden_from = Arc::new(move |scope: &_| shown::hidden_from(&asked, scope));
-    mcp_chassis::daemon::announce_ready();
     tokio::select! {
         outcome = port.serve(routes, SERVICE_NAME, own, trust, hidden_from) => outcome,
         never = metrics::keep(&master) => match never {},
