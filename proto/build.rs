@@ -25,6 +25,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("all.bin"), everything.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
+        // Whole folders pass through these, and `Bytes` is handed on without a copy.
+        .bytes(".mcp.internal.v1.ArchivePiece.data")
+        .bytes(".mcp.internal.v1.UnpackInput.data")
         .skip_debug([".mcp.v1.SetSecretRequest", ".mcp.store.v1.Secret"])
         .build_transport(false)
         .compile_fds(everything)?;

@@ -75,3 +75,25 @@ fn a_rewind_brings_back_a_revision_with_its_data_and_what_it_set_aside_is_delete
     console.until_line(&["is deleted"]);
     assert_eq!(fs::read_dir(root.join(".aside/app")).unwrap().count(), 0);
 }
+
+#[test]
+fn one_path_is_restored_and_a_snapshot_is_deleted() {
+    let fleet = fleet_running(IDLE);
+    let [old, new] = ["old letter", "new"].map(|name| fleet.dir().join("hub/data/app").join(name));
+    fs::write(&old, "kept").unwrap();
+    fleet.mcp(&["snapshot", "app"]).ok();
+    fs::remove_file(&old).and_then(|()| fs::write(&new, "stays")).unwrap();
+    let mut console = open(&fleet);
+    console.select("app");
+    console.press("R");
+    console.until_line(&["▶2", "4B"]);
+    console.confirm("pold letter\r", "Only old letter in the data of app");
+    console.until_line(&["restore app: done"]);
+    assert_eq!([old, new].map(|file| fs::read_to_string(file).unwrap()), ["kept", "stays"]);
+
+    console.press("R");
+    console.until_line(&["▶2", "4B"]);
+    console.confirm("d", "deleted for good");
+    console.until_line(&["of app is deleted"]);
+    assert_eq!(fleet.mcp(&["snapshot", "list", "--json"]).json(), serde_json::json!([]));
+}

@@ -252,7 +252,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Migrate, "migrate", "m", "move the service and its data to another node"),
                 action(Cancel, "cancel", "X", "end the operation under way, and put things back"),
                 action(Snapshot, "snapshot", "T", "take a snapshot of the service's data"),
-                action(Restore, "restore", "R", "list the snapshots, and restore one"),
+                action(Restore, "restore", "R", "list the snapshots, to restore or delete one"),
                 action(Drill, "drill", "", "try the newest snapshot in an isolated copy"),
                 action(RollbackData, "rewind", "", "go back to the last revision, and to its data"),
                 action(Drain, "drain", "D", "move every service off the node"),

@@ -118,6 +118,7 @@ pub enum Effect {
     ReadStored(ServiceName),
     Purge(Purge),
     RemoveAside(SetAside),
+    RemoveSnapshot(Box<SnapshotInfo>),
     Invite(Invitation),
     Run(Program),
     /// To the fleet of this configuration.

@@ -21,7 +21,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use mcp_chassis::{daemon, serve::Port};
+use mcp_chassis::{daemon, heap, serve::Port};
 
 use crate::{
     commands::{as_unit, doctor, join, local, shutdown},
@@ -82,7 +82,10 @@ pub fn main() -> ExitCode {
         return daemon::exit(unit.run_again());
     }
     daemon::exit(match command {
-        Command::Server => daemon::run(serve(&config)),
+        Command::Server => {
+            heap::use_one_arena();
+            daemon::run(serve(&config))
+        }
         Command::Version => {
             println!("mcp-agent {}", mcp_proto::VERSION);
             Ok(())
@@ -126,6 +129,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
         never = metrics::keep(&node) => match never {},
         never = node.standby.keep() => match never {},
         never = daemon::announce_ready(ready) => match never {},
+        never = heap::keep_trimmed() => match never {},
         never = uplink.run() => match never {},
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io::{self, Read, Write},
+    io::{self, BufRead, Read, Write},
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
 };
@@ -29,8 +29,15 @@ const LARGEST_WINDOW_LOG: u32 = 24;
 
 pub type Record = (String, Vec<u8>);
 
+type Compressor<'a> = zstd::Encoder<'static, Box<dyn Write + 'a>>;
+
+fn compressor<'a>(output: Box<dyn Write + 'a>) -> io::Result<Compressor<'a>> {
+    let mut compressor = zstd::Encoder::new(output, 1)?;
+    compressor.include_checksum(true).map(|()| compressor)
+}
+
 pub struct Writer<'a> {
-    tar: tar::Builder<zstd::Encoder<'static, &'a mut dyn Write>>,
+    tar: tar::Builder<Compressor<'a>>,
     /// The first name of each file that has several, by device, inode and time of change.
     linked: HashMap<(u64, u64, i128), PathBuf>,
 }
@@ -49,9 +56,7 @@ impl Write for Counted<'_> {
 
 impl<'a> Writer<'a> {
     pub fn new(output: &'a mut dyn Write) -> Result<Self> {
-        let mut compressor = zstd::Encoder::new(output, 1)?;
-        compressor.include_checksum(true)?;
-        Ok(Self { tar: tar::Builder::new(compressor), linked: HashMap::new() })
+        Ok(Self { tar: tar::Builder::new(compressor(Box::new(output))?), linked: HashMap::new() })
     }
 
     /// Adds whatever has no contents of its own, a file's second name too. Returns false for any other.
@@ -85,7 +90,24 @@ impl<'a> Writer<'a> {
         let mut output = Counted(self.tar.get_mut(), 0);
         contents(&mut output)?;
         ensure!(output.1 == length, "{} has {} of its {length} bytes", path.display(), output.1);
-        Ok(output.write_all(&vec![0; (length.next_multiple_of(BLOCK) - length) as usize])?)
+        self.pad(length)
+    }
+
+    /// The same, of contents that are zstd frames already, and hold the node's size. A zstd stream is any row of frames.
+    pub fn add_compressed_file(
+        &mut self,
+        (path, node): (&Path, &Node),
+        frames: &mut dyn FnMut(&mut dyn Write) -> Result<()>,
+    ) -> Result<()> {
+        self.add_header(EntryType::Regular, path, node, Path::new(""), node.meta.size, Vec::new())?;
+        let mut output = std::mem::replace(self.tar.get_mut(), compressor(Box::new(io::sink()))?).finish()?;
+        frames(&mut output)?;
+        *self.tar.get_mut().get_mut() = output;
+        self.pad(node.meta.size)
+    }
+
+    fn pad(&mut self, length: u64) -> Result<()> {
+        Ok(self.tar.get_mut().write_all(&vec![0; (length.next_multiple_of(BLOCK) - length) as usize])?)
     }
 
     pub fn finish(self) -> Result<()> {
@@ -256,8 +278,8 @@ fn item<'a>(entry: &'a mut tar::Entry<impl Read>) -> Result<Item<'a>> {
 }
 
 /// Succeeds only if the archive is whole.
-pub fn read(input: &mut dyn Read, each: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
-    let mut decoder = zstd::Decoder::new(input)?;
+pub fn read(input: &mut dyn BufRead, each: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    let mut decoder = zstd::Decoder::with_buffer(input)?;
     decoder.window_log_max(LARGEST_WINDOW_LOG)?;
     let ration = std::cell::Cell::new(LARGEST_HEADERS);
     let mut archive = tar::Archive::new(Rationed(decoder, &ration));

@@ -7,15 +7,27 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use rustic_core::IndexedFullStatus;
+use serde::{Deserialize, Serialize};
 
-use crate::{Repository, TreeId, archive::Writer, node::Node, plainly};
+use crate::{Kind, Repository, TreeId, archive::Writer, node::Node, plainly};
 
 const DEEPEST: usize = 2000;
 
 type Indexed = rustic_core::Repository<IndexedFullStatus>;
 
+/// How an archive gets its compression.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Compression {
+    /// One frame with a checksum, so that `zstd -t` vouches for the file.
+    Anew,
+    /// Large files go as the frames that the repository has, which is several times quicker.
+    AsStored,
+}
+
 struct Export<'a> {
+    stored: &'a Repository,
     repository: &'a Indexed,
+    compression: Compression,
     tar: Writer<'a>,
     only: &'a Path,
     /// With the bytes of files so far.
@@ -43,15 +55,39 @@ fn children(repository: &Indexed, folder: &Node) -> Result<Vec<Node>> {
 }
 
 impl Export<'_> {
+    fn add_file(&mut self, path: &Path, node: &Node) -> Result<()> {
+        let Self { stored, repository, tar, progress, done, .. } = self;
+        let ids = node.content.as_deref().unwrap_or_default();
+        // Small files compress better together.
+        if self.compression == Compression::AsStored && ids.len() > 1 {
+            let blobs = ids.iter().map(|id| repository.get_index_entry(id).map_err(plainly));
+            let blobs = blobs.collect::<Result<Vec<_>>>()?;
+            let lengths = blobs.iter().map(|it| Some(u64::from(it.location.uncompressed_length?.get())));
+            if lengths.sum::<Option<u64>>() == Some(node.meta.size) {
+                return tar.add_compressed_file((path, node), &mut |output| {
+                    blobs.iter().try_for_each(|blob| {
+                        let (start, length) = (blob.location.offset, blob.location.length);
+                        let sealed = stored.files.read(
+                            Kind::Pack,
+                            &blob.pack,
+                            Some(start..start.saturating_add(length)),
+                        )?;
+                        output.write_all(&stored.key.decrypt(&sealed)?)?;
+                        *done += u64::from(blob.data_length());
+                        progress(*done)
+                    })
+                });
+            }
+        }
+        tar.add_file((path, node), Vec::new(), node.meta.size, &mut |output| {
+            repository.dump(node, &mut Metered(output, done, *progress)).map_err(plainly)
+        })
+    }
+
     fn add(&mut self, path: &Path, node: &Node, depth: usize) -> Result<()> {
         ensure!(depth < DEEPEST, "its folders are nested over {DEEPEST} deep");
         if !self.tar.add_bare(path, node)? {
-            let Self { repository, tar, progress, done, .. } = self;
-            let mut dump = |output: &mut dyn Write| {
-                repository.dump(node, &mut Metered(output, done, *progress)).map_err(plainly)
-            };
-            tar.add_file((path, node), Vec::new(), node.meta.size, &mut dump)
-                .with_context(|| format!("cannot read {}", path.display()))?;
+            self.add_file(path, node).with_context(|| format!("cannot read {}", path.display()))?;
         }
         for child in children(self.repository, node)? {
             let name = child.name();
@@ -90,12 +126,20 @@ impl Repository {
         &self,
         tree: TreeId,
         only: &Path,
+        compression: Compression,
         output: &mut dyn Write,
         progress: &mut dyn FnMut(u64) -> Result<()>,
     ) -> Result<()> {
         let (repository, top, _) = self.find(tree, only)?;
-        let mut export =
-            Export { repository: &repository, tar: Writer::new(output)?, only, progress, done: 0 };
+        let mut export = Export {
+            stored: self,
+            repository: &repository,
+            compression,
+            tar: Writer::new(output)?,
+            only,
+            progress,
+            done: 0,
+        };
         export.add(Path::new(""), &top, 0)?;
         export.tar.finish()
     }

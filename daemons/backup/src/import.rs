@@ -112,7 +112,7 @@ impl Repository {
     ) -> Result<Stored> {
         let file = Arc::new(tempfile::tempfile_in(scratch)?);
         let mut spool = Spool { file, length: 0, nodes: BTreeMap::new(), check_room };
-        archive::read(input, &mut |item| spool.add(item))?;
+        archive::read(&mut std::io::BufReader::new(input), &mut |item| spool.add(item))?;
         ensure!(spool.nodes.len() > 1, "the archive is empty");
         self.store(None, &mut |emit| {
             for (path, (node, start)) in std::mem::take(&mut spool.nodes) {

@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use aes256ctr_poly1305aes::{Aes256CtrPoly1305Aes, aead::Aead};
 use anyhow::{Context, Result};
 use aws_lc_rs::hmac::{self, HMAC_SHA256, HMAC_SHA512};
 use rustic_core::{Credentials, repofile::MasterKey};
@@ -58,8 +59,19 @@ impl FromStr for RecoveryKey {
 }
 
 impl RepositoryKey {
+    fn bytes(&self) -> Result<&[u8; 64]> {
+        self.0[..].try_into().context("a repository's key is 64 bytes")
+    }
+
+    /// A stored blob is a nonce, the ciphertext and a MAC.
+    pub(crate) fn decrypt(&self, blob: &[u8]) -> Result<Vec<u8>> {
+        let (nonce, rest) = blob.split_first_chunk::<16>().context("a blob is cut short")?;
+        let cipher = Aes256CtrPoly1305Aes::new(self.bytes()?.into());
+        cipher.decrypt(nonce.into(), rest).ok().context("a blob fails its MAC check")
+    }
+
     pub(crate) fn credentials(&self) -> Result<Credentials> {
-        let bytes = <&[u8; 64]>::try_from(&self.0[..]).context("a repository's key is 64 bytes")?;
+        let bytes = self.bytes()?;
         let mut key = MasterKey::new();
         (key.encrypt, key.mac.k, key.mac.r) = (bytes[..32].into(), bytes[32..48].into(), bytes[48..].into());
         Ok(Credentials::Masterkey(key))

@@ -13,11 +13,12 @@ mod source;
 mod tests;
 
 pub use backend::Files;
+pub use export::Compression;
 pub use repository::{Described, Repository};
 pub use rustic_core::{FileType as Kind, Id, TreeId};
 pub use source::{Emit, Entry, Stored};
 
-fn in_hex(bytes: &[u8]) -> String {
+pub fn in_hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -28,8 +28,8 @@ const PACK: u64 = 16 << 20;
 const TREE_PACK: u64 = 4 << 20;
 
 pub struct Repository {
-    files: Arc<dyn Files>,
-    key: RepositoryKey,
+    pub(crate) files: Arc<dyn Files>,
+    pub(crate) key: RepositoryKey,
     /// Of the one folder at the top of each snapshot.
     pub(crate) name: String,
 }

@@ -4,7 +4,7 @@ use tar::EntryType::{self, Char, Directory, Link, Regular, Symlink};
 use tempfile::TempDir;
 
 use crate::{
-    Entry, Kind, Repository, Stored, TreeId,
+    Compression, Entry, Kind, Repository, Stored, TreeId,
     archive::{self, Member, plain_header},
     folder::Folder,
     keys::RecoveryKey,
@@ -31,8 +31,20 @@ fn import(repository: &Repository, entries: &[(EntryType, &str, &str)]) -> anyho
 }
 
 fn export(repository: &Repository, tree: TreeId, only: &str) -> anyhow::Result<String> {
+    let [anew, as_stored] =
+        [Compression::Anew, Compression::AsStored].map(|it| export_with(repository, tree, only, it));
+    assert_eq!(anew.as_ref().ok(), as_stored.as_ref().ok());
+    as_stored
+}
+
+fn export_with(
+    repository: &Repository,
+    tree: TreeId,
+    only: &str,
+    compression: Compression,
+) -> anyhow::Result<String> {
     let (mut archive, mut listed) = (Vec::new(), Vec::new());
-    repository.export(tree, Path::new(only), &mut archive, &mut |_| Ok(()))?;
+    repository.export(tree, Path::new(only), compression, &mut archive, &mut |_| Ok(()))?;
     archive::read(&mut &archive[..], &mut |item| {
         let what = match item.member {
             Member::File { contents, .. } => format!("={}", io::read_to_string(contents)?),
@@ -84,6 +96,29 @@ fn an_archive_in_any_order_comes_out_whole_or_in_part_and_a_hostile_one_is_refus
         let refusal = format!("{:#}", import(&repository, entries).unwrap_err());
         assert!(refusal.contains(cause), "wanted {cause:?}: {refusal}");
     }
+}
+
+#[test]
+fn files_of_several_blobs_come_out_whole_and_a_damaged_blob_is_noticed() {
+    let (dir, repository) = repository();
+    // Longer than any chunk. One ends on a tar block, and the other within one.
+    let text = String::from_iter((0..3 << 17).map(|number| format!("{number:07} ")));
+    let (even, odd) = (&text[..], &text[3..]);
+    let tree = import(
+        &repository,
+        &[(Regular, "a", even), (Regular, "b", odd), (Regular, "c", "small"), (Regular, "d", even)],
+    )
+    .unwrap()
+    .tree;
+    assert!(export(&repository, tree, "").unwrap() == format!("/ a={even} b={odd} c=small d={even}"));
+
+    let folder = Folder(dir.path().into());
+    let packs = folder.names(Kind::Pack).unwrap().into_iter().map(|name| folder.path(name));
+    let pack = packs.max_by_key(|it| it.metadata().unwrap().len()).unwrap();
+    let mut bytes = fs::read(&pack).unwrap();
+    bytes[1000] ^= 1;
+    fs::write(pack, bytes).unwrap();
+    assert!(format!("{:#}", export(&repository, tree, "").unwrap_err()).contains("MAC check"));
 }
 
 #[test]

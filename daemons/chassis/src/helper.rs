@@ -3,14 +3,14 @@
 
 use std::{
     io::{self, Read, Write},
+    os::fd::AsFd,
     process::Stdio,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aws_lc_rs::digest;
 use mcp_proto::internal::{ArchivePiece, ArchiveProgress, archive_piece::Piece};
-use prost::Message;
+use prost::{Message, bytes::Bytes};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     process::{Child, ChildStdin, ChildStdout, Command},
@@ -19,14 +19,17 @@ use tokio::{
 pub const PIECE_BYTES: usize = 256 << 10;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
-fn framed(message: &impl Message) -> Vec<u8> {
-    [&(message.encoded_len() as u32).to_be_bytes()[..], &message.encode_to_vec()].concat()
+fn framed(message: &impl Message) -> io::Result<Vec<u8>> {
+    let mut frame = Vec::with_capacity(4 + message.encoded_len());
+    frame.extend((message.encoded_len() as u32).to_be_bytes());
+    message.encode(&mut frame)?;
+    Ok(frame)
 }
 
 /// In the helper, to its daemon.
 pub fn send(message: &impl Message) -> io::Result<()> {
     let mut daemon = io::stdout().lock();
-    daemon.write_all(&framed(message))?;
+    daemon.write_all(&framed(message)?)?;
     daemon.flush()
 }
 
@@ -36,37 +39,36 @@ pub fn receive<T: Message + Default>() -> io::Result<T> {
     daemon.read_exact(&mut length)?;
     let mut body = vec![0; u32::from_be_bytes(length) as usize];
     daemon.read_exact(&mut body)?;
-    Ok(T::decode(&body[..])?)
-}
-
-pub fn in_hex(hash: digest::Context) -> String {
-    hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    Ok(T::decode(Bytes::from(body))?)
 }
 
 /// An archive on its way from a helper to its daemon, in pieces.
-pub struct Pieces(digest::Context);
-
-impl Default for Pieces {
-    fn default() -> Self {
-        Self(digest::Context::new(&digest::SHA256))
-    }
+#[derive(Default)]
+pub struct Pieces {
+    unsent: Vec<u8>,
+    checksum: crc32fast::Hasher,
 }
 
 impl Pieces {
-    pub fn sha256(self) -> String {
-        in_hex(self.0)
+    /// Returns the checksum of it all.
+    pub fn finish(mut self) -> io::Result<u32> {
+        self.flush().map(|()| self.checksum.finalize())
     }
 }
 
 impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let bytes = &bytes[..bytes.len().min(PIECE_BYTES)];
-        self.0.update(bytes);
-        send_piece(Piece::Data(bytes.to_vec())).map(|()| bytes.len())
+        if self.unsent.len() == PIECE_BYTES {
+            self.flush()?;
+        }
+        let room = PIECE_BYTES - self.unsent.len();
+        self.unsent.reserve_exact(room);
+        Write::write(&mut self.unsent, &bytes[..bytes.len().min(room)])
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.checksum.update(&self.unsent);
+        send_piece(Piece::Data(std::mem::take(&mut self.unsent).into()))
     }
 }
 
@@ -111,11 +113,15 @@ impl Helper {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start the work on files")?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
+        // With room for whole pieces, the two take turns less often. A pipe of the usual size works too.
+        for pipe in [input.as_fd(), output.as_fd()] {
+            let _ = rustix::pipe::fcntl_setpipe_size(pipe, 4 * PIECE_BYTES);
+        }
         Ok(Self { child, input, output })
     }
 
     pub async fn send(&mut self, message: &impl Message) -> Result<()> {
-        match self.input.write_all(&framed(message)).await {
+        match self.input.write_all(&framed(message)?).await {
             Ok(()) => Ok(()),
             Err(error) => Err(self.why_gone(error).await),
         }
@@ -127,7 +133,7 @@ impl Helper {
             self.output.read_exact(&mut body).await.map(|_| body)
         };
         match read.await {
-            Ok(body) => Ok(T::decode(&body[..])?),
+            Ok(body) => Ok(T::decode(Bytes::from(body))?),
             Err(error) => Err(self.why_gone(error).await),
         }
     }

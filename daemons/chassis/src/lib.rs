@@ -6,6 +6,7 @@ pub mod config;
 pub mod daemon;
 pub mod database;
 mod guard;
+pub mod heap;
 pub mod helper;
 pub mod listeners;
 pub mod logs;

@@ -36,6 +36,8 @@ use crate::{
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const HANDSHAKES_AT_ONCE: usize = 256;
 const LARGEST_HEADERS: u32 = 64 * 1024;
+/// Four times HTTP/2's default, since each frame of a transfer costs a system call.
+const LARGEST_FRAME: u32 = 64 * 1024;
 
 /// Read again when its files change. A pair that is half replaced leaves the last good one serving.
 #[derive(Debug)]
@@ -122,6 +124,7 @@ impl Port {
         let serving = Server::builder()
             .http2_keepalive_interval(Some(PING_INTERVAL * 10))
             .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
+            .max_frame_size(LARGEST_FRAME)
             .http2_max_header_list_size(LARGEST_HEADERS)
             .serve_with_incoming(
                 Guard { inner: routes.prepare(), trust, hidden_from },

@@ -20,7 +20,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use mcp_chassis::{daemon, serve::Port};
+use mcp_chassis::{daemon, heap, serve::Port};
 
 use crate::{
     access::identity,
@@ -63,6 +63,7 @@ pub fn main() -> ExitCode {
     daemon::exit(match command {
         Command::Server => {
             daemon::raise_file_limit();
+            heap::use_one_arena();
             daemon::run(serve(&config))
         }
         Command::Version => {
@@ -84,6 +85,7 @@ async fn serve(config: &Path) -> anyhow::Result<()> {
     tokio::select! {
         never = daemon::announce_ready(port.listening()) => match never {},
         outcome = api::serve(port, master.clone()) => outcome,
+        never = heap::keep_trimmed() => match never {},
         never = leader::lead(&master) => match never {},
         never = identity::keep_own(&master.config, &master.authority) => match never {},
         () = master.superseded.cancelled() => anyhow::bail!("another master has written to the store"),

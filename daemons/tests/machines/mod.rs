@@ -1,5 +1,6 @@
 //! The package, the units and the manual's commands, on Debian machines that boot systemd.
 
+mod disaster;
 mod fleets;
 mod one;
 mod scan;

@@ -8,6 +8,7 @@ use super::{PAGE, component, look_up, until_page, until_well};
 use crate::{
     IDLE,
     isolation::{assert_apart, listener},
+    load::{Load, serving, site},
     visitor::NameServer,
 };
 
@@ -236,10 +237,20 @@ fn snapshots_of_a_busy_postgresql_are_sound_on_rootless_podman() {
     let oak = rig.machine("oak", 1, Debian::Bookworm);
     install(&rig, &oak, "");
     crate::stacks::make_postgres_image(&rig.engine);
-    crate::snapshots::instant::audit_snapshots_of_postgres(
-        3,
-        rig.home(),
-        |name, rest| rig.deploy(name, rest),
-        |it| rig.mcp(it),
-    );
+    oak.sh("sed -i '/^allowed_domains/s/]/, \"example.test\"]/' /etc/mcp/mcp-master.toml; systemctl restart mcp-master").ok();
+    until_well(&rig, &oak);
+    let load = std::cell::OnceCell::new();
+    let deploy = |service: &str, components: &str| {
+        let web = if service == "bank" {
+            site("docker.io/library/busybox:1.37", "v1", &serving())
+        } else {
+            String::new()
+        };
+        rig.deploy(service, &format!("{components}{web}"));
+        let edge = format!("{}:443", oak.public_address());
+        load.get_or_init(|| Load::start(&rig.config_dir().join("mcp.ca.pem"), &edge)).expect("v1");
+    };
+    crate::snapshots::instant::audit_snapshots_of_postgres(3, rig.home(), deploy, |it| rig.mcp(it));
+    let failures = load.into_inner().unwrap().failures();
+    assert!(failures.is_empty(), "{failures:?}");
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
 
-use super::{alerts, data_root, deploy_app, names_in, snapshots, text};
+use super::{alerts, data_root, deploy_app, names_in, shelf, snapshots, text};
 use crate::IDLE;
 
 on_each_engine!(a_drill_runs_cut_off_on_the_snapshot_and_fails_if_that_does_not_start);
@@ -57,7 +57,26 @@ fn a_new_image_is_preceded_by_a_snapshot_which_a_rollback_can_bring_back(engine:
     fleet
         .mcp(&["rollback", "app", "--with-data"])
         .fails_with("It lacks all that app has written in the last");
-    fleet.mcp(&["rollback", "app", "--with-data", "-y"]).ok();
+    // A restore that is refused leaves the new version running on its own data.
+    let data = shelf(&fleet).join("app/data");
+    fs::rename(&data, data.with_extension("away")).unwrap();
+    fleet.mcp(&["rollback", "app", "--with-data", "-y"]).fails_with("snapshot");
+    until_eq(|| text(&folder, "seen"), "page of v1page of v2page of v2");
+    fs::rename(data.with_extension("away"), &data).unwrap();
+
+    until(|| fleet.mcp(&["rollback", "app", "--with-data", "-y"]), |ran| ran.code == Some(0));
     until_eq(|| text(&folder, "seen"), "page of v1page of v1");
     fleet.until_state("app", "main", "running");
+
+    let deploy_with = |from: &str, to: &str, edit: [&str; 2]| {
+        fleet.edit("services/app.toml", |it| it.replace(from, to).replace(edit[0], edit[1]));
+        let count = snapshots(&fleet).len();
+        fleet.mcp(&["deploy", "app"]).ok();
+        assert_eq!(snapshots(&fleet).len(), count + 1, "{edit:?}");
+    };
+    let other = "localhost/box:v2";
+    deploy_with(IMAGE, other, ["'main'", "'renamed'"]);
+    deploy_with(other, IMAGE, ["'hub'", "'worker'"]);
+    fleet.mcp(&["undeploy", "app"]).ok();
+    deploy_with(IMAGE, other, ["'worker'", "'worker'"]);
 }

@@ -134,19 +134,26 @@ fn the_daemons_memory_does_not_grow_with_the_folder() {
     let folder = deploy_app(&fleet, IDLE, "");
     let mut file = File::create(folder.join("large")).unwrap();
     (0..16).for_each(|seed| file.write_all(&noise(seed, 8 << 20)).unwrap());
-    let peaks_in_mib = || {
+    let in_kib = |field: &str| {
         ["master", "hub/agent"].map(|daemon| {
             let status = fs::read_to_string(format!("/proc/{}/status", fleet.pid(daemon))).unwrap();
-            let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-            peak.parse::<u64>().unwrap() >> 10
+            let peak = status.split_once(field).unwrap().1.split_whitespace().next().unwrap();
+            peak.parse::<u64>().unwrap()
         })
     };
-    let before = peaks_in_mib();
+    let (before, idle) = (in_kib("VmHWM:"), in_kib("RssAnon:"));
     fleet.mcp(&["snapshot", "app"]).ok();
     fleet.mcp(&["snapshot", "restore", "app", "-y"]).ok();
     assert!(snapshots(&fleet)[0]["archive_bytes"].as_u64() > Some(120 << 20));
-    let after = peaks_in_mib();
-    assert!(after.iter().zip(before).all(|(after, before)| *after < before + 40), "{before:?} {after:?}");
+    let after = in_kib("VmHWM:");
+    assert!(
+        after.iter().zip(before).all(|(after, before)| *after < before + (40 << 10)),
+        "{before:?} {after:?}"
+    );
+    until(
+        || (idle, in_kib("RssAnon:")),
+        |(_, now)| now.iter().zip(idle).all(|(now, idle)| *now < idle + 2048),
+    );
 
     File::options().append(true).open(folder.join("large")).unwrap().write_all(b"more").unwrap();
     fleet.mcp(&["snapshot", "app"]).ok();

@@ -5,7 +5,7 @@ pub mod instant;
 mod keeping;
 mod kills;
 mod methods;
-mod remote;
+pub mod remote;
 mod restores;
 mod wire;
 

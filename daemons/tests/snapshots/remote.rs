@@ -1,6 +1,11 @@
 //! Copies off the machine: in a folder, and on rclone's S3 server.
 
-use std::{fs, net::TcpStream, path::Path, process::Command};
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    path::Path,
+    process::Command,
+};
 
 use mcp_testkit::{Background, Fleet, free_port, run, until, until_eq};
 
@@ -8,7 +13,7 @@ use super::{alerts, configure, damage, deploy_app, names_in, noise, packs, shelf
 use crate::{IDLE, visitor::Authority};
 
 const RCLONE: &str = "/var/cache/mcp-test/rclone/bin/rclone";
-const CREDENTIALS: [(&str, &str); 2] =
+pub const CREDENTIALS: [(&str, &str); 2] =
     [("AWS_ACCESS_KEY_ID", "tester"), ("AWS_SECRET_ACCESS_KEY", "open/sesame+1")];
 
 fn until_copied(fleet: &Fleet) {
@@ -102,9 +107,10 @@ fn a_master_whose_newest_backup_is_damaged_is_restored_from_the_one_before() {
     assert!(secrets.contains("older") && !secrets.contains("newer"), "{secrets}");
 }
 
-fn serve_s3(home: &Path, port: u16) -> Background {
-    let [certificate, key] = Authority::new(&home.join("root.pem")).issue(home, "localhost", 2100);
-    fs::create_dir_all(home.join("buckets/safe")).unwrap();
+/// It has the bucket "backups", and a certificate from "root.pem" in `home`.
+pub fn serve_s3(home: &Path, name: &str, address: SocketAddr) -> Background {
+    let [certificate, key] = Authority::new(&home.join("root.pem")).issue(home, name, 2100);
+    fs::create_dir_all(home.join("buckets/backups")).unwrap();
     let (mut rclone, credentials) = (Command::new(RCLONE), CREDENTIALS.map(|it| it.1).join(","));
     rclone.args([
         "serve",
@@ -118,8 +124,8 @@ fn serve_s3(home: &Path, port: u16) -> Background {
         "--key",
         &key,
     ]);
-    let server = Background::start(rclone.arg(format!("--addr=127.0.0.1:{port}")).arg(home.join("buckets")));
-    until_eq(|| TcpStream::connect(("127.0.0.1", port)).is_ok(), true);
+    let server = Background::start(rclone.arg(format!("--addr={address}")).arg(home.join("buckets")));
+    until_eq(|| TcpStream::connect(address).is_ok(), true);
     server
 }
 
@@ -127,12 +133,15 @@ fn serve_s3(home: &Path, port: u16) -> Background {
 #[ignore = "needs restic and rclone"]
 fn restic_reads_the_bucket_and_with_the_key_it_brings_back_a_fleet_that_lost_every_disk() {
     let (away, port) = (tempfile::tempdir().unwrap(), free_port());
-    let (_server, root, endpoint) =
-        (serve_s3(away.path(), port), away.path().join("root.pem"), format!("https://localhost:{port}"));
+    let (_server, root, endpoint) = (
+        serve_s3(away.path(), "localhost", ([127, 0, 0, 1], port).into()),
+        away.path().join("root.pem"),
+        format!("https://localhost:{port}"),
+    );
     let mut fleet = Fleet::of_processes();
     configure(
         &mut fleet,
-        &format!("remote = 's3://safe/our fleet'\nendpoint = '{endpoint}'\nca_cert = {root:?}"),
+        &format!("remote = 's3://backups/our fleet'\nendpoint = '{endpoint}'\nca_cert = {root:?}"),
     );
     set_secret(&fleet, "snapshots-access-key", CREDENTIALS[0].1);
     set_secret(&fleet, "snapshots-secret-key", &format!("{}\r\n", CREDENTIALS[1].1));
@@ -153,7 +162,7 @@ fn restic_reads_the_bucket_and_with_the_key_it_brings_back_a_fleet_that_lost_eve
             .arg("--cacert")
             .arg(&root);
         run(restic
-            .args(["--no-cache", "-r", &format!("s3:{endpoint}/safe/our fleet/app")])
+            .args(["--no-cache", "-r", &format!("s3:{endpoint}/backups/our fleet/app")])
             .args(arguments)
             .current_dir(away.path()))
         .ok()
@@ -173,7 +182,7 @@ fn restic_reads_the_bucket_and_with_the_key_it_brings_back_a_fleet_that_lost_eve
         let mut sh = fleet.command("mcp-master");
         fs::write(away.path().join("key"), key).unwrap();
         sh.envs(CREDENTIALS).arg("-c").arg(fleet.dir().join("master/mcp-master.toml"));
-        sh.args(["restore", "--remote", "s3://safe/our fleet", "--endpoint", &endpoint, "--ca-cert"])
+        sh.args(["restore", "--remote", "s3://backups/our fleet", "--endpoint", &endpoint, "--ca-cert"])
             .arg(&root);
         sh.stdin(fs::File::open(away.path().join("key")).unwrap()).output().unwrap()
     };
@@ -185,6 +194,10 @@ fn restic_reads_the_bucket_and_with_the_key_it_brings_back_a_fleet_that_lost_eve
     fleet.up();
     until(|| snapshots(&fleet), |all| all.len() == 1);
     until(|| alerts(&fleet), |all| all.contains("hub has lost the data of app"));
+    for change in ["start", "restart", "stop"] {
+        fleet.mcp(&[change, "app"]).fails_with("`mcp snapshot restore app` brings it back");
+    }
+    assert!(fleet.mcp(&["plan", "app"]).stdout.contains("so it starts empty"));
     assert!(!folder.exists());
     fleet.mcp(&["snapshot", "restore", "app", "-y"]).ok();
     until_eq(|| alerts(&fleet).contains("data-missing"), false);

@@ -50,6 +50,9 @@ fn a_purged_service_is_restored_on_another_node_before_it_ever_starts() {
         fleet.mcp(&["snapshot", "restore", "app", "-n", "worker", "-y"]).ok().contains("was not started")
     );
     assert!(fleet.row("app", "main")["state"] != "running");
+    let moved = data_root(&fleet, "worker").join("app");
+    fs::write(moved.join("file"), "spoilt").unwrap();
+    fleet.mcp(&["snapshot", "restore", "app", "-n", "worker", "--path", "file", "-y"]).ok();
     fleet.mcp(&["deploy", "app"]).ok();
     assert_eq!(fleet.row("app", "main")["node"], "worker");
     until(|| text(&data_root(&fleet, "worker"), "app-saw"), |saw| saw == "first");

@@ -23,7 +23,7 @@ fn about(service: &str) -> DataRequest {
 }
 
 /// With its checksum.
-async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
+async fn archive(node: &mut Data) -> Result<(Vec<u8>, u32), Status> {
     let mut pieces = node
         .archive(ArchiveRequest { service: "app".into(), has_processes: true, ..ArchiveRequest::default() })
         .await?
@@ -32,20 +32,20 @@ async fn archive(node: &mut Data) -> Result<(Vec<u8>, String), Status> {
     loop {
         match pieces.message().await?.unwrap().piece.unwrap() {
             Piece::Data(data) => whole.extend(data),
-            Piece::End(end) => return Ok((whole, end.sha256)),
+            Piece::End(end) => return Ok((whole, end.crc32)),
             _ => {}
         }
     }
 }
 
-async fn unpack(node: &mut Data, data: &[u8], sum: Option<&str>) -> Result<String, String> {
+async fn unpack(node: &mut Data, data: &[u8], sum: Option<u32>) -> Result<String, String> {
     let start = Input::Start(UnpackStart {
         service: "app".into(),
         keep_seconds: 60,
         has_processes: true,
         ..UnpackStart::default()
     });
-    let inputs = [start, Input::Data(data.into())].into_iter().chain(sum.map(|it| Input::Sha256(it.into())));
+    let inputs = [start, Input::Data(data.to_vec().into())].into_iter().chain(sum.map(Input::Crc32));
     let inputs = Vec::from_iter(inputs.map(|input| UnpackInput { input: Some(input) }));
     let staged = node.stage(stream::iter(inputs)).await.map_err(|status| status.message().to_owned())?;
     let swap = node.swap(staged.into_inner()).await.unwrap().into_inner();
@@ -67,7 +67,7 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
     assert!(archive(&mut hub).await.unwrap_err().message().contains("is running"));
     fleet.mcp(&["stop", "app"]).ok();
     let (whole, sum) = archive(&mut hub).await.unwrap();
-    assert_eq!(unpack(&mut worker, &whole, Some(&sum)).await, Ok(String::new()));
+    assert_eq!(unpack(&mut worker, &whole, Some(sum)).await, Ok(String::new()));
     assert_eq!(text(&target, "file"), "first");
 
     fs::write(target.join("file"), "the worker's").unwrap();
@@ -78,9 +78,9 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
     let escape = zstd::encode_all(&[&escape.as_bytes()[..], &[0; 1024]].concat()[..], 1).unwrap();
     for (data, sum, cause) in [
         (&whole[..], None, "cut short"),
-        (&whole[..whole.len() / 2], Some(&*sum), "cut short"),
-        (&whole, Some("00"), "checksum"),
-        (&escape, Some(&sum), "leads outside"),
+        (&whole[..whole.len() / 2], Some(sum), "cut short"),
+        (&whole, Some(!sum), "checksum"),
+        (&escape, Some(sum), "leads outside"),
     ] {
         let refusal = unpack(&mut worker, data, sum).await.unwrap_err();
         assert!(refusal.contains(cause), "wanted {cause:?}: {refusal}");
@@ -90,7 +90,7 @@ async fn a_folder_goes_whole_or_not_at_all_to_a_node_that_never_had_the_service(
             (vec![".work".into(), "app".into()], "the worker's".into())
         );
     }
-    let old = unpack(&mut worker, &whole, Some(&sum)).await.unwrap();
+    let old = unpack(&mut worker, &whole, Some(sum)).await.unwrap();
     assert_eq!([text(old.as_ref(), "file"), text(&target, "file")], ["the worker's", "first"]);
     let survey = worker.survey(about("app")).await.unwrap().into_inner();
     assert!(survey.has_data && survey.free_bytes > 0, "{survey:?}");

@@ -4,4 +4,5 @@ pub mod config;
 pub mod diagnostic;
 pub mod files;
 pub mod pid;
+pub mod prompt;
 pub mod text;

@@ -1,7 +1,6 @@
 //! `plan`, `history`, `rollback`, `cancel` and `secret`.
 
 mod plan;
-mod prompt;
 mod secret;
 
 use std::{path::PathBuf, process::ExitCode};

@@ -4,10 +4,14 @@ use std::io::{self, IsTerminal, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use mcp_client::{Client, format};
-use mcp_proto::{names::SecretName, text::suggest, v1::SecretInfo};
+use mcp_proto::{
+    names::SecretName,
+    prompt::{self, Typed},
+    text::suggest,
+    v1::SecretInfo,
+};
 use serde_json::{Value, json};
 
-use super::prompt::{self, Typed};
 use crate::{
     arguments::Format,
     members::Consent,

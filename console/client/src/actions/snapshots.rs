@@ -25,7 +25,7 @@ use crate::{Client, Error, Result};
 const PIECE_BYTES: u64 = 256 << 10;
 
 /// By default, all of the newest snapshot, where the service or its data is.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Restoration {
     pub id: Option<String>,
     pub node: Option<NodeName>,

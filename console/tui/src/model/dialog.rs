@@ -53,7 +53,9 @@ pub enum Confirmation {
     Invite(Invitation),
     /// With its arguments.
     Mcp(Vec<String>),
-    Restore(ServiceName, Box<SnapshotInfo>),
+    /// With the one path to restore, if not all.
+    Restore(ServiceName, Box<SnapshotInfo>, Option<String>),
+    RemoveSnapshot(Box<SnapshotInfo>),
     /// With each service's target, or why it stays.
     Drain(NodeName, Vec<ServiceMove>),
     Resume(NodeName),
@@ -131,6 +133,7 @@ impl Confirmation {
             | Self::Invite(_)
             | Self::Mcp(_)
             | Self::Restore(..)
+            | Self::RemoveSnapshot(_)
             | Self::Drain(..)
             | Self::Resume(_)
             | Self::SetSecret(..)

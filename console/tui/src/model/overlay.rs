@@ -71,6 +71,7 @@ pub enum Purpose {
     NewService,
     Scale(ServiceName),
     Set(Target),
+    RestorePath(ServiceName, Box<mcp_proto::v1::SnapshotInfo>),
     InviteUser,
     InviteNode,
     SecretName,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use mcp_client::{
-    actions::{alerts::Matcher, changes::Action, moves::Migration},
+    actions::{alerts::Matcher, changes::Action, moves::Migration, snapshots::Restoration},
     workspace::config::UserCommand,
 };
 use mcp_proto::{
@@ -70,8 +70,7 @@ pub enum Request {
     Migrate(Migration),
     Snapshot(ServiceName),
     Drill(ServiceName),
-    /// With the snapshot's id.
-    Restore(ServiceName, String),
+    Restore(ServiceName, Restoration),
     DataRollback(Action, Box<SnapshotInfo>),
     Cancel(ServiceName),
 }

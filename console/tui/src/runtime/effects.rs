@@ -10,14 +10,13 @@ use mcp_client::{
         changes::Action,
         members::Invitee,
         moves::{Drain, Emptying},
-        snapshots::Restoration,
         sync::{Item, News, Options, Verdict},
     },
 };
 use mcp_proto::{
     duration::Period,
     names::{NodeName, SecretName, ServiceName},
-    v1::{Operation, SetAside},
+    v1::{Operation, SetAside, SnapshotInfo},
 };
 use tokio::sync::mpsc::Sender;
 
@@ -105,9 +104,8 @@ pub async fn perform(client: Client, request: Request, news: Sender<Event>) -> E
         Request::Act(action) => client.perform(action, |it| tell_of(&news, request.service(), it)).await,
         Request::Migrate(migration) => client.migrate(migration, |_| {}).await,
         Request::Snapshot(service) => client.take_snapshot(service, |_| {}).await,
-        Request::Restore(service, id) => {
-            let restoration = Restoration { id: Some(id.clone()), ..Restoration::default() };
-            client.restore_snapshot(service, restoration, |_| {}).await
+        Request::Restore(service, restoration) => {
+            client.restore_snapshot(service, restoration.clone(), |_| {}).await
         }
         Request::DataRollback(action, snapshot) => client.roll_back_with_data(action, snapshot, |_| {}).await,
         Request::Drill(service) => client.drill(service, |_| {}).await,
@@ -156,6 +154,14 @@ pub async fn remove_aside(client: Client, folder: SetAside) -> Event {
     let what = format!("{} on {}", folder.path, folder.node);
     settled(
         client.remove_set_aside(folder).await.map(|()| format!("{what} is deleted")),
+        format!("delete {what}"),
+    )
+}
+
+pub async fn remove_snapshot(client: Client, snapshot: Box<SnapshotInfo>) -> Event {
+    let what = format!("the snapshot {} of {}", snapshot.id, snapshot.service);
+    settled(
+        client.remove_snapshot(&snapshot).await.map(|()| format!("{what} is deleted")),
         format!("delete {what}"),
     )
 }

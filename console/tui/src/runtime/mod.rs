@@ -264,6 +264,9 @@ impl Console {
                     .collect()
             }
             Effect::ReadStored(service) => drop(self.effects.spawn(effects::stored(client, service))),
+            Effect::RemoveSnapshot(snapshot) => {
+                drop(self.effects.spawn(effects::remove_snapshot(client, snapshot)))
+            }
             Effect::RemoveAside(folder) => drop(self.effects.spawn(effects::remove_aside(client, folder))),
             Effect::Purge(purge) => drop(self.effects.spawn(effects::purge(client, purge))),
             Effect::Invite(invitation) => drop(self.effects.spawn(effects::invite(client, invitation))),

@@ -166,7 +166,16 @@ fn details_list_snapshots_afresh_after_each_operation_and_a_restore_names_one() 
     console.press("j enter").shows("replaced by what it was 3d ago").press("y");
     assert_eq!(
         console.requests(),
-        [Request::Snapshot(wiki()), Request::Restore(wiki(), "20260226T031210Z".into())]
+        [
+            Request::Snapshot(wiki()),
+            Request::Restore(
+                wiki(),
+                mcp_client::actions::snapshots::Restoration {
+                    id: Some("20260226T031210Z".into()),
+                    ..Default::default()
+                }
+            )
+        ]
     );
 }
 

@@ -1,6 +1,6 @@
 //! Commands that change something.
 
-use mcp_client::actions::{alerts::Matcher, changes::Action, sync::Verdict};
+use mcp_client::actions::{alerts::Matcher, changes::Action, snapshots::Restoration, sync::Verdict};
 use mcp_proto::{
     names::{NodeName, ServiceName, Target},
     v1::OperationKind,
@@ -168,7 +168,10 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
         Confirmation::RemoveAside(folder) => return vec![Effect::RemoveAside(folder)],
         Confirmation::Purge(purge) => return vec![Effect::Purge(purge)],
         Confirmation::Invite(invitation) => return vec![Effect::Invite(invitation)],
-        Confirmation::Restore(service, snapshot) => vec![Request::Restore(service, snapshot.id)],
+        Confirmation::RemoveSnapshot(snapshot) => return vec![Effect::RemoveSnapshot(snapshot)],
+        Confirmation::Restore(service, snapshot, path) => {
+            vec![Request::Restore(service, Restoration { id: Some(snapshot.id), node: None, path })]
+        }
         Confirmation::Cancel(service, shown) => {
             let running = model.fleet.services.get(&service).and_then(|it| it.running_operation());
             if running.is_none_or(|running| running.id != shown.id) {

@@ -9,7 +9,7 @@ use crate::{
     commands::{Command, Motion, Scope},
     event::Effect,
     keymap::Key,
-    model::{Confirmation, Dialog, Menu, Model, Question, SilenceChoice, Ticket},
+    model::{Confirmation, Dialog, Menu, Model, Purpose, Question, SilenceChoice, Ticket},
     view,
 };
 
@@ -49,6 +49,19 @@ pub fn press(model: &mut Model, key: Key) -> Vec<Effect> {
     let Some(dialog) = &mut model.dialog else { return Vec::new() };
     let (is_menu, can_confirm) =
         (matches!(dialog.confirmation, Confirmation::Choose(_)), dialog.confirmation.can_be_confirmed());
+    if let Confirmation::Choose(Menu::Snapshots(service, all)) = &dialog.confirmation
+        && let Key::Plain(KeyCode::Char(letter @ ('p' | 'd'))) = key
+        && let Some(snapshot) = all.get(dialog.position).cloned().map(Box::new)
+    {
+        if letter == 'd' {
+            open_over(model, Confirmation::RemoveSnapshot(snapshot));
+        } else {
+            let purpose = Purpose::RestorePath(service.clone(), snapshot);
+            model.dialog = None;
+            prompt::open(model, purpose, String::new());
+        }
+        return Vec::new();
+    }
     match key {
         Key::Plain(KeyCode::Enter) if is_menu => return Vec::from_iter(choose(model)),
         Key::Plain(code @ (KeyCode::Char('y' | 'Y') | KeyCode::Enter))
@@ -86,7 +99,7 @@ fn choose(model: &mut Model) -> Option<Effect> {
             Confirmation::Move(Box::new(destinations.get(*position)?.clone()))
         }
         Menu::Snapshots(service, snapshots) => {
-            Confirmation::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()))
+            Confirmation::Restore(service.clone(), Box::new(snapshots.get(*position)?.clone()), None)
         }
         Menu::Shells(places) => {
             let (target, node) = places.get(*position)?.clone();

@@ -86,7 +86,7 @@ pub fn offer_actions(model: &mut Model) {
             Audit,
             Operate(Undeploy),
         ],
-        Some(false) => vec![Operate(Deploy), Edit, Timeline, Logs, Details, Purge],
+        Some(false) => vec![Operate(Deploy), Edit, Timeline, Logs, Details, Restore, Purge],
         None => vec![Details, Copy],
     };
     commands.extend(model.user_commands());

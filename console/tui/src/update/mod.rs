@@ -202,7 +202,10 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Operate(kind) => return changes::propose(model, kind),
         Command::Rollback => return changes::ask_about(model, Question::History),
         Command::Migrate => return changes::ask_about(model, Question::Destinations),
-        Command::Restore => return changes::ask_about(model, Question::Snapshots),
+        Command::Restore => {
+            let service = navigate::need_target(model)?.service;
+            return dialog::ask(model, Question::Snapshots(service));
+        }
         Command::Cancel => changes::propose_cancel(model),
         Command::Snapshot => return changes::ask_about(model, Question::Snapshot),
         Command::RollbackData => return changes::ask_about(model, Question::DataRollback),

@@ -180,6 +180,10 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
             return everyday::propose_setting(model, Command::Scale, service.clone().into(), text);
         }
         Purpose::Set(target) => return everyday::propose_setting(model, Command::Set, target.clone(), text),
+        Purpose::RestorePath(..) if text.is_empty() => return Err("type the file or folder".into()),
+        Purpose::RestorePath(service, snapshot) => {
+            changes::offer(model, Confirmation::Restore(service.clone(), snapshot.clone(), Some(text.into())))
+        }
         Purpose::InviteUser => return everyday::offer_invite(model, Invitation::of_user(text)),
         Purpose::InviteNode => return everyday::offer_invite(model, Invitation::of_node(text)),
         Purpose::CommandLine { suggestions, chosen } => match suggestions.get(*chosen) {

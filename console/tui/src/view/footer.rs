@@ -183,6 +183,10 @@ fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) 
             own_label = format!("Set on {target}: ");
             (own_label.as_str(), "image=, env.NAME=, memory= or cpus=")
         }
+        Purpose::RestorePath(service, _) => {
+            own_label = format!("Restore in {service}: ");
+            (own_label.as_str(), "a path from the top of its data folder")
+        }
         Purpose::InviteUser => ("Invite: ", "NAME [viewer|operator|admin [SERVICE...]]"),
         Purpose::InviteNode => ("Invite the node: ", "NAME [worker|edge]"),
         Purpose::NewService => ("Name of the new service: ", "esc cancels"),

@@ -5,14 +5,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::{File, Metadata},
-    io::BufWriter,
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::Path,
 };
 
 use anyhow::Result;
 use mcp_backup::{archive::Writer, node::Node};
-use mcp_chassis::helper::{self, Meter, PIECE_BYTES, Pieces};
+use mcp_chassis::helper::{self, Meter, Pieces};
 use mcp_proto::internal::{ArchiveEnd, ArchivePart, archive_piece::Piece};
 
 use super::{
@@ -107,8 +106,7 @@ fn pack_part(
     pids: &[Option<u32>],
     sent: &mut HashMap<u128, Sent>,
 ) -> Result<()> {
-    let (entries, mut output) =
-        (Entries::of(layout, &[])?, BufWriter::with_capacity(PIECE_BYTES, Pieces::default()));
+    let (entries, mut output) = (Entries::of(layout, &[])?, Pieces::default());
     let (top, total) =
         (entries.top()?, if part == ArchivePart::Rest { 0 } else { walk::measure(&layout.contents)? });
     let mut packer = Packer {
@@ -135,8 +133,8 @@ fn pack_part(
     })?;
     let data_bytes = packer.meter.progress.done;
     { packer }.tar.finish()?;
-    let sha256 = output.into_inner().map_err(|error| error.into_error())?.sha256();
-    let end = ArchiveEnd { sha256, data_bytes, warnings: entries.take_warnings(), ..ArchiveEnd::default() };
+    let crc32 = output.finish()?;
+    let end = ArchiveEnd { crc32, data_bytes, warnings: entries.take_warnings(), ..ArchiveEnd::default() };
     Ok(helper::send_piece(Piece::End(end))?)
 }
 

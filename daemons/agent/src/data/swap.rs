@@ -88,7 +88,7 @@ impl StagedFolders {
         loop {
             let next = inputs.message().await.ok().flatten().context("the archive was cut short")?;
             helper.send(&next).await?;
-            if matches!(next.input, Some(Input::Sha256(_))) {
+            if matches!(next.input, Some(Input::Crc32(_))) {
                 break;
             }
         }

@@ -5,20 +5,20 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Cursor, Read},
+    io::{self, BufRead, Read},
     os::unix::fs::{FileExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest;
+use bytes::{Buf, Bytes};
 use mcp_backup::{
     archive::{self, DAMAGED, Item, Member, Record},
     node::Attributes,
 };
 use mcp_chassis::helper;
 use mcp_proto::internal::{ArchivePart, UnpackInput, unpack_input::Input};
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
+use rustix::fs::{Advice, AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 
 use super::{
     layout::{Layout, remove},
@@ -26,40 +26,51 @@ use super::{
     pack::{BLOCK, LENGTH, ON_FIRST_PART},
 };
 
+const WRITE_BEHIND: u64 = 8 << 20;
 static ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
 
+#[derive(Default)]
 struct FromAgent {
-    piece: Cursor<Vec<u8>>,
-    hash: digest::Context,
+    piece: Bytes,
+    checksum: crc32fast::Hasher,
     /// Known once all has come.
-    promised: Option<String>,
+    promised: Option<u32>,
+}
+
+impl BufRead for FromAgent {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.promised.is_none() && self.piece.is_empty() {
+            match helper::receive::<UnpackInput>()?.input {
+                Some(Input::Data(data)) => {
+                    self.checksum.update(&data);
+                    self.piece = data;
+                }
+                Some(Input::Crc32(sum)) => self.promised = Some(sum),
+                _ => return Err(io::Error::other("a message is out of place")),
+            }
+        }
+        Ok(&self.piece)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.piece.advance(count);
+    }
 }
 
 impl Read for FromAgent {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.promised.is_none() && self.piece.position() == self.piece.get_ref().len() as u64 {
-            match helper::receive::<UnpackInput>()?.input {
-                Some(Input::Data(data)) => {
-                    self.hash.update(&data);
-                    self.piece = Cursor::new(data);
-                }
-                Some(Input::Sha256(sum)) => self.promised = Some(sum),
-                _ => return Err(io::Error::other("a message is out of place")),
-            }
-        }
-        self.piece.read(buffer)
+        self.fill_buf()?.read(buffer).inspect(|count| self.consume(*count))
     }
 }
 
 /// Fills `top` from the agent, and returns any warning. By then all is verified and on the disk.
 pub fn receive(top: &Path, layout: &Layout, part: ArchivePart, first: Option<&Path>) -> Result<Vec<String>> {
-    let hash = digest::Context::new(&digest::SHA256);
-    let mut input = FromAgent { piece: Cursor::default(), hash, promised: None };
+    let mut input = FromAgent::default();
     // Opened now, since the archive may leave it unreadable.
     let (disk, check_room) = (File::open(top)?, || layout.check_room(BLOCK));
     let tree = Tree::new(top, Owner::standing_for_root(layout.has_processes), &check_room);
     let warning = Tree { first, is_first: part == ArchivePart::First, ..tree }.extract(&mut input)?;
-    let is_whole = input.promised == Some(helper::in_hex(input.hash));
+    let is_whole = input.promised == Some(input.checksum.finalize());
     ensure!(is_whole, "the archive does not match its checksum");
     rustix::fs::syncfs(disk).context("cannot write the files to the disk")?;
     Ok(Vec::from_iter(warning))
@@ -92,7 +103,7 @@ impl<'a> Tree<'a> {
         Self { top, root, first: None, is_first: false, open, block, check_room, warning: None }
     }
 
-    fn extract(mut self, input: &mut dyn Read) -> Result<Option<String>> {
+    fn extract(mut self, input: &mut dyn BufRead) -> Result<Option<String>> {
         archive::read(input, &mut |item| self.add(item))?;
         self.close_folders(0).map(|()| self.warning)
     }
@@ -192,6 +203,10 @@ impl<'a> Tree<'a> {
             if !is_new || *block != ZEROS[..block.len()] {
                 (self.check_room)()?;
                 file.write_all_at(block, offset)?;
+            }
+            // This has the kernel begin to write, so that little is left for the flush at the end.
+            if (offset + BLOCK).is_multiple_of(WRITE_BEHIND) {
+                let _ = rustix::fs::fadvise(&file, 0, None, Advice::DontNeed);
             }
         }
         Ok(file.set_len(length)?)

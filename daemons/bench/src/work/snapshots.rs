@@ -168,10 +168,7 @@ pub fn helpers_on_files(size: &Size, report: &mut Report) -> Result<()> {
 }
 
 fn helpers(files: usize, bytes: usize, report: &mut Report) -> Result<()> {
-    let mut fleet = Fleet::of_processes();
-    fleet.edit("master/mcp-master.toml", |config| config + "\n[timeouts]\nsnapshot = '1h'\n");
-    fleet.kill("master");
-    fleet.up();
+    let fleet = Fleet::of_processes();
     let (node, folder) = deploy(&fleet, "big", files, bytes)?;
     let whole = format!("{} MiB in {files} files", files * bytes / (1 << 20));
     for (work, arguments) in [
@@ -186,13 +183,11 @@ fn helpers(files: usize, bytes: usize, report: &mut Report) -> Result<()> {
             peak,
             Target::Under(256.0),
         );
-        if work == "a later snapshot" {
-            let freeze = longest_gap(&folder, began)?.1;
-            report.note(format!(
-                "with {whole}, that snapshot takes {} s, and its freeze {freeze} ms.",
-                (now() - began) / 1000
-            ));
+        let mut note = format!("with {whole}, {work} takes {} s", (now() - began) / 1000);
+        if work != "a restore" {
+            note += &format!(", and its freeze {} ms", longest_gap(&folder, began)?.1);
         }
+        report.note(note + ".");
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use mcp_backup::Compression;
 use mcp_proto::{
     dial::{self, Connection},
     internal::{
@@ -25,6 +26,8 @@ use super::{
 use crate::{state::Master, store::snapshots::Export};
 
 const REPORT_EVERY: Duration = Duration::from_millis(300);
+/// A node keeps what it has unpacked while the others of a restore unpack theirs.
+const WAIT_FOR_REPLICAS_SECONDS: u32 = 24 * 3600;
 
 fn data(master: &Master, node: &NodeName) -> Result<DataClient<Connection>> {
     pool::connection(master, node).map(DataClient::new).map_err(|status| failure(node, status))
@@ -203,7 +206,7 @@ async fn stage(
             input = loop {
                 match source.next(master).await? {
                     Piece::Data(data) => break Input::Data(data),
-                    Piece::End(last) => break Input::Sha256(end.insert(last).sha256.clone()),
+                    Piece::End(last) => break Input::Crc32(end.insert(last).crc32),
                     Piece::Progress(so_far) => meter.advance(so_far.done, so_far.total),
                     _ => {}
                 }
@@ -247,8 +250,15 @@ pub async fn stage_snapshot(
     node: &NodeName,
     progress: Progress<'_>,
 ) -> Result<StagedFolder> {
-    let source = Source::Snapshot(snapshot, master.snapshots.export(snapshot, only.as_ref()).await?);
-    let start = UnpackStart { only: only.into(), ..start(master, &snapshot.service) };
+    let source = Source::Snapshot(
+        snapshot,
+        master.snapshots.export(snapshot, only.as_ref(), Compression::AsStored).await?,
+    );
+    let mut start = UnpackStart { only: only.into(), ..start(master, &snapshot.service) };
+    if master.read(|fleet| fleet.services.get(&*snapshot.service).is_some_and(|it| it.deployed().count() > 1))
+    {
+        start.keep_seconds = start.keep_seconds.max(WAIT_FOR_REPLICAS_SECONDS);
+    }
     stage(master, node, start, source, Meter::new("unpack", progress)).await
 }
 

@@ -137,12 +137,16 @@ impl McpSnapshotService for Snapshots {
             service,
         )
         .await?;
-        let mut export = master.snapshots.export(&snapshot, Path::new("")).await.map_err(unmet)?;
+        let mut export = master
+            .snapshots
+            .export(&snapshot, Path::new(""), mcp_backup::Compression::Anew)
+            .await
+            .map_err(unmet)?;
         Ok(Response::new(stream(|feed| async move {
             loop {
                 match export.next().await {
                     Ok(Piece::Data(data)) => {
-                        feed.send(SnapshotPiece { data, ..SnapshotPiece::default() }).await?
+                        feed.send(SnapshotPiece { data: data.into(), ..SnapshotPiece::default() }).await?
                     }
                     Ok(Piece::End(_)) => return Ok(()),
                     Ok(_) => {}

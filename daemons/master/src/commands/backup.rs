@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mcp_backup::{Kind, Repository, folder::Folder, keys::RecoveryKey};
 use mcp_chassis::{database::Database, web::Url};
-use mcp_proto::files::{self, PRIVATE};
+use mcp_proto::{
+    files::{self, PRIVATE},
+    prompt::{self, Typed},
+};
 
 use crate::{
     config::{Location, MasterConfig, SnapshotsSection},
@@ -52,11 +55,19 @@ pub struct Restore {
     ca_cert: Option<PathBuf>,
 }
 
-async fn fetch(remote: &Remote) -> Result<Vec<u8>> {
-    if io::stdin().is_terminal() {
-        eprint!("The recovery key: ");
+fn ask_for_key() -> Result<RecoveryKey> {
+    if !io::stdin().is_terminal() {
+        return io::stdin().lines().next().transpose()?.unwrap_or_default().parse();
     }
-    let key: RecoveryKey = io::stdin().lines().next().transpose()?.unwrap_or_default().parse()?;
+    match prompt::read("The recovery key: ")? {
+        Typed::Line(line) => String::from_utf8_lossy(&line).parse(),
+        Typed::SeveralLines => bail!("the recovery key is one line"),
+        Typed::Abandoned => bail!("nothing was restored"),
+    }
+}
+
+async fn fetch(remote: &Remote) -> Result<Vec<u8>> {
+    let key = ask_for_key()?;
     ensure!(
         remote.is_of(&key).await?.context("no fleet's snapshots are there")?,
         "that is not its fleet's recovery key"

@@ -1,6 +1,6 @@
 //! Beginning a snapshot, a drill or a restore, and their calls.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use mcp_proto::{
     Refusal,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     agents::{self, transfer},
-    model::{backup::Drill, operation::Work},
+    model::{backup::Drill, fleet::Fleet, operation::Work},
     plan::{
         data::{self, Wish},
         machine::Answer,
@@ -75,11 +75,29 @@ pub async fn note(master: &Master, name: &str, change: impl Fn(&mut Catalog)) {
 }
 
 impl Running<'_> {
+    /// Only a standstill is timed, since a folder of any size has to get through.
     async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let limit = self.master.config.timeouts.snapshot;
-        let late =
-            |_| anyhow!("it took over {limit}; raise [timeouts] snapshot in the master's configuration");
-        timeout(limit.0, work).await.map_err(late)?
+        let Self { master, service, .. } = self;
+        let limit = master.config.timeouts.snapshot;
+        let headway = |fleet: &Fleet| {
+            let steps = fleet.running_operation(service).into_iter().flat_map(|it| &it.operation.steps);
+            Vec::from_iter(steps.map(|step| (step.outcome, step.bytes_done)))
+        };
+        let standstill = async {
+            let mut last = master.read(headway);
+            while let Ok(next) =
+                timeout(limit.0, master.wait_for(|fleet| Some(headway(fleet)).filter(|it| *it != last))).await
+            {
+                last = next;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = standstill => bail!(
+                "it made no progress for {limit}; raise [timeouts] snapshot in the master's configuration"
+            ),
+        }
     }
 
     /// Returns the snapshot's id. A snapshot has its operation's starting time, by which a restarted master finds it.

@@ -119,4 +119,11 @@ pub async fn catch_up_with_nodes(master: &Master, service: &ServiceName) {
         }
         tried.push(nodes);
     }
+    let forgetful = master.read(|fleet| {
+        let answering = fleet.nodes_concerned(service).filter(|node| node.link == Link::Up);
+        let names = answering.map(|node| node.record.name.clone());
+        Vec::from_iter(names.filter(|node| upkeep::may_have_lost_data(fleet, service, node)))
+    });
+    // What it finds is noted in the fleet, where the decision sees it.
+    join_all(forgetful.iter().map(|node| check_data(master, service, node))).await;
 }

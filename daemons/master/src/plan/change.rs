@@ -86,13 +86,26 @@ fn order_for(
 
 /// A new version may change its data in a way that the old one can't read.
 fn gives_data_to_another_image(fleet: &Fleet, spec: &ServiceSpec, pulls: bool) -> bool {
-    let running = fleet.services.get(&spec.name).into_iter().flat_map(|it| it.deployed());
-    let mut before = running
-        .flat_map(|(_, it)| &it.spec)
-        .flat_map(|it| &it.components)
-        .filter(|it| !it.volumes.is_empty());
-    !spec.snapshot.not_before_deploy
-        && before.any(|old| spec.component(&old.name).is_some_and(|new| pulls || new.image != old.image))
+    let Some(record) = fleet.services.get(&spec.name).filter(|_| !spec.snapshot.not_before_deploy) else {
+        return false;
+    };
+    let mut specs = Vec::from_iter(record.deployed().flat_map(|(_, it)| &it.spec));
+    // The data of a service that is undeployed waits on its node.
+    if specs.is_empty() && super::data::snapshot_source(fleet, &spec.name).is_ok() {
+        specs.push(&record.spec);
+    }
+    specs.iter().any(|before| {
+        before.components.iter().filter(|old| !old.volumes.is_empty()).any(|old| {
+            let is_olds = |host: &std::path::Path| old.volumes.iter().any(|it| it.host == host);
+            // A component that has been renamed is known by its volumes.
+            let mut heirs = spec.components.iter().filter(|new| {
+                new.name == old.name
+                    || before.component(&new.name).is_none()
+                        && new.volumes.iter().any(|it| is_olds(it.host.as_path()))
+            });
+            heirs.any(|new| pulls || new.image != old.image)
+        })
+    })
 }
 
 /// Gives each copy its replica's name. One that arrives as another leaves is that replica, moved.
@@ -153,7 +166,6 @@ pub fn intend(
         fleet.check_secrets(&spec)?;
         moves::account_for_data(fleet, &mut intent, &spec, now)?;
         if let Change::Deploy { pull, .. } = change
-            && intent.rollout.movement.is_none()
             && gives_data_to_another_image(fleet, &spec, *pull)
         {
             intent.rollout.stage = Stage::Snapshotting;

@@ -138,7 +138,15 @@ pub fn intend(fleet: &Fleet, request: &Request, target: &Target, now: Timestamp)
             if change.spec().is_none() {
                 takeover::check_all_recorded(fleet, service)?;
             }
-            change::intend(fleet, change, target, node.as_ref(), now)
+            if !matches!(change, Change::Deploy { .. } | Change::Undeploy) {
+                upkeep::check_no_loss(fleet, service)?;
+            }
+            let mut intent = change::intend(fleet, change, target, node.as_ref(), now)?;
+            let losses = upkeep::losses(fleet, service).filter(|_| change.spec().is_some());
+            intent.warnings.extend(losses.map(|node| {
+                format!("{node} has lost its data, so it starts empty; `mcp snapshot restore {service}` brings that back")
+            }));
+            Ok(intent)
         }
         Request::Migrate(relocation) => {
             takeover::check_all_recorded(fleet, service)?;

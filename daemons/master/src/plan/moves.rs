@@ -148,6 +148,9 @@ pub fn intend_migration(
     {
         return refusal(format!("{service} was changed on {from} behind the master's back; deploy it first"));
     }
+    if !wish.from_snapshot {
+        super::upkeep::check_no_loss(fleet, service)?;
+    }
     let mut intent = relocate(fleet, OperationKind::Migrate, target, from, wish.to.as_ref(), now)?;
     fleet.check_secrets(spec)?;
     let changed = fleet.outdated_secrets(record).into_iter();

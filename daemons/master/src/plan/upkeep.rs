@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use mcp_proto::{
+    Refusal,
     assignment::{Assignment, Precedence},
     names::{NodeName, ServiceName},
     publication::Publication,
@@ -57,6 +58,24 @@ pub fn may_have_lost_data(fleet: &Fleet, service: &ServiceName, node: &NodeName)
     fleet.placement(service, node).and_then(|it| it.spec.as_ref()).is_some_and(|spec| spec.keeps_data())
         && fleet.nodes.get(node).is_some_and(|node| node.generation_of(service) == 0)
         && (fleet.snapshots.contains_key(service) || !fleet.knows_all_snapshots)
+}
+
+/// The nodes that were found to have lost the service's data.
+pub fn losses<'a>(fleet: &'a Fleet, service: &'a ServiceName) -> impl Iterator<Item = &'a NodeName> {
+    let found = fleet.missing_data.iter().filter(move |(it, _)| it == service);
+    found.map(|(_, node)| node).filter(|node| may_have_lost_data(fleet, service, node))
+}
+
+pub fn describe_loss(service: &ServiceName, node: &NodeName) -> String {
+    format!(
+        "{node} has lost the data of {service}, which is therefore not started: `mcp snapshot restore {service}` \
+         brings it back, and `mcp deploy {service}` starts it empty"
+    )
+}
+
+/// Any order, even a stop, would make the node know the service again, and the next would start it empty.
+pub fn check_no_loss(fleet: &Fleet, service: &ServiceName) -> Result<(), Refusal> {
+    losses(fleet, service).next().map_or(Ok(()), |node| Err(Refusal::unmet(describe_loss(service, node))))
 }
 
 /// The services that the node is owed something of. Those that are busy are left to their operations.

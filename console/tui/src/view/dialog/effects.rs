@@ -115,11 +115,34 @@ pub fn invite(sheet: &mut Sheet, invitation: &Invitation) -> Face {
     Face::asking("invite", invitation.name())
 }
 
-pub fn restore(sheet: &mut Sheet, model: &Model, service: &ServiceName, snapshot: &SnapshotInfo) -> Face {
+pub fn remove_snapshot(sheet: &mut Sheet, model: &Model, snapshot: &SnapshotInfo) -> Face {
+    let (service, age) = (&snapshot.service, model.age_of(&snapshot.created_at));
+    sheet.text(
+        Role::Bad,
+        &format!("The data of {service} as it was {age} ago is deleted for good, on the remote too."),
+    );
+    if snapshot.kept {
+        sheet.text(Role::Warning, "It was kept because the data shrank after it.");
+    }
+    Face::asking("delete", &snapshot.id).harsh_if(true)
+}
+
+pub fn restore(
+    sheet: &mut Sheet,
+    model: &Model,
+    service: &ServiceName,
+    snapshot: &SnapshotInfo,
+    path: Option<&str>,
+) -> Face {
     let SnapshotInfo { id, node, revision, data_bytes, .. } = snapshot;
     let age = model.age_of(&snapshot.created_at);
-    sheet.text(Role::Bad, &format!("The data of {service} is replaced by what it was {age} ago."));
-    sheet.text(Role::Text, "It is down meanwhile. Its present data is set aside on its node.");
+    let what = path.map_or("The data".into(), |path| format!("Only {path} in the data"));
+    sheet.text(Role::Bad, &format!("{what} of {service} is replaced by what it was {age} ago."));
+    let meanwhile = match model.whole_service(service).deployed {
+        Some(_) => "It is down meanwhile.",
+        None => "It is not started.",
+    };
+    sheet.text(Role::Text, &format!("{meanwhile} What is replaced is set aside on its node."));
     sheet.gap();
     sheet.field("snapshot", Role::Text, id);
     sheet.field("holds", Role::Text, format!("{}, from {node} at revision {revision}", bytes(*data_bytes)));

@@ -51,7 +51,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
         }
         Menu::Snapshots(service, snapshots) => (
             format!("Snapshots of {service}"),
-            "choose",
+            "restore",
             &["SNAPSHOT", "AGE", "DATA", "REV", "FROM"],
             snapshots.iter().map(|it| snapshot(model, it)).collect(),
         ),
@@ -215,10 +215,15 @@ fn destination(model: &Model, Destination { migration, plan, obstacle }: &Destin
 
 fn snapshot(model: &Model, snapshot: &SnapshotInfo) -> Entry {
     let SnapshotInfo { id, node, revision, data_bytes, warnings, .. } = snapshot;
+    let notes = [
+        snapshot.off_machine.then_some(", off the machine"),
+        snapshot.kept.then_some(", kept: the data shrank after it"),
+        (!warnings.is_empty()).then_some(", with a warning"),
+    ];
     Entry {
         cells: vec![id.clone(), model.age_of(&snapshot.created_at), bytes(*data_bytes), revision.to_string()],
         role: if warnings.is_empty() { Role::Text } else { Role::Warning },
-        note: format!("{node}{}", if warnings.is_empty() { "" } else { ", with a warning" }),
+        note: String::from_iter([node].into_iter().map(String::as_str).chain(notes.into_iter().flatten())),
     }
 }
 

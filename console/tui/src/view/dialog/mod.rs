@@ -15,7 +15,7 @@ use super::{
     sheet::Sheet,
 };
 use crate::{
-    model::{Confirmation, Dialog, Model, noun},
+    model::{Confirmation, Dialog, Menu, Model, noun},
     theme::Role,
 };
 
@@ -90,7 +90,10 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
         }
         Confirmation::RemoveAside(folder) => effects::remove_aside(sheet, folder),
         Confirmation::Drill(service, snapshot) => effects::drill(sheet, model, service, snapshot),
-        Confirmation::Restore(service, snapshot) => effects::restore(sheet, model, service, snapshot),
+        Confirmation::Restore(service, snapshot, path) => {
+            effects::restore(sheet, model, service, snapshot, path.as_deref())
+        }
+        Confirmation::RemoveSnapshot(snapshot) => effects::remove_snapshot(sheet, model, snapshot),
         Confirmation::Drain(node, moves) => effects::drain(sheet, model, node, moves),
         Confirmation::Resume(node) => {
             sheet.text(
@@ -206,6 +209,10 @@ fn buttons(model: &Model, dialog: &Dialog, face: &Face) -> Spans {
     let gap = vec![theme.span(Role::Text, "  ")];
     match &face.chosen {
         _ if face.verb.is_empty() => button("esc", way_out, false),
+        Some(_) if matches!(dialog.confirmation, Confirmation::Choose(Menu::Snapshots(..))) => {
+            let keys = [("enter", &*face.verb), ("p", "one path"), ("d", "delete"), ("esc", way_out)];
+            keys.map(|(key, word)| button(key, word, false)).concat()
+        }
         Some(_) => [button("enter", &face.verb, false), gap, button("esc", way_out, false)].concat(),
         None => {
             [button("y", &face.verb, dialog.is_armed), gap, button("n", way_out, !dialog.is_armed)].concat()

@@ -202,11 +202,5 @@ pub fn take(layout: &Layout, order: SnapshotOrder, pids: &[Option<u32>]) -> Resu
         _ => passes.at_one_instant(parent)?,
     };
     let (tree, warnings) = (tree.to_hex().to_string(), passes.entries.take_warnings());
-    Ok(helper::send_piece(Piece::End(ArchiveEnd {
-        tree,
-        data_bytes,
-        added_bytes,
-        warnings,
-        sha256: String::new(),
-    }))?)
+    Ok(helper::send_piece(Piece::End(ArchiveEnd { tree, data_bytes, added_bytes, warnings, crc32: 0 }))?)
 }

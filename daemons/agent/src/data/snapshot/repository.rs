@@ -55,10 +55,10 @@ impl Files for OnMaster {
         for part in pieces.iter().flat_map(|piece| piece.chunks(PIECE_BYTES)) {
             gathered.extend_from_slice(part);
             if gathered.len() >= PIECE_BYTES {
-                helper::send_piece(Piece::Data(std::mem::take(&mut gathered)))?;
+                helper::send_piece(Piece::Data(std::mem::take(&mut gathered).into()))?;
             }
         }
-        helper::send_piece(Piece::Data(gathered))?;
+        helper::send_piece(Piece::Data(gathered.into()))?;
         call(Piece::Write(Name(kind, *id).path())).map(drop)
     }
 

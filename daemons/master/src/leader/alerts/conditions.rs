@@ -11,7 +11,7 @@ use crate::{
         fleet::Fleet,
         node::{Link, NodeState},
     },
-    plan::upkeep::may_have_lost_data,
+    plan::upkeep::{describe_loss, may_have_lost_data},
 };
 
 const ERROR_RATE: &str = "error-rate";
@@ -222,11 +222,7 @@ pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key,
     }
     found.extend(fleet.remote_error.iter().map(|why| of_master("remote-behind", "master", why.clone())));
     for (service, node) in fleet.missing_data.iter().filter(|it| may_have_lost_data(fleet, &it.0, &it.1)) {
-        let text = format!(
-            "{node} has lost the data of {service}, which is therefore not started: `mcp snapshot restore {service}` \
-             brings it back, and `mcp deploy {service}` starts it empty"
-        );
-        let alert = of_master("data-missing", service.as_str(), text);
+        let alert = of_master("data-missing", service.as_str(), describe_loss(service, node));
         found.push(Alert { service: service.to_string(), node: node.to_string(), ..alert });
     }
     let recorded = fleet.backups.iter().filter(|(service, _)| fleet.services.contains_key(*service));

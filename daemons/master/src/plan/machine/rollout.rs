@@ -130,7 +130,7 @@ pub fn advance(
             conclusion::conclude(step, service, &mut rollout);
         }
         (Stage::Snapshotting, Some(Answer::Done(_))) if step.abort.is_none() => {
-            rollout.stage = Stage::Applying
+            rollout.stage = if rollout.movement.is_some() { Stage::Checking } else { Stage::Applying }
         }
         (Stage::Snapshotting, answer) => {
             let why = if let Some(Answer::Failed(refusal)) = answer {

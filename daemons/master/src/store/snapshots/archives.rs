@@ -9,8 +9,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest;
-use mcp_backup::folder::{Folder, entries};
-use mcp_chassis::helper::{PIECE_BYTES, in_hex};
+use mcp_backup::{
+    folder::{Folder, entries},
+    in_hex,
+};
+use mcp_chassis::helper::PIECE_BYTES;
 use mcp_proto::files;
 use serde::Deserialize;
 use tracing::warn;
@@ -63,15 +66,22 @@ impl Archive {
             .collect())
     }
 
-    pub fn verify(&self) -> Result<()> {
+    /// Returns its CRC-32, which goes with it to a node.
+    pub fn verify(&self) -> Result<u32> {
         let mut file =
             File::open(&self.path).with_context(|| format!("cannot read {}", self.path.display()))?;
         let (mut hash, mut piece) = (digest::Context::new(&digest::SHA256), vec![0; PIECE_BYTES]);
+        let mut crc32 = crc32fast::Hasher::new();
         while let count @ 1.. = file.read(&mut piece)? {
+            crc32.update(&piece[..count]);
             hash.update(&piece[..count]);
         }
-        ensure!(in_hex(hash) == self.sha256, "{} does not match its checksum", self.path.display());
-        Ok(())
+        ensure!(
+            in_hex(hash.finish().as_ref()) == self.sha256,
+            "{} does not match its checksum",
+            self.path.display()
+        );
+        Ok(crc32.finalize())
     }
 
     pub fn delete(&self) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter},
+    io,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use mcp_backup::{Described, Id, Repository, Stored, TreeId, folder::Folder, keys::RecoveryKey};
-use mcp_chassis::helper::{self, Helper, Meter, PIECE_BYTES, Pieces};
+use mcp_backup::{Compression, Described, Id, Repository, Stored, TreeId, folder::Folder, keys::RecoveryKey};
+use mcp_chassis::helper::{self, Helper, Meter, Pieces};
 use mcp_proto::{
     internal::{ArchiveEnd, archive_piece::Piece},
     size::Size,
@@ -25,6 +25,7 @@ pub enum Work {
     Export {
         tree: TreeId,
         only: PathBuf,
+        compression: Compression,
         data_bytes: u64,
     },
     /// Of a tar.zst. Answers with what it has stored, once it has read that back.
@@ -89,14 +90,13 @@ pub fn run() -> Result<()> {
         Work::Describe(ids) => reply(Vec::from_iter(
             repository.describe(&ids)?.into_iter().map(|it| it.map_err(|error| format!("{error:#}"))),
         )),
-        Work::Export { tree, only, data_bytes } => {
-            let (mut output, mut meter) =
-                (BufWriter::with_capacity(PIECE_BYTES, Pieces::default()), Meter::new(data_bytes));
-            repository
-                .export(tree, &only, &mut output, &mut |done| Ok(meter.add(done - meter.progress.done)?))?;
-            let sha256 = output.into_inner().map_err(|error| error.into_error())?.sha256();
+        Work::Export { tree, only, compression, data_bytes } => {
+            let (mut output, mut meter) = (Pieces::default(), Meter::new(data_bytes));
+            repository.export(tree, &only, compression, &mut output, &mut |done| {
+                Ok(meter.add(done - meter.progress.done)?)
+            })?;
             Ok(helper::send_piece(Piece::End(ArchiveEnd {
-                sha256,
+                crc32: output.finish()?,
                 data_bytes: meter.progress.done,
                 ..ArchiveEnd::default()
             }))?)
@@ -104,7 +104,8 @@ pub fn run() -> Result<()> {
         Work::Import(archive) => {
             let stored: Stored = repository
                 .import(&mut File::open(archive)?, &folder.0, &|| check_room(&folder.0, min_free))?;
-            repository.export(stored.tree, Path::new(""), &mut io::sink(), &mut |_| Ok(()))?;
+            repository
+                .export(stored.tree, Path::new(""), Compression::Anew, &mut io::sink(), &mut |_| Ok(()))?;
             reply(stored)
         }
         Work::StoreFile(name) => reply(repository.store_file(&name, &helper::receive::<Vec<u8>>()?)?),

@@ -21,7 +21,7 @@ use catalog::{Catalog, Entry, Label, next_id};
 use helper::{Job, Work, answer};
 use jiff::Timestamp;
 use mcp_backup::{
-    Described, Files, Id, Kind, Stored, TreeId,
+    Compression, Described, Files, Id, Kind, Stored, TreeId,
     folder::{self, Folder},
     keys::RecoveryKey,
 };
@@ -102,7 +102,7 @@ impl Export {
             Self::Archive { file, end } => {
                 let mut data = Vec::with_capacity(PIECE_BYTES);
                 Ok(if file.read_buf(&mut data).await? > 0 {
-                    Piece::Data(data)
+                    Piece::Data(data.into())
                 } else {
                     Piece::End(end.clone())
                 })
@@ -322,23 +322,27 @@ impl SnapshotStore {
     }
 
     /// With an empty `only`, all of it.
-    pub async fn export(&self, snapshot: &SnapshotInfo, only: &Path) -> Result<Export> {
+    pub async fn export(
+        &self,
+        snapshot: &SnapshotInfo,
+        only: &Path,
+        compression: Compression,
+    ) -> Result<Export> {
         let SnapshotInfo { service, id, data_bytes, .. } = snapshot;
         if let Some(archive) =
             Archive::all_in(&self.folder(service))?.into_iter().find(|it| it.label.id == *id)
             && let Ok(file) = tokio::fs::File::open(&archive.path).await
         {
-            let end = ArchiveEnd {
-                sha256: archive.sha256.clone(),
-                data_bytes: *data_bytes,
-                ..ArchiveEnd::default()
-            };
-            // If it has gone since, it was checked as the repository took it in.
-            blocking(move || {
-                archive.verify().or_else(|error| if archive.path.exists() { Err(error) } else { Ok(()) })
-            })
-            .await?;
-            return Ok(Export::Archive { file, end });
+            let path = archive.path.clone();
+            match blocking(move || archive.verify()).await {
+                Ok(crc32) => {
+                    let end = ArchiveEnd { crc32, data_bytes: *data_bytes, ..ArchiveEnd::default() };
+                    return Ok(Export::Archive { file, end });
+                }
+                Err(error) if path.exists() => return Err(error),
+                // The repository has just taken it in.
+                Err(_) => {}
+            }
         }
         let catalog = self.catalog(service).await?;
         let tree = catalog
@@ -348,9 +352,12 @@ impl SnapshotStore {
             .context("the snapshot has been removed")?
             .tree;
         Ok(Export::Helper(
-            self.start(service, Work::Export { tree, only: only.into(), data_bytes: *data_bytes })
-                .await?
-                .into(),
+            self.start(
+                service,
+                Work::Export { tree, only: only.into(), compression, data_bytes: *data_bytes },
+            )
+            .await?
+            .into(),
         ))
     }
 
