@@ -9,7 +9,7 @@ mod wire;
 pub use model::{
     assignment, duration,
     keyword::BadValue,
-    names, node, publication,
+    names, network, node, publication,
     refusal::{Refusal, RefusalKind},
     size, spec, traffic,
 };

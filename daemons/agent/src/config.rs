@@ -22,6 +22,7 @@ use mcp_proto::{
     duration::Period,
     internal::Privileges,
     names::{NodeName, ServiceName},
+    network::Network,
     node::NodeRole,
     size::Size,
     spec::RuntimeKind,
@@ -141,6 +142,8 @@ pub struct EdgeSection {
     pub overlay_networks: Vec<IpNet>,
     /// Addresses that lead here and are on none of this machine's interfaces, as behind NAT.
     pub public_addresses: Vec<IpAddr>,
+    /// A CDN or a load balancer in front of the public listener.
+    pub trusted_proxies: Vec<Network>,
     pub backend_ca: Option<PathBuf>,
     pub cert_dir: Option<PathBuf>,
 }
@@ -153,6 +156,7 @@ impl Default for EdgeSection {
             plain_listen: None,
             overlay_networks: TAILSCALE.iter().flat_map(|network| network.parse()).collect(),
             public_addresses: Vec::new(),
+            trusted_proxies: Vec::new(),
             backend_ca: None,
             cert_dir: None,
         }

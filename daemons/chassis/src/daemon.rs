@@ -1,7 +1,13 @@
 //! A daemon's life: configuration, logging, signals and the exit status.
 
 use std::{
-    convert::Infallible, future::pending, io::IsTerminal, path::Path, process::ExitCode, time::Duration,
+    convert::Infallible,
+    future::pending,
+    io::IsTerminal,
+    path::Path,
+    pin::{Pin, pin},
+    process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -41,19 +47,32 @@ pub fn configure<C: Config>(path: &Path, level: impl FnOnce(&C) -> LogLevel) -> 
 
 /// Runs `work` until it ends, or until SIGTERM or SIGINT.
 pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    run_to_end(async |stop| {
+        tokio::select! {
+            outcome = work => outcome,
+            () = stop => Ok(()),
+        }
+    })
+}
+
+/// For work that ends by itself, once the future that it is given has seen one of those signals.
+pub fn run_to_end(
+    work: impl AsyncFnOnce(Pin<&mut dyn Future<Output = ()>>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     // A second provider can't be linked, so an earlier installation is the same one.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
-        tokio::select! {
-            outcome = work => return outcome,
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        info!("shutting down");
-        Ok(())
+        let stop = pin!(async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            info!("shutting down");
+        });
+        work(stop).await
     });
     runtime.shutdown_timeout(LAST_WRITES);
     outcome

@@ -88,6 +88,13 @@ pub async fn listen_unix(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// The same, in place of one that is listened on. At no moment is there none.
+pub async fn replace_unix(path: &Path) -> io::Result<UnixListener> {
+    let beside = path.with_added_extension("new");
+    let listener = listen_unix(&beside).await?;
+    fs::rename(beside, path).map(|()| listener)
+}
+
 /// The one address by which a node is known. IPv4 is preferred, so that every daemon picks the same.
 pub async fn resolve(address: &Address) -> anyhow::Result<IpAddr> {
     let host = address.host();

@@ -20,8 +20,10 @@ use crate::{
     failure::{Cause, Tally},
     pauses::Pauses,
     route::Route,
+    succession::departure::Departure,
     table::Table,
     tcp::tune,
+    web::Stalls,
 };
 
 const MOST_DNS_CLIENTS: usize = 256;
@@ -34,6 +36,8 @@ pub struct Shared {
     /// The places in which to wait for a backend.
     pub held: Semaphore,
     pub pauses: Pauses,
+    pub stalls: Stalls,
+    pub departure: Departure,
     pub limits: Limits,
     /// Whether metrics are served.
     pub is_measured: bool,
@@ -52,6 +56,8 @@ impl Shared {
             roster: Roster::default(),
             held: Semaphore::new(limits.most_held),
             pauses: Pauses::default(),
+            stalls: Stalls::default(),
+            departure: Departure::default(),
             tally: Arc::new(Tally::new("proxy")),
             dns_clients: Arc::new(Semaphore::new(MOST_DNS_CLIENTS)),
             clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
@@ -69,6 +75,11 @@ impl Shared {
         self.roster.keep_only(listed);
         self.swapped.notify_waiters();
         previous
+    }
+
+    /// Whether requests wait for a service.
+    pub fn is_holding(&self) -> bool {
+        self.held.available_permits() < self.limits.most_held || self.pauses.are_any()
     }
 
     pub fn open(&self) -> usize {

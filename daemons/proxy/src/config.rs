@@ -45,6 +45,12 @@ pub struct Limits {
     pub idle_timeout: Period,
     /// For a backend to begin its answer, counted from the last piece of the request.
     pub response_timeout: Period,
+    /// For a client to take the next piece of a response.
+    pub send_timeout: Period,
+    /// Each holds buffers of up to about 0.8 MiB.
+    pub max_stalled_downloads: usize,
+    /// For the connections of a proxy that has been replaced.
+    pub drain_timeout: Period,
     #[serde(skip)]
     pub handshake_timeout: Duration,
     /// For each address of a backend.
@@ -74,6 +80,9 @@ impl Default for Limits {
             idle_timeout: Period::seconds(60),
             // Longer than any usual long poll.
             response_timeout: Period::seconds(300),
+            send_timeout: Period::seconds(60),
+            max_stalled_downloads: 256,
+            drain_timeout: Period::seconds(3600),
             handshake_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(5),
             // Enough to connect and shake hands across a continent.
@@ -90,6 +99,7 @@ impl Limits {
     pub fn check(&self) -> anyhow::Result<()> {
         ensure!(!self.idle_timeout.0.is_zero(), "limits.idle_timeout must be longer than 0s");
         ensure!(!self.response_timeout.0.is_zero(), "limits.response_timeout must be longer than 0s");
+        ensure!(!self.send_timeout.0.is_zero(), "limits.send_timeout must be longer than 0s");
         Ok(())
     }
 }

@@ -5,15 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use mcp_chassis::{
     database::lock,
-    sockets,
     stream::{Reply, Stream, stream},
 };
 use mcp_proto::{
     dial::Address,
-    files,
     internal::{
         DrainRequest, DrainResponse, GetStatusRequest, HoldRequest, Holding, ProxyStatus, RouteCounts,
         TakeCountsRequest, TakenCounts,
@@ -22,52 +19,27 @@ use mcp_proto::{
     store::ProxyTable,
     v1::{ListRequestsRequest, RequestList},
 };
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::{
+    net::UnixListener,
+    sync::{mpsc, oneshot, watch},
+};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status, transport::Server};
-use tracing::info;
 
-use crate::{
-    client::Shared,
-    config::ProxyConfig,
-    metrics,
-    reload::{Call, Reloader},
-    requests,
-};
-
-const WAITING_CALLS: usize = 16;
+use crate::{client::Shared, reload::Call, requests};
 
 /// A table repeats its authorities for each route, so it may outgrow an ordinary message.
 const LARGEST_TABLE: usize = 32 << 20;
 
-/// Runs the whole proxy.
-pub async fn serve(config: ProxyConfig) -> anyhow::Result<()> {
-    config.limits.check()?;
-    let path = &config.proxy.socket;
-    path.parent().map(files::create_private_dir).transpose()?;
-    // The socket comes first, so that a second proxy stops before it touches a port.
-    let socket =
-        sockets::listen_unix(path).await.with_context(|| format!("cannot listen on {}", path.display()))?;
-    info!(version = mcp_proto::VERSION, socket = %path.display(), "proxy started");
-
-    let reloader =
-        Reloader::new(config.proxy.state_path(), Shared::new(config.limits, config.metrics.listen.is_some()));
-    let (shared, last_taken) = (reloader.shared(), Arc::new(Instant::now().into()));
-    requests::begin_numbering();
-    let mut status = reloader.changes();
-    let (calls, inbox) = mpsc::channel(WAITING_CALLS);
-    let service =
-        ProxyServer::new(Control { calls, changes: reloader.changes(), shared: shared.clone(), last_taken })
-            .max_decoding_message_size(LARGEST_TABLE);
-    tokio::select! {
-        // The first status is published once the saved table is served.
-        never = mcp_chassis::daemon::announce_ready(status.changed()) => match never {},
-        outcome = reloader.run(inbox) => outcome,
-        never = metrics::keep(&config.metrics, &shared) => match never {},
-        outcome = Server::builder().serve_with_incoming(service, UnixListenerStream::new(socket)) => {
-            outcome.context("the control socket failed")
-        }
-    }
+pub async fn serve(
+    socket: UnixListener,
+    calls: mpsc::Sender<Call>,
+    changes: watch::Receiver<ProxyStatus>,
+    shared: Arc<Shared>,
+) -> Result<(), tonic::transport::Error> {
+    let control = Control { calls, changes, shared, last_taken: Arc::new(Instant::now().into()) };
+    let service = ProxyServer::new(control).max_decoding_message_size(LARGEST_TABLE);
+    Server::builder().serve_with_incoming(service, UnixListenerStream::new(socket)).await
 }
 
 #[derive(Clone)]

@@ -31,6 +31,7 @@ mcp_proto::keywords! {
         UnknownName = "unknown_name",
         Misdirected = "misdirected_request",
         ServerError = "server_error",
+        DownloadStalled = "download_stalled",
         ConnectionLimit = "connection_limit_reached",
         Misconfigured = "proxy_configuration_error",
         Internal = "proxy_internal_error",

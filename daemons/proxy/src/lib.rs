@@ -20,6 +20,8 @@ mod reload;
 pub mod requests;
 mod responses;
 mod route;
+mod server;
+mod succession;
 mod table;
 mod tcp;
 #[cfg(test)]
@@ -43,19 +45,25 @@ use crate::config::ProxyConfig;
 #[derive(Parser)]
 #[command(name = "mcp-proxy", version)]
 enum Command {
-    /// Run the proxy
-    Server {
-        /// The configuration file
-        #[arg(short, long, value_name = "FILE", default_value = "/etc/mcp/mcp-proxy.toml")]
-        config: PathBuf,
-    },
+    /// Run the proxy. It takes over from one that is running
+    Server(ConfigFile),
+    /// Replace the running proxy with a new process, and drop no connection
+    Reload(ConfigFile),
     /// Print the version
     Version,
 }
 
+#[derive(clap::Args)]
+struct ConfigFile {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = "/etc/mcp/mcp-proxy.toml")]
+    config: PathBuf,
+}
+
 pub fn main() -> ExitCode {
     match Command::parse() {
-        Command::Server { config } => daemon::exit(server(&config)),
+        Command::Server(file) => daemon::exit(server(&file.config)),
+        Command::Reload(file) => daemon::exit(reload(&file.config)),
         Command::Version => {
             println!("mcp-proxy {}", mcp_proto::VERSION);
             ExitCode::SUCCESS
@@ -66,5 +74,11 @@ pub fn main() -> ExitCode {
 fn server(path: &Path) -> anyhow::Result<()> {
     let config = daemon::configure(path, |config: &ProxyConfig| config.log.level)?;
     daemon::raise_file_limit();
-    daemon::run(control::serve(config))
+    let sockets = succession::fd_store::take();
+    daemon::run_to_end(async |stop| server::run(config, sockets, stop).await)
+}
+
+fn reload(path: &Path) -> anyhow::Result<()> {
+    let config = mcp_proto::config::load::<ProxyConfig>(path)?.config;
+    daemon::run(succession::start_successor(path, &config.proxy.socket))
 }

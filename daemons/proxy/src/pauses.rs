@@ -22,8 +22,12 @@ impl Pauses {
         Pause(self, service)
     }
 
+    pub fn are_any(&self) -> bool {
+        self.count.load(Relaxed) > 0
+    }
+
     pub fn covers(&self, service: &str) -> bool {
-        self.count.load(Relaxed) > 0 && self.services.borrow().iter().any(|it| it == service)
+        self.are_any() && self.services.borrow().iter().any(|it| it == service)
     }
 
     pub async fn until_over(&self, service: &str) {

@@ -4,14 +4,17 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    net::IpAddr,
+    os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
 };
 
 use mcp_chassis::sockets::{listen_tcp, listen_udp};
 use mcp_proto::dial::ListenAddress;
+use socket2::Type;
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpStream, UdpSocket},
     sync::oneshot,
     task::JoinHandle,
 };
@@ -34,12 +37,16 @@ pub struct Ports {
     shared: Arc<Shared>,
     open: BTreeMap<Socket, Open>,
     failed: BTreeMap<Socket, Complaint>,
+    /// From the proxy before this one. They are used in place of binding.
+    pub inherited: Vec<socket2::Socket>,
 }
 
 struct Open {
     /// Dropping it ends the task.
     keep: oneshot::Sender<()>,
     task: JoinHandle<()>,
+    /// For the next proxy.
+    copy: OwnedFd,
 }
 
 fn every_interface((purpose, address): Socket) -> Socket {
@@ -48,7 +55,28 @@ fn every_interface((purpose, address): Socket) -> Socket {
 
 impl Ports {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, open: BTreeMap::new(), failed: BTreeMap::new() }
+        Self { shared, open: BTreeMap::new(), failed: BTreeMap::new(), inherited: Vec::new() }
+    }
+
+    pub fn copies(&self) -> io::Result<Vec<OwnedFd>> {
+        self.open.values().map(|open| open.copy.try_clone()).collect()
+    }
+
+    /// They can be answered to the last moment, where a connection might be cut.
+    pub fn keep_only_datagrams(&mut self) {
+        self.open.retain(|(purpose, _), _| *purpose == Purpose::DnsUdp);
+    }
+
+    fn inherit(&mut self, address: ListenAddress, kind: Type) -> Option<socket2::Socket> {
+        let given = |ip: Option<IpAddr>| ip.filter(|ip| !ip.is_unspecified());
+        let fits = |socket: &socket2::Socket| {
+            let local = socket.local_addr().ok().and_then(|local| local.as_socket());
+            local.is_some_and(|local| {
+                local.port() == address.port && given(Some(local.ip())) == given(address.ip)
+            }) && socket.r#type().is_ok_and(|own| own == kind)
+        };
+        let socket = self.inherited.swap_remove(self.inherited.iter().position(fits)?);
+        socket.set_nonblocking(true).ok().map(|()| socket)
     }
 
     pub fn error(&self, purpose: Purpose, address: ListenAddress) -> Option<String> {
@@ -61,7 +89,7 @@ impl Ports {
         // makes way. If the wide one then fails, the narrow one opens again below.
         let makes_way = |socket: Socket| socket.1.ip.is_some() && wanted.contains(&every_interface(socket));
         let closing = self.open.extract_if(.., |socket, _| !wanted.contains(socket) || makes_way(*socket));
-        for (_, Open { keep, task }) in closing.collect::<Vec<_>>() {
+        for (_, Open { keep, task, .. }) in closing.collect::<Vec<_>>() {
             drop(keep);
             let _ = task.await;
         }
@@ -95,20 +123,25 @@ impl Ports {
         }
     }
 
-    fn listen(&self, (purpose, address): Socket) -> io::Result<Open> {
+    fn listen(&mut self, (purpose, address): Socket) -> io::Result<Open> {
         let (keep, closed) = oneshot::channel();
         let shared = self.shared.clone();
-        let tcp = |take| listen_tcp(address).map(|socket| (socket, take));
-        let (socket, take): (_, Take) = match purpose {
-            Purpose::Routes => tcp(connection::take_tls as Take)?,
-            Purpose::Plain => tcp(connection::take_plain)?,
-            Purpose::DnsTcp => tcp(dns::take_tcp)?,
+        let take: Take = match purpose {
+            Purpose::Routes => connection::take_tls,
+            Purpose::Plain => connection::take_plain,
+            Purpose::DnsTcp => dns::take_tcp,
             Purpose::DnsUdp => {
-                let task = tokio::spawn(dns::serve_udp(listen_udp(address)?, shared, closed));
-                return Ok(Open { keep, task });
+                let inherited = self.inherit(address, Type::DGRAM);
+                let socket =
+                    inherited.map_or_else(|| listen_udp(address), |it| UdpSocket::from_std(it.into()))?;
+                let copy = socket.as_fd().try_clone_to_owned()?;
+                return Ok(Open { keep, copy, task: tokio::spawn(dns::serve_udp(socket, shared, closed)) });
             }
         };
-        Ok(Open { keep, task: tokio::spawn(accept(socket, shared, take, closed)) })
+        let inherited = self.inherit(address, Type::STREAM);
+        let socket = inherited.map_or_else(|| listen_tcp(address), |it| TcpListener::from_std(it.into()))?;
+        let copy = socket.as_fd().try_clone_to_owned()?;
+        Ok(Open { keep, copy, task: tokio::spawn(accept(socket, shared, take, closed)) })
     }
 }
 

@@ -3,6 +3,9 @@
 /// For the head of a request or a response.
 pub const LARGEST_HEAD: u32 = 64 * 1024;
 
+/// In the head of an HTTP/1.1 message.
+pub const MOST_FIELDS: usize = 500;
+
 /// What an HTTP/1.1 connection may hold in each direction before it stops reading.
 pub const LARGEST_BUFFER: usize = 128 * 1024;
 

@@ -1,15 +1,16 @@
 //! The one task that changes what is served: it takes tables, keeps the last on disk, and does the upkeep.
 //! A caller that hangs up can therefore never leave a table half applied.
 
-use std::{fs, io, path::PathBuf, sync::Arc};
+use std::{fs, io, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
 use mcp_proto::{files, internal::ProxyStatus, store::ProxyTable};
 use prost::Message;
 use tokio::{
+    net::UnixListener,
     sync::{mpsc, oneshot, watch},
     task::spawn_blocking,
-    time::{MissedTickBehavior, interval},
+    time::{Instant, MissedTickBehavior, interval},
 };
 use tracing::{info, warn};
 
@@ -18,6 +19,7 @@ use crate::{
     client::Shared,
     failure::Complaint,
     ports::Ports,
+    succession::handover::Successor,
     table::{Purpose, Table},
 };
 
@@ -29,10 +31,11 @@ pub struct Call {
 
 pub struct Reloader {
     shared: Arc<Shared>,
-    ports: Ports,
+    pub ports: Ports,
     state_path: PathBuf,
-    /// The table being served, until it is on disk.
-    unsaved: Option<Arc<[u8]>>,
+    /// The table being served, encoded.
+    table: Arc<[u8]>,
+    is_saved: bool,
     save_failure: Complaint,
     started_unix_seconds: i64,
     /// The status less its counts.
@@ -46,7 +49,8 @@ impl Reloader {
             ports: Ports::new(shared.clone()),
             shared,
             state_path,
-            unsaved: None,
+            table: Arc::default(),
+            is_saved: true,
             save_failure: Complaint::default(),
             started_unix_seconds: jiff::Timestamp::now().as_second(),
             outline: watch::Sender::default(),
@@ -61,23 +65,45 @@ impl Reloader {
         self.outline.subscribe()
     }
 
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Call>) -> anyhow::Result<()> {
-        self.serve(self.saved_table()).await?;
+    /// Serves `table`, or else the saved one, on `inherited` as far as they fit it.
+    pub async fn start(&mut self, table: Option<ProxyTable>, inherited: Vec<OwnedFd>) -> anyhow::Result<()> {
+        self.is_saved = table.is_none();
+        self.ports.inherited = inherited.into_iter().map(Into::into).collect();
+        self.serve(table.unwrap_or_else(|| self.saved_table())).await?;
+        self.ports.inherited.clear();
         self.publish();
-        let mut upkeep = interval(self.shared.limits.upkeep_interval);
+        Ok(())
+    }
+
+    /// Until another proxy has taken over.
+    pub async fn run(
+        &mut self,
+        mut inbox: mpsc::Receiver<Call>,
+        successors: UnixListener,
+    ) -> anyhow::Result<()> {
+        let (mut upkeep, mut successor) = (interval(self.shared.limits.upkeep_interval), None);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 Some(call) = inbox.recv() => {
                     if let Some(table) = call.table {
-                        self.unsaved = Some(table.encode_to_vec().into());
+                        self.is_saved = false;
                         self.serve(table).await?;
                         self.save().await?;
                         self.publish();
                     }
                     let _ = call.reply.send(self.status());
                 }
+                Ok((stream, _)) = successors.accept(), if successor.is_none() => successor = Some(Successor::new(stream)),
                 _ = upkeep.tick() => self.upkeep().await?,
+            }
+            if let Some(successor) =
+                successor.take_if(|it| !self.shared.is_holding() || it.due <= Instant::now())
+            {
+                match async { successor.hand_over(&self.ports.copies()?, &self.table).await }.await {
+                    Ok(()) => return Ok(()),
+                    Err(error) => warn!(error = format!("{error:#}"), "a new proxy failed to take over"),
+                }
             }
         }
     }
@@ -95,6 +121,7 @@ impl Reloader {
     }
 
     async fn serve(&mut self, wire: ProxyTable) -> anyhow::Result<()> {
+        self.table = wire.encode_to_vec().into();
         let previous = self.shared.table.load_full();
         let build = move || {
             let table = Table::build(wire, &previous);
@@ -111,12 +138,12 @@ impl Reloader {
 
     /// A full disk must not keep traffic on a backend that is gone, so a failure only means another try.
     async fn save(&mut self) -> anyhow::Result<()> {
-        let Some(bytes) = self.unsaved.clone() else { return Ok(()) };
-        let path = self.state_path.clone();
-        let saved = spawn_blocking(move || files::write_atomically(&path, bytes, files::PRIVATE)).await?;
-        if saved.is_ok() {
-            self.unsaved = None;
+        if self.is_saved {
+            return Ok(());
         }
+        let (path, bytes) = (self.state_path.clone(), self.table.clone());
+        let saved = spawn_blocking(move || files::write_atomically(&path, bytes, files::PRIVATE)).await?;
+        self.is_saved = saved.is_ok();
         // Deeper causes name a temporary file, which is new each time.
         let failure = saved.err().map(|error| {
             let kind = error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
@@ -131,6 +158,7 @@ impl Reloader {
     async fn upkeep(&mut self) -> anyhow::Result<()> {
         let table = self.shared.table.load_full();
         self.ports.open_only(table.sockets()).await;
+        self.shared.stalls.sweep(&self.shared.limits);
         table.routes().for_each(|route| crate::web::hop::probe_route(route, &self.shared.limits));
         spawn_blocking(move || table.refresh(Reread::IfChanged)).await.context("cannot check the files")?;
         self.save().await?;

@@ -4,11 +4,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::SocketAddr,
+    str::FromStr,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use anyhow::{Context, ensure};
-use mcp_proto::{dial::ListenAddress, names::Hostname, store, v1::ProxyListenerInfo};
+use mcp_proto::{dial::ListenAddress, names::Hostname, network::Network, store, v1::ProxyListenerInfo};
 
 use crate::{
     certificate::Reread,
@@ -136,11 +137,16 @@ impl Table {
     }
 }
 
+fn valid<T: FromStr<Err: Into<anyhow::Error>>>(text: &impl AsRef<str>) -> Option<T> {
+    text.as_ref().parse().map_err(|bad: T::Err| rejected(text.as_ref(), &bad.into())).ok()
+}
+
 pub struct Listener {
     address: ListenAddress,
     listed: Vec<Arc<Route>>,
     routes: HashMap<Hostname, Arc<Route>>,
     pub trust: Arc<EdgeTrust>,
+    pub trusted_proxies: Vec<Network>,
     pub tally: Arc<Tally>,
 }
 
@@ -151,6 +157,7 @@ impl Listener {
             address,
             listed: Vec::new(),
             routes: HashMap::new(),
+            trusted_proxies: wire.trusted_proxies.iter().filter_map(valid).collect(),
             trust: trust
                 .filter(|trust| trust.pem == wire.edge_ca_pem && trust.revoked == wire.revoked_nodes)
                 .unwrap_or_else(|| Arc::new(EdgeTrust::new(wire.edge_ca_pem, wire.revoked_nodes))),
@@ -212,7 +219,6 @@ impl Plain {
             0 | 443 => String::new(),
             port => format!(":{port}"),
         };
-        let valid = |name: &String| name.parse().map_err(|bad| rejected(name, &anyhow::Error::new(bad))).ok();
         Ok(Self {
             address: listen_address(&wire.address)?,
             hostnames: wire.hostnames.iter().filter_map(valid).collect(),

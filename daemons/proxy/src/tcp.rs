@@ -1,11 +1,12 @@
-//! Tuning a TCP connection, and joining two.
+//! Tuning a TCP connection, closing one without loss, and joining two.
 
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, copy_bidirectional_with_sizes},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes},
     net::TcpStream,
+    time::timeout,
 };
 
 /// A quiet tunnel or stream is never cut, so this is what finds a peer that has vanished.
@@ -15,10 +16,34 @@ const KEEPALIVE: TcpKeepalive =
 /// For each direction of a tunnel: one full TLS record.
 const TUNNEL_BUFFER: usize = 17 * 1024;
 
+const MOST_UNSENT: u32 = 128 * 1024;
+
+/// As nginx has them.
+const LINGER_QUIET: Duration = Duration::from_secs(5);
+const LONGEST_LINGER: Duration = Duration::from_secs(30);
+
 /// These fail only on a connection that is already dead, which its first read will say.
 pub fn tune(tcp: &TcpStream) {
     let _ = tcp.set_nodelay(true);
     let _ = SockRef::from(tcp).set_tcp_keepalive(&KEEPALIVE);
+}
+
+/// The kernel would take megabytes for a client that reads nothing, and keep them for ever.
+pub fn limit_unsent(tcp: &TcpStream, send_timeout: Duration) {
+    let _ = SockRef::from(tcp).set_tcp_notsent_lowat(MOST_UNSENT);
+    // It also ends the keepalive's probing, which must have had its time.
+    let _ =
+        SockRef::from(tcp).set_tcp_user_timeout(Some(send_timeout.saturating_add(Duration::from_secs(120))));
+}
+
+/// Reads what the client is still sending. Closing with that unread would reset the connection, and the client
+/// would never see its answer.
+pub async fn linger(mut tcp: TcpStream) {
+    let reading = async {
+        let (_, mut discarded) = (tcp.shutdown().await, vec![0; TUNNEL_BUFFER]);
+        while let Ok(Ok(1..)) = timeout(LINGER_QUIET, tcp.read(&mut discarded)).await {}
+    };
+    let _ = timeout(LONGEST_LINGER, reading).await;
 }
 
 /// Copies both ways until both have ended. The end of one is passed on as a half-close.

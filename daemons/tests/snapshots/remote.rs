@@ -197,7 +197,7 @@ fn restic_reads_the_bucket_and_with_the_key_it_brings_back_a_fleet_that_lost_eve
     for change in ["start", "restart", "stop"] {
         fleet.mcp(&[change, "app"]).fails_with("`mcp snapshot restore app` brings it back");
     }
-    assert!(fleet.mcp(&["plan", "app"]).stdout.contains("so it starts empty"));
+    assert!(fleet.mcp(&["plan", "app"]).stderr.contains("so it starts empty"));
     assert!(!folder.exists());
     fleet.mcp(&["snapshot", "restore", "app", "-y"]).ok();
     until_eq(|| alerts(&fleet).contains("data-missing"), false);

@@ -4,6 +4,7 @@ pub mod assignment;
 pub mod duration;
 pub mod keyword;
 pub mod names;
+pub mod network;
 pub mod node;
 #[cfg(test)]
 mod properties;

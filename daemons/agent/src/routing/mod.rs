@@ -191,7 +191,10 @@ impl Router {
                 }
             });
             let Err(error) = watching.await;
-            self.show(|shown| shown.status = Err(format!("{error:#}")));
+            // It may only have been replaced.
+            if self.proxy.status().await.is_err() {
+                self.show(|shown| shown.status = Err(format!("{error:#}")));
+            }
             sleep(RECONNECT).await;
         }
     }

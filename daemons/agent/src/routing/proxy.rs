@@ -52,8 +52,21 @@ impl Proxy {
         anyhow!("the proxy refused: {}", dial::describe(&status))
     }
 
+    /// A call that finds a proxy handing over is answered by its successor.
+    async fn twice<T>(&self, call: impl Fn(ProxyClient<Channel>) -> T) -> Result<ProxyStatus>
+    where
+        T: Future<Output = Result<tonic::Response<ProxyStatus>, Status>>,
+    {
+        let answer = match call(self.client(PATIENCE)).await {
+            Err(status) if status.code() == tonic::Code::Unavailable => call(self.client(PATIENCE)).await,
+            answer => answer,
+        };
+        Ok(answer.map_err(|status| self.explain(status))?.into_inner())
+    }
+
     pub async fn set_table(&self, table: ProxyTable) -> Result<ProxyStatus> {
-        Ok(self.client(PATIENCE).set_table(table).await.map_err(|status| self.explain(status))?.into_inner())
+        let table = &table;
+        self.twice(|mut client| async move { client.set_table(table.clone()).await }).await
     }
 
     /// They wait for as long as what this returns is kept, within `seconds`.
@@ -73,12 +86,7 @@ impl Proxy {
     }
 
     pub async fn status(&self) -> Result<ProxyStatus> {
-        Ok(self
-            .client(PATIENCE)
-            .get_status(GetStatusRequest {})
-            .await
-            .map_err(|status| self.explain(status))?
-            .into_inner())
+        self.twice(|mut client| async move { client.get_status(GetStatusRequest {}).await }).await
     }
 
     pub async fn take_counts(&self) -> Result<TakenCounts> {

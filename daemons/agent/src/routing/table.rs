@@ -71,6 +71,10 @@ fn listeners(site: &Site, stored: &Stored, entries: &[Entry], certificates: &Cer
         let listener = listeners.entry(entry.listener).or_default();
         listener.address = entry.listener.to_string();
         listener.routes.push(route.clone());
+        if entry.is_public() {
+            listener.trusted_proxies =
+                site.config.edge.trusted_proxies.iter().map(ToString::to_string).collect();
+        }
         if let (Origin::Service(_), Some(settings)) = (&entry.origin, &stored.settings) {
             listener.edge_ca_pem.clone_from(&settings.root_pem);
             listener.revoked_nodes.clone_from(&stored.revoked_nodes);

@@ -21,11 +21,11 @@ use mcp_chassis::database::lock;
 use mcp_proto::text;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Backend, BackendTls, InFlight};
+use super::{Backend, BackendTls, InFlight, Reuse, socket::BackendSocket};
 use crate::{
     config::Limits,
     failure::{Cause, Failure},
-    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW},
+    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_FIELDS, MOST_STREAMS, STREAM_WINDOW},
     upload::Upload,
 };
 
@@ -105,8 +105,8 @@ impl Reserved {
 
 impl Link {
     /// From the pool. `only` is `None` for either protocol.
-    pub fn take(backend: &Arc<Backend>, only: Option<Protocol>) -> Option<Self> {
-        let (sender, peer) = backend.pool.take(only)?;
+    pub fn take(backend: &Arc<Backend>, only: Option<Protocol>, reuse: Reuse) -> Option<Self> {
+        let (sender, peer) = backend.pool.take(only, reuse)?;
         Some(Self { sender, peer, is_reused: true, flight: backend.board().ok()?, owner: None })
     }
 
@@ -120,14 +120,14 @@ impl Link {
         let greet = |tcp| async move {
             let (started, peer) = match tls {
                 Some(tls) => {
-                    let stream = tls.connect(tcp, only).await?;
+                    let stream = tls.connect(BackendSocket(tcp), only).await?;
                     let alpn = stream.get_ref().1.alpn_protocol();
                     let protocol = if protocol::is_http2(alpn) { Protocol::Http2 } else { Protocol::Http1 };
                     let secure = Peer::Secure { until: Instant::now() + limits.secure_reuse };
                     let peer = if protocol::is_between_proxies(alpn) { Peer::Proxy } else { secure };
                     (start(stream, protocol).await, peer)
                 }
-                None => (start(tcp, only.unwrap_or(Protocol::Http1)).await, Peer::Plain),
+                None => (start(BackendSocket(tcp), only.unwrap_or(Protocol::Http1)).await, Peer::Plain),
             };
             Ok((started.map_err(|error| blame(&error))?, peer))
         };
@@ -192,6 +192,9 @@ where
         let (sender, connection) = http1::Builder::new()
             .max_buf_size(LARGEST_BUFFER)
             .max_header_size(LARGEST_HEAD as usize)
+            .max_headers(MOST_FIELDS)
+            .preserve_header_case(true)
+            .title_case_headers(true)
             .handshake(stream)
             .await?;
         tokio::spawn(connection.with_upgrades());

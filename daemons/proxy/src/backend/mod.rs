@@ -5,6 +5,7 @@ mod in_flight;
 mod link;
 mod pool;
 mod retry;
+mod socket;
 mod tls;
 
 use std::{
@@ -17,7 +18,7 @@ use std::{
 pub use in_flight::{InFlight, Roster};
 pub use link::{Link, Protocol, Reserved, blame};
 use mcp_proto::dial::Address;
-pub use pool::Pool;
+pub use pool::{Pool, Reuse};
 pub use retry::Retry;
 pub use tls::BackendTls;
 use tokio::{

@@ -18,6 +18,17 @@ const IDLE_FOR: Duration = Duration::from_secs(30);
 /// Of each protocol. More may be open; they close with their last request.
 const MOST_KEPT: usize = 256;
 
+/// Below the keep-alive of usual servers, of which gunicorn's is the shortest at 2 s.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// Which kept connections a request may take.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reuse {
+    Any,
+    /// It could not be sent again if the application closed the connection at that moment.
+    Fresh,
+}
+
 #[derive(Default)]
 pub struct Pool {
     /// With the time of their last use, the latest last.
@@ -30,18 +41,22 @@ fn streams(connection: &Multiplexed) -> usize {
 }
 
 impl Pool {
-    pub(super) fn take(&self, only: Option<Protocol>) -> Option<(Sender, Peer)> {
+    pub(super) fn take(&self, only: Option<Protocol>, reuse: Reuse) -> Option<(Sender, Peer)> {
         match only {
-            Some(Protocol::Http1) => self.take_http1(),
+            Some(Protocol::Http1) => self.take_http1(reuse),
             Some(Protocol::Http2) => self.take_http2(),
-            None => self.take_http2().or_else(|| self.take_http1()),
+            None => self.take_http2().or_else(|| self.take_http1(reuse)),
         }
     }
 
     /// The latest, as the least likely to have been closed. One that is not ready is still busy.
-    fn take_http1(&self) -> Option<(Sender, Peer)> {
+    fn take_http1(&self, reuse: Reuse) -> Option<(Sender, Peer)> {
         let mut idle = lock(&self.http1);
         let ready = idle.iter().rposition(|(sender, ..)| sender.is_ready())?;
+        let (_, peer, used) = idle.get(ready)?;
+        if reuse == Reuse::Fresh && *peer != Peer::Proxy && used.elapsed() > FRESH_FOR {
+            return None;
+        }
         idle.remove(ready).map(|(sender, peer, _)| (Sender::Http1(sender), peer))
     }
 

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use anyhow::Context;
 use mcp_proto::{holder, names::Hostname, store, tls::provider};
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{Protocol, blame};
+use super::{Protocol, blame, socket::BackendSocket};
 use crate::{certificate::Certificate, failure::Failure, protocol, trust};
 
 pub struct BackendTls {
@@ -60,9 +59,9 @@ impl BackendTls {
     /// `only` is `None` to let the backend choose.
     pub async fn connect(
         &self,
-        tcp: TcpStream,
+        tcp: BackendSocket,
         only: Option<Protocol>,
-    ) -> Result<TlsStream<TcpStream>, Failure> {
+    ) -> Result<TlsStream<BackendSocket>, Failure> {
         let connector = if only == Some(Protocol::Http1) { &self.http1_only } else { &self.any_version };
         let stream = connector.connect(self.name.clone(), tcp).await.map_err(|error| blame(&error))?;
         let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);

@@ -38,11 +38,12 @@ async fn a_table_that_cannot_be_saved_is_served_and_saved_later() {
 }
 
 #[tokio::test]
-async fn the_socket_is_private_and_a_second_proxy_cannot_take_it() {
+async fn the_socket_is_private_and_is_not_taken_from_a_proxy_that_cannot_hand_over() {
     let rig = Rig::start();
     rig.status().await;
     assert_eq!(fs::metadata(&rig.config.proxy.socket).unwrap().permissions().mode() & 0o777, 0o600);
-    let error = soon(crate::control::serve(rig.config.clone())).await.unwrap_err();
+    fs::remove_file(crate::succession::handover::path_beside(&rig.config.proxy.socket)).unwrap();
+    let error = soon(crate::server::run(rig.config.clone(), Vec::new(), async {})).await.unwrap_err();
     assert!(format!("{error:#}").contains("in use"), "{error:#}");
     assert_eq!(rig.status().await.version, mcp_proto::VERSION);
 }

@@ -2,8 +2,11 @@
 
 mod backends;
 mod certificates;
+mod clients;
 mod control;
+mod differential;
 mod draining;
+mod handover;
 mod holding;
 mod hops;
 mod limits;
@@ -11,5 +14,7 @@ mod listeners;
 mod replicas;
 mod requests;
 mod rig;
+mod stalls;
 mod streams;
+mod uploads;
 mod zone;

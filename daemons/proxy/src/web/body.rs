@@ -1,22 +1,24 @@
 //! A response's body in transit. Frames pass as they come, trailers included, and none is held.
 
 use std::{
+    error::Error,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use mcp_chassis::database::lock;
 
-use super::serve::Busy;
+use super::{serve::Busy, stalls::Watched};
 use crate::{
     backend::{Link, blame},
     failure::{Cause, Tally},
     requests::Pending,
 };
 
-type Polled = Poll<Option<hyper::Result<Frame<Bytes>>>>;
+pub type Polled = Poll<Option<Result<Frame<Bytes>, <Download as Body>::Error>>>;
 
 /// A response's body on its way to a client.
 pub struct Download {
@@ -29,6 +31,7 @@ pub struct Download {
 enum Source {
     Own(Option<Bytes>),
     Backend { body: Incoming, tally: Arc<Tally>, link: Link },
+    Watched(Arc<Mutex<Watched>>),
 }
 
 impl Download {
@@ -43,6 +46,17 @@ impl Download {
     pub fn relayed(body: Incoming, link: Link, tally: Arc<Tally>) -> Self {
         Self { source: Source::Backend { body, tally, link }, busy: None, pending: None }
     }
+
+    pub fn watched(watched: Arc<Mutex<Watched>>) -> Self {
+        Self { source: Source::Watched(watched), busy: None, pending: None }
+    }
+
+    pub fn tally(&self) -> Option<&Tally> {
+        match &self.source {
+            Source::Backend { tally, .. } => Some(tally),
+            Source::Own(_) | Source::Watched(_) => None,
+        }
+    }
 }
 
 impl Drop for Download {
@@ -55,7 +69,7 @@ impl Drop for Download {
 
 impl Body for Download {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = Box<dyn Error + Send + Sync>;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Polled {
         let frame = match &mut self.source {
@@ -67,17 +81,19 @@ impl Body for Download {
                 }
                 frame
             }
+            Source::Watched(watched) => return lock(watched).poll_frame(context),
         };
         if let (Some(pending), Some(Ok(frame))) = (&mut self.pending, &frame) {
             pending.add_bytes(frame.data_ref().map_or(0, Bytes::len));
         }
-        Poll::Ready(frame)
+        Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
             Source::Own(text) => text.is_none(),
             Source::Backend { body, .. } => body.is_end_stream(),
+            Source::Watched(watched) => lock(watched).download().is_some_and(Body::is_end_stream),
         }
     }
 
@@ -85,6 +101,7 @@ impl Body for Download {
         match &self.source {
             Source::Own(text) => SizeHint::with_exact(text.as_ref().map_or(0, |text| text.len() as u64)),
             Source::Backend { body, .. } => body.size_hint(),
+            Source::Watched(watched) => lock(watched).download().map(Body::size_hint).unwrap_or_default(),
         }
     }
 }

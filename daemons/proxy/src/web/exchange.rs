@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{headers, hop};
 use crate::{
-    backend::{Backend, Link, Protocol, Reserved, Retry, blame},
+    backend::{Backend, Link, Protocol, Reserved, Retry, Reuse, blame},
     config::Limits,
     failure::{Cause, Failure},
     route::Termination,
@@ -71,7 +71,8 @@ impl Exchange<'_> {
         record: impl Fn(Failure) -> Cause,
     ) -> Result<(Response<Incoming>, Link), Miss<Cause>> {
         let backends = &self.termination.backends;
-        let is_wary = backends.are_several() && !is_repeatable(&request);
+        let reuse = if is_repeatable(&request) { Reuse::Any } else { Reuse::Fresh };
+        let is_wary = backends.are_several() && reuse == Reuse::Fresh;
         let mut turn = backends.turn(&record);
         let mut may_reuse = true;
         loop {
@@ -83,14 +84,14 @@ impl Exchange<'_> {
                 None => None,
             };
             let reached = match own
-                .or_else(|| at_hand.and_then(|best| Some((best, Link::take(best, self.only())?))))
+                .or_else(|| at_hand.and_then(|best| Some((best, Link::take(best, self.only(), reuse)?))))
             {
                 Some(reached) => Some(reached),
                 // Boxed, so that requests that find a connection don't carry a handshake's memory.
                 None => {
-                    Box::pin(
-                        turn.race(self.limits.head_start, |backend| self.reach(backend, may_reuse, is_wary)),
-                    )
+                    Box::pin(turn.race(self.limits.head_start, |backend| {
+                        self.reach(backend, may_reuse.then_some(reuse), is_wary)
+                    }))
                     .await
                 }
             };
@@ -146,13 +147,18 @@ impl Exchange<'_> {
         }
     }
 
-    async fn reach(&self, backend: &Arc<Backend>, may_reuse: bool, is_wary: bool) -> Result<Link, Failure> {
-        if may_reuse && !backend.pool.is_empty() {
+    async fn reach(
+        &self,
+        backend: &Arc<Backend>,
+        reuse: Option<Reuse>,
+        is_wary: bool,
+    ) -> Result<Link, Failure> {
+        if let Some(reuse) = reuse.filter(|_| !backend.pool.is_empty()) {
             if is_wary {
                 let confirmed = backend.confirm(JUST_NOW, self.limits.connect_timeout).await;
                 confirmed.map_err(|failure| failure.at(&backend.address))?;
             }
-            if let Some(link) = Link::take(backend, self.only()) {
+            if let Some(link) = Link::take(backend, self.only(), reuse) {
                 return Ok(link);
             }
         }
@@ -284,5 +290,6 @@ fn copy_head(request: &Request<Upload>) -> Request<()> {
     *copy.uri_mut() = request.uri().clone();
     *copy.version_mut() = request.version();
     *copy.headers_mut() = request.headers().clone();
+    *copy.extensions_mut() = request.extensions().clone();
     copy
 }

@@ -1,110 +1,34 @@
 //! One request: its route in the table of the moment, and the response that the client gets.
 
-use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::UPGRADE};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header::UPGRADE};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{
-    authority,
     body::Download,
     exchange::{Exchange, Kind, Miss},
-    headers::{self, Origin},
-    hop, reply,
+    headers, hop, reply,
+    session::Session,
 };
 use crate::{
-    backend::{Link, Reserved},
-    client::Client,
-    failure::{Cause, Failure},
-    hold::Hold,
-    metrics::Stopwatch,
-    requests::Pending,
-    route::Route,
-    tcp::tunnel,
-    trust::EdgeProof,
-    upload::Upload,
+    backend::Link, failure::Cause, hold::Hold, metrics::Stopwatch, requests::Pending, route::Route,
+    tcp::tunnel, upload::Upload,
 };
-
-/// What the requests of one connection have in common.
-pub struct Session {
-    pub client: Client,
-    ip: HeaderValue,
-    /// From the handshake: the only host that this connection serves.
-    name: String,
-    proof: Option<EdgeProof>,
-    is_between_proxies: bool,
-    reserved: OnceLock<Arc<Reserved>>,
-}
-
-impl Session {
-    pub fn new(
-        client: Client,
-        name: String,
-        proof: Option<EdgeProof>,
-        is_between_proxies: bool,
-    ) -> Option<Self> {
-        Some(Self {
-            ip: client.ip.to_string().try_into().ok()?,
-            client,
-            name,
-            proof,
-            is_between_proxies,
-            reserved: OnceLock::new(),
-        })
-    }
-
-    pub fn is_from_edge(&self) -> bool {
-        self.proof.is_some()
-    }
-
-    /// The route, and whether its listener takes the client for an edge.
-    fn route(&self) -> Option<(Arc<Route>, bool)> {
-        let table = self.client.shared.table.load();
-        let listener = table.listener_at(self.client.local)?;
-        let is_edge = self.proof.as_ref().is_some_and(|proof| proof.satisfies(&listener.trust));
-        Some((listener.route(&self.name)?.clone(), is_edge))
-    }
-
-    /// From the first request that signs in a connection, the client has one of its own.
-    fn reserved(&self, request: &Request<Upload>) -> Option<Arc<Reserved>> {
-        match headers::signs_in_connection(request.headers()) {
-            false => self.reserved.get().cloned(),
-            // An edge's HTTP/2 connection carries many clients.
-            true if self.is_between_proxies && request.version() == Version::HTTP_2 => Some(Arc::default()),
-            true => Some(self.reserved.get_or_init(Arc::default).clone()),
-        }
-    }
-
-    fn misdirected(&self) -> Refusal {
-        // 421 tells the client to connect again, and so to find whatever serves the name now.
-        let failure = Cause::Misdirected.because(format_args!("{} is no longer an l7 route", self.name));
-        self.client.tally.record(&failure, Some(self.client.ip));
-        Refusal::Undelivered(failure.cause)
-    }
-
-    fn authority(&self, request: &Request<Incoming>) -> Result<HeaderValue, Failure> {
-        if request.method() == Method::CONNECT {
-            return Err(Cause::BadRequest.because("CONNECT is not served"));
-        }
-        match authority::of(request)? {
-            Some(authority) if authority::split(&authority).0.eq_ignore_ascii_case(&self.name) => {
-                Ok(authority)
-            }
-            Some(authority) => {
-                let asked = String::from_utf8_lossy(authority.as_bytes());
-                Err(Cause::Misdirected.because(format_args!("a request for {asked}")))
-            }
-            None => HeaderValue::from_str(&self.name).map_err(|error| Cause::BadRequest.because(error)),
-        }
-    }
-}
 
 /// Why the proxy answers a request itself. It has been recorded.
 enum Refusal {
     /// The request is safe to send elsewhere.
     Undelivered(Cause),
     Failed(Cause),
+}
+
+fn misdirected(Session { client, name, .. }: &Session) -> Refusal {
+    // 421 tells the client to connect again, and so to find whatever serves the name now.
+    let failure = Cause::Misdirected.because(format_args!("{name} is no longer an l7 route"));
+    client.tally.record(&failure, Some(client.ip));
+    Refusal::Undelivered(failure.cause)
 }
 
 pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
@@ -134,8 +58,8 @@ async fn relay(
     pending: &mut Option<Pending>,
 ) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
-    let (mut route, is_edge) = session.route().ok_or_else(|| session.misdirected())?;
-    let termination = route.termination().ok_or_else(|| session.misdirected())?;
+    let (mut route, origin) = session.route(request.headers()).ok_or_else(|| misdirected(session))?;
+    let termination = route.termination().ok_or_else(|| misdirected(session))?;
     if session.is_between_proxies && request.headers().contains_key(hop::PROBE) {
         let answer = Box::pin(hop::answer_probe(&termination.backends, &client.shared.limits));
         return answer.await.map_err(Refusal::Undelivered);
@@ -143,16 +67,13 @@ async fn relay(
     route.tally.served.fetch_add(1, Relaxed);
     *stopwatch = Stopwatch::start(&client.shared, &route);
     // An edge has counted it already.
-    *pending = (!is_edge).then(|| Pending::new(&route.requests, client.ip, &request));
+    *pending = (!origin.is_edge).then(|| Pending::new(&route.requests, origin.ip, &request));
     let authority =
         session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client.ip)))?;
 
     let upgrade =
         headers::wanted_upgrade(&request).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
-    headers::prepare_request(
-        request.headers_mut(),
-        &Origin { ip: &session.ip, authority: &authority, is_edge },
-    );
+    headers::prepare_request(request.headers_mut(), &origin, &authority);
     let kind = match &upgrade {
         Some((protocol, _)) => {
             headers::set_upgrade(request.headers_mut(), protocol.clone());
@@ -169,7 +90,10 @@ async fn relay(
             client.ip,
         );
     }
-    let speaks_for_a_worker = |name: &str| name == hop::UNDELIVERED;
+    if hop::is_last(&response, &link) {
+        link.retire();
+    }
+    let speaks_for_a_worker = |name: &str| name == hop::UNDELIVERED || name == hop::LAST;
 
     // An HTTP/1.0 backend must not cost the client its keep-alive.
     *response.version_mut() = Version::HTTP_11;
@@ -199,7 +123,7 @@ async fn deliver(
 ) -> Result<(Response<Incoming>, Link), Refusal> {
     let (client, mut hold, reserved) = (&session.client, Hold::default(), session.reserved(&request));
     loop {
-        let termination = route.termination().ok_or_else(|| session.misdirected())?;
+        let termination = route.termination().ok_or_else(|| misdirected(session))?;
         let record = |failure| route.record(failure, client.ip);
         if client.shared.pauses.covers(route.service()) {
             Box::pin(client.shared.pauses.until_over(route.service())).await;
@@ -231,7 +155,7 @@ async fn deliver(
                 Err(Miss { again: Some(again), .. }) => *again,
             };
         }
-        *route = client.route(&session.name).ok_or_else(|| session.misdirected())?;
+        *route = client.route(&session.name).ok_or_else(|| misdirected(session))?;
     }
 }
 

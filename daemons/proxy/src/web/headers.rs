@@ -1,5 +1,7 @@
 //! What changes in a message's head as it crosses the proxy.
 
+use std::net::{IpAddr, SocketAddr};
+
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Uri, Version,
     header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE},
@@ -10,13 +12,14 @@ use hyper::body::Body;
 use super::{authority, hop};
 use crate::{backend::Protocol, upload::Upload};
 
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// The items of a header that holds a list.
-fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+fn items(headers: &HeaderMap, name: HeaderName) -> impl DoubleEndedIterator<Item = &[u8]> {
     let values = headers.get_all(name).into_iter();
     values.flat_map(|value| value.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
 }
@@ -27,6 +30,11 @@ fn lists(headers: &HeaderMap, name: HeaderName, item: &str) -> bool {
 
 fn starts_with(text: &[u8], prefix: &str) -> bool {
     text.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+}
+
+/// The header is not passed on, so the backend would take such a body for plain.
+pub fn has_unknown_coding(headers: &HeaderMap) -> bool {
+    items(headers, TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
 
 /// gRPC-Web is not: it is made to work over HTTP/1.1.
@@ -91,14 +99,24 @@ fn speaks_for_a_proxy(name: &str) -> bool {
 }
 
 /// Who is asking.
-pub struct Origin<'a> {
-    pub ip: &'a HeaderValue,
-    pub authority: &'a HeaderValue,
+pub struct Origin {
+    /// Before any proxy that is believed.
+    pub ip: IpAddr,
+    pub text: HeaderValue,
     pub is_edge: bool,
 }
 
+/// The nearest first, as far as they are addresses. Some proxies add the port.
+pub fn forwarded_for(headers: &HeaderMap) -> impl Iterator<Item = IpAddr> {
+    items(headers, FORWARDED_FOR).rev().map_while(|item| {
+        let text = str::from_utf8(item).ok()?;
+        let ip = text.parse().or_else(|_| text.parse().map(|it: SocketAddr| it.ip())).ok()?;
+        Some(ip.to_canonical())
+    })
+}
+
 /// An edge's forwarded headers pass unchanged, so a backend sees the same after two hops as after one.
-pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin) {
+pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin, authority: &HeaderValue) {
     let takes_trailers = lists(headers, TE, "trailers");
     // The proxy answers `Expect` itself, when the backend's connection first wants the body.
     strip(headers, |name| {
@@ -107,11 +125,12 @@ pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin) {
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    let port = || authority::split(origin.authority).1.map_or(HeaderValue::from_static("443"), Into::into);
+    let port = || authority::split(authority).1.map_or(HeaderValue::from_static("443"), Into::into);
     for (name, value) in [
-        (FORWARDED_FOR, origin.ip.clone()),
+        (FORWARDED_FOR, origin.text.clone()),
+        (REAL_IP, origin.text.clone()),
         (FORWARDED_PROTO, HeaderValue::from_static("https")),
-        (FORWARDED_HOST, origin.authority.clone()),
+        (FORWARDED_HOST, authority.clone()),
         (FORWARDED_PORT, port()),
     ] {
         headers.entry(name).or_insert(value);

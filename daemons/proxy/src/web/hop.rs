@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 
 use super::{body::Download, headers};
 use crate::{
-    backend::{Backend, BackendTls, Backends, Link},
+    backend::{Backend, BackendTls, Backends, Link, Reuse},
     config::Limits,
     failure::Cause,
     route::Route,
@@ -22,6 +22,17 @@ pub const UNDELIVERED: HeaderName = HeaderName::from_static("mcp-undelivered");
 
 /// On an edge's own request: the worker only says whether it could have delivered it.
 pub const PROBE: HeaderName = HeaderName::from_static("mcp-probe");
+
+/// On a response of a worker that is being replaced: the connection is about to close.
+pub const LAST: HeaderName = HeaderName::from_static("mcp-last");
+
+pub fn mark_last(response: &mut Response<Download>) {
+    response.headers_mut().insert(LAST, HeaderValue::from_static("1"));
+}
+
+pub fn is_last(response: &Response<Incoming>, link: &Link) -> bool {
+    link.leads_to_a_proxy() && response.headers().contains_key(LAST)
+}
 
 pub fn mark_undelivered(response: &mut Response<Download>, cause: Cause) {
     response.headers_mut().insert(UNDELIVERED, HeaderValue::from_static(cause.as_str()));
@@ -36,7 +47,7 @@ pub fn undelivered(response: &Response<Incoming>, link: &Link) -> Option<Cause> 
 /// Whether a request would be delivered. No application gets one.
 async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limits) -> bool {
     let Some(tls) = tls else { return backend.knock(limits.connect_timeout).await.is_ok() };
-    let link = match Link::take(&backend, None).filter(Link::leads_to_a_proxy) {
+    let link = match Link::take(&backend, None, Reuse::Any).filter(Link::leads_to_a_proxy) {
         Some(link) => Ok(link),
         None => Link::open(&backend, Some(&tls), None, &limits).await,
     };

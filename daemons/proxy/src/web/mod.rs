@@ -9,6 +9,9 @@ pub mod hop;
 mod plain;
 mod reply;
 mod serve;
+mod session;
+mod stalls;
 
 pub use plain::serve_plain;
 pub use serve::serve_tls;
+pub use stalls::Stalls;

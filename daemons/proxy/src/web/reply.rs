@@ -22,7 +22,7 @@ pub fn failed(cause: Cause, method: &Method) -> Response<Download> {
     let (status, words) = match cause {
         Cause::UnknownName => (StatusCode::NOT_FOUND, "nothing is served under this name"),
         Cause::Misdirected => (StatusCode::MISDIRECTED_REQUEST, "this connection does not serve that host"),
-        Cause::BadRequest | Cause::HandshakeFailed | Cause::HandshakeTimeout => {
+        Cause::BadRequest | Cause::DownloadStalled | Cause::HandshakeFailed | Cause::HandshakeTimeout => {
             (StatusCode::BAD_REQUEST, "the request is malformed or incomplete")
         }
         Cause::NoBackend | Cause::ConnectionLimit => {

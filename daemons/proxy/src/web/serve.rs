@@ -5,11 +5,13 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
+use http::{HeaderValue, Request, header::CONNECTION};
 use hyper::{
+    body::{Body, Incoming},
     server::conn::{http1, http2},
     service::service_fn,
 };
@@ -17,11 +19,12 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{net::TcpStream, time::sleep};
 use tokio_rustls::server::TlsStream;
 
-use super::forward::{Session, forward};
+use super::{forward::forward, hop, session::Session};
 use crate::{
     client::Client,
     failure::Cause,
-    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_STREAMS, STREAM_WINDOW},
+    protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_FIELDS, MOST_STREAMS, STREAM_WINDOW},
+    tcp,
     trust::EdgeProof,
 };
 
@@ -43,22 +46,60 @@ pub async fn serve_tls(
     else {
         return;
     };
-    if protocol::is_http2(alpn) {
-        return Box::pin(serve_http2(tls, session, largest_head)).await;
+    let _stay = session.client.shared.departure.stay();
+    if !session.is_from_edge() {
+        tcp::limit_unsent(tls.get_ref().0, session.client.shared.limits.send_timeout.0);
     }
-    let service = service_fn(|request| {
+    match protocol::is_http2(alpn) {
+        true => Box::pin(serve_http2(tls, session.clone(), largest_head)).await,
+        false => serve_http1(tls, &session, largest_head).await,
+    }
+}
+
+async fn serve_http1(tls: Box<TlsStream<TcpStream>>, session: &Arc<Session>, largest_head: u32) {
+    let (client, has_uploaded) = (&session.client, AtomicBool::new(false));
+    let service = service_fn(|request: Request<Incoming>| {
+        has_uploaded.store(!request.body().is_end_stream(), Relaxed);
         let session = session.clone();
-        async move { Ok::<_, Infallible>(forward(&session, request).await) }
+        async move {
+            let mut response = forward(&session, request).await;
+            if session.client.shared.departure.has_begun() && !response.status().is_informational() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response.map(|download| session.watch(download)))
+        }
     });
-    let connection = http1(&session.client, largest_head).serve_connection(TokioIo::new(tls), service);
-    note_malformed(connection.with_upgrades().await, &session.client);
+    let mut connection =
+        http1(client, largest_head).serve_connection(TokioIo::new(tls), service).with_upgrades();
+    let (mut closing, mut is_closing) = (pin!(client.shared.departure.until_notice_ends()), false);
+    let mut cut = pin!(session.on_cut.notified());
+    let ended = loop {
+        tokio::select! {
+            biased;
+            ended = &mut connection => break ended,
+            () = &mut cut => return,
+            () = &mut closing, if !is_closing => {
+                is_closing = true;
+                Pin::new(&mut connection).graceful_shutdown();
+            }
+        }
+    };
+    let may_be_sending = has_uploaded.load(Relaxed) || ended.as_ref().is_err_and(hyper::Error::is_parse);
+    note_malformed(ended, client);
+    if let Some(tcp) = connection.into_parts().map(|parts| parts.io.into_inner().into_inner().0)
+        && may_be_sending
+    {
+        Box::pin(tcp::linger(tcp)).await;
+    }
 }
 
 pub fn http1(client: &Client, largest_head: u32) -> http1::Builder {
     let mut builder = http1::Builder::new();
     // The timer starts when the last response ends, so it bounds idling and a trickled head alike.
     builder.timer(TokioTimer::new()).header_read_timeout(client.shared.limits.idle_timeout.0);
-    builder.max_header_size(largest_head as usize).max_buf_size(LARGEST_BUFFER);
+    builder.max_header_size(largest_head as usize).max_headers(MOST_FIELDS).max_buf_size(LARGEST_BUFFER);
+    // Some programs know a header only as it is usually written.
+    builder.preserve_header_case(true).title_case_headers(true);
     builder
 }
 
@@ -88,6 +129,7 @@ async fn serve_http2(tls: Box<TlsStream<TcpStream>>, session: Arc<Session>, larg
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
         .max_header_list_size(largest_head)
+        .max_send_buf_size(LARGEST_BUFFER)
         // Above what an edge sends, which may count a stream as ended a moment before this side does.
         .max_concurrent_streams(2 * MOST_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
@@ -105,16 +147,30 @@ async fn serve_http2(tls: Box<TlsStream<TcpStream>>, session: Arc<Session>, larg
         async move {
             let mut response = forward(&session, request).await;
             response.body_mut().busy = Some(busy);
-            Ok::<_, Infallible>(response)
+            if session.is_between_proxies && session.client.shared.departure.has_begun() {
+                hop::mark_last(&mut response);
+            }
+            Ok::<_, Infallible>(response.map(|download| session.watch(download)))
         }
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(tls), service));
     let (mut ended_before, mut quiet_looks) = (0, 0);
+    let (mut closing, mut is_closing) = (pin!(session.client.shared.departure.until_notice_ends()), false);
     // A client that ignores the request to go has as long again.
     while quiet_looks < 2 * LOOKS {
         tokio::select! {
             biased;
             _ = &mut connection => return,
+            // Its other streams may be well.
+            () = session.on_cut.notified() => match activity.begun.load(Relaxed) == activity.ended.load(Relaxed) {
+                true => return,
+                false => continue,
+            },
+            () = &mut closing, if !is_closing => {
+                is_closing = true;
+                connection.as_mut().graceful_shutdown();
+                continue;
+            }
             () = sleep(session.client.shared.limits.idle_timeout.0 / LOOKS) => {}
         }
         quiet_looks = if activity.begun.load(Relaxed) == ended_before { quiet_looks + 1 } else { 0 };

@@ -204,15 +204,22 @@ impl Http {
     }
 
     pub async fn send(&mut self, request: request::Builder, body: Payload) -> Response<Incoming> {
+        self.try_send(request, body).await.unwrap()
+    }
+
+    pub async fn try_send(
+        &mut self,
+        request: request::Builder,
+        body: Payload,
+    ) -> hyper::Result<Response<Incoming>> {
         let request = request.body(body).unwrap();
-        let response = match self {
+        match self {
             Self::One(sender, _) => {
                 soon(sender.ready()).await.unwrap();
                 soon(sender.send_request(request)).await
             }
             Self::Two(sender, _) => soon(sender.send_request(request)).await,
-        };
-        response.unwrap()
+        }
     }
 
     pub async fn fetch(&mut self, request: request::Builder) -> Page {

@@ -58,6 +58,11 @@ pub async fn shell(script: &str) {
     assert!(status.unwrap().success(), "{script}");
 }
 
+pub async fn spawn(command: &mut std::process::Command) -> std::process::Child {
+    let _alone = CLOSING_PORTS.write().await;
+    command.spawn().unwrap()
+}
+
 /// A loopback address that no other test uses.
 pub fn own_ip() -> Ipv4Addr {
     Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
@@ -104,9 +109,13 @@ impl io::Write for Log {
 }
 
 /// On a runtime of its own, so that stopping it ends all of it, as the end of a process does.
-struct Running(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+pub struct Running(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 
 impl Running {
+    pub fn has_ended(&self) -> bool {
+        self.0.as_ref().unwrap().1.is_finished()
+    }
+
     fn start(config: ProxyConfig, log: Log) -> Self {
         let (keep, stopped) = oneshot::channel();
         let thread = std::thread::spawn(move || {
@@ -119,7 +128,7 @@ impl Running {
                 .build();
             runtime.unwrap().block_on(async {
                 tokio::select! {
-                    outcome = crate::control::serve(config) => outcome.unwrap(),
+                    outcome = crate::server::run(config, Vec::new(), std::future::pending()) => outcome.unwrap(),
                     _ = stopped => {}
                 }
             });
@@ -173,6 +182,15 @@ impl Rig {
             drop(running);
         }
         self.running = Some(Running::start(self.config.clone(), self.log.clone()));
+    }
+
+    /// Gives the proxy that a new one has taken over from.
+    pub async fn replace(&mut self) -> Running {
+        let starts = |rig: &Self| rig.log().matches("proxy started").count();
+        let before = starts(self);
+        let old = self.running.replace(Running::start(self.config.clone(), self.log.clone())).unwrap();
+        until(async || starts(self) > before).await;
+        old
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
