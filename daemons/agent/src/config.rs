@@ -21,6 +21,7 @@ use mcp_proto::{
     dial::{Address, ListenAddress},
     duration::Period,
     internal::Privileges,
+    names::Hostname,
     names::{NodeName, ServiceName},
     network::Network,
     node::NodeRole,
@@ -168,6 +169,21 @@ struct AcmeSection {
     directory: Url,
     email: Option<String>,
     ca_cert: Option<PathBuf>,
+    eab_kid: Option<String>,
+    eab_key_path: Option<PathBuf>,
+    dns: Option<AcmeDnsSection>,
+}
+
+/// DNS-01: by RFC 2136 with `server` and `key_path`, or else by `command`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AcmeDnsSection {
+    pub zones: Vec<Hostname>,
+    pub server: Option<String>,
+    pub key_path: Option<PathBuf>,
+    #[serde(default)]
+    pub command: Vec<String>,
+    /// For a record to reach the zone's other servers.
+    pub delay: Option<Period>,
 }
 
 /// Metacrypt is reached as an ACME authority.
@@ -217,6 +233,9 @@ pub struct Acme<'a> {
     pub directory: &'a Url,
     pub email: Option<&'a str>,
     pub ca_cert: Option<&'a Path>,
+    pub eab_kid: Option<&'a str>,
+    pub eab_key_path: Option<&'a Path>,
+    pub dns: Option<&'a AcmeDnsSection>,
 }
 
 impl Config for AgentConfig {
@@ -248,7 +267,9 @@ impl Config for AgentConfig {
             .chain(&mut proxy.socket)
             .chain(&mut edge.backend_ca)
             .chain(&mut edge.cert_dir)
-            .chain(acme.iter_mut().flat_map(|acme| &mut acme.ca_cert))
+            .chain(acme.iter_mut().flat_map(|AcmeSection { ca_cert, eab_key_path, dns, .. }| {
+                ca_cert.iter_mut().chain(eab_key_path).chain(dns.iter_mut().flat_map(|dns| &mut dns.key_path))
+            }))
             .chain(metacrypt.iter_mut().flat_map(|metacrypt| &mut metacrypt.ca_cert))
             .collect()
     }
@@ -286,13 +307,25 @@ impl AgentConfig {
         let own = self.acme.as_ref().map(|it| Acme {
             directory: &it.directory,
             email: it.email.as_deref(),
+            eab_kid: it.eab_kid.as_deref(),
+            eab_key_path: it.eab_key_path.as_deref(),
+            dns: it.dns.as_ref(),
             ca_cert: it.ca_cert.as_deref(),
         });
         own.or(self.metacrypt.as_ref().map(|it| Acme {
             directory: &it.acme_directory,
             email: None,
+            eab_kid: None,
+            eab_key_path: None,
+            dns: None,
             ca_cert: it.ca_cert.as_deref(),
         }))
+    }
+
+    /// The zone in which the name is proved by DNS-01, if it is.
+    pub fn acme_zone(&self, hostname: &Hostname) -> Option<&Hostname> {
+        let zones = self.acme()?.dns?.zones.iter();
+        zones.filter(|zone| hostname.is_within(zone)).max_by_key(|zone| zone.as_str().len())
     }
 
     pub fn is_on_overlay(&self, ip: IpAddr) -> bool {

@@ -118,7 +118,7 @@ fn request(webhook: &Webhook, page: &Page) -> Result<Request<Bytes>> {
 }
 
 /// Seconds, which Discord gives with a fraction, or a date.
-fn retry_after(text: &str, now: Timestamp) -> Option<Duration> {
+pub fn retry_after(text: &str, now: Timestamp) -> Option<Duration> {
     match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(now).try_into().ok(),

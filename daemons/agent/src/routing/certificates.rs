@@ -7,7 +7,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt, fs,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Mutex,
     time::Duration,
 };
 
@@ -21,7 +21,13 @@ use mcp_proto::{
     store::KeyFiles,
     tls,
 };
+use rustls::pki_types::CertificateDer;
 use tokio::sync::Notify;
+
+use super::{acme::RateLimited, slot::Slot};
+
+/// After its end, an ACME certificate of a name that is not served is of no more use.
+const KEPT_EXPIRED: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wanted {
@@ -41,37 +47,10 @@ impl fmt::Display for Wanted {
     }
 }
 
-#[derive(Default)]
-struct Slot {
-    held: Option<Validity>,
-    /// Of the last attempt to obtain it.
-    failure: Option<String>,
-    failures: u32,
-    not_before: Option<Timestamp>,
-    is_wanted: bool,
-    reservations: u32,
-    obtaining: Arc<tokio::sync::Mutex<()>>,
-}
-
-impl Slot {
-    fn due(&self) -> Timestamp {
-        let renewal = self.held.map(Validity::renewal);
-        renewal.max(self.not_before).unwrap_or(Timestamp::MIN)
-    }
-
-    /// Public authorities allow about five failures an hour. A short-lived certificate can't wait that long.
-    fn pause(&self, wanted: &Wanted) -> Duration {
-        let (first, factor, longest) =
-            if matches!(wanted, Wanted::Acme(_)) { (5, 4u32, 3600) } else { (1, 2, 60) };
-        let pause =
-            Duration::from_secs(first).saturating_mul(factor.saturating_pow(self.failures.saturating_sub(1)));
-        let share_of_life = self.held.map_or(Duration::MAX, |held| held.life() / 20);
-        pause.min(Duration::from_secs(longest)).min(share_of_life).max(Duration::from_secs(1))
-    }
-}
-
 pub struct Certificates {
     pub folder: PathBuf,
+    /// The digest of the configured ACME authority.
+    authority: String,
     slots: Mutex<BTreeMap<Wanted, Slot>>,
     challenges: Mutex<BTreeMap<String, String>>,
     /// Something is wanted that was not before.
@@ -107,8 +86,15 @@ pub fn operators_files(folder: &Path) -> impl Iterator<Item = (Hostname, KeyFile
 }
 
 impl Certificates {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, slots: Mutex::default(), challenges: Mutex::default(), news: Notify::new() }
+    pub fn open(folder: PathBuf, authority: String) -> Self {
+        for file in fs::read_dir(folder.join("acme")).into_iter().flatten().flatten() {
+            let end =
+                Validity::read(&file.path()).ok().and_then(|held| held.until.checked_add(KEPT_EXPIRED).ok());
+            if end.is_some_and(|end| end < Timestamp::now()) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+        Self { folder, authority, slots: Mutex::default(), challenges: Mutex::default(), news: Notify::new() }
     }
 
     fn path(&self, wanted: &Wanted) -> PathBuf {
@@ -119,9 +105,42 @@ impl Certificates {
         }
     }
 
-    fn with<T>(&self, wanted: &Wanted, change: impl FnOnce(&mut Slot) -> T) -> T {
-        let from_disk = || Slot { held: Validity::read(&self.path(wanted)).ok(), ..Slot::default() };
-        change(lock(&self.slots).entry(wanted.clone()).or_insert_with(from_disk))
+    /// The first line of an ACME certificate's file. Readers of PEM skip it.
+    fn heading(&self) -> String {
+        format!(
+            "Authority: {}
+",
+            self.authority
+        )
+    }
+
+    fn embargo_path(&self, wanted: &Wanted) -> PathBuf {
+        self.path(wanted).with_extension(format!("{}.embargo", self.authority))
+    }
+
+    fn read_slot(&self, wanted: &Wanted) -> Slot {
+        let mut slot = Slot { held: Validity::read(&self.path(wanted)).ok(), ..Slot::default() };
+        if matches!(wanted, Wanted::Acme(_)) {
+            slot.is_foreign =
+                files::read_text(&self.path(wanted)).is_ok_and(|it| !it.starts_with(&self.heading()));
+            slot.next_advice = slot.held.filter(|_| !slot.is_foreign).map(|held| held.from);
+            let until = files::read_text(&self.embargo_path(wanted)).ok().and_then(|text| text.parse().ok());
+            slot.embargo = until.filter(|until| *until > Timestamp::now());
+            slot.failure = slot
+                .embargo
+                .map(|until| format!("cannot get {wanted}: {}", RateLimited { until, said: None }));
+        }
+        slot
+    }
+
+    pub fn with<T>(&self, wanted: &Wanted, change: impl FnOnce(&mut Slot) -> T) -> T {
+        change(lock(&self.slots).entry(wanted.clone()).or_insert_with(|| self.read_slot(wanted)))
+    }
+
+    /// If it is from the configured authority.
+    pub fn leaf(&self, wanted: &Wanted) -> Option<CertificateDer<'static>> {
+        let chain = tls::read_certificates(&self.path(wanted)).ok();
+        chain.filter(|_| !self.with(wanted, |slot| slot.is_foreign))?.into_iter().next()
     }
 
     /// Replaces the set of those that the table needs.
@@ -159,12 +178,15 @@ impl Certificates {
         Reservation(self, wanted)
     }
 
-    /// Deletes only what this run has wanted and wants no more, never a file that it merely finds.
+    /// Deletes only what this run has wanted and wants no more, never a file that it merely finds. One by ACME
+    /// stays for the name's next deploy, since authorities issue only a few a week.
     pub fn discard_unwanted(&self) {
         let is_idle =
             |slot: &Slot| !slot.is_wanted && slot.reservations == 0 && slot.obtaining.try_lock().is_ok();
         for (wanted, _) in lock(&self.slots).extract_if(.., |_, slot| is_idle(slot)) {
-            let _ = fs::remove_file(self.path(&wanted));
+            if !matches!(wanted, Wanted::Acme(_)) {
+                let _ = fs::remove_file(self.path(&wanted));
+            }
         }
     }
 
@@ -180,15 +202,15 @@ impl Certificates {
     }
 
     pub fn is_valid(&self, wanted: &Wanted, now: Timestamp) -> bool {
-        self.with(wanted, |slot| slot.held.is_some_and(|held| now < held.until))
+        self.with(wanted, |slot| !slot.is_foreign && slot.held.is_some_and(|held| now < held.until))
     }
 
-    /// When each one that is wanted should next be obtained.
+    /// When each one that is wanted should next be obtained, or asked about.
     pub fn schedule(&self) -> BTreeMap<Wanted, Timestamp> {
         lock(&self.slots)
             .iter()
             .filter(|(_, slot)| slot.is_wanted)
-            .map(|(key, slot)| (key.clone(), slot.due()))
+            .map(|(key, slot)| (key.clone(), slot.due().min(slot.next_advice.unwrap_or(Timestamp::MAX))))
             .collect()
     }
 
@@ -199,8 +221,18 @@ impl Certificates {
 
     /// Keeps a new key and chain, or else the failure, and sets when to try next.
     pub fn record(&self, wanted: &Wanted, obtained: Result<String>, now: Timestamp) -> Result<()> {
-        let path = self.path(wanted);
+        let (path, is_by_acme) = (self.path(wanted), matches!(wanted, Wanted::Acme(_)));
+        let embargo =
+            obtained.as_ref().err().and_then(|error| Some(error.downcast_ref::<RateLimited>()?.until));
+        // Unsaved, it only costs one more refusal after a restart.
+        match embargo {
+            Some(until) => {
+                drop(files::write_atomically(&self.embargo_path(wanted), until.to_string(), files::PRIVATE))
+            }
+            None => drop(fs::remove_file(self.embargo_path(wanted))),
+        }
         let stored = obtained.and_then(|pem| {
+            let pem = if is_by_acme { self.heading() + &pem } else { pem };
             path.parent().map(files::create_private_dir).transpose()?;
             files::write_atomically(&path, pem, files::PRIVATE)?;
             Validity::read(&path)
@@ -212,6 +244,11 @@ impl Certificates {
             let is_fresh = |held: &Validity| held.renewal() > now;
             slot.failures = if stored.as_ref().is_ok_and(is_fresh) { 0 } else { slot.failures + 1 };
             slot.held = stored.as_ref().ok().copied().or(slot.held);
+            slot.embargo = embargo;
+            if stored.is_ok() && is_by_acme {
+                (slot.is_foreign, slot.advised) = (false, None);
+                slot.postpone_advice(now, None);
+            }
             slot.not_before = now.checked_add(slot.pause(wanted)).ok();
         });
         stored.map(drop)
@@ -224,26 +261,5 @@ impl Certificates {
 
     pub fn challenges(&self) -> BTreeMap<String, String> {
         lock(&self.challenges).clone()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn day(number: i64) -> Timestamp {
-        Timestamp::from_second(number * 86_400).unwrap()
-    }
-
-    #[test]
-    fn renewal_is_due_with_a_third_of_the_life_left_and_failures_back_off() {
-        let mut slot = Slot { held: Some(Validity { from: day(0), until: day(90) }), ..Slot::default() };
-        assert_eq!(slot.due(), day(60));
-        let acme = Wanted::Acme("a.example".parse().unwrap());
-        let pauses = [1, 2, 3, 5, 6, 99].map(|failures| {
-            slot.failures = failures;
-            slot.pause(&acme).as_secs()
-        });
-        assert_eq!(pauses, [5, 20, 80, 1280, 3600, 3600]);
     }
 }

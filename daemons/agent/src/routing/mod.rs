@@ -11,6 +11,7 @@ mod plan;
 mod proxy;
 mod renewal;
 pub mod request;
+mod slot;
 mod table;
 
 use std::{
@@ -79,7 +80,9 @@ struct Shown {
 
 impl Router {
     pub async fn open(host: Arc<Host>) -> Result<Self> {
-        let store = &host.store;
+        let (store, acme) = (&host.store, host.config.acme());
+        acme.iter().try_for_each(|acme| acme.check())?;
+        let authority = acme.map(|acme| acme.digest()).unwrap_or_default();
         let publication = |(name, wire): (String, store::Publication)| Ok((name.parse()?, wire.try_into()?));
         let stored = Stored {
             settings: store.all::<store::FleetSettings>().await?.remove(SETTINGS),
@@ -97,7 +100,7 @@ impl Router {
         };
         Ok(Self {
             proxy: Proxy::new(host.config.proxy_socket()),
-            certificates: Certificates::new(host.config.database.beside("certs")),
+            certificates: Certificates::open(host.config.database.beside("certs"), authority),
             stored: stored.into(),
             shown: shown.into(),
             report: watch::Sender::default(),

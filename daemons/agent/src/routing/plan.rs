@@ -245,6 +245,14 @@ pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Opti
         let credential = match (route.mode, own_files) {
             (RouteMode::L4, _) => Credential::None,
             (RouteMode::L7, Some(files)) => Credential::Files(files.clone()),
+            // An edge takes only the fleet's own authority's word for a node.
+            (RouteMode::L7, None)
+                if !route.public
+                    && route.hostname.as_ref() == Some(hostname)
+                    && site.config.acme_zone(hostname).is_some() =>
+            {
+                Credential::Managed(Wanted::Acme(hostname.clone()))
+            }
             (RouteMode::L7, None) => Credential::Managed(Wanted::BuiltIn(hostname.clone())),
         };
         let listener = ListenAddress { ip: site.ip, port: route.port };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
 use mcp_chassis::{clock::sleep_unless_stepped, tls_key};
@@ -18,6 +18,7 @@ use super::{Router, certificates::Wanted};
 use crate::master;
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(90);
+const ADVICE_LIMIT: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 8;
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
@@ -45,8 +46,9 @@ impl Router {
 
     async fn renew(&self, wanted: Wanted) -> Wanted {
         let turn = self.certificates.turn(&wanted).await;
+        self.ask_advice(&wanted).await;
         // A deploy may have got it while this waited for its turn.
-        if self.certificates.schedule().get(&wanted).is_some_and(|due| *due <= Timestamp::now()) {
+        if self.certificates.with(&wanted, |slot| slot.is_wanted && slot.due() <= Timestamp::now()) {
             let _ = self.obtain(&wanted).await;
         }
         drop(turn);
@@ -54,9 +56,27 @@ impl Router {
         wanted
     }
 
+    /// This is how an authority that must revoke a certificate has it renewed first. Many give no advice.
+    async fn ask_advice(&self, wanted: &Wanted) {
+        let is_due =
+            self.certificates.with(wanted, |slot| slot.next_advice.is_some_and(|at| at <= Timestamp::now()));
+        let (Wanted::Acme(hostname), true) = (wanted, is_due) else { return };
+        let advice = timeout(ADVICE_LIMIT, self.renewal_advice(hostname)).await.ok().and_then(Result::ok);
+        self.certificates.with(wanted, |slot| {
+            slot.advised = advice.map(|(moment, _)| moment).or(slot.advised);
+            slot.postpone_advice(Timestamp::now(), advice.map(|(_, again)| again));
+        });
+    }
+
     pub(super) async fn obtain_if_missing(&self, wanted: &Wanted) -> Result<()> {
         let _turn = self.certificates.turn(wanted).await;
-        if self.certificates.is_valid(wanted, Timestamp::now()) { Ok(()) } else { self.obtain(wanted).await }
+        let now = Timestamp::now();
+        match self.certificates.with(wanted, |slot| slot.failure.clone().filter(|_| slot.embargo > Some(now)))
+        {
+            _ if self.certificates.is_valid(wanted, now) => Ok(()),
+            Some(refusal) => bail!(refusal),
+            None => self.obtain(wanted).await,
+        }
     }
 
     async fn obtain(&self, wanted: &Wanted) -> Result<()> {
@@ -71,8 +91,11 @@ impl Router {
             };
             Ok(key.serialize_pem() + &chain)
         };
-        let obtained =
-            timeout(ATTEMPT_LIMIT, attempt).await.context("the authority does not answer").flatten();
+        let delay = self.host.config.acme().and_then(|acme| Some(acme.dns?.delay())).unwrap_or_default();
+        let obtained = timeout(ATTEMPT_LIMIT.saturating_add(delay), attempt)
+            .await
+            .context("the authority does not answer")
+            .flatten();
         let recorded = self.certificates.record(wanted, obtained, Timestamp::now());
         match &recorded {
             Ok(()) => info!("got {wanted}"),

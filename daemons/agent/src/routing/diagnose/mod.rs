@@ -172,6 +172,9 @@ impl Scene<'_> {
             CertificateSource::File => {
                 format!("put a valid full chain and its key in [edge] cert_dir on {node}")
             }
+            CertificateSource::Acme if self.router.host.config.acme_zone(hostname).is_some() => {
+                format!("check [acme.dns] on {node}, then deploy again")
+            }
             CertificateSource::Acme => {
                 format!("let the ACME authority reach {hostname} on port 80, then deploy again")
             }
@@ -262,7 +265,8 @@ impl Scene<'_> {
         if !error.is_empty() {
             return Hop::broken(HOP, error, format!("mend that, then run `mcp deploy {}`", self.service));
         }
-        let roots = Some(&self.roots).filter(|_| entry.mode() == RouteMode::L7);
+        let roots =
+            Some(&self.roots).filter(|_| entry.source().is_some_and(|it| it != CertificateSource::Acme));
         match probe(&entry.address.to_string(), Manner { hostname: &self.hostname, roots, http: false }).await
         {
             Reply::Open => {
