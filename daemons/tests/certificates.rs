@@ -198,8 +198,11 @@ async fn the_master_signs_only_a_nodes_own_names_and_takes_only_the_key_from_its
     let signing_request =
         greedy.serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap().der().to_vec();
     let ask = async |node: &str, hostname: &str| {
-        let request =
-            IssueCertificateRequest { hostname: hostname.into(), signing_request: signing_request.clone() };
+        let request = IssueCertificateRequest {
+            hostname: hostname.into(),
+            signing_request: signing_request.clone(),
+            ..Default::default()
+        };
         AuthorityClient::new(fleet.dial("master", &format!("{node}/token")).await)
             .issue_certificate(request)
             .await

@@ -23,7 +23,7 @@ const WANTED: [(&str, &str); 7] = [
         "oa",
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
          PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining DrainNode PlanDrain \
-         TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts \
+         TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts SetMaintenance McpMasterService/Forward \
          DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside",
     ),
     (
@@ -32,11 +32,11 @@ const WANTED: [(&str, &str); 7] = [
          PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers",
     ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey"),
-    ("n", "Register Heartbeat GetTokenKey IssueCertificate ReportAudit"),
+    ("n", "Register Heartbeat GetTokenKey IssueCertificate ShareChallenge ReportAudit"),
     (
         "m",
         "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment \
-         Data/Snapshot Drill HoldRequests RemoveAside",
+         Data/Snapshot Drill HoldRequests RemoveAside Node/Forward",
     ),
 ];
 
@@ -45,7 +45,7 @@ const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit 
     GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans GetFigures ListRequests \
     McpMasterService/Deploy Undeploy SubmitOperation Exec UndeployService StopService StartService RestartService PlanOperation \
     CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile \
-    DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside";
+    DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside SetMaintenance McpMasterService/Forward";
 
 fn every_call() -> Vec<String> {
     let files = prost_types::FileDescriptorSet::decode(mcp_proto::ALL_DESCRIPTORS).unwrap().file;

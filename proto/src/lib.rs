@@ -7,7 +7,7 @@ mod support;
 mod wire;
 
 pub use model::{
-    assignment, duration,
+    assignment, duration, htpasswd,
     keyword::BadValue,
     names, network, node, publication,
     refusal::{Refusal, RefusalKind},

@@ -190,6 +190,22 @@ pub enum Command {
         #[arg(last = true)]
         cmd: Vec<String>,
     },
+    /// Reach a service's TCP port on this machine's loopback, until interrupted
+    #[command(after_help = "Examples:\n  mcp forward db 5432\n  mcp forward wiki/web 8080:80")]
+    Forward {
+        target: Target,
+        /// A LOCAL of 0 is any free port
+        #[arg(value_name = "[LOCAL:]PORT")]
+        ports: mcp_client::actions::forward::Ports,
+    },
+    /// Answer a service's HTTP routes with a maintenance page, or stop that
+    #[command(after_help = "Example:\n  mcp maintenance wiki on")]
+    Maintenance {
+        service: ServiceName,
+        state: crate::route::OnOff,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Test every hop of a request to a service, and name the first broken one
     #[command(after_help = "Example:\n  mcp why wiki")]
     Why {
@@ -271,12 +287,14 @@ impl Command {
         match self {
             Self::Deploy { target, .. }
             | Self::Exec { target, .. }
+            | Self::Forward { target, .. }
             | Self::Logs(LogsArguments { target, .. })
             | Self::Stop(Switch { target, .. })
             | Self::Start(Switch { target, .. })
             | Self::Restart(Switch { target, .. }) => Some(&target.service),
             Self::Undeploy { service, .. }
             | Self::Why { service, .. }
+            | Self::Maintenance { service, .. }
             | Self::Requests(RequestsArguments { service, .. })
             | Self::Edit(Which { service, .. }) => Some(service),
             Self::Service(command) => Some(&command.which().service),

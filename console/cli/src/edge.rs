@@ -92,11 +92,15 @@ fn problem(route: &Route) -> Option<&str> {
 pub fn object(route: &Route) -> Value {
     json!({
         "hostname": route.hostname,
+        "path": Some(&route.path).filter(|path| !path.is_empty()),
+        "mode": route.mode,
+        "port": route.address.map(|address| address.port()),
+        "redirect_to": route.redirect_to,
         "service": route.service,
         "edge_node": route.node,
         "cert_serial": route.certificate.as_ref().map(|certificate| &certificate.serial),
         "cert_expires": route.expires(),
-        "cert_source": route.source,
+        "cert_source": route.certificate_source(),
         "backends": route.backends,
         "problem": problem(route),
     })
@@ -113,7 +117,7 @@ pub fn print_routes(fleet: &Fleet, routes: &[&Route]) -> std::io::Result<()> {
             }
         };
         let (hostname, node, source) =
-            (route.hostname.to_string(), route.node.to_string(), route.source.to_string());
+            (route.label(), route.node.to_string(), or_dash(route.certificate_source()));
         [
             hostname,
             or_dash(route.service.as_ref()),

@@ -216,6 +216,10 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Releases(command) => return releases::run(globals, command).await,
         Command::Moves(command) => return moves::run(globals, command).await,
         Command::Check { files, format } => return check::run(globals, &files, format),
+        Command::Forward { target, ports } => route::forward(&client()?, &target, ports).await?,
+        Command::Maintenance { service, state, format } => {
+            route::maintenance(&client()?, &service, state, format).await?
+        }
         Command::Why { service, format } => return why::run(&client()?, &service, format).await,
         Command::Exec { target, node, cmd } => {
             return Ok(u8::try_from(client()?.exec(&target, node, cmd).await?)

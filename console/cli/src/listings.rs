@@ -5,10 +5,7 @@ use jiff::Timestamp;
 use mcp_client::{
     Client,
     format::{percent, span},
-    model::{
-        fleet::{Component, Fleet, Node, Placement, Service},
-        state::describe_failure,
-    },
+    model::fleet::{Component, Fleet, Node, Placement, Service},
 };
 use mcp_proto::{
     node::NodeStatus,
@@ -46,7 +43,7 @@ impl Row<'_> {
     /// A component that runs may still fail its users.
     fn detail(&self) -> String {
         let own = Some(self.component.detail.clone()).filter(|detail| !detail.is_empty());
-        own.or_else(|| describe_failure(self.traffic?)).unwrap_or_default()
+        own.or_else(|| self.service.trouble(self.traffic)).unwrap_or_default()
     }
 
     fn started_at(&self) -> Option<Timestamp> {

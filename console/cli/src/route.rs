@@ -1,11 +1,11 @@
-//! `route list`, `route add` and `route remove`.
+//! `route`, `forward` and `maintenance`.
 
 use anyhow::Result;
 use clap::{CommandFactory, error::ErrorKind};
-use mcp_client::Client;
+use mcp_client::{Client, actions::forward::Ports};
 use mcp_proto::{
     dial::{Address, ListenAddress},
-    names::{Hostname, NodeName},
+    names::{Hostname, NodeName, ServiceName, Target},
     spec::RouteMode,
     v1::{
         AddProxyRouteRequest, ProxyListenerInfo, ProxyRouteInfo, RemoveProxyRouteRequest,
@@ -111,6 +111,7 @@ async fn list(client: &Client, node: &NodeName, format: Format) -> Result<()> {
             json!({
                 "listener": listener.addr,
                 "hostname": route.hostname,
+                "path": Some(&route.path).filter(|path| !path.is_empty()),
                 "mode": route.mode,
                 "backends": route.backends,
                 "backend_tls": route.backend_tls,
@@ -127,7 +128,7 @@ async fn list(client: &Client, node: &NodeName, format: Format) -> Result<()> {
     let cells = |(listener, route): (&ProxyListenerInfo, &ProxyRouteInfo)| {
         [
             listener.addr.clone(),
-            route.hostname.clone(),
+            format!("{}{}", route.hostname, route.path),
             route.mode.clone(),
             or_dash(Some(route.backends.join(","))),
             or_dash(Some(&route.service)),
@@ -146,4 +147,23 @@ async fn list(client: &Client, node: &NodeName, format: Format) -> Result<()> {
         output::note(format_args!("{} turned away: {}", listener.addr, causes.join(", ")));
     }
     Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum OnOff {
+    On,
+    Off,
+}
+
+pub async fn maintenance(client: &Client, service: &ServiceName, state: OnOff, format: Format) -> Result<()> {
+    let is_on = state == OnOff::On;
+    client.set_maintenance(service, is_on).await?;
+    let news = if is_on { "shows the maintenance page" } else { "serves its visitors" };
+    format.print(json!({ "service": service, "maintenance": is_on }), format_args!("{service} {news}"))
+}
+
+pub async fn forward(client: &Client, target: &Target, ports: Ports) -> Result<()> {
+    let forward = client.forward(target, ports).await?;
+    output::line(format_args!("{} leads to port {} of {target}", forward.address, ports.remote))?;
+    match forward.serve(|error| output::note(format_args!("warning: a connection failed: {error}"))).await {}
 }

@@ -6,7 +6,6 @@ use mcp_client::{
     actions::containers::{Orphan, Orphans},
     model::{
         fleet::{Component, Event, Fleet, Placement},
-        state::describe_failure,
         survey::{Standing, Survey},
     },
 };
@@ -56,7 +55,8 @@ fn rows<'a>(fleet: &Fleet, standing: Standing<'a>) -> Vec<Row<'a>> {
         comment: comment.map_or("", String::as_str),
         operation: service.and_then(|it| it.running_operation()).map(|it| it.kind().to_string()),
     };
-    let (mut rows, failure) = (Vec::new(), fleet.traffic.get(name.as_str()).and_then(describe_failure));
+    let (mut rows, failure) =
+        (Vec::new(), service.and_then(|it| it.trouble(fleet.traffic.get(name.as_str()))));
     for placement @ Placement { node, removing, .. } in service.into_iter().flat_map(|it| &it.placements) {
         for component @ Component { name, version, detail, active, .. } in &placement.components {
             rows.push(Row {

@@ -210,6 +210,16 @@ fn read_route(mut table: Table) -> Result<v1::RouteSpec, Mistake> {
         public: table.flag("public")?.unwrap_or_default(),
         container_port: table.port("container_port")?,
         backend_tls: table.flag("backend_tls")?.unwrap_or_default(),
+        path: table.text("path")?,
+        strip_path: table.flag("strip_path")?.unwrap_or_default(),
+        redirect_from: table.texts("redirect_from")?,
+        basic_auth: table.text("basic_auth")?,
+        forward_auth: table.text("forward_auth")?,
+        allow: table.texts("allow")?,
+        rate_limit: table.text("rate_limit")?,
+        headers: table.map("headers")?,
+        public_port: table.port("public_port")?,
+        proxy_protocol: table.flag("proxy_protocol")?.unwrap_or_default(),
     };
     table.finish(route)
 }
@@ -223,7 +233,9 @@ fn likely_slips(spec: &ServiceSpec) -> Vec<InvalidField> {
         for (index, route) in component.routes.iter().enumerate() {
             let at = FieldPath::default().item("components", position).item("routes", index);
             let passes_tls = route.mode == RouteMode::L4;
-            if route.port == 80 || (passes_tls && PLAIN_HTTP.contains(&route.port)) {
+            if (route.port == 80 && route.mode.whole_port().is_none())
+                || (passes_tls && PLAIN_HTTP.contains(&route.port))
+            {
                 slips.push(at.key("port").invalid(format!(
                     "`port` is the proxy's TLS listener; for a component that speaks HTTP on {0}, write \
                      port = 8443, mode = \"l7\" and container_port = {0}",

@@ -45,9 +45,12 @@ prop_compose! {
 
 prop_compose! {
     fn route()(name in maybe("[a-z]{9}"), port in 1..=65535, hostname in maybe(HOSTNAME), mode in maybe("l4|l7"),
-               [public, tls] in any::<[bool; 2]>(), container_port in option::of(1..=65535)) -> v1::RouteSpec {
+               [public, tls] in any::<[bool; 2]>(), container_port in option::of(1..=65535),
+               path in maybe("(/[a-z]{1,5}){1,2}"), rate_limit in maybe("[1-9]/[smh]"), header in "[ -~]{0,120}") -> v1::RouteSpec {
         let (public, backend_tls) = (public && !hostname.is_empty(), tls && mode == "l7");
-        v1::RouteSpec { name, port, hostname, mode, public, backend_tls, container_port: container_port.unwrap_or(0) }
+        let headers = [("X-Policy".into(), header)].into();
+        let rules = if mode == "l7" { v1::RouteSpec { path, rate_limit, headers, ..Default::default() } } else { Default::default() };
+        v1::RouteSpec { name, port, hostname, mode, public, backend_tls, container_port: container_port.unwrap_or(0), ..rules }
     }
 }
 

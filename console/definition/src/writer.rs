@@ -43,6 +43,8 @@ struct Table {
     keys: String,
     /// Tables inside it, which must follow all its own keys.
     inner: String,
+    /// Its place below `components`.
+    within: &'static str,
 }
 
 impl Table {
@@ -63,13 +65,13 @@ impl Table {
         self.bare(key, (!items.is_empty()).then_some(list));
     }
 
-    /// Only a component has these.
+    /// Only a component and its routes have these.
     fn map(&mut self, name: &str, entries: &BTreeMap<String, impl Display>) {
         let pairs =
             Vec::from_iter(entries.iter().map(|(it, value)| format!("{} = {}", key(it), quoted(value))));
         let inline = format!("{{ {} }}", pairs.join(", "));
         if name.len() + inline.len() > WIDTH {
-            self.inner += &format!("\n[components.{name}]\n{}\n", pairs.join("\n"));
+            self.inner += &format!("\n[components{}.{name}]\n{}\n", self.within, pairs.join("\n"));
         } else {
             self.bare(name, (!pairs.is_empty()).then_some(inline));
         }
@@ -195,8 +197,30 @@ fn of_health(Health { probe, port, interval, timeout, retries, start_within }: &
     table
 }
 
-fn of_route(Route { name, port, mode, hostname, public, container_port, backend_tls }: &Route) -> Table {
-    let mut table = Table::default();
+fn of_route(route: &Route) -> Table {
+    let Route {
+        name,
+        port,
+        mode,
+        hostname,
+        public,
+        container_port,
+        backend_tls,
+        rules,
+        public_port,
+        proxy_protocol,
+    } = route;
+    let mcp_proto::spec::Rules {
+        path,
+        strip_path,
+        redirect_from,
+        basic_auth,
+        forward_auth,
+        allow,
+        rate_limit,
+        headers,
+    } = rules;
+    let mut table = Table { within: ".routes", ..Table::default() };
     table.text("name", name.as_ref());
     table.bare("port", Some(port));
     table.text("mode", unless(*mode, Default::default()));
@@ -204,6 +228,16 @@ fn of_route(Route { name, port, mode, hostname, public, container_port, backend_
     table.bare("backend_tls", unless(*backend_tls, false));
     table.text("hostname", hostname.as_ref());
     table.bare("public", unless(*public, false));
+    table.bare("public_port", *public_port);
+    table.bare("proxy_protocol", unless(*proxy_protocol, false));
+    table.text("path", Some(path).filter(|path| !path.is_root()));
+    table.bare("strip_path", unless(*strip_path, false));
+    table.list("redirect_from", redirect_from);
+    table.text("basic_auth", basic_auth.as_ref());
+    table.text("forward_auth", forward_auth.as_ref());
+    table.list("allow", allow);
+    table.text("rate_limit", *rate_limit);
+    table.map("headers", headers);
     table
 }
 

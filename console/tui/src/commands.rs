@@ -82,6 +82,8 @@ pub enum Command {
     Rollback,
     Scale,
     Set,
+    Forward,
+    Maintenance,
     Purge,
     Aside,
     InviteUser,
@@ -153,6 +155,8 @@ impl Command {
                 | Drill
                 | RollbackData
                 | Edit
+                | Forward
+                | Maintenance
                 | Shell
         )
     }
@@ -178,6 +182,8 @@ impl Command {
                 | Audit
                 | Scale
                 | Set
+                | Forward
+                | Maintenance
                 | InviteUser
                 | InviteNode
         )
@@ -269,6 +275,8 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition"),
                 action(Shell, "shell", "x", "open a shell in the component"),
+                action(Forward, "forward", "", "reach a port of the service on this machine"),
+                action(Maintenance, "maintenance", "", "show visitors a maintenance page, or stop that"),
                 action(Mark, "mark", "space", "mark rows, to act on them and merge their logs"),
             ],
         ),

@@ -74,6 +74,8 @@ pub enum Event {
     /// `None`: a new definition was left as it was offered, and has been discarded.
     Edited(ServiceName, Result<Option<DefinitionFile>, String>),
     ShellEnded(Target, Result<i32, String>),
+    /// Says which port leads where.
+    Forwarding(ServiceName, String),
     /// Where.
     Saved(Result<String, String>),
 }
@@ -104,6 +106,9 @@ pub enum Effect {
     /// `None` ends the silence.
     Silence(Matcher, Option<Period>),
     TestAlerts,
+    Maintenance(ServiceName, bool),
+    Forward(Target, mcp_client::actions::forward::Ports),
+    EndForwards(ServiceName),
     ListAudit(Option<ServiceName>),
     ListSnapshots(ServiceName),
     Diagnose(ServiceName),

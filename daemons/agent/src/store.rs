@@ -47,6 +47,10 @@ impl Record for store::FleetSettings {
     const KIND: &str = "settings";
 }
 
+impl Record for store::NodeAddresses {
+    const KIND: &str = "node addresses";
+}
+
 impl Record for store::ManualRoute {
     const KIND: &str = "route";
 }

@@ -35,7 +35,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ),
     ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining", "DrainNode", "PlanDrain"]),
     ("mcp.v1.McpMasterService", READERS, &["Audit", "ListAlerts", "RenewToken"]),
-    ("mcp.v1.McpMasterService", OPERATORS, &["TestAlerts", "SilenceAlerts"]),
+    ("mcp.v1.McpMasterService", OPERATORS, &["TestAlerts", "SilenceAlerts", "SetMaintenance", "Forward"]),
     ("mcp.v1.McpHistoryService", &[Viewer, Operator, Admin, Master], &["GetFigures", "ListRequests"]),
     ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
     ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
@@ -69,7 +69,11 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpMasterService", &[Invitee], &["Join"]),
     ("mcp.internal.v1.Authority", &[NodeKey], &["Renew"]),
     ("mcp.v1.McpMasterService", &[Agent], &["Register", "Heartbeat"]),
-    ("mcp.internal.v1.Authority", &[Agent], &["GetTokenKey", "IssueCertificate", "ReportAudit"]),
+    (
+        "mcp.internal.v1.Authority",
+        &[Agent],
+        &["GetTokenKey", "IssueCertificate", "ShareChallenge", "ReportAudit"],
+    ),
     (
         "mcp.v1.McpAgentService",
         READERS,
@@ -93,7 +97,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     (
         "mcp.internal.v1.Node",
         &[Master],
-        &["Apply", "Cancel", "Watch", "Publish", "Promote", "GetAssignment", "Probe"],
+        &["Apply", "Cancel", "Watch", "Publish", "Promote", "GetAssignment", "Probe", "Forward"],
     ),
 ];
 
@@ -115,7 +119,7 @@ const SCOPED: &[(&str, &[&str])] = &[
         &["Deploy", "Undeploy", "SubmitOperation", "PlanOperation", "CancelOperation"],
     ),
     ("mcp.v1.McpMasterService", &["ListDefinitions", "GetDefinition", "GetHistory", "Purge", "RenewToken"]),
-    ("mcp.v1.McpMasterService", &["ListSecrets", "SetSecret", "RemoveSecret"]),
+    ("mcp.v1.McpMasterService", &["ListSecrets", "SetSecret", "RemoveSecret", "SetMaintenance", "Forward"]),
     ("mcp.v1.McpSnapshotService", &["ListSnapshots", "TakeSnapshot", "RestoreSnapshot", "DrillSnapshot"]),
     (
         "mcp.v1.McpSnapshotService",

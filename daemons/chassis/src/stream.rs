@@ -1,6 +1,6 @@
 //! Answering calls: streams that are fed by a task, and work that outlives its caller.
 
-use mcp_proto::v1::{ExecInput, ExecStart, exec_input::Input};
+use mcp_proto::v1::{ExecInput, ExecStart, ForwardInput, ForwardStart, exec_input::Input, forward_input};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
@@ -48,6 +48,13 @@ pub async fn detached<T: Send + 'static>(
 /// For a failure that is not the caller's.
 pub fn internal(error: anyhow::Error) -> Status {
     Status::internal(format!("{error:#}"))
+}
+
+pub async fn forward_start(inputs: &mut Streaming<ForwardInput>) -> Result<ForwardStart, Status> {
+    match inputs.message().await?.and_then(|first| first.input) {
+        Some(forward_input::Input::Start(start)) => Ok(start),
+        _ => Err(Status::invalid_argument("the first message must be `start`")),
+    }
 }
 
 /// The message that every exec stream begins with.

@@ -18,6 +18,7 @@ use crate::{
     backend::Roster,
     config::Limits,
     failure::{Cause, Tally},
+    host::VirtualHost,
     pauses::Pauses,
     route::Route,
     succession::departure::Departure,
@@ -121,12 +122,17 @@ impl Client {
     }
 
     /// In the table of the moment.
-    pub fn route(&self, name: &str) -> Option<Arc<Route>> {
-        self.shared.table.load().listener_at(self.local)?.route(name).cloned()
+    pub fn host(&self, name: &str) -> Option<Arc<VirtualHost>> {
+        self.shared.table.load().listener_at(self.local)?.host(name).cloned()
+    }
+
+    /// What has taken the route's place in the table of the moment, or the route itself.
+    pub fn current(&self, name: &str, route: &Route) -> Option<Arc<Route>> {
+        self.host(name)?.route(route.path()).filter(|current| current.mode == route.mode).cloned()
     }
 
     pub fn is_routed_by(&self, name: &str, route: &Arc<Route>) -> bool {
-        self.route(name).is_some_and(|current| Arc::ptr_eq(&current, route))
+        self.current(name, route).is_some_and(|current| Arc::ptr_eq(&current, route))
     }
 }
 

@@ -1,10 +1,6 @@
 //! A client's connection, from its acceptance until a route takes it over.
 
-use std::{
-    future::ready,
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{net::SocketAddr, sync::Arc};
 
 use tokio::{
     io::AsyncWriteExt,
@@ -14,13 +10,12 @@ use tokio::{
 use tokio_rustls::server::{StartHandshake, TlsStream};
 
 use crate::{
-    backend::{Backend, Backends, InFlight},
+    backend::InFlight,
     client::{Client, Shared},
     client_hello::{self, PeekedHello},
-    config::Limits,
     failure::{Cause, Failure},
-    hold::{self, Hold},
-    route::{Handling, Route, Termination},
+    host::{Termination, VirtualHost},
+    streams::{self, Passage},
     tcp::tunnel,
     trust::EdgeProof,
     web,
@@ -39,7 +34,7 @@ pub fn take_plain(shared: &Arc<Shared>, tcp: TcpStream) {
     }
 }
 
-pub fn take_tls(shared: &Arc<Shared>, tcp: TcpStream) {
+pub fn take(shared: &Arc<Shared>, tcp: TcpStream) {
     let client = local_address(&tcp).and_then(|local| {
         let tally = shared.table.load().listener_at(local)?.tally.clone();
         Client::admit(shared, &tcp, local, tally)
@@ -64,53 +59,48 @@ enum Opened {
     Terminated { tls: Box<TlsStream<TcpStream>>, name: String, proof: Option<EdgeProof> },
 }
 
-async fn open(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
+async fn open(tcp: TcpStream, client: &Client) -> Option<Opened> {
+    let whole_port = {
+        let table = client.shared.table.load();
+        table.listener_at(client.local)?.whole_port().map(|(name, route)| (name.clone(), route.clone()))
+    };
+    let Some((name, route)) = whole_port else { return open_tls(tcp, client).await };
+    match streams::pass(&tcp, &[], client, name.as_str(), route).await {
+        Passage::Open(far, flight) => Some(Opened::Passed { near: tcp, far, flight }),
+        Passage::Failed | Passage::ClientLeft | Passage::Rerouted => None,
+    }
+}
+
+async fn open_tls(mut tcp: TcpStream, client: &Client) -> Option<Opened> {
     let mut deadline = Instant::now() + client.shared.limits.handshake_timeout;
     let chosen = timeout_at(deadline, choose(&mut tcp, client)).await.unwrap_or_else(|_| Err(too_slow()));
-    let (hello, name, mut route) =
+    let (hello, name, mut host) =
         chosen.map_err(|failure| client.tally.record(&failure, Some(client.ip))).ok()??;
-    if matches!(route.handling, Handling::Pass(_)) {
-        route.tally.served.fetch_add(1, Relaxed);
-    }
-    let mut hold = Hold::default();
-    let failure = loop {
-        match &route.handling {
-            Handling::Pass(_) if client.shared.pauses.covers(route.service()) => tokio::select! {
-                () = client.shared.pauses.until_over(route.service()) => {}
-                () = hold::until_closed(&tcp) => return None,
-            },
-            Handling::Pass(backends) if backends.all.is_empty() => {
-                let waited = tokio::select! {
-                    biased;
-                    waited = hold.wait(client, &name, &route) => waited,
-                    () = hold::until_closed(&tcp) => return None,
-                };
-                if waited.map_err(|failure| route.record(failure, client.ip)).is_err() {
-                    break None;
-                }
-            }
-            Handling::Pass(backends) => match connect(&hello, backends, &route, client).await {
-                Some((far, flight)) => return Some(Opened::Passed { near: tcp, far, flight }),
-                None if client.is_routed_by(&name, &route) => break None,
-                None => {}
-            },
-            Handling::Terminate(termination) if termination.certificate.key().is_some() => {
+    loop {
+        // What goes wrong in a handshake is counted on the shortest path.
+        let route = host.routes.last()?.clone();
+        match &host.termination {
+            Some(Ok(termination)) if termination.certificate.key().is_some() => {
                 let opened = timeout_at(deadline, terminate(tcp, hello, name, termination)).await;
                 let opened = opened.unwrap_or_else(|_| Err(too_slow()));
                 return opened.map_err(|failure| route.record(failure, client.ip)).ok();
             }
-            Handling::Terminate(termination) => break termination.certificate.error(),
-            Handling::Refuse(error) => break Some(error.clone()),
+            Some(_) => {
+                route.record(Cause::Misconfigured.because(host.errors().join("; ")), client.ip);
+                break;
+            }
+            None => match streams::pass(&tcp, &hello.raw, client, &name, route.clone()).await {
+                Passage::Open(far, flight) => return Some(Opened::Passed { near: tcp, far, flight }),
+                Passage::Failed => break,
+                Passage::ClientLeft => return None,
+                Passage::Rerouted => {}
+            },
         }
-        // The table has changed meanwhile.
-        let Some(current) = client.route(&name) else {
+        let Some(current) = client.host(&name) else {
             route.record(Cause::NoBackend.because("the route has left the table"), client.ip);
-            break None;
+            break;
         };
-        (route, deadline) = (current, Instant::now() + client.shared.limits.handshake_timeout);
-    };
-    if let Some(error) = failure {
-        route.tally.record(&Cause::Misconfigured.because(error), Some(client.ip));
+        (host, deadline) = (current, Instant::now() + client.shared.limits.handshake_timeout);
     }
     let _ = tcp.write_all(&client_hello::INTERNAL_ERROR).await;
     None
@@ -123,46 +113,17 @@ fn too_slow() -> Failure {
 async fn choose(
     tcp: &mut TcpStream,
     client: &Client,
-) -> Result<Option<(PeekedHello, String, Arc<Route>)>, Failure> {
+) -> Result<Option<(PeekedHello, String, Arc<VirtualHost>)>, Failure> {
     let Some(hello) = PeekedHello::read(tcp).await? else { return Ok(None) };
     let detail = match hello.name() {
-        Some(name) => match client.route(&name) {
-            Some(route) => return Ok(Some((hello, name, route))),
+        Some(name) => match client.host(&name) {
+            Some(host) => return Ok(Some((hello, name, host))),
             None => format!("no route for {name}"),
         },
         None => "the client sent no server name".to_owned(),
     };
     let _ = tcp.write_all(&client_hello::UNRECOGNIZED_NAME).await;
     Err(Cause::UnknownName.because(detail))
-}
-
-/// The first backend that takes the hello. Records each that does not.
-async fn connect(
-    hello: &PeekedHello,
-    backends: &Backends,
-    route: &Route,
-    client: &Client,
-) -> Option<(TcpStream, InFlight)> {
-    let Limits { connect_timeout: limit, head_start, .. } = client.shared.limits;
-    let mut turn = backends.turn(|failure| route.record(failure, client.ip));
-    loop {
-        let (backend, mut far) =
-            turn.race(head_start, |backend| backend.dial(limit, limit, |far| ready(Ok(far)))).await?;
-        match greet(backend, &mut far, hello).await {
-            Ok(flight) => return Some((far, flight)),
-            Err(failure) => turn.pass_over(backend, failure.at(&backend.address)),
-        }
-    }
-}
-
-async fn greet(
-    backend: &Arc<Backend>,
-    far: &mut TcpStream,
-    hello: &PeekedHello,
-) -> Result<InFlight, Failure> {
-    let flight = backend.board()?;
-    far.write_all(&hello.raw).await.map_err(|error| Cause::Terminated.because(error))?;
-    Ok(flight)
 }
 
 async fn terminate(

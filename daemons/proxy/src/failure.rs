@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt::Display,
     net::IpAddr,
+    str::FromStr,
     sync::{
         Mutex, OnceLock,
         atomic::{AtomicI64, AtomicU64},
@@ -29,6 +30,7 @@ mcp_proto::keywords! {
         HandshakeFailed = "handshake_failed",
         HandshakeTimeout = "handshake_timeout",
         UnknownName = "unknown_name",
+        UnknownPath = "unknown_path",
         Misdirected = "misdirected_request",
         ServerError = "server_error",
         DownloadStalled = "download_stalled",
@@ -36,6 +38,7 @@ mcp_proto::keywords! {
         Misconfigured = "proxy_configuration_error",
         Internal = "proxy_internal_error",
         BadRequest = "http_request_error",
+        Denied = "http_request_denied",
         NoBackend = "destination_unavailable",
         Unresolved = "dns_error",
         Unroutable = "destination_ip_unroutable",
@@ -139,6 +142,11 @@ impl Complaint {
     pub fn current(&self) -> Option<&str> {
         self.0.as_deref()
     }
+}
+
+/// `None`, and a line in the log, for an item of the table that makes no sense.
+pub fn valid<T: FromStr<Err: Into<anyhow::Error>>>(text: &impl AsRef<str>) -> Option<T> {
+    text.as_ref().parse().map_err(|bad: T::Err| rejected(text.as_ref(), &bad.into())).ok()
 }
 
 /// Logs that a part of the table is not served, and gives the reason as the status shows it.

@@ -110,7 +110,7 @@ impl LoadedKeyPair {
 
 fn covers(key: &CertifiedKey, name: &Hostname) -> bool {
     let leaf = key.end_entity_cert().and_then(ParsedCertificate::try_from).ok();
-    let name = ServerName::try_from(name.as_str()).ok();
+    let name = ServerName::try_from(name.server_name()).ok();
     leaf.zip(name).is_some_and(|(leaf, name)| verify_server_name(&leaf, &name).is_ok())
 }
 

@@ -43,7 +43,7 @@ pub async fn keep(section: &MetricsSection, shared: &Shared) -> Infallible {
     metrics::serve(section, || async { Ok(page(shared)) }).await
 }
 
-type Labelled<'a> = ([(&'static str, &'a str); 3], &'a Route);
+type Labelled<'a> = (Vec<(&'static str, &'a str)>, &'a Route);
 
 fn and<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Vec<(&'static str, &'a str)> {
     [labels, &[(name, value)]].concat()
@@ -52,18 +52,24 @@ fn and<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Vec<(&'st
 fn page(shared: &Shared) -> Page {
     let (mut page, table) = (Page::new("mcp_proxy"), shared.table.load_full());
     let listeners = Vec::from_iter(table.listeners());
-    let mut routes = Vec::new();
+    let (mut routes, mut hosts) = (Vec::new(), Vec::new());
     for (address, listener) in &listeners {
         for (name, route) in listener.named_routes() {
-            routes.push(([("listener", *address), ("hostname", name), ("service", route.service())], route));
+            let mut labels = vec![("listener", *address), ("hostname", name), ("service", route.service())];
+            labels.extend(Some(("path", route.path())).filter(|(_, path)| !path.is_empty()));
+            routes.push((labels, route));
+            hosts.push(listener.host(name));
         }
     }
 
     page.gauge("open_connections", "Clients' connections that are open.").add(&[], shared.open());
     page.gauge("max_connections", "How many may be open.").add(&[], shared.limits.max_connections);
     page.counter("accepted_connections_total", "Clients' connections.").add(&[], shared.accepted());
-    let mut passed = page.counter("passed_connections_total", "Connections to an l4 route.");
-    for (labels, route) in routes.iter().filter(|(_, route)| matches!(route.handling, Handling::Pass(_))) {
+    let mut passed = page.counter(
+        "passed_connections_total",
+        "Connections to an l4 or tcp route, and clients of a udp route.",
+    );
+    for (labels, route) in routes.iter().filter(|(_, route)| matches!(route.handling, Handling::Pass(..))) {
         passed.add(labels, route.tally.served.load(Relaxed));
     }
     add_responses(&mut page, &routes);
@@ -82,9 +88,8 @@ fn page(shared: &Shared) -> Page {
     }
     let mut expiries =
         page.gauge("certificate_expiry_timestamp_seconds", "When a route's certificate expires.");
-    for (labels, route) in &routes {
-        if let Some(expiry) = route.termination().and_then(|it| metrics::expiry(&it.certificate.describe()?))
-        {
+    for ((labels, _), host) in routes.iter().zip(hosts) {
+        if let Some(expiry) = host.and_then(|it| metrics::expiry(&it.terminated()?.certificate.describe()?)) {
             expiries.add(labels, expiry);
         }
     }
@@ -96,7 +101,7 @@ fn add_failures(family: &mut Family, labels: &Labels, tally: &Tally) {
 }
 
 fn add_responses(page: &mut Page, routes: &[Labelled]) {
-    let terminated = routes.iter().filter(|(_, route)| route.termination().is_some());
+    let terminated = routes.iter().filter(|(_, route)| route.is_http());
     let all = terminated.map(|(labels, route)| (labels, route.tally.responses.get_or_init(Box::default)));
 
     let mut requests =

@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use crate::{
     client::Shared,
-    connection, dns,
+    connection, datagrams, dns,
     failure::{Cause, Complaint},
     table::{Purpose, Socket},
 };
@@ -64,7 +64,7 @@ impl Ports {
 
     /// They can be answered to the last moment, where a connection might be cut.
     pub fn keep_only_datagrams(&mut self) {
-        self.open.retain(|(purpose, _), _| *purpose == Purpose::DnsUdp);
+        self.open.retain(|(purpose, _), _| purpose.is_udp());
     }
 
     fn inherit(&mut self, address: ListenAddress, kind: Type) -> Option<socket2::Socket> {
@@ -127,15 +127,19 @@ impl Ports {
         let (keep, closed) = oneshot::channel();
         let shared = self.shared.clone();
         let take: Take = match purpose {
-            Purpose::Routes => connection::take_tls,
+            Purpose::Routes => connection::take,
             Purpose::Plain => connection::take_plain,
             Purpose::DnsTcp => dns::take_tcp,
-            Purpose::DnsUdp => {
+            Purpose::DnsUdp | Purpose::UdpRoute => {
                 let inherited = self.inherit(address, Type::DGRAM);
                 let socket =
                     inherited.map_or_else(|| listen_udp(address), |it| UdpSocket::from_std(it.into()))?;
                 let copy = socket.as_fd().try_clone_to_owned()?;
-                return Ok(Open { keep, copy, task: tokio::spawn(dns::serve_udp(socket, shared, closed)) });
+                let task = match purpose {
+                    Purpose::DnsUdp => tokio::spawn(dns::serve_udp(socket, shared, closed)),
+                    _ => tokio::spawn(datagrams::serve(socket, shared, closed)),
+                };
+                return Ok(Open { keep, copy, task });
             }
         };
         let inherited = self.inherit(address, Type::STREAM);

@@ -174,7 +174,7 @@ impl Reloader {
             version: mcp_proto::VERSION.into(),
             started_unix_seconds: self.started_unix_seconds,
             total_connections: self.shared.accepted(),
-            listeners: table.describe(|address| unbound(Purpose::Routes, address)),
+            listeners: table.describe(unbound),
             dns_error: table.zone.error(|zone| {
                 unbound(Purpose::DnsUdp, zone.address).or_else(|| unbound(Purpose::DnsTcp, zone.address))
             }),

@@ -1,4 +1,4 @@
-//! One hostname on one listener, and what becomes of its connections.
+//! One path of a virtual host, and where its traffic goes.
 
 use std::{
     net::IpAddr,
@@ -6,42 +6,64 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::ensure;
 use mcp_proto::{
-    dial::ListenAddress, names::Hostname, spec::RouteMode, store::ProxyRoute, tls::provider,
+    dial::ListenAddress,
+    names::Hostname,
+    spec::RouteMode,
+    store::{KeyFiles, ProxyRoute},
     v1::ProxyRouteInfo,
 };
-use rustls::ServerConfig;
 
 use crate::{
-    backend::{BackendTls, Backends},
-    certificate::{Certificate, Reread},
+    backend::{Backends, Upstream},
+    certificate::Reread,
     failure::{Cause, Failure, Tally, rejected},
-    protocol,
+    host::VirtualHost,
     requests::Requests,
-    trust::EdgeTrust,
+    rules::Rules,
+    streams::ProxyProtocol,
 };
 
 pub struct Route {
     wire: ProxyRoute,
+    /// `None`: it is not one that this proxy knows.
+    pub mode: Option<RouteMode>,
     pub tally: Arc<Tally>,
     pub requests: Arc<Requests>,
     pub handling: Handling,
 }
 
 pub enum Handling {
-    Pass(Backends),
-    Terminate(Termination),
+    /// Bytes or datagrams, as they come.
+    Pass(Backends, Option<ProxyProtocol>),
+    Forward(Upstream, Option<Box<Rules>>),
     Refuse(String),
 }
 
-pub struct Termination {
-    pub certificate: Arc<Certificate>,
-    pub trust: Arc<EdgeTrust>,
-    /// Holds the sessions that may be resumed, so none is resumed under another name or authority.
-    pub server: Arc<ServerConfig>,
-    pub backends: Backends,
-    pub backend_tls: Option<Arc<BackendTls>>,
+fn mode(wire: &ProxyRoute) -> anyhow::Result<RouteMode> {
+    Ok(if wire.mode == ProxyRoute::WITH_RULES { RouteMode::L7 } else { wire.mode.parse()? })
+}
+
+impl Handling {
+    fn build(wire: &ProxyRoute, name: &Hostname, previous: Option<&Route>) -> anyhow::Result<Self> {
+        if mode(wire)? == RouteMode::L7 {
+            let earlier = previous.and_then(Route::upstream);
+            let upstream =
+                Upstream::build(&wire.backends, wire.backend_tls.as_ref(), &name.server_name(), earlier)?;
+            let rules = wire.rules.as_ref().map(|it| Rules::build(it, previous.and_then(Route::rules)));
+            return Ok(Self::Forward(upstream, rules.transpose()?.map(Box::new)));
+        }
+        ensure!(wire.path.is_empty() && wire.rules.is_none(), "only an l7 route has a path or rules");
+        let announcing = wire.proxy_protocol.as_ref().map(ProxyProtocol::parse).transpose()?;
+        let earlier =
+            previous.filter(|it| it.wire.mode == wire.mode && it.wire.proxy_protocol == wire.proxy_protocol);
+        let source = announcing.as_ref().and_then(|it| it.source);
+        Ok(Self::Pass(
+            Backends::parse(&wire.backends, source, earlier.and_then(Route::backends))?,
+            announcing,
+        ))
+    }
 }
 
 impl Route {
@@ -49,30 +71,19 @@ impl Route {
         wire: ProxyRoute,
         name: &Hostname,
         listener: ListenAddress,
-        trust: &Arc<EdgeTrust>,
         previous: Option<&Arc<Self>>,
     ) -> Arc<Self> {
-        let terminated = previous.and_then(|previous| previous.termination());
-        let same_trust = terminated.is_none_or(|terminated| Arc::ptr_eq(&terminated.trust, trust));
-        if let Some(unchanged) = previous.filter(|previous| previous.wire == wire && same_trust) {
+        if let Some(unchanged) = previous.filter(|previous| previous.wire == wire) {
             return unchanged.clone();
         }
         let subject = match wire.service.as_str() {
-            "" => format!("{name} at {listener}"),
-            service => format!("{name} at {listener} ({service})"),
+            "" => format!("{name}{} at {listener}", wire.path),
+            service => format!("{name}{} at {listener} ({service})", wire.path),
         };
-        let handling = || {
-            anyhow::Ok(match wire.mode.parse()? {
-                RouteMode::L4 => {
-                    let passed =
-                        previous.filter(|_| terminated.is_none()).and_then(|previous| previous.backends());
-                    Handling::Pass(Backends::parse(&wire.backends, passed)?)
-                }
-                RouteMode::L7 => Handling::Terminate(Termination::build(&wire, name, trust, terminated)?),
-            })
-        };
+        let handling = Handling::build(&wire, name, previous.map(Arc::as_ref));
         Arc::new(Self {
-            handling: handling().unwrap_or_else(|error| Handling::Refuse(rejected(&subject, &error))),
+            mode: mode(&wire).ok(),
+            handling: handling.unwrap_or_else(|error| Handling::Refuse(rejected(&subject, &error))),
             tally: previous.map_or_else(|| Arc::new(Tally::new(subject)), |previous| previous.tally.clone()),
             // A name may pass to another service, whose users must not see these.
             requests: previous
@@ -86,7 +97,7 @@ impl Route {
     /// A route that no connection can reach, kept to show its error.
     pub fn nameless(wire: ProxyRoute, error: &anyhow::Error) -> Arc<Self> {
         let handling = Handling::Refuse(rejected(&wire.hostname, error));
-        Arc::new(Self { wire, tally: Arc::default(), requests: Arc::default(), handling })
+        Arc::new(Self { wire, mode: None, tally: Arc::default(), requests: Arc::default(), handling })
     }
 
     /// Empty if it was added by hand.
@@ -94,16 +105,34 @@ impl Route {
         &self.wire.service
     }
 
-    pub fn termination(&self) -> Option<&Termination> {
-        match &self.handling {
-            Handling::Terminate(termination) => Some(termination),
-            Handling::Pass(_) | Handling::Refuse(_) => None,
-        }
+    /// Empty: every path.
+    pub fn path(&self) -> &str {
+        &self.wire.path
+    }
+
+    pub fn is_http(&self) -> bool {
+        self.mode == Some(RouteMode::L7)
+    }
+
+    pub fn is_verifier(&self, path: &str) -> bool {
+        self.wire.verifier_paths.iter().any(|own| own == path)
+    }
+
+    pub fn certificate_files(&self) -> Option<&KeyFiles> {
+        self.wire.certificate.as_ref()
+    }
+
+    pub fn upstream(&self) -> Option<&Upstream> {
+        if let Handling::Forward(upstream, _) = &self.handling { Some(upstream) } else { None }
+    }
+
+    pub fn rules(&self) -> Option<&Rules> {
+        if let Handling::Forward(_, rules) = &self.handling { rules.as_deref() } else { None }
     }
 
     pub fn backends(&self) -> Option<&Backends> {
         match &self.handling {
-            Handling::Pass(backends) | Handling::Terminate(Termination { backends, .. }) => Some(backends),
+            Handling::Pass(backends, _) | Handling::Forward(Upstream { backends, .. }, _) => Some(backends),
             Handling::Refuse(_) => None,
         }
     }
@@ -119,65 +148,28 @@ impl Route {
     }
 
     pub fn refresh(&self, reread: Reread) {
-        if let Some(termination) = self.termination() {
-            termination.certificates().for_each(|certificate| certificate.refresh(reread));
-            termination.backends.close_idle();
-        }
+        self.upstream().inspect(|upstream| upstream.refresh(reread));
+        self.rules().inspect(|rules| rules.refresh(reread));
     }
 
-    pub fn describe(&self) -> ProxyRouteInfo {
-        let errors: Vec<String> = match &self.handling {
-            Handling::Pass(_) => Vec::new(),
-            Handling::Terminate(termination) => {
-                let of_certificates = termination.certificates().filter_map(Certificate::error);
-                of_certificates.chain(termination.trust.error.clone()).collect()
-            }
-            Handling::Refuse(error) => vec![error.clone()],
+    pub fn describe(&self, host: Option<&VirtualHost>) -> ProxyRouteInfo {
+        let own = match &self.handling {
+            Handling::Pass(..) => None,
+            Handling::Forward(upstream, _) => upstream.error(),
+            Handling::Refuse(error) => Some(error.clone()),
         };
         ProxyRouteInfo {
             hostname: self.wire.hostname.clone(),
+            path: self.wire.path.clone(),
             backends: self.wire.backends.clone(),
-            mode: self.wire.mode.clone(),
+            mode: self.mode.map_or_else(|| self.wire.mode.clone(), |mode| mode.to_string()),
             backend_tls: self.wire.backend_tls.is_some(),
             service: self.wire.service.clone(),
-            certificate: self.termination().and_then(|termination| termination.certificate.describe()),
-            error: errors.join("; "),
+            certificate: host.and_then(|host| host.terminated()?.certificate.describe()),
+            error: Vec::from_iter(host.into_iter().flat_map(VirtualHost::errors).chain(own)).join("; "),
             served: self.tally.served.load(Relaxed),
             failures: self.tally.failures(),
             last_failure: self.tally.last_failure(),
         }
-    }
-}
-
-impl Termination {
-    fn build(
-        wire: &ProxyRoute,
-        name: &Hostname,
-        trust: &Arc<EdgeTrust>,
-        previous: Option<&Self>,
-    ) -> anyhow::Result<Self> {
-        let files = wire.certificate.as_ref().context("an l7 route needs a certificate")?;
-        let certificate = Certificate::new(files, Some(name), previous.map(|previous| &previous.certificate));
-        let mut server = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(trust.verifier.clone())
-            .with_cert_resolver(certificate.clone());
-        let for_edges =
-            [protocol::HTTP2, protocol::HTTP1].into_iter().filter(|_| trust.verifier.offer_client_auth());
-        server.alpn_protocols = for_edges.chain(["h2", "http/1.1", "http/1.0"]).map(Vec::from).collect();
-
-        let previous_tls = previous.and_then(|previous| previous.backend_tls.as_ref());
-        let backend_tls =
-            wire.backend_tls.as_ref().map(|tls| BackendTls::build(tls, name, previous_tls)).transpose()?;
-        // A pooled connection is good only under the rules by which it was opened.
-        let same_tls = previous_tls.map(Arc::as_ptr) == backend_tls.as_ref().map(Arc::as_ptr);
-        let reusable = previous.filter(|_| same_tls).map(|previous| &previous.backends);
-        let backends = Backends::parse(&wire.backends, reusable)?;
-        Ok(Self { certificate, trust: trust.clone(), server: server.into(), backends, backend_tls })
-    }
-
-    fn certificates(&self) -> impl Iterator<Item = &Certificate> {
-        let client = self.backend_tls.as_ref().and_then(|tls| tls.client_certificate.as_deref());
-        [&*self.certificate].into_iter().chain(client)
     }
 }

@@ -4,19 +4,18 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::SocketAddr,
-    str::FromStr,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use anyhow::{Context, ensure};
-use mcp_proto::{dial::ListenAddress, names::Hostname, network::Network, store, v1::ProxyListenerInfo};
+use mcp_proto::{dial::ListenAddress, names::Hostname, spec::Protocol, store, v1::ProxyListenerInfo};
 
 use crate::{
     certificate::Reread,
     config::listen_address,
-    failure::{Tally, rejected},
+    failure::{rejected, valid},
+    listener::Listener,
     route::Route,
-    trust::EdgeTrust,
     zone::Zone,
 };
 
@@ -25,7 +24,7 @@ pub struct Table {
     pub id: String,
     /// In the agent's order, each with its address as the agent wrote it.
     listed: Vec<(String, Result<Arc<Listener>, String>)>,
-    listeners: HashMap<ListenAddress, Arc<Listener>>,
+    listeners: HashMap<(Protocol, ListenAddress), Arc<Listener>>,
     pub plain: Part<Plain>,
     pub zone: Part<Zone>,
 }
@@ -74,11 +73,13 @@ impl Table {
         };
         for listener in wire.listeners {
             let written = listener.address.clone();
-            let built = listen_address(&written).and_then(|address| {
-                ensure!(!table.listeners.contains_key(&address), "{address} is listed twice");
-                let previous = previous.listeners.get(&address).map(Arc::as_ref);
-                let listener = Arc::new(Listener::build(address, listener, previous));
-                table.listeners.insert(address, listener.clone());
+            let (address, protocol) =
+                written.strip_suffix("/udp").map_or((&*written, Protocol::Tcp), |it| (it, Protocol::Udp));
+            let built = listen_address(address).and_then(|address| {
+                ensure!(!table.listeners.contains_key(&(protocol, address)), "{address} is listed twice");
+                let previous = previous.listeners.get(&(protocol, address)).map(Arc::as_ref);
+                let listener = Arc::new(Listener::build(address, protocol, listener, previous));
+                table.listeners.insert((protocol, address), listener.clone());
                 Ok(listener)
             });
             let built = built.map_err(|error| rejected(&written, &error));
@@ -89,12 +90,17 @@ impl Table {
 
     /// The listener that owns connections made to `local`.
     pub fn listener_at(&self, local: SocketAddr) -> Option<&Arc<Listener>> {
-        let at = |ip| self.listeners.get(&ListenAddress { ip, port: local.port() });
+        self.listener_of(Protocol::Tcp, local)
+    }
+
+    pub fn listener_of(&self, protocol: Protocol, local: SocketAddr) -> Option<&Arc<Listener>> {
+        let at = |ip| self.listeners.get(&(protocol, ListenAddress { ip, port: local.port() }));
         at(Some(local.ip())).or_else(|| at(None))
     }
 
     pub fn sockets(&self) -> BTreeSet<Socket> {
-        let routes = self.listeners.keys().map(|address| (Purpose::Routes, *address));
+        let routes =
+            self.listeners.keys().map(|(protocol, address)| (Purpose::of_routes(*protocol), *address));
         let plain = self.plain.served().map(|plain| (Purpose::Plain, plain.address));
         let dns = [Purpose::DnsUdp, Purpose::DnsTcp]
             .map(|purpose| self.zone.served().map(|zone| (purpose, zone.address)));
@@ -107,26 +113,29 @@ impl Table {
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.listeners.values().flat_map(|listener| &listener.listed)
+        self.listeners.values().flat_map(|listener| listener.hosts.values()).flat_map(|host| &host.routes)
     }
 
     /// Catches up with the files and the clock. It blocks.
     pub fn refresh(&self, reread: Reread) {
-        for route in self.routes() {
-            route.refresh(reread);
+        for host in self.listeners.values().flat_map(|listener| listener.hosts.values()) {
+            host.refresh(reread);
         }
         if let Some(zone) = self.zone.served() {
             zone.forwarder.refresh();
         }
     }
 
-    pub fn describe(&self, unbound: impl Fn(ListenAddress) -> Option<String>) -> Vec<ProxyListenerInfo> {
+    pub fn describe(
+        &self,
+        unbound: impl Fn(Purpose, ListenAddress) -> Option<String>,
+    ) -> Vec<ProxyListenerInfo> {
         let describe = |(addr, listener): &(String, Result<Arc<Listener>, String>)| match listener {
             Ok(listener) => ProxyListenerInfo {
                 addr: addr.clone(),
                 active_connections: listener.tally.open.load(Relaxed),
-                routes: listener.listed.iter().map(|route| route.describe()).collect(),
-                error: unbound(listener.address).unwrap_or_default(),
+                routes: listener.describe_routes(),
+                error: unbound(Purpose::of_routes(listener.protocol), listener.address).unwrap_or_default(),
                 failures: listener.tally.failures(),
             },
             Err(error) => {
@@ -137,69 +146,23 @@ impl Table {
     }
 }
 
-fn valid<T: FromStr<Err: Into<anyhow::Error>>>(text: &impl AsRef<str>) -> Option<T> {
-    text.as_ref().parse().map_err(|bad: T::Err| rejected(text.as_ref(), &bad.into())).ok()
-}
-
-pub struct Listener {
-    address: ListenAddress,
-    listed: Vec<Arc<Route>>,
-    routes: HashMap<Hostname, Arc<Route>>,
-    pub trust: Arc<EdgeTrust>,
-    pub trusted_proxies: Vec<Network>,
-    pub tally: Arc<Tally>,
-}
-
-impl Listener {
-    fn build(address: ListenAddress, wire: store::Listener, previous: Option<&Self>) -> Self {
-        let trust = previous.map(|previous| previous.trust.clone());
-        let mut listener = Self {
-            address,
-            listed: Vec::new(),
-            routes: HashMap::new(),
-            trusted_proxies: wire.trusted_proxies.iter().filter_map(valid).collect(),
-            trust: trust
-                .filter(|trust| trust.pem == wire.edge_ca_pem && trust.revoked == wire.revoked_nodes)
-                .unwrap_or_else(|| Arc::new(EdgeTrust::new(wire.edge_ca_pem, wire.revoked_nodes))),
-            tally: previous.map_or_else(|| Arc::new(Tally::new(address)), |previous| previous.tally.clone()),
-        };
-        for wire in wire.routes {
-            let route = match listener.unused_name(&wire.hostname) {
-                Ok(name) => {
-                    let previous = previous.and_then(|previous| previous.route(name.as_str()));
-                    let route = Route::build(wire, &name, address, &listener.trust, previous);
-                    listener.routes.insert(name, route.clone());
-                    route
-                }
-                Err(error) => Route::nameless(wire, &error),
-            };
-            listener.listed.push(route);
-        }
-        listener
-    }
-
-    fn unused_name(&self, text: &str) -> anyhow::Result<Hostname> {
-        let name: Hostname = text.parse()?;
-        ensure!(!self.routes.contains_key(&name), "{name} is listed twice on {}", self.address);
-        Ok(name)
-    }
-
-    pub fn named_routes(&self) -> impl Iterator<Item = (&str, &Route)> {
-        self.routes.iter().map(|(name, route)| (name.as_str(), &**route))
-    }
-
-    /// `name` is in lower case, with no final dot.
-    pub fn route(&self, name: &str) -> Option<&Arc<Route>> {
-        self.routes.get(name)
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     Routes,
     Plain,
     DnsUdp,
     DnsTcp,
+    UdpRoute,
+}
+
+impl Purpose {
+    fn of_routes(protocol: Protocol) -> Self {
+        if protocol == Protocol::Udp { Self::UdpRoute } else { Self::Routes }
+    }
+
+    pub fn is_udp(self) -> bool {
+        matches!(self, Self::DnsUdp | Self::UdpRoute)
+    }
 }
 
 pub type Socket = (Purpose, ListenAddress);

@@ -2,6 +2,7 @@
 
 pub mod assignment;
 pub mod duration;
+pub mod htpasswd;
 pub mod keyword;
 pub mod names;
 pub mod network;

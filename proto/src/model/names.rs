@@ -39,11 +39,12 @@ fn hostname(text: &str) -> Result<String, BadValue> {
     let name = trimmed.strip_suffix('.').unwrap_or(trimmed).to_ascii_lowercase();
     let numeric = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
     let is_address = name.rsplit('.').next().is_some_and(numeric);
-    if name.len() <= LONGEST_HOSTNAME && name.split('.').all(is_label) && !is_address {
+    let below = name.strip_prefix("*.").filter(|rest| rest.contains('.')).unwrap_or(&name);
+    if name.len() <= LONGEST_HOSTNAME && below.split('.').all(is_label) && !is_address {
         return Ok(name);
     }
     let fix = if text.is_ascii() {
-        "write a name such as wiki.example.net, with no scheme, port, path or wildcard"
+        "write a name such as wiki.example.net or *.example.net, with no scheme, port or path"
     } else {
         "write an international name in its xn-- form"
     };
@@ -109,7 +110,7 @@ name_type!(NodeName, |text| label(text, "node"));
 name_type!(FleetName, |text| label(text, "fleet"));
 name_type!(SecretName, secret);
 name_type!(
-    /// In lower case, with no final dot.
+    /// In lower case, with no final dot. A first label of `*` stands for any one label.
     Hostname,
     hostname
 );
@@ -122,6 +123,35 @@ impl Hostname {
     /// The service's name in this zone.
     pub fn of_service(&self, service: &ServiceName) -> Self {
         Self(format!("{service}.{self}"))
+    }
+
+    /// The node's name in this zone.
+    pub fn of_node(&self, node: &NodeName) -> Self {
+        Self(format!("{node}.node.{self}"))
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        self.0.starts_with('*')
+    }
+
+    /// Whether a certificate for this is good for `name`.
+    pub fn covers(&self, name: &str) -> bool {
+        self.0 == name
+            || self.0.strip_prefix("*.").is_some_and(|own| name.split_once('.').is_some_and(|it| it.1 == own))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.covers(other.as_str()) || other.covers(self.as_str())
+    }
+
+    /// Itself, or one of the names that it stands for.
+    pub fn example(&self) -> Self {
+        Self(self.0.replace('*', "any"))
+    }
+
+    /// The same for a handshake with another node. No route can have the name that a wildcard's is.
+    pub fn server_name(&self) -> String {
+        self.0.replace('*', "_any")
     }
 
     pub fn https_url(&self, port: Option<u16>) -> String {

@@ -1,13 +1,11 @@
 //! A service's names and public routes, as the master gives them to every node.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
     BadValue,
-    names::{Hostname, NodeName, ServiceName},
+    names::{Hostname, NodeName, ServiceName, or_empty},
+    spec::{PathPrefix, Protocol, Rate, VerifierUrl},
     store,
     v1::{DnsRecord, ListDnsRecordsResponse},
 };
@@ -22,7 +20,7 @@ pub struct Publication {
     pub is_purged: bool,
 }
 
-/// Empty for a service that has been undeployed, or has no route.
+/// Empty for a service that has been undeployed.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Content {
     /// In the zone.
@@ -30,14 +28,61 @@ pub struct Content {
     /// The nodes that run it, and their addresses.
     pub nodes: BTreeSet<NodeName>,
     pub addresses: BTreeSet<IpAddr>,
-    pub public_routes: BTreeMap<Hostname, PublicRoute>,
+    /// Those of the addresses whose copies can't take a `tcp` or `udp` route's traffic now. Never all.
+    pub unready: BTreeSet<IpAddr>,
+    pub public_routes: BTreeSet<PublicRoute>,
+    pub public_ports: BTreeSet<PublicPort>,
+    pub verifiers: BTreeSet<VerifierUrl>,
+    pub is_in_maintenance: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+/// One route on one edge.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PublicRoute {
+    pub hostname: Hostname,
+    pub path: PathPrefix,
     pub edge: NodeName,
     /// The listener of the proxy on the service's nodes.
     pub port: u16,
+    pub redirect_to: Option<Hostname>,
+    pub rate_limit: Option<Rate>,
+}
+
+/// One `tcp` or `udp` route on one edge.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PublicPort {
+    pub edge: NodeName,
+    pub edge_address: Option<IpAddr>,
+    pub protocol: Protocol,
+    pub public_port: u16,
+    /// The listener of the proxy on the service's nodes.
+    pub port: u16,
+    pub proxy_protocol: bool,
+    pub hostname: Option<Hostname>,
+}
+
+impl Content {
+    pub fn ready(&self) -> impl Iterator<Item = &IpAddr> {
+        self.addresses.difference(&self.unready)
+    }
+
+    pub fn edges(&self) -> BTreeSet<&NodeName> {
+        self.public_routes
+            .iter()
+            .map(|it| &it.edge)
+            .chain(self.public_ports.iter().map(|it| &it.edge))
+            .collect()
+    }
+
+    /// Each name that should lead to an edge, with that edge.
+    pub fn public_names(&self) -> impl Iterator<Item = (&Hostname, &NodeName)> {
+        let of_ports = self.public_ports.iter().filter_map(|it| Some((it.hostname.as_ref()?, &it.edge)));
+        self.public_routes.iter().map(|it| (&it.hostname, &it.edge)).chain(of_ports)
+    }
+
+    pub fn edges_of(&self, hostname: &Hostname) -> BTreeSet<NodeName> {
+        self.public_names().filter(|(name, _)| *name == hostname).map(|(_, edge)| edge.clone()).collect()
+    }
 }
 
 pub fn record_type(address: &IpAddr) -> &'static str {
@@ -49,9 +94,9 @@ pub fn list_records<'a>(
     publications: impl Iterator<Item = &'a Publication>,
 ) -> ListDnsRecordsResponse {
     let mut records = Vec::new();
-    for Content { names, addresses, .. } in publications.map(|publication| &publication.content) {
+    for content in publications.map(|publication| &publication.content) {
         for (name, address) in
-            names.iter().flat_map(|name| addresses.iter().map(move |address| (name, address)))
+            content.names.iter().flat_map(|name| content.ready().map(move |address| (name, address)))
         {
             records.push(DnsRecord {
                 name: name.to_string(),
@@ -73,10 +118,25 @@ impl TryFrom<store::Publication> for Publication {
 
     fn try_from(wire: store::Publication) -> Result<Self, BadValue> {
         let route = |route: &store::PublicRoute| {
-            Ok((
-                route.hostname.parse()?,
-                PublicRoute { edge: route.edge_node.parse()?, port: port(route.port)? },
-            ))
+            Ok(PublicRoute {
+                hostname: route.hostname.parse()?,
+                path: route.path.parse()?,
+                edge: route.edge_node.parse()?,
+                port: port(route.port)?,
+                redirect_to: Hostname::optional(&route.redirect_to)?,
+                rate_limit: route.rate_limit.parse().ok(),
+            })
+        };
+        let public_port = |wire: &store::PublicPort| {
+            Ok(PublicPort {
+                edge: wire.edge_node.parse()?,
+                edge_address: wire.edge_address.parse().ok(),
+                protocol: wire.protocol.parse()?,
+                public_port: port(wire.public_port)?,
+                port: port(wire.port)?,
+                proxy_protocol: wire.proxy_protocol,
+                hostname: Hostname::optional(&wire.hostname)?,
+            })
         };
         let address =
             |text: &String| text.parse().map_err(|_| BadValue(format!("{text:?} is not an IP address")));
@@ -85,6 +145,10 @@ impl TryFrom<store::Publication> for Publication {
             nodes: wire.nodes.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
             addresses: wire.addresses.iter().map(address).collect::<Result<_, _>>()?,
             public_routes: wire.public_routes.iter().map(route).collect::<Result<_, BadValue>>()?,
+            public_ports: wire.public_ports.iter().map(public_port).collect::<Result<_, BadValue>>()?,
+            unready: wire.unready.iter().map(address).collect::<Result<_, _>>()?,
+            verifiers: wire.verifiers.iter().map(|url| url.parse()).collect::<Result<_, _>>()?,
+            is_in_maintenance: wire.in_maintenance,
         };
         Ok(Self {
             service: wire.service.parse()?,
@@ -97,10 +161,22 @@ impl TryFrom<store::Publication> for Publication {
 
 impl From<&Publication> for store::Publication {
     fn from(Publication { service, generation, content, is_purged }: &Publication) -> Self {
-        let route = |(hostname, route): (&Hostname, &PublicRoute)| store::PublicRoute {
-            hostname: hostname.to_string(),
+        let route = |route: &PublicRoute| store::PublicRoute {
+            hostname: route.hostname.to_string(),
+            path: route.path.to_string(),
             edge_node: route.edge.to_string(),
             port: route.port.into(),
+            redirect_to: or_empty(route.redirect_to.as_ref()),
+            rate_limit: or_empty(route.rate_limit),
+        };
+        let public_port = |port: &PublicPort| store::PublicPort {
+            edge_node: port.edge.to_string(),
+            edge_address: or_empty(port.edge_address),
+            protocol: port.protocol.to_string(),
+            public_port: port.public_port.into(),
+            port: port.port.into(),
+            proxy_protocol: port.proxy_protocol,
+            hostname: or_empty(port.hostname.as_ref()),
         };
         Self {
             service: service.to_string(),
@@ -110,6 +186,15 @@ impl From<&Publication> for store::Publication {
             nodes: content.nodes.iter().map(ToString::to_string).collect(),
             addresses: content.addresses.iter().map(ToString::to_string).collect(),
             public_routes: content.public_routes.iter().map(route).collect(),
+            public_ports: content.public_ports.iter().map(public_port).collect(),
+            unready: content.unready.iter().map(ToString::to_string).collect(),
+            verifiers: content.verifiers.iter().map(ToString::to_string).collect(),
+            in_maintenance: content.is_in_maintenance,
         }
     }
+}
+
+impl store::ProxyRoute {
+    /// The mode of an `l7` route that has a path or rules. A proxy that would ignore them refuses it.
+    pub const WITH_RULES: &str = "l7+rules";
 }

@@ -6,6 +6,7 @@ pub mod changes;
 pub mod containers;
 pub mod exec;
 pub mod files;
+pub mod forward;
 pub mod history;
 pub mod images;
 pub mod logs;

@@ -16,6 +16,9 @@ use crate::{Client, Result, workspace::config::OperatorConfig};
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
     pub hostname: Hostname,
+    /// Empty: every path.
+    pub path: String,
+    pub redirect_to: Option<Hostname>,
     pub node: NodeName,
     /// `None`: added by hand.
     pub service: Option<ServiceName>,
@@ -61,6 +64,8 @@ impl Route {
         });
         Some(Self {
             hostname: wire.hostname.parse().ok()?,
+            path: wire.path,
+            redirect_to: wire.redirect_to.parse().ok(),
             node: node.clone(),
             service: wire.service.parse().ok(),
             public: wire.public,
@@ -79,12 +84,39 @@ impl Route {
         self.certificate.as_ref().map(|certificate| certificate.not_after)
     }
 
+    /// Its hostname, with what tells it from that name's other routes.
+    pub fn label(&self) -> String {
+        match (self.mode.whole_port(), self.address) {
+            (Some(protocol), Some(address)) => format!("{}:{}/{protocol}", self.hostname, address.port()),
+            _ => format!("{}{}", self.hostname, self.path),
+        }
+    }
+
+    /// `None`: it has no certificate to come from anywhere.
+    pub fn certificate_source(&self) -> Option<CertificateSource> {
+        Some(self.source).filter(|_| self.mode.whole_port().is_none())
+    }
+
     pub fn url(&self) -> String {
-        self.hostname.https_url(self.address.map(|address| address.port()))
+        match (self.mode.whole_port(), self.address) {
+            // The service's name in the zone does not lead to its edge.
+            (Some(protocol), Some(address)) if self.public => {
+                format!("port {}/{protocol} of {}", address.port(), self.node)
+            }
+            (Some(_), _) => self.label(),
+            (None, address) => {
+                self.hostname.example().https_url(address.map(|it| it.port()))
+                    + self.path.trim_start_matches('/')
+            }
+        }
     }
 
     /// A command that fetches it even if its name is not in DNS and its authority is the fleet's own.
     pub fn curl_command(&self, config: &OperatorConfig) -> String {
+        if let Some((protocol, address)) = self.mode.whole_port().zip(self.address) {
+            let flag = if protocol == mcp_proto::spec::Protocol::Udp { " -u" } else { "" };
+            return format!("nc{flag} {} {}", address.ip(), address.port());
+        }
         let mut command = String::from("curl");
         if let Some(root) = config.ca_cert().filter(|_| self.source == CertificateSource::BuiltIn) {
             command += &format!(" --cacert {}", shell_word(&root.to_string_lossy()));
@@ -92,7 +124,7 @@ impl Route {
         if let Some(address) = self.address {
             command += &format!(" --connect-to {}", shell_word(&format!("::{address}")));
         }
-        format!("{command} {}", self.url())
+        format!("{command} {}", shell_word(&self.url()))
     }
 }
 
@@ -111,6 +143,11 @@ impl Client {
     /// Returns the node that made the change.
     pub async fn change_route(&self, node: Option<&NodeName>, change: Change) -> Result<String> {
         self.backend().change_route(node, change).await
+    }
+
+    pub async fn set_maintenance(&self, service: &ServiceName, on: bool) -> Result<()> {
+        let request = v1::SetMaintenanceRequest { service: service.to_string(), on };
+        self.call(async move |mut master| master.set_maintenance(request).await).await.map(drop)
     }
 
     /// What a node's proxy is serving at this moment, with its counts.

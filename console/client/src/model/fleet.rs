@@ -80,6 +80,7 @@ pub struct Service {
     pub outdated_secrets: Vec<String>,
     /// Its last change was a rollback.
     pub rolled_back: bool,
+    pub in_maintenance: bool,
     /// When its newest snapshot was taken.
     pub snapshot_at: Option<Timestamp>,
     /// `None` if it keeps no data.
@@ -214,7 +215,8 @@ impl Fleet {
     }
 
     pub fn traffic_of(&self, route: &Route) -> Option<&v1::Traffic> {
-        let service = self.traffic.get(route.service.as_ref().map_or("", ServiceName::as_str))?;
+        let service = self.traffic.get(route.service.as_ref().map_or("", ServiceName::as_str));
+        let service = service.filter(|_| route.mode.whole_port().is_none())?;
         service.routes.iter().find(|it| it.hostname == route.hostname.as_str())
     }
 
@@ -229,10 +231,21 @@ impl Fleet {
         local.saturating_add(self.clock_offset).unwrap_or(local)
     }
 
-    /// Those on edges' public listeners, soonest expiry first. One with no certificate comes before all.
+    /// Those on edges' public listeners, soonest expiry first. One that lacks its certificate comes before all.
     pub fn public_routes(&self) -> Vec<&Route> {
         let mut routes: Vec<_> = self.routes.values().flatten().filter(|route| route.public).collect();
-        routes.sort_by_key(|route| (route.expires(), &route.hostname));
+        routes.sort_by_cached_key(|route| {
+            (
+                route.mode.whole_port().is_some(),
+                route.expires(),
+                &route.hostname,
+                route.label(),
+                &route.node,
+                route.error.is_empty(),
+            )
+        });
+        // A `udp` route has a socket for each of its edge's addresses.
+        routes.dedup_by_key(|route| (route.label(), route.node.clone()));
         routes
     }
 }
@@ -327,6 +340,7 @@ fn service(wire: v1::ServiceView) -> Option<Service> {
         replicas: wire.replicas,
         outdated_secrets: wire.outdated_secrets,
         rolled_back: wire.rolled_back,
+        in_maintenance: wire.in_maintenance,
         snapshot_at: wire.snapshot_at.parse().ok(),
         backup: wire.backup,
     })

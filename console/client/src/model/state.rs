@@ -25,6 +25,8 @@ pub enum State {
     Degraded,
     /// It runs, and too many of its requests fail.
     Failing,
+    /// It runs, and its visitors get the maintenance page.
+    Maintenance,
     /// That of its worst component.
     NotRunning(ComponentState),
 }
@@ -65,6 +67,7 @@ impl State {
             Self::Partial => "partial",
             Self::Degraded => "degraded",
             Self::Failing => "failing",
+            Self::Maintenance => "maintenance",
         };
         word.to_owned()
     }
@@ -75,7 +78,7 @@ impl State {
             Self::Invalid | Self::Failing => Health::Bad,
             Self::Changing(_) | Self::Removing => Health::Busy,
             Self::Unreachable => Health::Unknown,
-            Self::Degraded => Health::Warning,
+            Self::Degraded | Self::Maintenance => Health::Warning,
             Self::Running | Self::Partial => Health::Good,
             Self::NotRunning(state) => component_health(state),
         }
@@ -166,6 +169,13 @@ impl Component {
 }
 
 impl Service {
+    /// Why its visitors are not served although it may run.
+    pub fn trouble(&self, traffic: Option<&Traffic>) -> Option<String> {
+        self.in_maintenance
+            .then(|| "its visitors get the maintenance page".into())
+            .or_else(|| describe_failure(traffic?))
+    }
+
     /// A node runs it, and the master has no record of it.
     pub fn is_unrecorded(&self) -> bool {
         self.revision == 0 && self.running_operation().is_none()

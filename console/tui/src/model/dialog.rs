@@ -61,6 +61,8 @@ pub enum Confirmation {
     Resume(NodeName),
     SetSecret(SecretName, Hidden),
     TestAlerts,
+    /// Whether to turn it on.
+    Maintenance(ServiceName, bool),
     Sync(Vec<Item>),
     /// The definition is invalid.
     EditAgain(ServiceName),
@@ -138,6 +140,7 @@ impl Confirmation {
             | Self::Resume(_)
             | Self::SetSecret(..)
             | Self::TestAlerts
+            | Self::Maintenance(..)
             | Self::EditAgain(_)
             | Self::Quit => true,
         }

@@ -10,8 +10,12 @@ use super::Pane;
 pub enum Row {
     Node(NodeName),
     Service(Target),
-    Route(Hostname, NodeName),
-    Alert { kind: String, subject: String },
+    /// With its label.
+    Route(Hostname, NodeName, String),
+    Alert {
+        kind: String,
+        subject: String,
+    },
     Event(u64),
 }
 

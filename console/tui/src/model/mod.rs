@@ -176,6 +176,8 @@ pub struct Model {
     lists: [List; 4],
     pub expanded: BTreeSet<ServiceName>,
     pub marks: BTreeSet<Target>,
+    /// For each service, which local ports lead to it.
+    pub forwards: BTreeMap<ServiceName, Vec<String>>,
     pub logs: LogPane,
 
     pub page: Option<Page>,
@@ -227,6 +229,7 @@ impl Model {
             lists: Pane::LISTS.map(List::new),
             expanded: BTreeSet::new(),
             marks: BTreeSet::new(),
+            forwards: BTreeMap::new(),
             logs: LogPane::default(),
             page: None,
             dialog: None,
@@ -299,8 +302,13 @@ impl Model {
     }
 
     pub fn route(&self, row: &Row) -> Option<&Route> {
-        let Row::Route(hostname, node) = row else { return None };
-        self.fleet.routes.get(node)?.iter().find(|route| route.public && route.hostname == *hostname)
+        let Row::Route(hostname, node, label) = row else { return None };
+        self.fleet
+            .routes
+            .get(node)?
+            .iter()
+            .filter(|route| route.public && route.hostname == *hostname && route.label() == *label)
+            .min_by_key(|route| route.error.is_empty())
     }
 
     pub fn route_health(&self, route: &Route) -> Health {

@@ -70,6 +70,7 @@ pub enum Purpose {
     Search,
     NewService,
     Scale(ServiceName),
+    Forward(Target),
     Set(Target),
     RestorePath(ServiceName, Box<mcp_proto::v1::SnapshotInfo>),
     InviteUser,

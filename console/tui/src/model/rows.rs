@@ -157,24 +157,29 @@ impl Model {
     fn route_rows(&self) -> Vec<Row> {
         let list = self.list(Pane::Routes);
         let admits = |route: &&Route| {
-            let text = || format!("{} {} {}", route.hostname, route.node, or_empty(route.service.as_ref()));
+            let text = || format!("{} {} {}", route.label(), route.node, or_empty(route.service.as_ref()));
             self.admits(Pane::Routes, || self.route_health(route).is_problem(), text)
         };
         let mut routes: Vec<_> = self.fleet.public_routes().into_iter().filter(admits).collect();
         arrange(list, &mut routes, |route| {
-            let rank = match list.sort() {
-                Sort::Problems if self.route_health(route).is_problem() => {
-                    Rank::problems_first(self.route_health(route))
-                }
-                Sort::Problems | Sort::Expiry => {
-                    Rank::Number(route.expires().map_or(i64::MIN, |time| time.as_second()))
-                }
-                Sort::Node => Rank::Word(route.node.as_str()),
-                _ => Rank::EQUAL,
-            };
+            let rank =
+                match list.sort() {
+                    Sort::Problems if self.route_health(route).is_problem() => {
+                        Rank::problems_first(self.route_health(route))
+                    }
+                    Sort::Problems | Sort::Expiry => Rank::Number(route.expires().map_or(
+                        if route.mode.whole_port().is_some() { i64::MAX } else { i64::MIN },
+                        |time| time.as_second(),
+                    )),
+                    Sort::Node => Rank::Word(route.node.as_str()),
+                    _ => Rank::EQUAL,
+                };
             (rank, route.hostname.as_str())
         });
-        routes.into_iter().map(|route| Row::Route(route.hostname.clone(), route.node.clone())).collect()
+        routes
+            .into_iter()
+            .map(|route| Row::Route(route.hostname.clone(), route.node.clone(), route.label()))
+            .collect()
     }
 
     /// The alerts, then the events from the newest back.

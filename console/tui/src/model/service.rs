@@ -164,6 +164,9 @@ impl<'a> ServiceRow<'a> {
     pub fn observed_state(&self) -> State {
         match self.observed().state() {
             State::NotDeployed if self.mistake().is_some() => State::Invalid,
+            State::Running | State::Partial if self.deployed.is_some_and(|it| it.in_maintenance) => {
+                State::Maintenance
+            }
             State::Running | State::Partial | State::Degraded
                 if self.own_traffic().is_some_and(|it| it.failing) =>
             {

@@ -184,6 +184,30 @@ pub async fn silence(client: Client, matcher: Matcher, length: Option<Period>) -
     settled(done.map(|_| news), format!("{aim} {matcher}"))
 }
 
+pub async fn maintenance(client: Client, service: ServiceName, on: bool) -> Event {
+    let (news, verb) =
+        if on { ("shows the maintenance page", "begin") } else { ("serves its visitors", "end") };
+    let done = client.set_maintenance(&service, on).await;
+    settled(done.map(|()| format!("{service} {news}")), format!("{verb} maintenance of {service}"))
+}
+
+pub async fn forward(
+    client: Client,
+    target: mcp_proto::names::Target,
+    ports: mcp_client::actions::forward::Ports,
+    news: tokio::sync::mpsc::Sender<Event>,
+) {
+    let failed = |error| settled(Err(error), format!("forward to port {} of {target}", ports.remote));
+    match client.forward(&target, ports).await {
+        Ok(forward) => {
+            let said = format!("{} leads to port {}", forward.address, ports.remote);
+            let _ = news.send(Event::Forwarding(target.service.clone(), said)).await;
+            forward.serve(|error| drop(news.try_send(failed(error)))).await;
+        }
+        Err(error) => drop(news.send(failed(error)).await),
+    }
+}
+
 pub async fn test_alerts(client: Client) -> Event {
     let done = client.test_alerts().await.and_then(|results| {
         let failed = results.iter().filter(|it| !it.error.is_empty());

@@ -69,6 +69,7 @@ struct Console {
     drains: BTreeMap<NodeName, AbortHandle>,
     log_streams: JoinSet<()>,
     request_watch: JoinSet<()>,
+    forwards: BTreeMap<mcp_proto::names::ServiceName, JoinSet<()>>,
     loan: Option<Loan>,
     ending: Option<Ending>,
 }
@@ -91,6 +92,7 @@ pub async fn run(model: Model, screen: Screen, signals: &mut Signals) -> Result<
         drains,
         log_streams,
         request_watch: JoinSet::new(),
+        forwards: BTreeMap::new(),
         loan: None,
         ending: None,
     };
@@ -221,6 +223,14 @@ impl Console {
             Effect::Silence(matcher, length) => {
                 drop(self.effects.spawn(effects::silence(client, matcher, length)))
             }
+            Effect::Maintenance(service, on) => {
+                drop(self.effects.spawn(effects::maintenance(client, service, on)))
+            }
+            Effect::Forward(target, ports) => {
+                let forwards = self.forwards.entry(target.service.clone()).or_default();
+                forwards.spawn(effects::forward(client, target, ports, self.news.clone()));
+            }
+            Effect::EndForwards(service) => drop(self.forwards.remove(&service)),
             Effect::TestAlerts => drop(self.effects.spawn(effects::test_alerts(client))),
             Effect::ListAudit(service) => drop(self.effects.spawn(effects::audit(client, service))),
             Effect::ListSnapshots(service) => drop(self.effects.spawn(async move {

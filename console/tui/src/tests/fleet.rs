@@ -86,6 +86,7 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         replicas: 1,
         outdated_secrets: Vec::new(),
         rolled_back: false,
+        in_maintenance: false,
         snapshot_at: None,
         backup: None,
     }
@@ -100,6 +101,8 @@ fn route(service: &str, days_left: i64) -> Route {
         public: true,
         address: "100.64.0.9:443".parse().ok(),
         mode: RouteMode::L7,
+        path: String::new(),
+        redirect_to: None,
         backends: vec!["100.64.0.7:8443".into()],
         certificate: Some(Certificate {
             serial: "48151623".into(),

@@ -89,7 +89,7 @@ pub fn propose_silence(model: &mut Model) -> Option<Effect> {
     let matcher = match model.current_row() {
         Some(Row::Alert { kind, subject }) => Matcher { subject, kind },
         Some(Row::Node(node)) => of(node.to_string()),
-        Some(Row::Route(hostname, _)) => of(hostname.to_string()),
+        Some(Row::Route(hostname, ..)) => of(hostname.to_string()),
         Some(Row::Service(_) | Row::Event(_)) | None => of(need_target(model)?.service.to_string()),
     };
     dialog::ask(model, Question::Silences(matcher))
@@ -193,6 +193,7 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
             return vec![Effect::Resume(node)];
         }
         Confirmation::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
+        Confirmation::Maintenance(service, on) => return vec![Effect::Maintenance(service, on)],
         Confirmation::TestAlerts => return vec![Effect::TestAlerts],
         Confirmation::Sync(items) => {
             let changed = items.iter().filter(|item| matches!(item.verdict, Verdict::Change(_)));

@@ -56,7 +56,11 @@ fn candidates(model: &Model, typed: &str) -> Vec<Suggestion> {
     let nodes =
         model.fleet.nodes.keys().map(|name| jump(name.to_string(), Pane::Nodes, Row::Node(name.clone())));
     let routes = model.fleet.public_routes().into_iter().map(|route| {
-        jump(route.hostname.to_string(), Pane::Routes, Row::Route(route.hostname.clone(), route.node.clone()))
+        jump(
+            route.label(),
+            Pane::Routes,
+            Row::Route(route.hostname.clone(), route.node.clone(), route.label()),
+        )
     });
     let themes =
         model.settings.themes.names().map(|name| offer(format!("theme {name}"), Choice::Theme(name.into())));

@@ -28,6 +28,22 @@ pub fn propose_setting(
     Ok(dialog::ask(model, Question::Plans { actions: vec![action], again: false }))
 }
 
+pub fn propose_maintenance(model: &mut Model) {
+    if let Some(service) = changes::need_deployed(model) {
+        let is_on = model.fleet.services.get(&service).is_some_and(|it| it.in_maintenance);
+        changes::offer(model, Confirmation::Maintenance(service, !is_on));
+    }
+}
+
+/// With no text, it ends the service's forwards.
+pub fn forward(model: &mut Model, target: &Target, text: &str) -> Result<Option<Effect>, String> {
+    if text.is_empty() && model.forwards.remove(&target.service).is_some() {
+        model.notify(Health::Good, format!("nothing leads to {} any more", target.service));
+        return Ok(Some(Effect::EndForwards(target.service.clone())));
+    }
+    Ok(Some(Effect::Forward(target.clone(), text.parse()?)))
+}
+
 pub fn propose_mcp(model: &mut Model, text: &str) {
     match shlex::split(text) {
         Some(arguments) => model.dialog = Some(Confirmation::Mcp(arguments).into()),
@@ -75,6 +91,8 @@ pub fn offer_actions(model: &mut Model) {
             Operate(Stop),
             Operate(Start),
             Shell,
+            Forward,
+            Maintenance,
             Edit,
             Snapshot,
             Restore,
@@ -99,7 +117,7 @@ pub fn run_user_command(model: &Model, index: usize) -> Option<Effect> {
     let route = row.as_ref().and_then(|row| model.route(row));
     let route = route.or_else(|| model.routes_of(&target.as_ref()?.service).max_by_key(|route| route.public));
     let node = match &row {
-        Some(Row::Node(node) | Row::Route(_, node)) => node.to_string(),
+        Some(Row::Node(node) | Row::Route(_, node, _)) => node.to_string(),
         _ => or_empty(target.as_ref().map(|target| model.service_row(target).nodes())),
     };
     let variables = vec![

@@ -98,6 +98,10 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
         Event::Synced(endings) => outcomes::after_sync(model, endings),
         Event::Emptying(node, doing) => drop(model.emptying.entry(node).and_modify(|known| *known = doing)),
         Event::Drained(node, result) => outcomes::after_drain(model, &node, result),
+        Event::Forwarding(service, news) => {
+            model.notify(Health::Good, news.clone());
+            model.forwards.entry(service).or_default().push(news);
+        }
         Event::Settled(Ok(news)) => model.notify(Health::Good, news),
         Event::Settled(Err(report)) => model.report(report),
         Event::Snapshots(service, snapshots) => {
@@ -180,6 +184,8 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Time(command) => timeline::run(model, command),
         Command::Requests => navigate::open_requests(model),
         Command::Actions => everyday::offer_actions(model),
+        Command::Forward => prompt::open_forward(model),
+        Command::Maintenance => everyday::propose_maintenance(model),
         Command::Scale => prompt::open_scale(model),
         Command::Set => prompt::open_set(model),
         Command::Aside => return dialog::ask(model, Question::SetAside),

@@ -217,7 +217,7 @@ pub fn copy(model: &mut Model) -> Option<Effect> {
     let text = match &row {
         Row::Node(name) => name.to_string(),
         Row::Service(target) => target.to_string(),
-        Row::Route(hostname, _) => hostname.to_string(),
+        Row::Route(hostname, ..) => hostname.to_string(),
         Row::Alert { .. } => model.alert(&row)?.text.clone(),
         Row::Event(_) => model.event(&row)?.text.clone(),
     };

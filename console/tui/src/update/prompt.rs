@@ -43,6 +43,12 @@ pub fn open_scale(model: &mut Model) {
     }
 }
 
+pub fn open_forward(model: &mut Model) {
+    if let Some(target) = changes::need_deployed(model).and(model.current_target()) {
+        open(model, Purpose::Forward(target), String::new());
+    }
+}
+
 /// It offers the image, which is what is most often set.
 pub fn open_set(model: &mut Model) {
     let Some(target) = changes::need_deployed(model).and(model.current_target()) else { return };
@@ -179,6 +185,7 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
         Purpose::Scale(service) => {
             return everyday::propose_setting(model, Command::Scale, service.clone().into(), text);
         }
+        Purpose::Forward(target) => return everyday::forward(model, target, text),
         Purpose::Set(target) => return everyday::propose_setting(model, Command::Set, target.clone(), text),
         Purpose::RestorePath(..) if text.is_empty() => return Err("type the file or folder".into()),
         Purpose::RestorePath(service, snapshot) => {

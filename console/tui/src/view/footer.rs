@@ -49,6 +49,7 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         Some(State::NotDeployed) => vec![Operate(Deploy), Edit, New],
         Some(State::Changing(_)) => vec![Cancel, Logs, Why],
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
+        Some(State::Maintenance) => vec![Actions, Logs, Operate(Restart)],
         Some(State::Failing) => vec![Rollback, Requests, Logs, Why, Operate(Restart)],
         Some(_) => vec![Operate(Deploy), Operate(Stop), Operate(Restart), Logs, Why],
     };
@@ -178,6 +179,14 @@ fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) 
         Purpose::Scale(service) => {
             own_label = format!("Copies of {service}: ");
             (own_label.as_str(), "enter shows the plan")
+        }
+        Purpose::Forward(target) => {
+            own_label = format!("Port of {target}: ");
+            let is_open = model.forwards.contains_key(&target.service);
+            (
+                own_label.as_str(),
+                if is_open { "[LOCAL:]PORT, or nothing to end its forwards" } else { "PORT, or LOCAL:PORT" },
+            )
         }
         Purpose::Set(target) => {
             own_label = format!("Set on {target}: ");

@@ -45,7 +45,7 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     let Some(route) = model.route(selected) else { return };
     let url = || vec![model.theme.span(Role::Accent, route.url())];
     canvas.caption(area, trouble(model, route).unwrap_or_else(url));
-    if route.source == CertificateSource::BuiltIn {
+    if route.certificate_source() == Some(CertificateSource::BuiltIn) {
         let caveat = if area.width < 64 { "" } else { ": browsers won't trust it" };
         canvas.corner(area, vec![model.theme.span(Role::Muted, format!("{}{caveat}", issuer(route)))]);
     }
@@ -91,7 +91,7 @@ fn entry(model: &Model, route: &Route, bar_width: usize, width: u16) -> Entry {
         health: model.route_health(route),
         is_marked: false,
         cells: vec![
-            vec![theme.span(Role::Text, route.hostname.as_str())],
+            vec![theme.span(Role::Text, route.label())],
             or_dash(theme, Role::Text, Some(or_empty(route.service.as_ref()))),
             vec![theme.span(Role::Muted, route.node.as_str())],
             requests,
@@ -105,9 +105,10 @@ fn entry(model: &Model, route: &Route, bar_width: usize, width: u16) -> Entry {
 }
 
 pub fn issuer(route: &Route) -> &'static str {
-    match route.source {
-        CertificateSource::BuiltIn => "built-in CA",
-        CertificateSource::Acme => "ACME",
-        CertificateSource::File => "from a file",
+    match route.certificate_source() {
+        None => "no TLS",
+        Some(CertificateSource::BuiltIn) => "built-in CA",
+        Some(CertificateSource::Acme) => "ACME",
+        Some(CertificateSource::File) => "from a file",
     }
 }

@@ -166,7 +166,7 @@ fn entry(model: &Model, target: &Target, width: u16) -> Entry {
                 Some(if row.own_traffic().is_some() { P95 } else { CPU })
             }
             State::Failing => Some(P95),
-            State::Running | State::Partial | State::Degraded | State::NotRunning(_) => None,
+            State::Running | State::Partial | State::Degraded | State::Maintenance | State::NotRunning(_) => None,
         },
     }
 }
@@ -247,6 +247,8 @@ pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
     if let secrets @ [_, ..] = row.outdated_secrets() {
         remarks.push((Role::Warning, format!("needs a deploy: {} changed", secrets.join(", "))));
     }
+    remarks.extend(row.deployed.and_then(|it| it.trouble(None)).map(|it| (Role::Warning, it)));
+    remarks.extend(model.forwards.get(row.name).into_iter().flatten().map(|it| (Role::Accent, it.clone())));
     remarks.extend(row.deployed.filter(|it| it.rolled_back).map(|_| (Role::Accent, "rolled back".into())));
     remarks.extend(row.is_edited().then(|| (Role::Accent, "changed since deployed".into())));
     remarks

@@ -94,7 +94,9 @@ impl node_server::Node for Api {
     }
 
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
-        let PublishRequest { publications, await_certificates, revocations } = request.into_inner();
+        let PublishRequest { publications, await_certificates, revocations, node_addresses, challenge } =
+            request.into_inner();
+        challenge.into_iter().for_each(|challenge| self.node.router.answer_for_another_edge(challenge));
         self.node.revoke(revocations.unwrap_or_default()).await.map_err(internal)?;
         let publications: Vec<_> =
             publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
@@ -102,6 +104,9 @@ impl node_server::Node for Api {
         detached(async move {
             for purged in publications.iter().filter(|it| it.is_purged) {
                 super::purge::follow_master(&node, &purged.service).await?;
+            }
+            if let Some(addresses) = node_addresses {
+                node.router.adopt_node_addresses(addresses).await.map_err(internal)?;
             }
             node.router.publish(publications, await_certificates).await.map_err(internal)
         })
@@ -117,6 +122,15 @@ impl node_server::Node for Api {
     async fn get_assignment(&self, request: Request<GetAssignmentRequest>) -> Reply<store::Assignment> {
         let service = self.node.service(&request.get_ref().service.parse()?);
         Ok(Response::new((&service.status().record.assignment).into()))
+    }
+
+    type ForwardStream = Stream<mcp_proto::v1::ForwardOutput>;
+
+    async fn forward(
+        &self,
+        request: Request<tonic::Streaming<mcp_proto::v1::ForwardInput>>,
+    ) -> Reply<Self::ForwardStream> {
+        crate::node::forward::join(&self.node, request.into_inner()).await.map(Response::new)
     }
 
     async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResult> {

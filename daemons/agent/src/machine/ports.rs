@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{Ipv4Addr, TcpListener},
+    net::{Ipv4Addr, TcpListener, UdpSocket},
     ops::RangeInclusive,
     sync::Mutex,
 };
@@ -41,5 +41,7 @@ impl Ports {
 }
 
 pub fn is_free(port: u32) -> bool {
-    u16::try_from(port).is_ok_and(|port| TcpListener::bind((BACKEND_IP, port)).is_ok())
+    u16::try_from(port).is_ok_and(|port| {
+        TcpListener::bind((BACKEND_IP, port)).is_ok() && UdpSocket::bind((BACKEND_IP, port)).is_ok()
+    })
 }

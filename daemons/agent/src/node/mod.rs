@@ -5,6 +5,7 @@ pub mod boot;
 pub mod checks;
 pub mod credentials;
 pub mod exec;
+pub mod forward;
 pub mod heartbeat;
 pub mod isolation;
 mod measuring;

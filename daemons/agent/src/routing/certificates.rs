@@ -8,7 +8,7 @@ use std::{
     fmt, fs,
     path::{Path, PathBuf},
     sync::Mutex,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -17,14 +17,20 @@ use mcp_chassis::{database::lock, validity::Validity};
 use mcp_proto::{
     files,
     holder::{self, Revocations},
-    names::Hostname,
+    internal::AcmeChallenge,
+    names::{ComponentName, Hostname, ServiceName},
+    spec::{self, ComponentSpec, ServiceSpec},
     store::KeyFiles,
     tls,
 };
 use rustls::pki_types::CertificateDer;
 use tokio::sync::Notify;
 
-use super::{acme::RateLimited, slot::Slot};
+use super::{acme::RateLimited, mounted, slot::Slot};
+
+/// Longer than an order may take.
+const SHARED_FOR: Duration = Duration::from_secs(120);
+const MOST_SHARED: usize = 1000;
 
 /// After its end, an ACME certificate of a name that is not served is of no more use.
 const KEPT_EXPIRED: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -35,6 +41,19 @@ pub enum Wanted {
     Acme(Hostname),
     /// The client certificate by which other nodes know this one for an edge.
     EdgeIdentity,
+    /// For a component that speaks TLS itself, with its names.
+    Component(ServiceName, ComponentName, BTreeSet<Hostname>),
+}
+
+impl Wanted {
+    pub fn of_component(spec: &ServiceSpec, component: &ComponentSpec, zone: &Hostname) -> Option<Self> {
+        let names = Some(spec.tls_names(component, zone)).filter(|names| !names.is_empty())?;
+        Some(Self::Component(spec.name.clone(), component.name.clone(), names))
+    }
+
+    fn component(&self) -> Option<(&ServiceName, &ComponentName)> {
+        if let Self::Component(service, component, _) = self { Some((service, component)) } else { None }
+    }
 }
 
 impl fmt::Display for Wanted {
@@ -43,6 +62,9 @@ impl fmt::Display for Wanted {
             Self::BuiltIn(hostname) => write!(f, "a certificate for {hostname} from the master"),
             Self::Acme(hostname) => write!(f, "a certificate for {hostname} by ACME"),
             Self::EdgeIdentity => f.write_str("the edge's own certificate from the master"),
+            Self::Component(service, component, _) => {
+                write!(f, "a certificate for {service}/{component} from the master")
+            }
         }
     }
 }
@@ -53,6 +75,8 @@ pub struct Certificates {
     authority: String,
     slots: Mutex<BTreeMap<Wanted, Slot>>,
     challenges: Mutex<BTreeMap<String, String>>,
+    /// Other edges', by hostname and token, each with the time when it came.
+    shared_challenges: Mutex<BTreeMap<String, (String, Instant)>>,
     /// Something is wanted that was not before.
     pub news: Notify,
 }
@@ -94,7 +118,14 @@ impl Certificates {
                 let _ = fs::remove_file(file.path());
             }
         }
-        Self { folder, authority, slots: Mutex::default(), challenges: Mutex::default(), news: Notify::new() }
+        Self {
+            folder,
+            authority,
+            slots: Mutex::default(),
+            challenges: Mutex::default(),
+            shared_challenges: Mutex::default(),
+            news: Notify::new(),
+        }
     }
 
     fn path(&self, wanted: &Wanted) -> PathBuf {
@@ -102,6 +133,11 @@ impl Certificates {
             Wanted::BuiltIn(hostname) => self.folder.join(format!("built-in/{hostname}.pem")),
             Wanted::Acme(hostname) => self.folder.join(format!("acme/{hostname}.pem")),
             Wanted::EdgeIdentity => self.folder.join("edge.pem"),
+            Wanted::Component(service, component, names) => {
+                let names =
+                    spec::digest(Vec::from_iter(names.iter().map(Hostname::as_str)).join(" ").as_bytes());
+                self.folder.join(format!("built-in/{service}_{component}_{names}.pem"))
+            }
         }
     }
 
@@ -183,11 +219,24 @@ impl Certificates {
     pub fn discard_unwanted(&self) {
         let is_idle =
             |slot: &Slot| !slot.is_wanted && slot.reservations == 0 && slot.obtaining.try_lock().is_ok();
-        for (wanted, _) in lock(&self.slots).extract_if(.., |_, slot| is_idle(slot)) {
+        let mut slots = lock(&self.slots);
+        for (wanted, _) in Vec::from_iter(slots.extract_if(.., |_, slot| is_idle(slot))) {
             if !matches!(wanted, Wanted::Acme(_)) {
                 let _ = fs::remove_file(self.path(&wanted));
             }
+            if let Some((service, component)) =
+                wanted.component().filter(|it| slots.keys().all(|other| other.component() != Some(*it)))
+            {
+                mounted::clear(&mounted::folder(&self.folder, service, component));
+            }
         }
+    }
+
+    /// Whether a deploy under way is giving the same component other names.
+    pub fn is_being_replaced(&self, wanted: &Wanted) -> bool {
+        lock(&self.slots).iter().any(|(other, slot)| {
+            slot.reservations > 0 && other != wanted && other.component() == wanted.component()
+        })
     }
 
     /// `None` until it has been obtained.
@@ -259,7 +308,20 @@ impl Certificates {
         Challenge(self, token.to_owned())
     }
 
+    pub fn keep_shared_challenge(&self, AcmeChallenge { hostname, token, answer }: AcmeChallenge) {
+        let mut shared = lock(&self.shared_challenges);
+        if shared.len() < MOST_SHARED {
+            shared.insert(format!("{hostname}/{token}"), (answer, Instant::now()));
+        }
+    }
+
     pub fn challenges(&self) -> BTreeMap<String, String> {
-        lock(&self.challenges).clone()
+        let mut shared = lock(&self.shared_challenges);
+        shared.retain(|_, (_, since)| since.elapsed() < SHARED_FOR);
+        shared
+            .iter()
+            .map(|(key, (answer, _))| (key.clone(), answer.clone()))
+            .chain(lock(&self.challenges).clone())
+            .collect()
     }
 }

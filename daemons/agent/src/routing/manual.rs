@@ -23,7 +23,8 @@ use tonic::Status;
 use super::{
     Router,
     certificates::Wanted,
-    plan::{self, Entry, Origin},
+    entry::{Entry, Origin},
+    plan,
 };
 use crate::store::{Record, Store};
 
@@ -70,6 +71,11 @@ impl TryFrom<store::ManualRoute> for ManualRoute {
                 ));
             }
             RouteMode::L4 => None,
+            RouteMode::Tcp | RouteMode::Udp => {
+                return Err(BadValue(
+                    "a route by hand is l4 or l7; tcp and udp routes are written in a definition".into(),
+                ));
+            }
         };
         Ok(Self { listener, hostname, backend, backend_tls: wire.backend_tls, files })
     }
@@ -266,7 +272,7 @@ impl Router {
                 cert_expires: or_empty(served.as_ref().map(|certificate| &certificate.not_after)),
             })
         };
-        shown.entries.iter().filter_map(listed).collect()
+        shown.entries.iter().filter(|entry| entry.whole_port.is_none()).filter_map(listed).collect()
     }
 
     /// A name that does not resolve just now keeps its last addresses.

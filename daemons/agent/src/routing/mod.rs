@@ -6,19 +6,23 @@
 mod acme;
 mod certificates;
 mod diagnose;
+mod entry;
 mod manual;
+pub mod mounted;
 mod plan;
 mod proxy;
 mod renewal;
 pub mod request;
+mod rules;
 mod slot;
 mod table;
+mod whole_ports;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     io::ErrorKind,
-    net::{Ipv4Addr, TcpListener},
+    net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -26,19 +30,20 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use certificates::{Certificates, Wanted};
 pub use diagnose::Running;
+use entry::Entry;
 use futures_util::future::join_all;
 use ipnet::IpNet;
 use mcp_chassis::database::lock;
 use mcp_proto::{
     files, holder,
     internal::{ProxyStatus, RoutingReport},
-    names::{ComponentName, Hostname, ServiceName},
+    names::{ComponentName, Hostname, NodeName, ServiceName},
     publication::{self, Publication},
-    spec::ServiceSpec,
+    spec::{Protocol, ServiceSpec},
     store,
     v1::ListDnsRecordsResponse,
 };
-use plan::{Entry, Inputs, Site, Stored};
+use plan::{Inputs, Site, Stored};
 use proxy::Proxy;
 use tokio::{
     sync::{Notify, watch},
@@ -76,6 +81,18 @@ struct Shown {
     /// In order, which podman does not list them in.
     container_networks: BTreeSet<IpNet>,
     public_addresses: Vec<String>,
+    interfaces: Vec<IpAddr>,
+}
+
+/// A node that is listed with no address keeps the one that it has in `known`.
+fn node_addresses(
+    wire: &store::NodeAddresses,
+    known: &BTreeMap<NodeName, IpAddr>,
+) -> BTreeMap<NodeName, IpAddr> {
+    let of = |(node, ip): (&String, &String)| {
+        Some((node.parse().ok()?, ip.parse().ok().or(known.get(&**node).copied())?))
+    };
+    wire.addresses.iter().filter_map(of).collect()
 }
 
 impl Router {
@@ -89,6 +106,10 @@ impl Router {
             publications: store.all().await?.into_iter().map(publication).collect::<Result<_>>()?,
             routes: manual::load::<store::ManualRoute, _>(store).await?,
             edge_routes: manual::load::<store::ManualEdgeRoute, _>(store).await?,
+            node_addresses: node_addresses(
+                &store.all().await?.remove(SETTINGS).unwrap_or_default(),
+                &BTreeMap::new(),
+            ),
             revoked_nodes: holder::of_nodes(store.revocations().await?),
         };
         let shown = Shown {
@@ -97,6 +118,7 @@ impl Router {
             status: Err("the proxy has not been reached yet".into()),
             container_networks: BTreeSet::new(),
             public_addresses: Vec::new(),
+            interfaces: Vec::new(),
         };
         Ok(Self {
             proxy: Proxy::new(host.config.proxy_socket()),
@@ -177,6 +199,7 @@ impl Router {
         let mut shown = lock(&self.shown);
         shown.public_addresses =
             edge.public_addresses.iter().chain(&listening).map(ToString::to_string).collect();
+        shown.interfaces = listening;
         // While the engine's API is down its containers still run, and still need their names.
         if !networks.is_empty() {
             shown.container_networks = networks;
@@ -205,7 +228,12 @@ impl Router {
     fn site(&self) -> Result<Site<'_>> {
         let config = &self.host.config;
         let files = config.edge.cert_dir.iter().flat_map(|folder| certificates::operators_files(folder));
-        Ok(Site { config, ip: self.host.ip()?, certificate_files: files.collect() })
+        Ok(Site {
+            config,
+            ip: self.host.ip()?,
+            interfaces: lock(&self.shown).interfaces.clone(),
+            certificate_files: files.collect(),
+        })
     }
 
     /// Sends the proxy the table as it should be now. What came of it is in the report.
@@ -221,7 +249,14 @@ impl Router {
         };
         let services = self.services();
         let entries = plan::entries(&Inputs { site: &site, stored, services: &services });
-        self.certificates.want(entries.iter().flat_map(Entry::certificates));
+        let of_components = entries.iter().filter_map(|entry| entry.component_certificate.clone());
+        let of_components =
+            BTreeSet::from_iter(of_components.filter(|_| site.config.master.address.is_some()));
+        let served = entries.iter().filter(|entry| entry.problem.is_empty() || !entry.is_public());
+        self.certificates.want(served.flat_map(Entry::certificates).chain(of_components.clone()));
+        for wanted in of_components.iter().filter(|wanted| !self.certificates.is_being_replaced(wanted)) {
+            self.mount(wanted);
+        }
         let networks = Vec::from_iter(lock(&self.shown).container_networks.clone());
         let table = table::build(&site, stored, &entries, &self.certificates, &networks);
         let table_id = table.id.clone();
@@ -268,6 +303,17 @@ impl Router {
         Ok(())
     }
 
+    pub async fn adopt_node_addresses(&self, wire: store::NodeAddresses) -> Result<()> {
+        let mut stored = self.stored.lock().await;
+        let known = node_addresses(&wire, &stored.node_addresses);
+        if known != stored.node_addresses {
+            let addresses = known.iter().map(|(node, ip)| (node.to_string(), ip.to_string())).collect();
+            self.host.store.put(SETTINGS, &store::NodeAddresses { addresses }).await?;
+            stored.node_addresses = known;
+        }
+        Ok(())
+    }
+
     /// This node's own are among them if it has joined again, and are then obtained anew.
     pub async fn distrust(&self, revoked: holder::Revocations) {
         let mut stored = self.stored.lock().await;
@@ -299,8 +345,11 @@ impl Router {
             self.apply_locked(&stored).await;
         }
         if await_certificates {
-            let is_theirs =
-                |entry: &&Entry| entry.is_public() && entry.service().is_some_and(|it| services.contains(it));
+            let is_theirs = |entry: &&Entry| {
+                entry.is_public()
+                    && entry.problem.is_empty()
+                    && entry.service().is_some_and(|it| services.contains(it))
+            };
             let wanted: BTreeSet<_> =
                 lock(&self.shown).entries.iter().filter(is_theirs).flat_map(Entry::certificates).collect();
             // Each failure is in the report, beside its route.
@@ -322,9 +371,17 @@ impl Router {
             planned.iter().try_for_each(|entry| self.check_free(entry, &spec.name, &status))?;
         }
         let wanted: BTreeSet<Wanted> = planned.iter().flat_map(Entry::certificates).collect();
-        let reservation = self.certificates.reserve(wanted.clone());
+        let (zone, has_master) = (self.zone().await, self.host.config.master.address.is_some());
+        let of_components = spec.components.iter().filter_map(|it| Wanted::of_component(spec, it, &zone));
+        let of_components = BTreeSet::from_iter(of_components.filter(|_| has_master));
+        let reservation = self.certificates.reserve(&wanted | &of_components);
         for outcome in join_all(wanted.iter().map(|wanted| self.obtain_if_missing(wanted))).await {
             outcome?;
+        }
+        for wanted in &of_components {
+            // A component may bring its own, and must then deploy with the master down. A failure shows beside its route.
+            let _ = self.obtain_if_missing(wanted).await;
+            self.mount(wanted);
         }
         Ok(reservation)
     }
@@ -333,18 +390,27 @@ impl Router {
         let Entry { listener, hostname, .. } = entry;
         ensure!(entry.problem.is_empty(), "{}", entry.problem);
         let shown = lock(&self.shown);
-        let rival = |other: &&Entry| other.hostname == *hostname && other.listener.port == listener.port;
+        let rival = |other: &&Entry| other.listener.port == listener.port && entry.clashes_with(other);
         if let Some(other) = shown.entries.iter().filter(rival).find(|other| other.service() != Some(service))
         {
+            ensure!(
+                entry.whole_port.or(other.whole_port).is_none(),
+                "port {} belongs to {}; change the route's `port`",
+                listener.port,
+                other.owner()
+            );
             bail!(
                 "{hostname} on port {} belongs to {}; choose another `hostname`",
                 listener.port,
                 other.owner()
             );
         }
-        let port = format!(":{}", listener.port);
+        let is_udp = entry.whole_port == Some(Protocol::Udp);
+        let port = format!(":{}{}", listener.port, if is_udp { "/udp" } else { "" });
         let is_ours = status.listeners.iter().any(|open| open.error.is_empty() && open.addr.ends_with(&port));
-        let bound = TcpListener::bind((listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port));
+        let address = (listener.ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), listener.port);
+        let bound =
+            if is_udp { UdpSocket::bind(address).map(drop) } else { TcpListener::bind(address).map(drop) };
         // Any other failure may be ours alone: the proxy can have rights that the agent lacks.
         let is_taken = bound.is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
         ensure!(

@@ -7,17 +7,18 @@ use std::{
 
 use mcp_proto::{
     dial::ListenAddress,
-    names::{Hostname, ServiceName},
-    node::CertificateSource,
+    names::{Hostname, NodeName, ServiceName, or_empty},
     publication::{PublicRoute, Publication},
-    spec::{RouteMode, ServedName, ServiceSpec},
-    store::{FleetSettings, KeyFiles},
+    spec::{PathPrefix, RouteMode, ServedName, ServiceSpec},
+    store::{FleetSettings, KeyFiles, RouteRules},
 };
 
 use super::{
     Gate, Routed, Services,
     certificates::Wanted,
+    entry::{Credential, Entry, Onward, Origin},
     manual::{ManualEdgeRoute, ManualRoute},
+    rules, whole_ports,
 };
 use crate::{config::AgentConfig, machine::ports::BACKEND_IP};
 
@@ -26,6 +27,7 @@ pub struct Stored {
     pub publications: BTreeMap<ServiceName, Publication>,
     pub routes: BTreeMap<String, ManualRoute>,
     pub edge_routes: BTreeMap<String, ManualEdgeRoute>,
+    pub node_addresses: BTreeMap<NodeName, IpAddr>,
     pub revoked_nodes: mcp_proto::holder::Revocations,
 }
 
@@ -49,6 +51,7 @@ pub struct Site<'a> {
     pub config: &'a AgentConfig,
     /// `None`: it runs alone, on every interface.
     pub ip: Option<IpAddr>,
+    pub interfaces: Vec<IpAddr>,
     /// The operator's own, by hostname.
     pub certificate_files: BTreeMap<Hostname, KeyFiles>,
 }
@@ -59,97 +62,8 @@ pub struct Inputs<'a> {
     pub services: &'a Services,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub enum Origin {
-    /// A route of a service on this node.
-    Service(ServiceName),
-    Manual,
-    /// On the public listener. `None`: set up by hand.
-    Edge {
-        service: Option<ServiceName>,
-        backend_hostname: String,
-        backend_port: u16,
-    },
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Credential {
-    /// It passes TLS through.
-    None,
-    Files(KeyFiles),
-    Managed(Wanted),
-}
-
-/// How the proxy speaks to what is behind an l7 route.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Onward {
-    Plain,
-    Tls,
-    /// To another node's proxy, showing this edge's own certificate.
-    TlsAsEdge,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Entry {
-    pub listener: ListenAddress,
-    /// Where the listener is reached from the overlay.
-    pub address: SocketAddr,
-    pub hostname: Hostname,
-    pub origin: Origin,
-    pub credential: Credential,
-    pub backends: Vec<String>,
-    /// Requests wait for it to have a backend.
-    pub is_held: bool,
-    pub onward: Onward,
-    /// Why it is left out of the table.
-    pub problem: String,
-}
-
-impl Entry {
-    pub fn service(&self) -> Option<&ServiceName> {
-        match &self.origin {
-            Origin::Service(service) => Some(service),
-            Origin::Edge { service, .. } => service.as_ref(),
-            Origin::Manual => None,
-        }
-    }
-
-    pub fn owner(&self) -> String {
-        self.service()
-            .map_or("a route that was added by hand".into(), |service| format!("the service {service}"))
-    }
-
-    pub fn is_public(&self) -> bool {
-        matches!(self.origin, Origin::Edge { .. })
-    }
-
-    pub fn mode(&self) -> RouteMode {
-        if self.credential == Credential::None { RouteMode::L4 } else { RouteMode::L7 }
-    }
-
-    /// Those that the agent must obtain before it can be served.
-    pub fn certificates(&self) -> impl Iterator<Item = Wanted> + use<> {
-        let own = match &self.credential {
-            Credential::Managed(wanted) => Some(wanted.clone()),
-            Credential::None | Credential::Files(_) => None,
-        };
-        own.into_iter().chain((self.onward == Onward::TlsAsEdge).then_some(Wanted::EdgeIdentity))
-    }
-
-    pub fn source(&self) -> Option<CertificateSource> {
-        match self.credential {
-            Credential::None => None,
-            Credential::Files(_) => Some(CertificateSource::File),
-            Credential::Managed(Wanted::Acme(_)) => Some(CertificateSource::Acme),
-            Credential::Managed(Wanted::BuiltIn(_) | Wanted::EdgeIdentity) => {
-                Some(CertificateSource::BuiltIn)
-            }
-        }
-    }
-}
-
 impl Site<'_> {
-    fn entry(
+    pub fn entry(
         &self,
         listener: ListenAddress,
         hostname: &Hostname,
@@ -165,6 +79,12 @@ impl Site<'_> {
             backends: Vec::new(),
             is_held: false,
             onward: Onward::Plain,
+            path: PathPrefix::default(),
+            whole_port: None,
+            rules: RouteRules::default(),
+            verifier_paths: Vec::new(),
+            proxy_protocol: None,
+            component_certificate: None,
             problem: String::new(),
         }
     }
@@ -175,7 +95,14 @@ impl Site<'_> {
             None if self.config.acme().is_some() => Credential::Managed(Wanted::Acme(hostname.clone())),
             None => Credential::Managed(Wanted::BuiltIn(hostname.clone())),
         };
-        self.entry(self.config.edge.listen, hostname, origin, credential)
+        let is_provable = !hostname.is_wildcard() || self.config.acme_zone(hostname).is_some();
+        let problem = match credential {
+            Credential::Managed(Wanted::Acme(_)) if !is_provable => {
+                "a wildcard's certificate needs DNS-01; add its zone to [acme.dns] zones".into()
+            }
+            _ => String::new(),
+        };
+        Entry { problem, ..self.entry(self.config.edge.listen, hostname, origin, credential) }
     }
 
     /// Every address is checked, so that one name can't lead both inside the overlay and out of it.
@@ -198,7 +125,7 @@ impl Site<'_> {
         Entry {
             backends: addresses.iter().map(|address| SocketAddr::new(*address, port).to_string()).collect(),
             onward: if self.config.master.address.is_some() { Onward::TlsAsEdge } else { Onward::Tls },
-            problem: self.check_overlay(addresses).err().unwrap_or_default(),
+            problem: self.check_overlay(addresses).err().unwrap_or(entry.problem),
             ..entry
         }
     }
@@ -210,9 +137,8 @@ impl Site<'_> {
             Some(public) => public != ip,
             None => self.check_overlay([&ip]).is_ok(),
         });
-        let routes = || {
-            stored.publications.values().flat_map(|publication| publication.content.public_routes.values())
-        };
+        let routes =
+            || stored.publications.values().flat_map(|publication| &publication.content.public_routes);
         let is_edge = || {
             !stored.edge_routes.is_empty() || routes().any(|route| route.edge == self.config.agent.node_name)
         };
@@ -222,7 +148,7 @@ impl Site<'_> {
 
 /// What is told to run gets traffic unless its gate says otherwise. An agent that has only just started, or
 /// can't reach the engine, has no gates, and so takes nothing out of service.
-fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Entry {
+pub fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Entry {
     let name = &served.component.name;
     let Some(Routed { record: holding, gates, is_covered }) =
         routed.filter(|it| it.record.assignment.wants_running(name))
@@ -241,9 +167,12 @@ fn leading_to(entry: Entry, routed: Option<&Routed>, served: &ServedName) -> Ent
 pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Option<&Routed>) -> Vec<Entry> {
     let entry = |served: ServedName| {
         let ServedName { hostname, route, .. } = &served;
+        if route.mode.whole_port().is_some() {
+            return whole_ports::private(site, stored, spec, routed, &served);
+        }
         let own_files = site.certificate_files.get(hostname).filter(|_| site.config.master.address.is_none());
         let credential = match (route.mode, own_files) {
-            (RouteMode::L4, _) => Credential::None,
+            (RouteMode::L4 | RouteMode::Tcp | RouteMode::Udp, _) => Credential::None,
             (RouteMode::L7, Some(files)) => Credential::Files(files.clone()),
             // An edge takes only the fleet's own authority's word for a node.
             (RouteMode::L7, None)
@@ -257,7 +186,7 @@ pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Opti
         };
         let listener = ListenAddress { ip: site.ip, port: route.port };
         let mut entry = site.entry(listener, hostname, Origin::Service(spec.name.clone()), credential);
-        entry = leading_to(entry, routed, &served);
+        entry = rules::add(leading_to(entry, routed, &served), stored, spec, routed, &served);
         entry.onward = if route.backend_tls { Onward::Tls } else { Onward::Plain };
         if site.is_public_port(stored, route.port) {
             // The public listener's own entry serves a public route, and nothing else may be on it.
@@ -272,16 +201,21 @@ pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Opti
     spec.served_names(&stored.zone()).into_iter().filter_map(entry).collect()
 }
 
-fn of_public_route(
-    inputs: &Inputs,
-    publication: &Publication,
-    hostname: &Hostname,
-    route: &PublicRoute,
-) -> Entry {
+fn of_public_route(inputs: &Inputs, publication: &Publication, route: &PublicRoute) -> Entry {
     let (site, service, zone) = (inputs.site, &publication.service, inputs.stored.zone());
     let backend_hostname = zone.of_service(service).to_string();
     let origin = Origin::Edge { service: Some(service.clone()), backend_hostname, backend_port: route.port };
-    let entry = site.public_entry(hostname, origin);
+    // The other rules are its nodes' to apply. Only an edge sees all of a client's requests, whichever copy gets them.
+    let rules = RouteRules {
+        redirect_to: or_empty(route.redirect_to.as_ref()),
+        rate_limit: or_empty(route.rate_limit),
+        in_maintenance: publication.content.is_in_maintenance,
+        ..RouteRules::default()
+    };
+    let entry = Entry { path: route.path.clone(), rules, ..site.public_entry(&route.hostname, origin) };
+    if route.redirect_to.is_some() {
+        return entry;
+    }
     let nodes = &publication.content.nodes;
     // With other copies, this node's is reached as they are, through its own listener if it has one.
     let is_among_others = nodes.len() > 1 && !site.is_public_port(inputs.stored, route.port);
@@ -289,12 +223,20 @@ fn of_public_route(
         return site.across_overlay(entry, &publication.content.addresses, route.port);
     }
     let routed = inputs.services.get(service).map(|routed| &**routed);
-    let served =
-        routed.and_then(|routed| routed.record.assignment.spec.as_ref()).map(|spec| spec.served_names(&zone));
-    match served.into_iter().flatten().find(|served| served.hostname == *hostname && served.route.public) {
+    let Some(spec) = routed.and_then(|routed| routed.record.assignment.spec.as_ref()) else { return entry };
+    let is_it = |it: &ServedName| {
+        it.hostname == route.hostname && it.route.public && it.route.rules.path == route.path
+    };
+    match spec.served_names(&zone).into_iter().find(is_it) {
         Some(served) => {
             let onward = if served.route.backend_speaks_tls() { Onward::Tls } else { Onward::Plain };
-            leading_to(Entry { onward, ..entry }, routed, &served)
+            rules::add(
+                leading_to(Entry { onward, ..entry }, routed, &served),
+                inputs.stored,
+                spec,
+                routed,
+                &served,
+            )
         }
         None => entry,
     }
@@ -315,12 +257,11 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
     let Inputs { site, stored, services } = inputs;
     let mut entries = Vec::new();
     for publication in stored.publications.values() {
-        let here = publication
-            .content
-            .public_routes
-            .iter()
-            .filter(|(_, route)| route.edge == site.config.agent.node_name);
-        entries.extend(here.map(|(hostname, route)| of_public_route(inputs, publication, hostname, route)));
+        let (content, node) = (&publication.content, &site.config.agent.node_name);
+        let routes = content.public_routes.iter().filter(|route| route.edge == *node);
+        entries.extend(routes.map(|route| of_public_route(inputs, publication, route)));
+        let ports = content.public_ports.iter().filter(|port| port.edge == *node);
+        entries.extend(ports.flat_map(|port| whole_ports::public(inputs, publication, port)));
     }
     entries.extend(stored.edge_routes.values().map(|route| of_edge_route(site, stored, route)));
     for routed in services.values() {
@@ -344,11 +285,17 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
         )
     }));
 
-    let mut owners = BTreeMap::new();
+    rules::mark_verifiers(&mut entries, stored);
+
+    let mut taken = BTreeMap::<ListenAddress, Vec<&Entry>>::new();
     for entry in entries.iter_mut().filter(|entry| entry.problem.is_empty()) {
-        match owners.get(&(entry.listener, entry.hostname.clone())) {
-            Some(owner) => entry.problem = format!("this name on this listener belongs to {owner}"),
-            None => drop(owners.insert((entry.listener, entry.hostname.clone()), entry.owner())),
+        let others = taken.entry(entry.listener).or_default();
+        match others.iter().find(|other| entry.clashes_with(other)) {
+            Some(other) if entry.whole_port.or(other.whole_port).is_some() => {
+                entry.problem = format!("this port belongs to {}", other.owner())
+            }
+            Some(other) => entry.problem = format!("this name on this listener belongs to {}", other.owner()),
+            None => others.push(entry),
         }
     }
     entries
@@ -368,10 +315,17 @@ mod tests {
             routes = [{ port = 443, hostname = 'app.example.net', public = true }, { port = 443, hostname = 'admin.lan' }]";
         let mut holding = crate::store::ServiceRecord::nothing("app".parse().unwrap());
         holding.assignment.spec = Some(Definition::parse("x".as_ref(), definition).unwrap().spec.into());
-        let route = PublicRoute { edge: "oak".parse().unwrap(), port: 443 };
+        let route = PublicRoute {
+            hostname: "app.example.net".parse().unwrap(),
+            path: PathPrefix::default(),
+            edge: "oak".parse().unwrap(),
+            port: 443,
+            redirect_to: None,
+            rate_limit: None,
+        };
         let content = Content {
             nodes: [route.edge.clone()].into(),
-            public_routes: [("app.example.net".parse().unwrap(), route)].into(),
+            public_routes: [route].into(),
             ..Content::default()
         };
         let service = holding.assignment.service.clone();
@@ -383,6 +337,7 @@ mod tests {
         let stored = Stored {
             settings: None,
             revoked_nodes: BTreeMap::new(),
+            node_addresses: BTreeMap::new(),
             publications,
             routes: BTreeMap::new(),
             edge_routes: BTreeMap::new(),
@@ -390,6 +345,7 @@ mod tests {
         let site = Site {
             config: &toml::from_str(config).unwrap(),
             ip: ip.parse().ok(),
+            interfaces: Vec::new(),
             certificate_files: BTreeMap::new(),
         };
         let entries = entries(&Inputs {

@@ -84,10 +84,11 @@ impl Router {
             let key = tls_key::generate()?;
             let chain = match wanted {
                 Wanted::Acme(hostname) => {
-                    self.order_by_acme(hostname, &signing_request(&key, Some(hostname))?).await?
+                    self.order_by_acme(hostname, &signing_request(&key, [hostname])?).await?
                 }
-                Wanted::BuiltIn(hostname) => self.ask_master(&key, Some(hostname)).await?,
-                Wanted::EdgeIdentity => self.ask_master(&key, None).await?,
+                Wanted::BuiltIn(hostname) => self.ask_master(&key, &[hostname]).await?,
+                Wanted::EdgeIdentity => self.ask_master(&key, &[]).await?,
+                Wanted::Component(_, _, names) => self.ask_master(&key, &Vec::from_iter(names)).await?,
             };
             Ok(key.serialize_pem() + &chain)
         };
@@ -104,23 +105,24 @@ impl Router {
         recorded
     }
 
-    async fn ask_master(&self, key: &KeyPair, hostname: Option<&Hostname>) -> Result<String> {
+    async fn ask_master(&self, key: &KeyPair, names: &[&Hostname]) -> Result<String> {
         let config = &self.host.config;
         ensure!(
             config.master.address.is_some(),
             "this agent has none; put the certificate in [edge] cert_dir"
         );
         let request = IssueCertificateRequest {
-            hostname: or_empty(hostname),
-            signing_request: signing_request(key, hostname)?,
+            hostname: or_empty(names.first()),
+            more_hostnames: names.iter().skip(1).map(ToString::to_string).collect(),
+            signing_request: signing_request(key, names.iter().copied())?,
         };
         let mut authority = AuthorityClient::new(master::connect(config).await?);
         Ok(master::call(authority.issue_certificate(request)).await?.chain_pem)
     }
 }
 
-fn signing_request(key: &KeyPair, hostname: Option<&Hostname>) -> Result<Vec<u8>> {
-    let mut parameters = CertificateParams::new(Vec::from_iter(hostname.map(ToString::to_string)))?;
+fn signing_request<'a>(key: &KeyPair, names: impl IntoIterator<Item = &'a Hostname>) -> Result<Vec<u8>> {
+    let mut parameters = CertificateParams::new(Vec::from_iter(names.into_iter().map(ToString::to_string)))?;
     parameters.distinguished_name = DistinguishedName::new();
     Ok(parameters.serialize_request(key)?.der().to_vec())
 }

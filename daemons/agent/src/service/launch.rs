@@ -9,8 +9,9 @@ use std::{
 
 use anyhow::Context;
 use mcp_proto::{
+    htpasswd,
     names::{SecretName, ServiceName},
-    spec::{self, ComponentSpec, PortMapping, Protocol, RuntimeKind, Volume},
+    spec::{self, ComponentSpec, PortMapping, RuntimeKind, Volume},
     store::ComponentRecord,
 };
 
@@ -22,6 +23,7 @@ use crate::{
         mounts::MountRules,
         ports::{self, BACKEND_IP},
     },
+    routing::mounted,
     runtime::Launch,
     store::ServiceRecord,
 };
@@ -112,6 +114,11 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
     for (variable, name) in &spec.secrets {
         launch.spec.env.insert(variable.clone(), secret_as_text(record, name)?);
     }
+    for name in spec.routes.iter().filter_map(|route| route.rules.basic_auth.as_ref()) {
+        htpasswd::parse(volumes::secret(record, name)?)
+            .with_context(|| format!("the secret {name} can't be a `basic_auth`"))?;
+    }
+    give_certificate(host, &mut launch);
     let mut inject = |name: String, value: String| {
         launch.spec.env.entry(name).or_insert(value);
     };
@@ -126,7 +133,7 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
         if !spec.on_host_network() {
             let container = backend.container_port.unwrap_or(port);
             let address = Some(BACKEND_IP.into());
-            published.push(PortMapping { address, host: port, container, protocol: Protocol::Tcp });
+            published.push(PortMapping { address, host: port, container, protocol: backend.protocol });
         }
     }
     if spec.runtime == RuntimeKind::Process {
@@ -136,6 +143,32 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
     launch.spec.ports.extend(published);
 
     Ok(launch)
+}
+
+/// If it speaks TLS itself, and has nothing of its own in that place.
+fn give_certificate(host: &Host, Launch { service, spec, .. }: &mut Launch) {
+    let (folder, place) = (
+        mounted::folder(&host.config.database.beside("certs"), service, &spec.name),
+        Path::new(mounted::IN_CONTAINER),
+    );
+    let is_taken = spec
+        .volumes
+        .iter()
+        .any(|it| it.container.starts_with(place) || Some(&*it.container) == place.parent());
+    if is_taken || !spec.routes.iter().any(spec::Route::backend_speaks_tls) || !folder.exists() {
+        return;
+    }
+    let seen = if spec.runtime == RuntimeKind::Container { place } else { &folder };
+    for (name, variable) in mounted::FILES {
+        spec.env.entry(variable.into()).or_insert(seen.join(name).display().to_string());
+    }
+    if spec.runtime == RuntimeKind::Container {
+        spec.volumes.push(Volume {
+            host: folder,
+            container: place.into(),
+            options: vec!["ro".into(), "z".into()],
+        });
+    }
 }
 
 /// Less the line end that `echo` or an editor leaves.

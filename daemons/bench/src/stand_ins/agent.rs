@@ -199,6 +199,12 @@ impl Node for Agent {
         Ok(Response::new(CancelResponse {}))
     }
 
+    type ForwardStream = Stream<mcp_proto::v1::ForwardOutput>;
+
+    async fn forward(&self, _: Request<tonic::Streaming<mcp_proto::v1::ForwardInput>>) -> Reply<Self::ForwardStream> {
+        Err(Status::unimplemented("a stand-in has no ports"))
+    }
+
     async fn probe(&self, _: Request<ProbeRequest>) -> Reply<ProbeResult> {
         Err(Status::unimplemented("a stand-in has no proxy"))
     }

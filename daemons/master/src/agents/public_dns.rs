@@ -46,6 +46,7 @@ async fn ask(server: SocketAddr, hostname: &Hostname) -> Result<BTreeSet<IpAddr>
 
 /// Empty if there is no such name.
 pub async fn resolve(master: &Master, hostname: &Hostname) -> Result<BTreeSet<IpAddr>> {
+    let hostname = &hostname.example();
     let look_up = async {
         match master.config.dns.resolver {
             Some(server) => ask(server, hostname).await,
@@ -68,12 +69,17 @@ fn listed(addresses: &BTreeSet<IpAddr>) -> String {
 pub fn judge(
     master: &Master,
     hostname: &Hostname,
-    edge: &NodeName,
+    serving: &BTreeSet<NodeName>,
     resolved: &Result<BTreeSet<IpAddr>>,
 ) -> Option<(String, String)> {
-    let edges =
-        master.read(|fleet| fleet.nodes.get(edge).map(|node| node.public_addresses())).unwrap_or_default();
-    let point = format!("point it at {edge} ({})", listed(&edges));
+    let edges = master.read(|fleet| {
+        serving.iter().filter_map(|edge| fleet.nodes.get(edge)).flat_map(|it| it.public_addresses()).collect()
+    });
+    let edge = Vec::from_iter(serving.iter().map(NodeName::as_str)).join(" or ");
+    let point = match listed(&edges) {
+        known if known.is_empty() => format!("point it at the public address of {edge}"),
+        known => format!("point it at {edge} ({known})"),
+    };
     match resolved {
         Err(error) => {
             Some((format!("cannot look up {hostname}: {error:#}"), "check the master's resolver".into()))
@@ -88,20 +94,23 @@ pub fn judge(
 }
 
 pub async fn check_all(master: &Master, scope: &Scope) -> Vec<DnsCheck> {
-    let routes: Vec<(Hostname, NodeName)> = master.read(|fleet| {
+    let routes: BTreeSet<(Hostname, NodeName)> = master.read(|fleet| {
         let routes = fleet
             .nodes
             .iter()
             .flat_map(|(name, node)| fleet.route_views(node).into_iter().map(move |it| (it, name)));
         routes
             .filter(|(route, _)| route.public && scope.has(&route.service))
-            .filter_map(|(route, edge)| Some((route.hostname.parse().ok()?, edge.clone())))
+            .filter_map(|(route, edge)| Some((route.hostname.parse::<Hostname>().ok()?, edge.clone())))
+            .filter(|(hostname, _)| !hostname.is_within(&fleet.policy.zone))
             .collect()
     });
     let check = async |(hostname, edge): &(Hostname, NodeName)| {
         let resolved = resolve(master, hostname).await;
+        let serving =
+            routes.iter().filter(|(name, _)| name == hostname).map(|(_, edge)| edge.clone()).collect();
         let problem =
-            judge(master, hostname, edge, &resolved).map(|(problem, fix)| format!("{problem}; {fix}"));
+            judge(master, hostname, &serving, &resolved).map(|(problem, fix)| format!("{problem}; {fix}"));
         DnsCheck {
             hostname: hostname.to_string(),
             edge_node: edge.to_string(),
@@ -111,8 +120,8 @@ pub async fn check_all(master: &Master, scope: &Scope) -> Vec<DnsCheck> {
         }
     };
     let mut checks = Vec::new();
-    for some in routes.chunks(32) {
-        checks.extend(join_all(some.iter().map(check)).await);
+    for some in Vec::from_iter(&routes).chunks(32) {
+        checks.extend(join_all(some.iter().copied().map(check)).await);
     }
     checks
 }

@@ -43,10 +43,18 @@ pub async fn diagnose(master: &Master, service: &ServiceName) -> Result<Diagnosi
     let zone = master.config.zone();
     let mut served = spec.served_names(&zone);
     // A name that is only implied takes the same way as its route's own.
-    served.retain(|it| it.route.hostname.as_ref().is_none_or(|own| *own == it.hostname));
+    served.retain(|it| it.route.own_name().is_none_or(|own| *own == it.hostname));
     served.sort_by_key(|it| !it.route.public);
 
-    let mut paths = join_all(served.iter().map(|served| inquiry.path(served))).await;
+    let mut paths = join_all(served.iter().map(|served| inquiry.paths(served))).await.concat();
+    if master.read(|fleet| fleet.published(service).is_in_maintenance) {
+        let hop = Hop::broken(
+            "maintenance",
+            "its HTTP routes answer with the maintenance page",
+            format!("run `mcp maintenance {service} off`"),
+        );
+        paths.push(RequestPath { title: service.to_string(), hops: vec![hop] });
+    }
     for component in spec.components.iter().filter(|component| component.routes.is_empty()) {
         let title = format!("{service}/{} (no route)", component.name);
         paths.push(RequestPath { title, hops: vec![inquiry.state(&component.name)] });
@@ -58,7 +66,7 @@ pub async fn diagnose(master: &Master, service: &ServiceName) -> Result<Diagnosi
             .into_iter()
             .flat_map(|it| it.deployed())
             .map(|(node, _)| node.clone());
-        let edges = fleet.published(service).public_routes.into_values().map(|route| route.edge);
+        let edges = Vec::from_iter(fleet.published(service).edges().into_iter().cloned());
         let involved = BTreeSet::from_iter(placed.chain(edges));
         Vec::from_iter(involved.iter().filter_map(|name| own_findings(fleet.nodes.get(name)?)))
     }));
@@ -84,13 +92,37 @@ fn own_findings(node: &NodeState) -> Option<RequestPath> {
 }
 
 impl Inquiry<'_> {
-    async fn path(&self, served: &ServedName<'_>) -> RequestPath {
+    /// One for each of its edges.
+    async fn paths(&self, served: &ServedName<'_>) -> Vec<RequestPath> {
+        let (published, route) = (self.master.read(|fleet| fleet.published(self.service)), served.route);
+        let ports = published
+            .public_ports
+            .iter()
+            .filter(|it| Some((it.protocol, it.public_port)) == route.edge_port());
+        let edges = match route.own_name().filter(|_| route.public) {
+            Some(hostname) => published.edges_of(hostname),
+            None => ports.map(|port| port.edge.clone()).collect(),
+        };
+        if edges.is_empty() {
+            return vec![self.path(served, None, &edges).await];
+        }
+        join_all(edges.iter().map(|edge| self.path(served, Some(edge), &edges))).await
+    }
+
+    async fn path(
+        &self,
+        served: &ServedName<'_>,
+        edge: Option<&NodeName>,
+        edges: &BTreeSet<NodeName>,
+    ) -> RequestPath {
         let ServedName { hostname, component, route } = served;
         let request = ProbeRequest {
             service: self.service.to_string(),
             hostname: hostname.to_string(),
             port: route.port.into(),
             as_edge: false,
+            path: route.rules.path.to_string(),
+            protocol: mcp_proto::names::or_empty(route.mode.whole_port()),
         };
         // Read after the probe, which brings it up to date.
         let state = || self.state(&component.name);
@@ -98,13 +130,17 @@ impl Inquiry<'_> {
         let at_worker = self.probe(self.worker, request.clone());
         if !route.public {
             let hops = [at_worker.await.hops, vec![state()]].concat();
-            return RequestPath { title: format!("{hostname}:{} to {target}", route.port), hops };
+            let rest = route
+                .mode
+                .whole_port()
+                .map_or(route.rules.path.to_string(), |protocol| format!("/{protocol}"));
+            return RequestPath { title: format!("{hostname}:{}{rest} to {target}", route.port), hops };
         }
 
-        let url = self.master.read(|fleet| fleet.public_url(self.service, hostname));
-        let title = format!("{url} to {target}");
-        let edge = self.master.read(|fleet| fleet.published(self.service).public_routes.remove(hostname));
-        let Some(edge) = edge.map(|route| route.edge) else {
+        let url = self.master.read(|fleet| fleet.public_address(self.service, route));
+        let by = edge.filter(|_| edges.len() > 1).map(|edge| format!(" through {edge}")).unwrap_or_default();
+        let title = format!("{url}{by} to {target}");
+        let Some(edge) = edge.cloned() else {
             let unpublished = Hop::broken(
                 Hop::EDGE_PROXY,
                 "no edge has been given the route",
@@ -117,15 +153,18 @@ impl Inquiry<'_> {
             };
         };
         let at_edge = self.probe(&edge, ProbeRequest { as_edge: true, ..request });
-        let (dns, at_edge, mut at_worker) =
-            tokio::join!(self.public_dns(hostname, &edge), at_edge, at_worker);
+        let (dns, at_edge, mut at_worker) = tokio::join!(
+            join_all(route.hostname.iter().map(|name| self.public_dns(name, edges))),
+            at_edge,
+            at_worker
+        );
         if edge == *self.worker {
             replace(
                 &mut at_worker.hops,
                 Hop::ok(Hop::WORKER_PROXY, "not used: the edge runs the service itself"),
             );
         }
-        let mut hops = [vec![dns], at_edge.hops.clone(), at_worker.hops, vec![state()]].concat();
+        let mut hops = [dns, at_edge.hops.clone(), at_worker.hops, vec![state()]].concat();
         self.cross_check(&mut hops, &at_edge, &edge);
         RequestPath { title, hops }
     }
@@ -143,7 +182,7 @@ impl Inquiry<'_> {
         } else if cause.starts_with("tls_") && !is_explained {
             let detail = format!("{edge} can't verify what answers on {worker} ({cause})");
             let advice = format!(
-                "behind l4, the component needs a certificate from an authority in [edge] backend_ca on {edge}"
+                "behind l4, the component must use $MCP_TLS_CERT, or a certificate from an authority in [edge] backend_ca on {edge}"
             );
             replace(hops, Hop::broken(Hop::CONTAINER_PORT, detail, advice));
         } else if !cause.is_empty() && !is_explained {
@@ -159,9 +198,10 @@ impl Inquiry<'_> {
         }
     }
 
-    async fn public_dns(&self, hostname: &Hostname, edge: &NodeName) -> Hop {
+    async fn public_dns(&self, hostname: &Hostname, edges: &BTreeSet<NodeName>) -> Hop {
+        let edge = Vec::from_iter(edges.iter().map(NodeName::as_str)).join(" and ");
         let resolved = public_dns::resolve(self.master, hostname).await;
-        match public_dns::judge(self.master, hostname, edge, &resolved) {
+        match public_dns::judge(self.master, hostname, edges, &resolved) {
             None => Hop::ok(Hop::PUBLIC_DNS, format!("{hostname} resolves to {edge}")),
             Some((problem, _)) if public_dns::is_only_for_tests(self.master, hostname) => Hop::warning(
                 Hop::PUBLIC_DNS,
@@ -204,6 +244,9 @@ impl Inquiry<'_> {
             format!("check that {node} is up and runs mcp-agent"),
         );
         let proxy = match address {
+            _ if !request.protocol.is_empty() => {
+                Hop::warning(name, format!("it can't be tested: {why}"), advice)
+            }
             None => Hop::broken(name, why, advice),
             Some(address) => match timeout(CONNECT_PATIENCE, TcpStream::connect(&address)).await {
                 Ok(Ok(_)) => Hop::warning(name, format!("{address} takes connections, but {why}"), advice),

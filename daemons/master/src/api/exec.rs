@@ -1,19 +1,27 @@
 //! Passing streams between a client and a service's nodes.
 
 use mcp_chassis::{
-    stream::{Stream, exec_start, stream},
+    stream::{Reply, Stream, exec_start, forward_start, stream},
     token::Caller,
 };
 use mcp_proto::{
+    internal::node_client::NodeClient,
     names::{NodeName, ServiceName, Target},
-    v1::{ExecInput, ExecOutput, exec_input::Input},
+    v1::{ExecInput, ExecOutput, ForwardInput, ForwardOutput, exec_input::Input, forward_input},
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 pub use super::logs::logs;
-use crate::{agents::pool, plan::confinement, state::Master};
+use crate::{
+    agents::{
+        forward::{self, Forwarder},
+        pool,
+    },
+    plan::confinement,
+    state::Master,
+};
 
 async fn node_of(master: &Master, service: &ServiceName) -> Result<NodeName, Status> {
     pool::until_all_tried(master).await;
@@ -55,4 +63,26 @@ pub async fn exec(
         }
         Ok(())
     }))
+}
+
+/// Joins the client to a port on one of the service's nodes, and records that.
+pub async fn forward(
+    master: &Master,
+    caller: &Caller,
+    mut inputs: Streaming<ForwardInput>,
+) -> Reply<Stream<ForwardOutput>> {
+    let start = forward_start(&mut inputs).await?;
+    let target = Target::from_wire(&start.service, &start.component)?;
+    caller.scope.check(target.service.as_str())?;
+    master.read(|fleet| confinement::check_exec(fleet, &caller.scope, &target.service))?;
+    let forwarder = Forwarder::for_bulk(master, node_of(master, &target.service).await?.as_str()).await?;
+    forwarder
+        .record(
+            &caller.name,
+            &format!("connected to port {} of {target}", start.port),
+            target.service.as_str(),
+        )
+        .await?;
+    let inputs = forward::forward(ForwardInput { input: Some(forward_input::Input::Start(start)) }, inputs);
+    forwarder.answers(NodeClient::new(forwarder.connection.clone()).forward(inputs).await)
 }

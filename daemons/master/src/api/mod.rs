@@ -140,6 +140,30 @@ impl McpMasterService for Api {
         Ok(Response::new(v1::ChangeRouteResponse { node: node.to_string() }))
     }
 
+    async fn set_maintenance(
+        &self,
+        request: Request<v1::SetMaintenanceRequest>,
+    ) -> Reply<v1::SetMaintenanceResponse> {
+        let v1::SetMaintenanceRequest { service, on } = request.get_ref();
+        routes::set_maintenance(
+            &self.master,
+            &access::caller_of(&request, service)?.name,
+            &service.parse()?,
+            *on,
+        )
+        .await?;
+        Ok(Response::new(v1::SetMaintenanceResponse {}))
+    }
+
+    type ForwardStream = Stream<v1::ForwardOutput>;
+
+    async fn forward(
+        &self,
+        request: Request<tonic::Streaming<v1::ForwardInput>>,
+    ) -> Reply<Self::ForwardStream> {
+        exec::forward(&self.master, &access::caller(&request)?, request.into_inner()).await
+    }
+
     async fn list_proxy_routes(
         &self,
         request: Request<v1::ListProxyRoutesRequest>,

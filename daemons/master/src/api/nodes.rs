@@ -147,18 +147,35 @@ impl Authority for Api {
                 .map_or("is not an edge".into(), |hostname| format!("is not meant to serve {hostname}"));
             return Err(Status::permission_denied(format!("{node} {why}")));
         }
+        let mut names = vec![name.clone()];
+        for more in request.more_hostnames.iter().filter(|_| hostname.is_some()) {
+            let more: Hostname = more.parse()?;
+            if !self.master.read(|fleet| fleet.may_certify(&node, Some(&more))) {
+                return Err(Status::permission_denied(format!("{node} is not meant to serve {more}")));
+            }
+            names.push(more.to_string());
+        }
         let key = membership::requested_key(request.signing_request)?;
         info!(%node, name, "issuing a certificate");
         let identity = format!("{AGENT_PREFIX}{node}");
         let issued = self.master.read(|fleet| membership::issue_time(fleet, &identity));
         let chain = self.master.authority.certify(
             &key,
-            vec![name],
+            names,
             purpose,
             self.master.config.certificates.lifetime.0,
             Some((&identity, issued)),
         );
         Ok(Response::new(IssuedCertificate { chain_pem: chain.map_err(internal)? }))
+    }
+
+    async fn share_challenge(
+        &self,
+        request: Request<mcp_proto::internal::AcmeChallenge>,
+    ) -> Reply<mcp_proto::internal::ShareChallengeResponse> {
+        let node = calling_node(&request)?;
+        super::routes::share_challenge(&self.master, &node, request.into_inner()).await?;
+        Ok(Response::new(Default::default()))
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<Credentials> {

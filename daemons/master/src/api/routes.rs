@@ -1,16 +1,27 @@
-//! Routes that an operator changes by hand, passed on to their node once the fleet's rules allow them.
+//! Changes to routes that are no operation, passed on to their nodes once the fleet's rules allow them.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
 use mcp_proto::{
-    names::{Hostname, NodeName},
+    Refusal,
+    internal::{AcmeChallenge, PublishRequest},
+    names::{Hostname, NodeName, ServiceName},
+    publication::Content,
+    spec::RouteMode,
     v1::{ChangeRouteRequest, change_route_request::Change},
 };
 use tokio::time::timeout;
 use tonic::Status;
 
 use crate::{
-    agents::{pool, public_dns},
+    agents::{pool, public_dns, publish::send},
+    model::{fleet::Fleet, records::Write},
     state::Master,
 };
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 async fn edge_for(
     master: &Master,
@@ -46,7 +57,8 @@ async fn edge_for(
         return Ok(edge);
     }
     let resolved = public_dns::resolve(master, hostname).await.unwrap_or_default();
-    Ok(master.read(|fleet| fleet.choose_edge(&resolved, None))?)
+    let edges = master.read(|fleet| fleet.choose_edges(&resolved, Default::default()))?;
+    edges.into_iter().next().ok_or_else(|| Status::failed_precondition("there is no edge"))
 }
 
 /// Returns the node.
@@ -87,4 +99,82 @@ pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> R
     // So that a listing made straight after this call shows the change.
     crate::operations::publish::ask_for_report(master, &node).await;
     Ok(node)
+}
+
+/// An edge that is down is passed over: the authority may not ask it.
+pub async fn share_challenge(
+    master: &Master,
+    node: &NodeName,
+    challenge: AcmeChallenge,
+) -> Result<(), Status> {
+    let hostname: Hostname = challenge.hostname.parse()?;
+    let mut edges = master.read(|fleet| {
+        let routes = fleet.publications.values().flat_map(|it| &it.content.public_routes);
+        std::collections::BTreeSet::from_iter(
+            routes.filter(|it| it.hostname == hostname).map(|it| it.edge.clone()),
+        )
+    });
+    if !edges.remove(node) || challenge.token.len() + challenge.answer.len() > 1024 {
+        return Err(Status::permission_denied(format!("{node} is not an edge of {hostname}")));
+    }
+    let request = PublishRequest { challenge: Some(challenge), ..PublishRequest::default() };
+    join_all(edges.iter().map(|edge| send(master, edge, request.clone(), PATIENCE / 2))).await;
+    Ok(())
+}
+
+pub async fn set_maintenance(
+    master: &Master,
+    by: &str,
+    service: &ServiceName,
+    is_on: bool,
+) -> Result<(), Status> {
+    pool::until_all_tried(master).await;
+    let decide = |fleet: &Fleet| {
+        let published = fleet.published(service);
+        let record = fleet
+            .services
+            .get(service)
+            .filter(|_| !published.nodes.is_empty())
+            .ok_or_else(|| fleet.unknown_service(service))?;
+        if is_on
+            && published.public_routes.is_empty()
+            && record.spec.routes().all(|(_, it)| it.mode != RouteMode::L7)
+        {
+            return Err(Refusal::unmet(format!(
+                "{service} has no HTTP route to show a page on; use `mcp stop`"
+            )));
+        }
+        Ok(fleet.publication(service, Content { is_in_maintenance: is_on, ..published }, Timestamp::now()))
+    };
+    let nodes = master.read(decide)?.content.nodes;
+    let done = format!("turned the maintenance page of {service} {}", if is_on { "on" } else { "off" });
+    if let Some(node) = nodes.first() {
+        master.audit(by, &done, service.as_str(), node).await?;
+    }
+    let publication =
+        master.commit(|fleet| decide(fleet).map(|it| (it.clone(), vec![Write::Publication(it)]))).await?;
+    let request = PublishRequest { publications: vec![(&publication).into()], ..PublishRequest::default() };
+    let tell = async |node| {
+        let report = send(master, node, request.clone(), PATIENCE).await?;
+        let mut routes = report
+            .routes
+            .iter()
+            .filter(|it| it.service == service.as_str() && it.mode == RouteMode::L7.as_str());
+        match routes.find(|it| it.in_maintenance != is_on || !it.error.is_empty()) {
+            Some(route) if route.error.is_empty() => Err(format!("the agent of {node} is too old for it")),
+            Some(route) => Err(format!("{node}: {}", route.error)),
+            None => Ok(()),
+        }
+    };
+    let serving = &publication.content.edges() | &publication.content.nodes.iter().collect();
+    let failures =
+        Vec::from_iter(join_all(serving.into_iter().map(tell)).await.into_iter().filter_map(Result::err));
+    master.resync_nodes();
+    match failures.is_empty() {
+        true => Ok(()),
+        false => Err(Status::failed_precondition(format!(
+            "the change is stored, and not yet in force everywhere: {}",
+            failures.join("; ")
+        ))),
+    }
 }

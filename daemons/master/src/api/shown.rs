@@ -36,6 +36,7 @@ pub fn plan(master: &Master, scope: &Scope, mut plan: Plan) -> Plan {
         .iter_mut()
         .map(|node| &mut node.reason)
         .chain(&mut plan.warnings)
+        .chain(plan.route_changes.iter_mut().flat_map(|it| it.before.iter_mut().chain(&mut it.after)))
         .for_each(|text| hidden.hide_in(text));
     plan
 }

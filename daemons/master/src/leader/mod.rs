@@ -5,6 +5,7 @@ pub mod alerts;
 mod backups;
 mod events;
 mod failover;
+mod names;
 mod schedule;
 mod watch;
 
@@ -43,6 +44,7 @@ pub async fn lead(master: &Arc<Master>) -> Infallible {
         never = events::retry_store(master) => never,
         never = alerts::keep(master) => never,
         never = failover::keep(master) => never,
+        never = names::keep(master) => never,
         never = keep_backups(master) => never,
         never = tell_figures(master) => never,
     }

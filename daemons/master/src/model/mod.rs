@@ -5,6 +5,7 @@ pub mod events;
 pub mod fleet;
 pub mod node;
 pub mod operation;
+pub mod publishing;
 pub mod records;
 pub mod rollout;
 pub mod routing;

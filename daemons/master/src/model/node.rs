@@ -60,6 +60,8 @@ pub struct NodeState {
     pub(super) traffic: Vec<RouteTraffic>,
     /// It has been sent every publication up to this generation.
     pub published_through: u64,
+    /// The digest of the nodes' addresses that it was sent last.
+    pub told_addresses: u64,
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
@@ -89,6 +91,7 @@ impl NodeState {
             routing: RoutingReport::default(),
             traffic: Vec::new(),
             published_through: 0,
+            told_addresses: 0,
             resources: None,
             runtimes: BTreeMap::new(),
             privileges: None,

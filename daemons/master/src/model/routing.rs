@@ -1,18 +1,13 @@
-//! Who may have which name, which node is an edge, and what a service publishes. No I/O.
+//! Who may have which name, and which node is an edge. No I/O.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeSet, net::IpAddr};
 
-use jiff::Timestamp;
 use mcp_proto::{
     Refusal,
     dial::Peer,
     names::{Hostname, NodeName, ServiceName},
     node::NodeRole,
-    publication::{Content, PublicRoute, Publication},
-    spec::{RouteMode, ServiceSpec},
+    spec::{Route, ServiceSpec},
     text::suggest,
     v1::RouteView,
 };
@@ -60,6 +55,10 @@ impl Policy {
     }
 }
 
+pub fn is_whole_port(route: &RouteView) -> bool {
+    route.mode.parse::<mcp_proto::spec::RouteMode>().is_ok_and(|mode| mode.whole_port().is_some())
+}
+
 impl NodeState {
     pub fn public_routes(&self) -> impl Iterator<Item = &RouteView> {
         self.routing.routes.iter().filter(|route| route.public)
@@ -93,51 +92,96 @@ impl Fleet {
         Ok(edges)
     }
 
-    /// The edge that the name resolves to, else the one that it is on, else the default one.
-    pub fn choose_edge(
+    /// The edges that the name resolves to, else those that it is on, else the default one.
+    pub fn choose_edges(
         &self,
         resolved: &BTreeSet<IpAddr>,
-        present: Option<&NodeName>,
-    ) -> Result<NodeName, Refusal> {
-        let edges = self.edges()?.into_iter();
-        let rank = |edge: &&NodeState| {
-            (edge.public_addresses().is_disjoint(resolved), Some(&edge.record.name) != present)
+        mut present: BTreeSet<NodeName>,
+    ) -> Result<BTreeSet<NodeName>, Refusal> {
+        present.retain(|edge| self.nodes.contains_key(edge));
+        if resolved.is_empty() && !present.is_empty() {
+            return Ok(present);
+        }
+        let edges = self.edges()?;
+        let those = |is_chosen: &dyn Fn(&NodeState) -> bool| {
+            BTreeSet::from_iter(
+                edges.iter().filter(|edge| is_chosen(edge)).map(|edge| edge.record.name.clone()),
+            )
         };
-        edges
-            .min_by_key(rank)
-            .map(|edge| edge.record.name.clone())
-            .ok_or_else(|| Refusal::unmet("there is no edge"))
+        let (found, kept) = (
+            those(&|it| !it.public_addresses().is_disjoint(resolved)),
+            those(&|it| present.contains(&it.record.name)),
+        );
+        // One that has been away since the master started may have any address.
+        let unheard = those(&|it| kept.contains(&it.record.name) && it.public_addresses().is_empty());
+        Ok(match (found.is_empty(), kept.is_empty()) {
+            (false, _) => &found | &unheard,
+            (true, false) => kept,
+            (true, true) => edges.iter().take(1).map(|edge| edge.record.name.clone()).collect(),
+        })
     }
 
-    /// With the port of the edge that the name is on, else that of the default one.
+    /// With the port of an edge that the name is on, else that of the default one.
     pub fn public_url(&self, service: &ServiceName, hostname: &Hostname) -> String {
-        let route = self.publications.get(service).and_then(|it| it.content.public_routes.get(hostname));
-        let edge =
-            route.and_then(|it| self.nodes.get(&it.edge)).or_else(|| self.edges().ok()?.first().copied());
+        let edge = self.present_edges(service, hostname).first().and_then(|edge| self.nodes.get(edge));
+        let edge = edge.or_else(|| self.edges().ok()?.first().copied());
         let port = edge.and_then(|edge| edge.routing.public_port.try_into().ok());
         hostname.https_url(port.filter(|port| *port != 0))
     }
 
-    /// The service that has the name, is about to get it, or has yet to give it up.
-    pub fn owner_of(&self, hostname: &Hostname, other_than: Option<&ServiceName>) -> Option<&ServiceName> {
-        let zone = &self.policy.zone;
-        let has_it = |spec: &ServiceSpec| {
-            let names_it = spec.routes().any(|(_, route)| route.hostname.as_ref() == Some(hostname));
-            names_it || (spec.routes().next().is_some() && zone.of_service(&spec.name) == *hostname)
-        };
+    /// Where the public reaches the route.
+    pub fn public_address(&self, service: &ServiceName, route: &Route) -> String {
+        match (route.edge_port(), &route.hostname) {
+            (None, Some(hostname)) => {
+                self.public_url(service, hostname) + route.rules.path.as_str().trim_start_matches('/')
+            }
+            (port, hostname) => {
+                let (protocol, port) = port.unwrap_or_default();
+                format!("{}:{port}/{protocol}", hostname.as_ref().map_or("the edge", Hostname::as_str))
+            }
+        }
+    }
+
+    /// Those that are placed, and those that are about to be.
+    pub fn live_specs(&self) -> impl Iterator<Item = &ServiceSpec> {
         let placed = self.services.values().flat_map(|record| record.placements.values());
-        let arriving = self.trials().map(|(_, trial)| &trial.assignment);
-        let by_spec =
-            placed.chain(arriving).filter(|it| it.spec.as_deref().is_some_and(has_it)).map(|it| &it.service);
-        let published =
-            self.publications.values().filter(|it| it.content.public_routes.contains_key(hostname));
-        by_spec.chain(published.map(|it| &it.service)).find(|owner| Some(*owner) != other_than)
+        placed.chain(self.trials().map(|(_, trial)| &trial.assignment)).filter_map(|it| it.spec.as_deref())
+    }
+
+    /// A service that has the name, is about to get it, or has yet to give it up, unless it can share that with `route`.
+    pub fn owner_of(
+        &self,
+        hostname: &Hostname,
+        claim: Option<(&ServiceName, Option<&Route>)>,
+    ) -> Option<&ServiceName> {
+        let (claimant, route) = claim.unzip();
+        let route = route.flatten().filter(|route| route.public && route.own_name() == Some(hostname));
+        let service =
+            hostname.as_str().strip_suffix(self.policy.zone.as_str()).and_then(|it| it.strip_suffix('.'));
+        let has_it = |spec: &&ServiceSpec| {
+            let shares = |other: &Route| {
+                other.own_name() == Some(hostname) && route.is_some_and(|it| it.can_share_with(other))
+            };
+            service == Some(spec.name.as_str())
+                || spec.routes().any(|(_, other)| other.names().any(|it| it == hostname) && !shares(other))
+        };
+        let published = self.publications.values().filter(|publication| {
+            let mut on_name = publication.content.public_routes.iter().filter(|it| it.hostname == *hostname);
+            on_name.any(|it| {
+                it.redirect_to.is_some() || route.is_none_or(|route| route.rules.path.is_like(&it.path))
+            })
+        });
+        let by_spec = self.live_specs().filter(has_it).map(|it| &it.name);
+        by_spec.chain(published.map(|it| &it.service)).find(|owner| Some(*owner) != claimant)
     }
 
     /// The edge that says that it has the name, and the service that it says it is of.
     pub fn edge_serving(&self, hostname: &Hostname) -> Option<(&NodeName, &RouteView)> {
         self.nodes.iter().find_map(|(name, node)| {
-            Some((name, node.public_routes().find(|it| it.hostname == hostname.as_str())?))
+            Some((
+                name,
+                node.public_routes().find(|it| it.hostname == hostname.as_str() && !is_whole_port(it))?,
+            ))
         })
     }
 
@@ -145,24 +189,36 @@ impl Fleet {
     fn is_a_daemons(&self, hostname: &Hostname) -> bool {
         let of_nodes = self.nodes.values().filter_map(|node| Some(node.record.addresses.first()?.host()));
         let mut hosts = of_nodes.chain(self.policy.master_hosts.iter().cloned());
-        Peer::is_daemons_name(hostname.as_str()) || hosts.any(|host| host.parse().as_ref() == Ok(hostname))
+        Peer::is_daemons_name(hostname.as_str())
+            || hosts.any(|host| host.parse().is_ok_and(|host: Hostname| hostname.covers(host.as_str())))
+            || self.nodes.keys().any(|node| self.policy.zone.of_node(node) == *hostname)
     }
 
     pub fn check_names(&self, spec: &ServiceSpec) -> Result<(), Refusal> {
         let taken = |hostname, by: &dyn std::fmt::Display| {
             Err(Refusal::taken(format!(
-                "{hostname} belongs to {by}; free it there, or choose another `hostname`"
+                "{hostname} belongs to {by}; free it there, or choose another `hostname`, or for public l7 routes another `path`"
             )))
         };
-        for served in spec.served_names(&self.policy.zone) {
-            if self.is_a_daemons(&served.hostname) {
-                return taken(served.hostname, &"one of the fleet's own daemons");
+        let zone = &self.policy.zone;
+        let served = spec.served_names(zone).into_iter().map(|it| (it.hostname, Some(it.route)));
+        let redirected = spec.routes().flat_map(|(_, route)| route.rules.redirect_from.clone());
+        for (hostname, route) in
+            served.chain(redirected.chain([zone.of_service(&spec.name)]).map(|it| (it, None)))
+        {
+            if self.is_a_daemons(&hostname) {
+                return taken(hostname, &"one of the fleet's own daemons");
             }
-            if let Some(owner) = self.owner_of(&served.hostname, Some(&spec.name)) {
-                return taken(served.hostname, &format_args!("the service {owner}"));
+            if hostname.is_wildcard() && hostname.is_within(zone) {
+                return Err(Refusal::unmet(format!(
+                    "the zone has no wildcards; list the names of {hostname} one by one"
+                )));
+            }
+            if let Some(owner) = self.owner_of(&hostname, Some((&spec.name, route))) {
+                return taken(hostname, &format_args!("the service {owner}"));
             }
         }
-        for (hostname, _) in spec.public_names() {
+        for hostname in spec.public_names() {
             self.policy.check_public(hostname)?;
             self.edges()?;
             // The master may have lost its record of a service that an edge still publishes.
@@ -191,70 +247,26 @@ impl Fleet {
         let routes = || self.publications.values().flat_map(|publication| &publication.content.public_routes);
         let is_edge = self.edges().is_ok_and(|edges| edges.iter().any(|edge| edge.record.name == *name));
         let Some(hostname) = hostname else {
-            return is_edge || routes().any(|(_, route)| route.edge == *name);
+            return is_edge || routes().any(|route| route.edge == *name);
         };
 
         let served = self.specs_on(node).flat_map(|spec| spec.served_names(&self.policy.zone));
-        let runs_it = served.into_iter().any(|it| it.hostname == *hostname && it.route.mode == RouteMode::L7);
-        let publishes_it = routes().any(|(public, route)| public == hostname && route.edge == *name);
+        let runs_it =
+            served.into_iter().any(|it| it.hostname == *hostname && it.route.mode.whole_port().is_none());
+        let publishes_it = routes().any(|route| route.hostname == *hostname && route.edge == *name);
         // For a route set up by hand, any public name that is nobody else's.
         let is_free = || {
             self.policy.check_public(hostname).is_ok()
+                && !hostname.is_wildcard()
+                && self
+                    .live_specs()
+                    .flat_map(ServiceSpec::public_names)
+                    .all(|name| !name.covers(hostname.as_str()))
                 && !self.is_a_daemons(hostname)
                 && self.owner_of(hostname, None).is_none()
                 && self.edge_serving(hostname).is_none_or(|(edge, _)| edge == name)
         };
         runs_it || publishes_it || (is_edge && is_free())
-    }
-
-    pub fn published(&self, service: &ServiceName) -> Content {
-        self.publications.get(service).map(|publication| publication.content.clone()).unwrap_or_default()
-    }
-
-    /// What the service should publish as it is placed now. A public name keeps its edge unless `edges`
-    /// has another for it.
-    pub fn wanted_content(
-        &self,
-        service: &ServiceName,
-        edges: &BTreeMap<Hostname, NodeName>,
-    ) -> Result<Content, Refusal> {
-        let (mut content, published) = (Content::default(), self.published(service));
-        let zone = &self.policy.zone;
-        for (name, assignment) in self.services.get(service).into_iter().flat_map(|record| record.deployed())
-        {
-            let Some(spec) = assignment.spec.as_ref().filter(|spec| spec.routes().next().is_some()) else {
-                continue;
-            };
-            content.addresses.extend(self.nodes.get(name).and_then(|node| node.ip));
-            content.nodes.insert(name.clone());
-            content.names.extend(
-                spec.served_names(zone).into_iter().map(|it| it.hostname).filter(|it| it.is_within(zone)),
-            );
-            for (hostname, port) in spec.public_names() {
-                let edge = match edges.get(hostname).or(published
-                    .public_routes
-                    .get(hostname)
-                    .map(|route| &route.edge)
-                    .filter(|edge| self.nodes.contains_key(*edge)))
-                {
-                    Some(edge) => edge.clone(),
-                    None => {
-                        self.choose_edge(&BTreeSet::new(), self.edge_serving(hostname).map(|(edge, _)| edge))?
-                    }
-                };
-                content.public_routes.insert(hostname.clone(), PublicRoute { edge, port });
-            }
-        }
-        // One copy whose node has been away since the master started must not keep the others unpublished.
-        match content.nodes.first().filter(|_| content.addresses.is_empty()) {
-            Some(name) => Err(Refusal::unmet(format!("the address of {name} is not known"))),
-            None => Ok(content),
-        }
-    }
-
-    pub fn publication(&self, service: &ServiceName, content: Content, now: Timestamp) -> Publication {
-        let generation = (self.last_publication + 1).max(now.as_millisecond().unsigned_abs());
-        Publication { service: service.clone(), generation, content, is_purged: false }
     }
 }
 
@@ -310,17 +322,58 @@ mod tests {
     }
 
     #[test]
+    fn services_share_a_hostname_only_by_public_paths_that_differ() {
+        let mut fleet = fleet(&["master"]);
+        let on = |service, keys| {
+            spec(service, &format!("routes = [{{ port = 8443, hostname = 'shop.example.net', {keys} }}]"))
+        };
+        fleet.deploy(on(
+            "site",
+            "mode = 'l7', public = true, path = '/api', redirect_from = ['www.example.net']",
+        ));
+        for (keys, is_allowed) in [
+            ("mode = 'l7', public = true", true),
+            ("mode = 'l7', public = true, path = '/api/v2'", true),
+            ("mode = 'l7', public = true, path = '/API/'", false),
+            ("mode = 'l7', path = '/admin'", false),
+            ("public = true", false),
+            ("mode = 'l7', public = true, redirect_from = ['www.example.net']", false),
+            ("mode = 'tcp', public = true", true),
+        ] {
+            assert_eq!(fleet.check_names(&on("other", keys)).is_ok(), is_allowed, "{keys}");
+        }
+        assert!(fleet.check_names(&public("other", "www.example.net")).is_err());
+        assert!(
+            fleet
+                .check_names(&spec("other", "routes = [{ port = 1, hostname = '*.svc.mcp.internal' }]"))
+                .is_err()
+        );
+        assert!(
+            fleet
+                .check_names(&spec(
+                    "other",
+                    "routes = [{ port = 1, hostname = 'master.node.svc.mcp.internal' }]"
+                ))
+                .is_err()
+        );
+    }
+
+    #[test]
     fn the_edge_is_the_one_that_the_name_leads_to_else_the_present_one_else_the_default() {
         let mut fleet = fleet(&["master"]);
         let choose = |fleet: &Fleet, address: &str, present: &str| {
-            fleet
-                .choose_edge(&[address.parse().unwrap()].into(), present.parse().ok().as_ref())
-                .unwrap()
-                .to_string()
+            let resolved = address.split(' ').map(|it| it.parse().unwrap()).collect();
+            let edges = fleet.choose_edges(&resolved, present.parse().into_iter().collect()).unwrap();
+            Vec::from_iter(edges.iter().map(NodeName::as_str)).join(" ")
         };
         assert_eq!(choose(&fleet, "192.0.2.9", ""), "master");
         ["edge-a", "edge-b", "edge-c"].iter().for_each(|name| fleet.join(name));
         fleet.nodes.get_mut("edge-b").unwrap().routing.public_addresses = vec!["192.0.2.2".into()];
+        fleet.nodes.get_mut("edge-c").unwrap().routing.public_addresses = vec!["192.0.2.3".into()];
+        assert_eq!(
+            [choose(&fleet, "192.0.2.2 192.0.2.3", ""), choose(&fleet, "192.0.2.2", "edge-a")],
+            ["edge-b edge-c", "edge-a edge-b"]
+        );
         assert_eq!(
             [choose(&fleet, "192.0.2.2", "edge-c"), choose(&fleet, "192.0.2.9", "edge-c")],
             ["edge-b", "edge-c"]

@@ -116,6 +116,7 @@ impl Fleet {
                 .map(|_| self.backups.get(name).map(Into::into).unwrap_or_default()),
             snapshot_at: or_empty(self.snapshots.get(name).copied().map(time)),
             outdated_secrets: record.map(|record| self.outdated_secrets(record)).unwrap_or_default(),
+            in_maintenance: self.publications.get(name).is_some_and(|it| it.content.is_in_maintenance),
             rolled_back: record.is_some_and(|record| record.is_rolled_back),
         })
     }
@@ -129,19 +130,36 @@ impl Fleet {
     /// What the node says that it serves, and the public routes that it has yet to take.
     pub fn route_views(&self, node: &NodeState) -> Vec<RouteView> {
         let mut routes = node.routing.routes.clone();
-        let taken: BTreeSet<_> = node.public_routes().map(|route| route.hostname.as_str()).collect();
-        for Publication { service, content, .. } in self.publications.values() {
-            let given = content.public_routes.iter().filter(|(_, route)| route.edge == node.record.name);
-            routes.extend(given.filter(|(hostname, _)| !taken.contains(hostname.as_str())).map(
-                |(hostname, _)| RouteView {
-                    hostname: hostname.to_string(),
-                    service: service.to_string(),
-                    public: true,
-                    mode: RouteMode::L7.to_string(),
-                    error: format!("{} has not confirmed this route", node.record.name),
-                    ..RouteView::default()
-                },
-            ));
+        let edge = &node.record.name;
+        let taken = BTreeSet::from_iter(
+            node.public_routes().map(|it| (&*it.service, &*it.mode, &*it.hostname, &*it.path)),
+        );
+        for Publication { service, content, .. } in
+            self.publications.values().filter(|it| it.content.edges().contains(edge))
+        {
+            let own = self.policy.zone.of_service(service);
+            let by_name = content
+                .public_routes
+                .iter()
+                .filter(|it| it.edge == *edge)
+                .map(|it| (RouteMode::L7, &it.hostname, it.path.as_str()));
+            let by_port = content
+                .public_ports
+                .iter()
+                .filter(|it| it.edge == *edge)
+                .map(|it| (it.protocol.into(), it.hostname.as_ref().unwrap_or(&own), ""));
+            let missing = by_name.chain(by_port).filter(|(mode, hostname, path)| {
+                !taken.contains(&(service.as_str(), mode.as_str(), hostname.as_str(), *path))
+            });
+            routes.extend(missing.map(|(mode, hostname, path)| RouteView {
+                hostname: hostname.to_string(),
+                path: path.into(),
+                service: service.to_string(),
+                public: true,
+                mode: mode.to_string(),
+                error: format!("{edge} has not confirmed this route"),
+                ..RouteView::default()
+            }));
         }
         routes
     }
@@ -159,10 +177,11 @@ impl Fleet {
         let routes =
             self.publications.get(view.name.as_str()).into_iter().flat_map(|it| &it.content.public_routes);
         let edge_routes: Vec<_> = routes
-            .map(|(hostname, route)| {
+            .map(|route| {
+                let hostname = &route.hostname;
                 let mut served = self.nodes.get(&route.edge).into_iter().flat_map(NodeState::public_routes);
-                let certificate =
-                    served.find(|it| it.hostname == hostname.as_str()).and_then(|it| it.certificate.as_ref());
+                let certificate = served
+                    .find_map(|it| it.certificate.as_ref().filter(|_| it.hostname == hostname.as_str()));
                 let cert_expires = or_empty(certificate.map(|certificate| &certificate.not_after));
                 EdgeRouteStatus {
                     hostname: hostname.to_string(),

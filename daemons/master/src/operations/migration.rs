@@ -60,8 +60,8 @@ impl Running<'_> {
     /// At the edges, from before the source stops. An edge that can't be told fails them instead.
     pub(super) async fn hold_requests(&self) {
         let Self { master, service, headway, .. } = self;
-        let routes = master.read(|fleet| fleet.published(service).public_routes);
-        let edges = std::collections::BTreeSet::from_iter(routes.values().map(|route| &route.edge));
+        let published = master.read(|fleet| fleet.published(service));
+        let edges = published.edges();
         let holds = join_all(
             edges
                 .into_iter()

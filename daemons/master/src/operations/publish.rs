@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     time::Duration,
 };
 
@@ -12,16 +13,16 @@ use mcp_proto::{
     internal::PublishRequest,
     names::{Hostname, NodeName, ServiceName},
     node::CertificateSource,
-    publication::{Content, Publication},
+    publication::{Content, PublicPort, PublicRoute, Publication},
     store,
-    v1::{Outcome, Step},
+    v1::{Outcome, RouteView, Step},
 };
 use tracing::warn;
 
 use super::mcns;
 use crate::{
     agents::{public_dns, publish::send},
-    model::{fleet::Fleet, records::Write},
+    model::{fleet::Fleet, records::Write, routing::is_whole_port},
     plan::upkeep,
     state::Master,
 };
@@ -59,19 +60,22 @@ pub async fn run_steps(master: &Master, service: &ServiceName) {
         {
             return;
         }
+        _ if master.read(|fleet| has_only_its_name(fleet, service, &before)) => {
+            return publish_name(master, service).await;
+        }
         Ok(wanted) => wanted,
         Err(refusal) => return record(Step::new("dns", None, Outcome::Failed, refusal.message)),
     };
     record(Step::new("dns", None, Outcome::Running, ""));
 
-    let hostnames = Vec::from_iter(wanted.public_routes.keys());
+    let hostnames = Vec::from_iter(BTreeSet::from_iter(wanted.public_names().map(|(hostname, _)| hostname)));
     let resolved = join_all(hostnames.iter().map(|hostname| public_dns::resolve(master, hostname))).await;
     let decide = |fleet: &Fleet| {
         let mut edges = BTreeMap::new();
-        for ((hostname, present), addresses) in wanted.public_routes.iter().zip(&resolved) {
-            let edge =
-                fleet.choose_edge(addresses.as_ref().unwrap_or(&BTreeSet::new()), Some(&present.edge))?;
-            edges.insert(hostname.clone(), edge);
+        for (hostname, addresses) in hostnames.iter().zip(&resolved) {
+            let (addresses, present) =
+                (addresses.as_ref().ok().cloned(), fleet.present_edges(service, hostname));
+            edges.insert((*hostname).clone(), fleet.choose_edges(&addresses.unwrap_or_default(), present)?);
         }
         let publication =
             fleet.publication(service, fleet.wanted_content(service, &edges)?, Timestamp::now());
@@ -83,15 +87,37 @@ pub async fn run_steps(master: &Master, service: &ServiceName) {
     };
     record(names(master, &publication, &before).await.into_step("dns"));
 
-    if !hostnames.is_empty() || !before.public_routes.is_empty() {
+    if !publication.content.edges().is_empty() || !before.edges().is_empty() {
         record(Step::new("edge", None, Outcome::Running, ""));
         let mut findings = public_routes(master, &publication, &before).await;
-        for ((hostname, route), addresses) in publication.content.public_routes.iter().zip(&resolved) {
-            let judged = public_dns::judge(master, hostname, &route.edge, addresses);
+        for (hostname, addresses) in hostnames.iter().zip(&resolved) {
+            let judged =
+                public_dns::judge(master, hostname, &publication.content.edges_of(hostname), addresses);
             let judged = judged.filter(|_| !public_dns::is_only_for_tests(master, hostname));
             findings.warnings.extend(judged.map(|(problem, fix)| format!("{problem}: {fix}")));
         }
         record(findings.into_step("edge"));
+    }
+}
+
+fn has_only_its_name(fleet: &Fleet, service: &ServiceName, published: &Content) -> bool {
+    let mut reported = fleet.nodes.values().flat_map(|node| node.public_routes());
+    fleet.services.get(service).is_some_and(|it| it.spec.routes().next().is_none())
+        && published.edges().is_empty()
+        && !reported.any(|route| route.service == service.as_str())
+}
+
+/// No route depends on it, so the operation does not wait for the nodes.
+async fn publish_name(master: &Master, service: &ServiceName) {
+    let outdated = |fleet: &Fleet| {
+        let wanted = fleet
+            .wanted_content(service, &BTreeMap::new())
+            .ok()
+            .filter(|it| *it != fleet.published(service))?;
+        Some(fleet.publication(service, wanted, Timestamp::now()))
+    };
+    if let Err(refusal) = refresh(master, outdated).await {
+        warn!(%service, error = refusal.message, "cannot publish");
     }
 }
 
@@ -140,13 +166,12 @@ async fn update_mcns(
 
 async fn public_routes(master: &Master, publication: &Publication, before: &Content) -> Findings {
     let mut findings = Findings::default();
-    let routes = &publication.content.public_routes;
-    let edges: BTreeSet<_> =
-        routes.values().chain(before.public_routes.values()).map(|route| &route.edge).collect();
+    let Content { public_routes: routes, public_ports: ports, .. } = &publication.content;
+    let edges = &publication.content.edges() | &before.edges();
     let request = PublishRequest {
         publications: vec![publication.into()],
         await_certificates: true,
-        revocations: None,
+        ..PublishRequest::default()
     };
     let patience = master.config.timeouts.edge_route.0;
     let reports = join_all(edges.iter().map(|edge| send(master, edge, request.clone(), patience))).await;
@@ -158,14 +183,40 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
                 continue;
             }
         };
-        for hostname in routes.iter().filter(|(_, route)| route.edge == *edge).map(|(hostname, _)| hostname) {
-            match report.routes.iter().find(|route| route.public && route.hostname == hostname.as_str()) {
-                None => findings.failures.push(format!("{edge} has not taken the route for {hostname}")),
+        let served =
+            report.routes.iter().filter(|it| it.public && it.service == publication.service.as_str());
+        for PublicPort { protocol, public_port: port, .. } in ports.iter().filter(|port| port.edge == *edge) {
+            let is_it = |it: &&RouteView| {
+                it.mode == protocol.as_str()
+                    && it.address.parse().is_ok_and(|at: SocketAddr| at.port() == *port)
+            };
+            match served.clone().filter(is_it).map(|it| &it.error).max() {
+                None => findings.failures.push(format!("{edge} has not taken port {port}/{protocol}")),
+                Some(error) if !error.is_empty() => {
+                    findings.failures.push(format!("port {port}/{protocol} on {edge}: {error}"))
+                }
+                Some(_) => findings.results.push(format!("port {port}/{protocol} is on {edge}")),
+            }
+        }
+        for PublicRoute { hostname, path, redirect_to, .. } in
+            routes.iter().filter(|route| route.edge == *edge)
+        {
+            let is_it = |it: &&RouteView| {
+                it.hostname == hostname.as_str()
+                    && it.path == path.as_str()
+                    && !is_whole_port(it)
+                    && it.redirect_to.is_empty() == redirect_to.is_none()
+            };
+            match served.clone().find(is_it) {
+                None => {
+                    findings.failures.push(format!("{edge} has not taken the route for {hostname}{path}"))
+                }
                 Some(route) if !route.error.is_empty() => {
-                    findings.failures.push(format!("{hostname} on {edge}: {}", route.error))
+                    findings.failures.push(format!("{hostname}{path} on {edge}: {}", route.error))
                 }
                 Some(route) => {
-                    let url = hostname.https_url(report.public_port.try_into().ok());
+                    let url = hostname.https_url(report.public_port.try_into().ok())
+                        + path.as_str().trim_start_matches('/');
                     findings.results.push(format!("{url} is on {edge}"));
                     // No public authority signs for a name under .test, so there is nothing to act on.
                     if route.certificate_source.parse() == Ok(CertificateSource::BuiltIn)
@@ -179,6 +230,7 @@ async fn public_routes(master: &Master, publication: &Publication, before: &Cont
             }
         }
     }
+    findings.warnings.dedup();
     findings
 }
 
@@ -209,6 +261,16 @@ pub async fn catch_up(master: &Master, node: &NodeName) {
             PublishRequest { revocations: Some(store::Revocations { until }), ..PublishRequest::default() };
         if let Err(why) = send(master, node, request, NAMES_PATIENCE).await {
             warn!(why, "cannot send revocations");
+        }
+    }
+    let untold = |fleet: &Fleet| {
+        Some(fleet.node_addresses_digest())
+            .filter(|it| fleet.nodes.get(node).is_some_and(|node| node.told_addresses != *it))
+    };
+    if let Some((digest, addresses)) = master.read(|fleet| Some((untold(fleet)?, fleet.node_addresses()))) {
+        let request = PublishRequest { node_addresses: Some(addresses), ..PublishRequest::default() };
+        if send(master, node, request, NAMES_PATIENCE).await.is_ok() {
+            master.observe(|fleet| fleet.nodes.get_mut(node).map(|node| node.told_addresses = digest));
         }
     }
     let outdated = |fleet: &Fleet| {

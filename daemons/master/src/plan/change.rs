@@ -163,6 +163,7 @@ pub fn intend(
 
     if let Some(spec) = change.spec().and(intent.spec().cloned()) {
         fleet.check_names(&spec)?;
+        super::ports::check_public(fleet, &spec)?;
         fleet.check_secrets(&spec)?;
         moves::account_for_data(fleet, &mut intent, &spec, now)?;
         if let Change::Deploy { pull, .. } = change

@@ -10,7 +10,7 @@ use mcp_proto::{
     Refusal,
     internal::Privileges,
     names::{SecretName, ServiceName},
-    spec::{ComponentSpec, ServiceSpec, Strategy, Volume},
+    spec::{ComponentSpec, Route, ServiceSpec, Strategy, VerifierUrl, Volume},
     v1::OperationKind,
 };
 
@@ -109,17 +109,42 @@ pub fn check(fleet: &Fleet, caller: &Caller, intent: &Intent) -> Result<(), Refu
         return refusal("it has a secret that is not your services'");
     }
     check_volumes(spec, &before)?;
+    let had = Vec::from_iter(before.iter().flat_map(|it| &it.routes));
+    spec.routes().try_for_each(|(_, route)| check_route(fleet, &caller.scope, spec, route, &had, &others))
+}
+
+fn check_route(
+    fleet: &Fleet,
+    scope: &Scope,
+    spec: &ServiceSpec,
+    route: &Route,
+    had: &[&Route],
+    others: &[&ServiceRecord],
+) -> Result<(), Refusal> {
     let zone = &fleet.policy.zone;
-    for hostname in spec.routes().filter_map(|(_, route)| route.hostname.as_ref()) {
-        let names_it =
-            |it: &ComponentSpec| it.routes.iter().any(|route| route.hostname.as_ref() == Some(hostname));
-        let is_anothers = others.iter().any(|other| other.spec.components.iter().any(names_it))
+    for hostname in route.names() {
+        let overlaps = |other: &&ServiceRecord| {
+            other.spec.routes().flat_map(|(_, it)| it.names()).any(|it| it.overlaps(hostname))
+        };
+        let is_anothers = others.iter().any(overlaps)
             || (hostname.is_within(zone) && !hostname.is_within(&zone.of_service(&spec.name)));
-        if is_anothers && !before.iter().any(|it| names_it(it)) {
-            return refusal(format_args!("{hostname} is not a name of {}", spec.name));
+        let is_granted =
+            had.iter().any(|it| it.names().any(|it| it == hostname) && it.rules.path == route.rules.path);
+        if is_anothers && !is_granted {
+            return refusal(format_args!("{hostname}{} is not a name of {}", route.rules.path, spec.name));
         }
     }
-    Ok(())
+    // The node's proxy would fetch it for them, from wherever the node can reach.
+    let is_theirs = |url: &VerifierUrl| {
+        url.is_https && scope.0.iter().any(|service| zone.of_service(service).as_str() == url.host)
+    };
+    let is_closed = |url: &&VerifierUrl| {
+        !is_theirs(url) && had.iter().all(|it| it.rules.forward_auth.as_ref() != Some(url))
+    };
+    match route.rules.forward_auth.as_ref().filter(is_closed) {
+        Some(_) => refusal("its `forward_auth` is not one of your services"),
+        None => Ok(()),
+    }
 }
 
 /// The last part of its name, which is the same in any registry.

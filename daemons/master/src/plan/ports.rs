@@ -1,10 +1,14 @@
 //! Whether a service's ports are free on a node. Components publish `ports`, and the proxy listens for routes.
 
-use std::{fmt, net::SocketAddr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use mcp_proto::{
+    Refusal,
     names::ServiceName,
-    spec::{PortMapping, Protocol, ServiceSpec},
+    spec::{PortMapping, Protocol, RouteMode, ServiceSpec},
 };
 
 use crate::model::{fleet::Fleet, node::NodeState};
@@ -52,10 +56,63 @@ fn shared(ours: &[PortMapping], theirs: &[PortMapping]) -> Option<u16> {
     ours.iter().find(|our| theirs.iter().any(|their| our.clashes_with(their))).map(|port| port.host)
 }
 
+fn listener(address: Option<IpAddr>, host: u16, protocol: Protocol) -> PortMapping {
+    PortMapping { address, host, container: host, protocol }
+}
+
+fn on_edge(spec: &ServiceSpec) -> Vec<PortMapping> {
+    spec.routes()
+        .filter_map(|(_, route)| route.edge_port())
+        .map(|(protocol, port)| listener(None, port, protocol))
+        .collect()
+}
+
+/// A public port is one service's in the whole fleet, since its name may come to lead to any edge.
+pub fn check_public(fleet: &Fleet, spec: &ServiceSpec) -> Result<(), Refusal> {
+    let wanted = on_edge(spec);
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    spec.routes()
+        .filter(|(_, it)| it.edge_port().is_some())
+        .filter_map(|(_, it)| it.hostname.as_ref())
+        .try_for_each(|it| fleet.policy.check_public(it))?;
+    let taken = |port, by: &dyn fmt::Display| {
+        Err(Refusal::taken(format!("the public port {port} belongs to {by}; change `public_port`")))
+    };
+    for other in fleet.live_specs().filter(|other| other.name != spec.name) {
+        if let Some(port) = shared(&wanted, &on_edge(other)) {
+            return taken(port, &format_args!("the service {}", other.name));
+        }
+    }
+    for edge in fleet.edges()? {
+        let (name, https) = (&edge.record.name, u16::try_from(edge.routing.public_port).unwrap_or(443));
+        let own = [Some(https), (https == 443).then_some(80)]
+            .into_iter()
+            .flatten()
+            .map(|port| listener(None, port, Protocol::Tcp));
+        if let Some(port) = shared(&wanted, &Vec::from_iter(own)) {
+            return taken(port, &format_args!("the HTTP routes of {name}"));
+        }
+        for other in fleet.specs_on(edge).filter(|other| other.name != spec.name) {
+            let routed = other.routes().map(|(_, it)| listener(None, it.port, it.mode.protocol()));
+            if let Some(port) = shared(&wanted, &Vec::from_iter(routed.chain(published(other)))) {
+                return taken(port, &format_args!("the service {} on {name}", other.name));
+            }
+        }
+    }
+    Ok(())
+}
+
 pub fn clash(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Option<PortClash> {
-    let listener = |address, host| PortMapping { address, host, container: host, protocol: Protocol::Tcp };
-    let routed =
-        |spec: &ServiceSpec| Vec::from_iter(spec.routes().map(|(_, route)| listener(node.ip, route.port)));
+    let routed = |spec: &ServiceSpec| {
+        Vec::from_iter(spec.routes().map(|(_, it)| listener(node.ip, it.port, it.mode.protocol())))
+    };
+    let whole = |spec: &ServiceSpec| {
+        Vec::from_iter(
+            spec.routes().filter_map(|(_, it)| Some(listener(node.ip, it.port, it.mode.whole_port()?))),
+        )
+    };
     let (ports, listeners) = (published(spec), routed(spec));
     if ports.is_empty() && listeners.is_empty() {
         return None;
@@ -67,6 +124,8 @@ pub fn clash(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Option<Port
             return as_route.or(shared(&ports, &routed(other))).map(PortClash::ChangesHands);
         }
         let taken = as_route.or(shared(&ports, &theirs)).map(|port| PortClash::Published(port, by.clone()));
+        let as_whole = shared(&whole(spec), &routed(other)).or(shared(&listeners, &whole(other)));
+        let taken = taken.or(as_whole.map(|port| PortClash::Published(port, by.clone())));
         taken.or_else(|| shared(&ports, &routed(other)).map(|port| PortClash::Routed(port, Some(by.clone()))))
     };
     // No definition on the node names these: the public listener, and routes made by hand.
@@ -74,8 +133,17 @@ pub fn clash(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Option<Port
     let with_unlisted = || {
         unlisted.find_map(|route| {
             let address: SocketAddr = route.address.parse().ok()?;
-            let port = shared(&ports, &[listener(Some(address.ip()), address.port())])?;
-            Some(PortClash::Routed(port, route.service.parse().ok()))
+            let (mode, by) = (
+                route.mode.parse::<RouteMode>().unwrap_or_default(),
+                route.service.parse::<ServiceName>().ok(),
+            );
+            let theirs = [listener(Some(address.ip()), address.port(), mode.protocol())];
+            let as_port = by
+                .clone()
+                .filter(|by| *by != spec.name && mode.whole_port().is_some())
+                .zip(shared(&listeners, &theirs));
+            let as_route = as_port.map(|(by, port)| PortClash::Published(port, by));
+            as_route.or(shared(&ports, &theirs).map(|port| PortClash::Routed(port, by)))
         })
     };
     let twice = shared(&ports, &listeners).map(PortClash::WantedTwice);
@@ -97,5 +165,32 @@ fn a_port_that_the_proxy_listens_on_is_not_free_on_that_address() {
     );
     for free in ["ports = ['127.0.0.1:5432:80']", "ports = ['5432:80/udp']", "routes = [{ port = 5432 }]"] {
         assert_eq!(clash("other", free), None, "{free}");
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn a_tcp_or_udp_route_has_its_port_to_itself_on_its_node_and_on_the_edges() {
+    use crate::testing::{fleet, spec};
+    let mut fleet = fleet(&["master"]);
+    fleet.deploy(spec(
+        "git",
+        "routes = [{ port = 22, mode = 'tcp', public = true, public_port = 2222 }, { port = 8443 }]",
+    ));
+    for (route, is_free) in [
+        ("port = 22, mode = 'tcp'", false),
+        ("port = 22, mode = 'l7'", false),
+        ("port = 8443, mode = 'tcp'", false),
+        ("port = 22, mode = 'udp'", true),
+        ("port = 23, mode = 'tcp', public = true, public_port = 2222", false),
+        ("port = 23, mode = 'tcp', public = true, public_port = 8443", false),
+        ("port = 23, mode = 'udp', public = true, public_port = 2222", true),
+    ] {
+        let other = spec("other", &format!("routes = [{{ {route} }}]"));
+        assert_eq!(
+            clash(&fleet, &fleet.nodes["master"], &other).is_none() && check_public(&fleet, &other).is_ok(),
+            is_free,
+            "{route}"
+        );
     }
 }

@@ -241,14 +241,34 @@ impl Draft<'_> {
 
     fn routes(&mut self) {
         let zone = &self.fleet.policy.zone;
+        let (fleet, service) = (self.fleet, &self.spec.name);
         let names = |spec: Option<&ServiceSpec>| {
-            let served = spec.into_iter().flat_map(|spec| spec.served_names(zone));
-            BTreeSet::from_iter(served.map(|it| {
-                match it.route.public && it.route.hostname.as_ref() == Some(&it.hostname) {
-                    true => ("public route", self.fleet.public_url(&self.spec.name, &it.hostname)),
-                    false => ("name", format!("{}:{}", it.hostname, it.route.port)),
+            let mut names = BTreeSet::new();
+            for served in spec.into_iter().flat_map(|spec| spec.served_names(zone)) {
+                let (hostname, route) = (&served.hostname, served.route);
+                let is_public_name = route.public && route.own_name() == Some(hostname);
+                if is_public_name || route.edge_port().is_some() {
+                    names.insert(("public route", fleet.public_address(service, route)));
                 }
-            }))
+                if !is_public_name {
+                    let rest = route
+                        .mode
+                        .whole_port()
+                        .map_or(route.rules.path.to_string(), |protocol| format!("/{protocol}"));
+                    names.insert(("name", format!("{hostname}:{}{rest}", route.port)));
+                    continue;
+                }
+                names.extend(
+                    route.rules.redirect_from.iter().map(|it| ("redirect", format!("{it} to {hostname}"))),
+                );
+                for other in fleet.live_specs().filter(|other| other.name != *service) {
+                    let theirs = other.routes().filter(|(_, it)| it.own_name() == Some(hostname));
+                    names.extend(theirs.map(|(_, it)| {
+                        ("shared hostname", format!("{} serves {hostname}{}/", other.name, it.rules.path))
+                    }));
+                }
+            }
+            names
         };
         let (old, new) = (names(self.running), names(Some(self.spec)));
         let gone = old.difference(&new).map(|(field, name)| change("", *field, Some(name.clone()), None));

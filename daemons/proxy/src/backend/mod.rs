@@ -7,10 +7,11 @@ mod pool;
 mod retry;
 mod socket;
 mod tls;
+mod upstream;
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
@@ -22,9 +23,10 @@ pub use pool::{Pool, Reuse};
 pub use retry::Retry;
 pub use tls::BackendTls;
 use tokio::{
-    net::{TcpStream, lookup_host},
+    net::{TcpSocket, TcpStream, lookup_host},
     time::timeout,
 };
+pub use upstream::Upstream;
 
 use crate::{
     failure::{Cause, Failure},
@@ -38,11 +40,15 @@ pub struct Backends {
 
 impl Backends {
     /// Those that are also in `previous` keep their connections and their standing.
-    pub fn parse(addresses: &[String], previous: Option<&Self>) -> anyhow::Result<Self> {
+    pub fn parse(
+        addresses: &[String],
+        source: Option<IpAddr>,
+        previous: Option<&Self>,
+    ) -> anyhow::Result<Self> {
         let backend = |text: &String| {
             let address: Address = text.parse()?;
             let known = previous.and_then(|previous| previous.all.iter().find(|old| old.address == address));
-            let new = || Arc::new(Backend::new(address));
+            let new = || Arc::new(Backend::new(address, source));
             anyhow::Ok(known.cloned().unwrap_or_else(new))
         };
         Ok(Self { all: addresses.iter().map(backend).collect::<Result<_, _>>()?, turn: AtomicUsize::new(0) })
@@ -59,14 +65,22 @@ impl Backends {
 
 pub struct Backend {
     pub address: Address,
+    /// The address to connect from, unless it is this machine's own.
+    source: Option<IpAddr>,
     pub pool: Pool,
     traffic: in_flight::Traffic,
     health: health::Health,
 }
 
 impl Backend {
-    fn new(address: Address) -> Self {
-        Self { address, pool: Pool::default(), traffic: Default::default(), health: Default::default() }
+    fn new(address: Address, source: Option<IpAddr>) -> Self {
+        Self {
+            address,
+            source,
+            pool: Pool::default(),
+            traffic: Default::default(),
+            health: Default::default(),
+        }
     }
 
     /// Connects within `limit` and runs `greet` within `to_greet`, at each address until that works.
@@ -79,11 +93,12 @@ impl Backend {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let dialled = async { dial_any(self.resolve(limit).await?, limit, to_greet, greet).await };
+        let dialled =
+            async { dial_any(self.resolve(limit).await?, self.source, limit, to_greet, greet).await };
         dialled.await.inspect(|_| self.heard()).map_err(|failure| failure.at(&self.address))
     }
 
-    async fn resolve(&self, limit: Duration) -> Result<Vec<SocketAddr>, Failure> {
+    pub async fn resolve(&self, limit: Duration) -> Result<Vec<SocketAddr>, Failure> {
         match timeout(limit, lookup_host((self.address.host(), self.address.port))).await {
             Ok(Ok(addresses)) => Ok(addresses.collect()),
             Ok(Err(error)) => Err(Cause::Unresolved.because(error)),
@@ -94,6 +109,7 @@ impl Backend {
 
 pub async fn dial_any<T, F>(
     addresses: Vec<SocketAddr>,
+    source: Option<IpAddr>,
     limit: Duration,
     to_greet: Duration,
     greet: impl Fn(TcpStream) -> F,
@@ -104,8 +120,7 @@ where
     let mut worst: Option<Failure> = None;
     for address in addresses {
         let attempt = async {
-            let connected =
-                timeout(limit, TcpStream::connect(address)).await.map_err(|_| no_answer(limit))?;
+            let connected = timeout(limit, connect(address, source)).await.map_err(|_| no_answer(limit))?;
             let tcp = connected.map_err(unreached)?;
             tune(&tcp);
             timeout(to_greet, greet(tcp)).await.map_err(|_| no_answer(to_greet))?
@@ -120,11 +135,21 @@ where
     Err(worst.unwrap_or_else(|| Cause::Unresolved.because("the name has no address")))
 }
 
+async fn connect(address: SocketAddr, source: Option<IpAddr>) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if let Some(source) =
+        source.filter(|it| it.is_ipv4() == address.is_ipv4() && address.ip() != Ipv4Addr::LOCALHOST)
+    {
+        socket.bind((source, 0).into())?;
+    }
+    socket.connect(address).await
+}
+
 fn no_answer(limit: Duration) -> Failure {
     Cause::ConnectTimeout.because(format_args!("no answer within {limit:?}"))
 }
 
-fn unreached(error: io::Error) -> Failure {
+pub fn unreached(error: io::Error) -> Failure {
     let cause = match error.kind() {
         io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Cause::Refused,
         io::ErrorKind::TimedOut => Cause::ConnectTimeout,

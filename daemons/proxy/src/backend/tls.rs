@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use mcp_proto::{holder, names::Hostname, store, tls::provider};
+use mcp_proto::{
+    holder, store,
+    tls::{self, provider},
+};
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
@@ -22,18 +25,24 @@ impl BackendTls {
     /// Gives `previous` itself if nothing changed.
     pub fn build(
         wire: &store::BackendTls,
-        name: &Hostname,
+        name: &str,
         previous: Option<&Arc<Self>>,
     ) -> anyhow::Result<Arc<Self>> {
-        if let Some(unchanged) = previous.filter(|previous| previous.wire == *wire) {
+        if let Some(unchanged) =
+            previous.filter(|previous| previous.wire == *wire && previous.name.to_str() == name)
+        {
             return Ok(unchanged.clone());
         }
         let earlier = previous.and_then(|previous| previous.client_certificate.as_ref());
         let client_certificate =
             wire.client_certificate.as_ref().map(|files| Certificate::new(files, None, earlier));
+        let mut roots = trust::roots(&wire.roots_pem).context("cannot use the backend's roots")?;
+        if wire.system_roots {
+            roots.extend(tls::roots(None).into_iter().flat_map(|system| system.roots));
+        }
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(trust::roots(&wire.roots_pem).context("cannot use the backend's roots")?);
+            .with_root_certificates(roots);
         let mut config = match &client_certificate {
             Some(certificate) => builder.with_client_cert_resolver(certificate.clone()),
             None => builder.with_no_client_auth(),

@@ -35,8 +35,9 @@ async fn dead_backends_are_passed_over_even_with_a_body() {
 async fn every_address_of_a_name_is_tried() {
     let site = Site::plain("a").await;
     let addresses = vec![free_address(), free_address(), site.address];
-    let reached =
-        crate::backend::dial_any(addresses, DEADLINE, DEADLINE, async |tcp| Ok(tcp.peer_addr().unwrap()));
+    let reached = crate::backend::dial_any(addresses, None, DEADLINE, DEADLINE, async |tcp| {
+        Ok(tcp.peer_addr().unwrap())
+    });
     assert_eq!(reached.await.unwrap(), site.address);
 }
 

@@ -13,10 +13,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{headers, hop};
 use crate::{
-    backend::{Backend, Link, Protocol, Reserved, Retry, Reuse, blame},
+    backend::{Backend, Link, Protocol, Reserved, Retry, Reuse, Upstream, blame},
     config::Limits,
     failure::{Cause, Failure},
-    route::Termination,
     upload::{Progress, Sending, Stage, Upload},
 };
 
@@ -35,7 +34,7 @@ pub enum Kind {
 }
 
 pub struct Exchange<'a> {
-    pub termination: &'a Termination,
+    pub upstream: &'a Upstream,
     pub limits: &'a Limits,
     pub authority: &'a HeaderValue,
     pub kind: Kind,
@@ -70,7 +69,7 @@ impl Exchange<'_> {
         mut request: Request<Upload>,
         record: impl Fn(Failure) -> Cause,
     ) -> Result<(Response<Incoming>, Link), Miss<Cause>> {
-        let backends = &self.termination.backends;
+        let backends = &self.upstream.backends;
         let reuse = if is_repeatable(&request) { Reuse::Any } else { Reuse::Fresh };
         let is_wary = backends.are_several() && reuse == Reuse::Fresh;
         let mut turn = backends.turn(&record);
@@ -133,13 +132,13 @@ impl Exchange<'_> {
 
     async fn own_link(&self, reserved: &Reserved) -> Option<(&Arc<Backend>, Link)> {
         let last = reserved.backend()?;
-        let backend = self.termination.backends.all.iter().find(|it| Arc::ptr_eq(it, &last))?;
+        let backend = self.upstream.backends.all.iter().find(|it| Arc::ptr_eq(it, &last))?;
         Some((backend, reserved.take(backend).await?))
     }
 
     /// `None` lets the backend choose.
     fn only(&self) -> Option<Protocol> {
-        match (self.kind, &self.termination.backend_tls) {
+        match (self.kind, &self.upstream.tls) {
             (Kind::Ordinary, _) if self.reserved.is_some() => Some(Protocol::Http1),
             (Kind::Upgrade, _) | (Kind::Ordinary, None) => Some(Protocol::Http1),
             (Kind::Grpc, None) => Some(Protocol::Http2),
@@ -162,7 +161,7 @@ impl Exchange<'_> {
                 return Ok(link);
             }
         }
-        Link::open(backend, self.termination.backend_tls.as_deref(), self.only(), self.limits).await
+        Link::open(backend, self.upstream.tls.as_deref(), self.only(), self.limits).await
     }
 
     async fn attempt(
@@ -172,10 +171,10 @@ impl Exchange<'_> {
         mut request: Request<Upload>,
         turn: &Retry<'_, impl Fn(Failure) -> Cause>,
     ) -> Result<Response<Incoming>, Miss<Fault>> {
-        let scheme = if self.termination.backend_tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let scheme = if self.upstream.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         headers::translate(&mut request, link.protocol(), self.authority, scheme)
             .map_err(|error| Cause::BadRequest.because(error))?;
-        let are_several = self.termination.backends.are_several();
+        let are_several = self.upstream.backends.are_several();
         let (is_repeatable, may_come_back) =
             (is_repeatable(&request), are_several && link.leads_to_a_proxy());
         let sending = request.body().follow(may_come_back);
@@ -254,7 +253,7 @@ impl Exchange<'_> {
 
     /// Until the backend's machine is found cut off. A request that would then fail waits longer.
     async fn until_silent(&self, backend: &Backend, can_move: bool) -> Fault {
-        if !self.termination.backends.are_several() {
+        if !self.upstream.backends.are_several() {
             return std::future::pending().await;
         }
         let limit = if can_move { QUIET } else { self.limits.connect_timeout };

@@ -2,19 +2,29 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::{HeaderValue, Request, Response, StatusCode, Version, header::UPGRADE};
+use http::{
+    HeaderValue, Request, Response, StatusCode, Version,
+    header::{SET_COOKIE, UPGRADE},
+};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{
+    admission::{Admission, Verdict},
     body::Download,
     exchange::{Exchange, Kind, Miss},
-    headers, hop, reply,
+    headers, hop, path, reply,
     session::Session,
 };
 use crate::{
-    backend::Link, failure::Cause, hold::Hold, metrics::Stopwatch, requests::Pending, route::Route,
-    tcp::tunnel, upload::Upload,
+    backend::{Link, Upstream},
+    failure::Cause,
+    hold::Hold,
+    metrics::Stopwatch,
+    requests::Pending,
+    route::{Handling, Route},
+    tcp::tunnel,
+    upload::Upload,
 };
 
 /// Why the proxy answers a request itself. It has been recorded.
@@ -31,10 +41,19 @@ fn misdirected(Session { client, name, .. }: &Session) -> Refusal {
     Refusal::Undelivered(failure.cause)
 }
 
+/// What is known of a request by the time that it is answered.
+#[derive(Default)]
+struct Notes {
+    stopwatch: Option<Stopwatch>,
+    pending: Option<Pending>,
+    /// If it has rules.
+    ruled_by: Option<Arc<Route>>,
+    cookies: Vec<HeaderValue>,
+}
+
 pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Response<Download> {
-    let method = request.method().clone();
-    let (mut stopwatch, mut pending) = (None, None);
-    let mut response = match relay(session, request, &mut stopwatch, &mut pending).await {
+    let (method, mut notes) = (request.method().clone(), Notes::default());
+    let mut response = match relay(session, request, &mut notes).await {
         Ok(response) => response,
         Err(Refusal::Undelivered(cause)) if session.is_between_proxies => {
             let mut response = reply::failed(cause, &method);
@@ -43,6 +62,11 @@ pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Resp
         }
         Err(Refusal::Undelivered(cause) | Refusal::Failed(cause)) => reply::failed(cause, &method),
     };
+    let Notes { stopwatch, mut pending, ruled_by, cookies } = notes;
+    if let Some(rules) = ruled_by.as_deref().and_then(Route::rules) {
+        rules.set_headers(response.headers_mut());
+        cookies.into_iter().for_each(|cookie| _ = response.headers_mut().append(SET_COOKIE, cookie));
+    }
     if let Some(stopwatch) = stopwatch {
         stopwatch.stop(response.status());
     }
@@ -51,29 +75,62 @@ pub async fn forward(session: &Arc<Session>, request: Request<Incoming>) -> Resp
     response
 }
 
+fn upstream_of<'a>(route: &'a Route, session: &Session) -> Result<&'a Upstream, Refusal> {
+    match &route.handling {
+        Handling::Forward(upstream, _) => Ok(upstream),
+        Handling::Refuse(error) => {
+            Err(Refusal::Undelivered(route.record(Cause::Misconfigured.because(error), session.client.ip)))
+        }
+        Handling::Pass(..) => Err(misdirected(session)),
+    }
+}
+
 async fn relay(
     session: &Arc<Session>,
     mut request: Request<Incoming>,
-    stopwatch: &mut Option<Stopwatch>,
-    pending: &mut Option<Pending>,
+    notes: &mut Notes,
 ) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
-    let (mut route, origin) = session.route(request.headers()).ok_or_else(|| misdirected(session))?;
-    let termination = route.termination().ok_or_else(|| misdirected(session))?;
+    let (host, origin) = session.host(request.headers()).ok_or_else(|| misdirected(session))?;
+    let mut route = path::choose(&host, &mut request).map_err(|failure| {
+        client.tally.record(&failure, Some(origin.ip));
+        Refusal::Undelivered(failure.cause)
+    })?;
+    drop(host);
     if session.is_between_proxies && request.headers().contains_key(hop::PROBE) {
-        let answer = Box::pin(hop::answer_probe(&termination.backends, &client.shared.limits));
+        let answer =
+            Box::pin(hop::answer_probe(&upstream_of(&route, session)?.backends, &client.shared.limits));
         return answer.await.map_err(Refusal::Undelivered);
     }
     route.tally.served.fetch_add(1, Relaxed);
-    *stopwatch = Stopwatch::start(&client.shared, &route);
-    // An edge has counted it already.
-    *pending = (!origin.is_edge).then(|| Pending::new(&route.requests, origin.ip, &request));
-    let authority =
-        session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, client.ip)))?;
+    // The maintenance page is no failure of the service's.
+    if !route.rules().is_some_and(|rules| rules.is_in_maintenance) {
+        notes.stopwatch = Stopwatch::start(&client.shared, &route);
+        // An edge has counted it already.
+        notes.pending = (!origin.is_edge).then(|| Pending::new(&route.requests, origin.ip, &request));
+    }
+    let refuse = |failure| Refusal::Failed(route.record(failure, origin.ip));
+    let authority = session.authority(&request).map_err(refuse)?;
+    upstream_of(&route, session)?;
 
     let upgrade =
         headers::wanted_upgrade(&request).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
-    headers::prepare_request(request.headers_mut(), &origin, &authority);
+    let is_believed = origin.is_edge || route.is_verifier(request.uri().path());
+    headers::prepare_request(request.headers_mut(), &origin, &authority, is_believed);
+    if let Some(rules) = route.rules() {
+        notes.ruled_by = Some(route.clone());
+        let admission = Admission {
+            route: &route,
+            rules,
+            origin: &origin,
+            authority: &authority,
+            limits: &client.shared.limits,
+        };
+        match Box::pin(admission.judge(&mut request)).await.map_err(refuse)? {
+            Verdict::Admitted(cookies) => notes.cookies = cookies,
+            Verdict::Answered(response) => return Ok(response),
+        }
+    }
     let kind = match &upgrade {
         Some((protocol, _)) => {
             headers::set_upgrade(request.headers_mut(), protocol.clone());
@@ -93,12 +150,11 @@ async fn relay(
     if hop::is_last(&response, &link) {
         link.retire();
     }
-    let speaks_for_a_worker = |name: &str| name == hop::UNDELIVERED || name == hop::LAST;
 
     // An HTTP/1.0 backend must not cost the client its keep-alive.
     *response.version_mut() = Version::HTTP_11;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        headers::strip(response.headers_mut(), speaks_for_a_worker);
+        headers::strip(response.headers_mut(), hop::speaks_for_a_worker);
         return Ok(response.map(|body| Download::relayed(body, link, route.tally.clone())));
     }
     link.retire();
@@ -107,7 +163,7 @@ async fn relay(
         return Err(Refusal::Failed(route.record(failure, client.ip)));
     };
     let agreed = response.headers().get(UPGRADE).cloned().unwrap_or(asked);
-    headers::strip(response.headers_mut(), speaks_for_a_worker);
+    headers::strip(response.headers_mut(), hop::speaks_for_a_worker);
     headers::set_upgrade(response.headers_mut(), agreed);
     tokio::spawn(join(near, hyper::upgrade::on(&mut response), session.clone()));
     Ok(response.map(|_| Download::own("")))
@@ -123,11 +179,11 @@ async fn deliver(
 ) -> Result<(Response<Incoming>, Link), Refusal> {
     let (client, mut hold, reserved) = (&session.client, Hold::default(), session.reserved(&request));
     loop {
-        let termination = route.termination().ok_or_else(|| misdirected(session))?;
+        let upstream = upstream_of(route, session)?;
         let record = |failure| route.record(failure, client.ip);
         if client.shared.pauses.covers(route.service()) {
             Box::pin(client.shared.pauses.until_over(route.service())).await;
-        } else if termination.backends.all.is_empty() {
+        } else if upstream.backends.all.is_empty() {
             tokio::select! {
                 biased;
                 waited = Box::pin(hold.wait(client, &session.name, route)) => {
@@ -140,7 +196,7 @@ async fn deliver(
             }
         } else {
             let exchange = Exchange {
-                termination,
+                upstream,
                 limits: &client.shared.limits,
                 authority,
                 kind,
@@ -155,7 +211,7 @@ async fn deliver(
                 Err(Miss { again: Some(again), .. }) => *again,
             };
         }
-        *route = client.route(&session.name).ok_or_else(|| misdirected(session))?;
+        *route = client.current(&session.name, route).ok_or_else(|| misdirected(session))?;
     }
 }
 

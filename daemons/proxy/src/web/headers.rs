@@ -89,13 +89,15 @@ pub fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     }
 }
 
-/// Whether a backend might take this header for a proxy's word. CGI and its heirs read `_` as `-`.
+/// CGI and its heirs read `_` as `-`.
+pub fn begins(name: &str, prefix: &str) -> bool {
+    let dashed = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+    dashed.take(prefix.len()).eq(prefix.bytes())
+}
+
+/// Whether a backend might take this header for a proxy's word.
 fn speaks_for_a_proxy(name: &str) -> bool {
-    let begins = |prefix: &str| {
-        let dashed = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
-        dashed.take(prefix.len()).eq(prefix.bytes())
-    };
-    name == "forwarded" || begins("x-forwarded") || begins("x-real-ip")
+    name == "forwarded" || begins(name, "x-forwarded") || begins(name, "x-real-ip")
 }
 
 /// Who is asking.
@@ -116,12 +118,10 @@ pub fn forwarded_for(headers: &HeaderMap) -> impl Iterator<Item = IpAddr> {
 }
 
 /// An edge's forwarded headers pass unchanged, so a backend sees the same after two hops as after one.
-pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin, authority: &HeaderValue) {
+pub fn prepare_request(headers: &mut HeaderMap, origin: &Origin, authority: &HeaderValue, is_believed: bool) {
     let takes_trailers = lists(headers, TE, "trailers");
     // The proxy answers `Expect` itself, when the backend's connection first wants the body.
-    strip(headers, |name| {
-        name == "expect" || name == hop::PROBE || !origin.is_edge && speaks_for_a_proxy(name)
-    });
+    strip(headers, |name| name == "expect" || name == hop::PROBE || !is_believed && speaks_for_a_proxy(name));
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }

@@ -26,6 +26,10 @@ pub const PROBE: HeaderName = HeaderName::from_static("mcp-probe");
 /// On a response of a worker that is being replaced: the connection is about to close.
 pub const LAST: HeaderName = HeaderName::from_static("mcp-last");
 
+pub fn speaks_for_a_worker(name: &str) -> bool {
+    name == UNDELIVERED || name == LAST
+}
+
 pub fn mark_last(response: &mut Response<Download>) {
     response.headers_mut().insert(LAST, HeaderValue::from_static("1"));
 }
@@ -45,7 +49,7 @@ pub fn undelivered(response: &Response<Incoming>, link: &Link) -> Option<Cause> 
 }
 
 /// Whether a request would be delivered. No application gets one.
-async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limits) -> bool {
+async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, path: String, limits: Limits) -> bool {
     let Some(tls) = tls else { return backend.knock(limits.connect_timeout).await.is_ok() };
     let link = match Link::take(&backend, None, Reuse::Any).filter(Link::leads_to_a_proxy) {
         Some(link) => Ok(link),
@@ -56,7 +60,7 @@ async fn probe(backend: Arc<Backend>, tls: Option<Arc<BackendTls>>, limits: Limi
         return true;
     }
     let answer = async {
-        let request = Request::builder().method(Method::OPTIONS).header(PROBE, "1");
+        let request = Request::builder().method(Method::OPTIONS).uri(path).header(PROBE, "1");
         let mut request = request.body(Upload::default()).ok()?;
         let authority = HeaderValue::from_str(&tls.name.to_str()).ok()?;
         headers::translate(&mut request, link.protocol(), &authority, Scheme::HTTPS).ok()?;
@@ -75,8 +79,15 @@ pub async fn answer_probe(backends: &Backends, limits: &Limits) -> Result<Respon
 
 /// Asks the route's backends that have failed whether they are back.
 pub fn probe_route(route: &Route, limits: &Limits) {
-    let tls = route.termination().and_then(|termination| termination.backend_tls.as_ref());
+    let tls = route.upstream().and_then(|upstream| upstream.tls.as_ref());
     if let Some(backends) = route.backends() {
-        backends.probe(limits.connect_timeout, |backend| probe(backend, tls.cloned(), limits.clone()));
+        let path = || format!("{}/", route.path());
+        backends
+            .probe(limits.connect_timeout, |backend| probe(backend, tls.cloned(), path(), limits.clone()));
+    }
+    if let Some((_, verifiers)) = route.rules().and_then(|rules| rules.verifier.as_ref()) {
+        verifiers
+            .backends
+            .probe(limits.connect_timeout, |backend| probe(backend, None, String::new(), limits.clone()));
     }
 }

@@ -1,11 +1,13 @@
 //! HTTP: serving a client's connection, and forwarding its requests.
 
+mod admission;
 mod authority;
 mod body;
 mod exchange;
 mod forward;
 mod headers;
 pub mod hop;
+mod path;
 mod plain;
 mod reply;
 mod serve;

@@ -11,6 +11,7 @@ use super::{authority, body::Download, reply, serve};
 use crate::{
     client::Client,
     failure::{Cause, Failure},
+    listener::wildcard_for,
     protocol::LARGEST_HEAD,
     table::Plain,
 };
@@ -18,13 +19,17 @@ use crate::{
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 
 fn answer(plain: &Plain, request: &Request<Incoming>) -> Result<Response<Download>, Failure> {
-    let token = request.uri().path().strip_prefix(CHALLENGES);
-    if let Some(proof) = token.and_then(|token| plain.challenges.get(token)) {
-        return Ok(reply::text(StatusCode::OK, proof.clone(), request.method()));
-    }
     let authority = authority::of(request)?;
     let host = authority.as_ref().map_or("", |authority| authority::split(authority).0).to_ascii_lowercase();
-    if !plain.hostnames.contains(host.as_str()) {
+    let token = request.uri().path().strip_prefix(CHALLENGES);
+    let proof =
+        |token: &str| plain.challenges.get(token).or(plain.challenges.get(&format!("{host}/{token}")));
+    if let Some(proof) = token.and_then(proof) {
+        return Ok(reply::text(StatusCode::OK, proof.clone(), request.method()));
+    }
+    if !plain.hostnames.contains(host.as_str())
+        && wildcard_for(&host).is_none_or(|it| !plain.hostnames.contains(&*it))
+    {
         return Err(Cause::UnknownName.because(format_args!("no redirect for {host}")));
     }
     let target = request.uri().path_and_query().map(|target| target.as_str());

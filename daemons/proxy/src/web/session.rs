@@ -18,7 +18,7 @@ use crate::{
     backend::Reserved,
     client::Client,
     failure::{Cause, Failure},
-    route::Route,
+    host::VirtualHost,
     trust::EdgeProof,
     upload::Upload,
 };
@@ -27,7 +27,7 @@ use crate::{
 pub struct Session {
     pub client: Client,
     ip: HeaderValue,
-    /// From the handshake: the only host that this connection serves.
+    /// From the handshake: this connection serves only its virtual host.
     pub name: String,
     proof: Option<EdgeProof>,
     pub is_between_proxies: bool,
@@ -59,7 +59,7 @@ impl Session {
     }
 
     /// In the table of the moment.
-    pub fn route(&self, headers: &HeaderMap) -> Option<(Arc<Route>, Origin)> {
+    pub fn host(&self, headers: &HeaderMap) -> Option<(Arc<VirtualHost>, Origin)> {
         let table = self.client.shared.table.load();
         let listener = table.listener_at(self.client.local)?;
         let is_edge = self.proof.as_ref().is_some_and(|proof| proof.satisfies(&listener.trust));
@@ -75,7 +75,10 @@ impl Session {
             ip = earlier;
         }
         let text = if ip == self.client.ip { self.ip.clone() } else { ip.to_string().try_into().ok()? };
-        Some((listener.route(&self.name)?.clone(), Origin { ip, text, is_edge }))
+        Some((
+            listener.host(&self.name).filter(|host| host.termination.is_some())?.clone(),
+            Origin { ip, text, is_edge },
+        ))
     }
 
     /// An edge watches its own clients.
@@ -98,6 +101,12 @@ impl Session {
         }
     }
 
+    /// Browsers and edges use one connection for all the names of a wildcard.
+    fn is_under_one_wildcard(&self, asked: &str) -> bool {
+        let hosts = self.client.host(&self.name).zip(self.client.host(&asked.to_ascii_lowercase()));
+        !asked.contains('*') && hosts.is_some_and(|(own, other)| own.name == other.name)
+    }
+
     pub fn authority(&self, request: &Request<Incoming>) -> Result<HeaderValue, Failure> {
         if request.method() == Method::CONNECT {
             return Err(Cause::BadRequest.because("CONNECT is not served"));
@@ -109,6 +118,7 @@ impl Session {
             Some(authority) if authority::split(&authority).0.eq_ignore_ascii_case(&self.name) => {
                 Ok(authority)
             }
+            Some(authority) if self.is_under_one_wildcard(authority::split(&authority).0) => Ok(authority),
             Some(authority) => {
                 let asked = String::from_utf8_lossy(authority.as_bytes());
                 Err(Cause::Misdirected.because(format_args!("a request for {asked}")))

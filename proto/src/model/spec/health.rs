@@ -61,8 +61,10 @@ impl ComponentSpec {
         match &self.health {
             None => self.routes.iter().find(|route| route.mode == RouteMode::L7),
             Some(Health { probe: Probe::Exec(_), .. }) => None,
-            Some(Health { port: None, .. }) => self.routes.first(),
-            Some(Health { port, .. }) => self.routes.iter().find(|route| route.container_port == *port),
+            Some(Health { port: None, .. }) => self.first_tcp_route(),
+            Some(Health { port, .. }) => {
+                self.routes.iter().find(|route| route.container_port == *port && route.mode != RouteMode::Udp)
+            }
         }
     }
 

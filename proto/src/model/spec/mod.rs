@@ -10,6 +10,7 @@ mod port;
 mod privileges;
 mod rollout;
 mod route;
+mod rules;
 mod snapshot;
 mod validate;
 mod volume;
@@ -25,6 +26,7 @@ pub use port::{PortMapping, Protocol};
 use prost::Message;
 pub use rollout::{OnFailure, Strategy};
 pub use route::{Backend, Route, RouteMode, ServedName};
+pub use rules::{PathPrefix, Rate, Rules, VerifierUrl};
 use serde::{Serialize, Serializer};
 pub use snapshot::{Snapshot, SnapshotMethod};
 pub use validate::{MOST_FILE_BYTES, TOO_MANY_FILES};
@@ -172,7 +174,8 @@ impl ComponentSpec {
     }
 
     pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
-        self.secrets.values().chain(self.secret_files.values())
+        let of_routes = self.routes.iter().filter_map(|route| route.rules.basic_auth.as_ref());
+        self.secrets.values().chain(self.secret_files.values()).chain(of_routes)
     }
 
     pub fn on_host_network(&self) -> bool {

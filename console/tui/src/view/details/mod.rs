@@ -31,8 +31,8 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &Row) -> String {
         Row::Node(name) => {
             (format!("Node {name}"), model.fleet.nodes.get(name).map(|it| node::write(sheet, model, it)))
         }
-        Row::Route(hostname, _) => {
-            (format!("Route {hostname}"), model.route(row).map(|it| route::write(sheet, model, it)))
+        Row::Route(.., label) => {
+            (format!("Route {label}"), model.route(row).map(|it| route::write(sheet, model, it)))
         }
         Row::Alert { .. } => ("Alert".into(), model.alert(row).map(|alert| write_alert(sheet, model, alert))),
         Row::Event(_) => ("Event".into(), model.event(row).map(|event| write_event(sheet, model, event))),

@@ -23,6 +23,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, route: &Route) {
     );
     let listener = or_empty(route.address.map(|address| format!(" at {address}")));
     sheet.field("edge", Role::Text, format!("{}{listener}, {}", route.node, route.mode));
+    sheet.field("leads to", Role::Text, or_empty(route.redirect_to.as_ref()));
     sheet.field("backends", Role::Text, route.backends.join(", "));
     sheet.field(
         "stale",
@@ -33,8 +34,11 @@ pub fn write(sheet: &mut Sheet, model: &Model, route: &Route) {
     sheet.field("error", Role::Bad, &route.error);
 
     sheet.heading("Certificate");
-    let distrust =
-        if route.source == CertificateSource::BuiltIn { ", which browsers don't trust" } else { "" };
+    let distrust = if route.certificate_source() == Some(CertificateSource::BuiltIn) {
+        ", which browsers don't trust"
+    } else {
+        ""
+    };
     sheet.field("source", Role::Text, format!("{}{distrust}", issuer(route)));
     sheet.field("renewal", Role::Warning, &route.renewal_error);
     if let Some(certificate) = &route.certificate {

@@ -106,6 +106,17 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             sheet.text(Role::Text, "Any earlier value is replaced for good. Services that use it get the new one when they are next deployed.");
             Face::asking("set", &format!("the secret {name}"))
         }
+        Confirmation::Maintenance(service, true) => {
+            sheet.text(
+                Role::Text,
+                "It goes on running, and its HTTP routes answer 503 with a page that says so.",
+            );
+            Face::asking("begin", &format!("maintenance of {service}"))
+        }
+        Confirmation::Maintenance(service, false) => {
+            sheet.text(Role::Text, "Its visitors reach it again.");
+            Face::asking("end", &format!("maintenance of {service}"))
+        }
         Confirmation::TestAlerts => {
             sheet.text(Role::Text, "Whoever gets this fleet's alerts gets one that says it is a test.");
             Face::asking("send", "a test page")

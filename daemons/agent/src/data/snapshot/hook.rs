@@ -142,7 +142,7 @@ struct SnapshotReply {
 
 /// That of its first route, else its first published port; and whether it speaks TLS there.
 fn address_of(seen: &ServiceStatus, spec: &ComponentSpec) -> Option<(SocketAddr, bool)> {
-    let Some(route) = spec.routes.first() else {
+    let Some(route) = spec.first_tcp_route() else {
         let port = spec.ports.iter().find(|port| port.protocol == Protocol::Tcp)?;
         let ip = port.address.filter(|ip| !ip.is_unspecified()).unwrap_or(BACKEND_IP.into());
         return Some(((ip, port.host).into(), false));

@@ -137,7 +137,7 @@ impl Txt {
 
     /// It touches only its own value, since another node may be proving the same name.
     async fn update(&self, step: Step, server: &Address, key: &TSigner) -> Result<()> {
-        let data = RData::TXT(TXT::try_new(vec![self.value.clone()])?);
+        let data = RData::TXT(TXT::try_new([self.value.as_bytes()].into_iter())?);
         let (record, zone) =
             (Record::from_rdata(Name::from_ascii(&self.name)?, TTL, data), Name::from_ascii(&self.zone)?);
         let mut update = match step {

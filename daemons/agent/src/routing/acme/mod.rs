@@ -16,10 +16,16 @@ use instant_acme::{
 };
 use jiff::Timestamp;
 use mcp_chassis::database::lock;
-use mcp_proto::{files, names::Hostname, spec};
+use mcp_proto::{
+    files,
+    internal::{AcmeChallenge, authority_client::AuthorityClient},
+    names::Hostname,
+    publication::Publication,
+    spec,
+};
 
 use super::{Router, certificates::Wanted};
-use crate::config::Acme;
+use crate::{config::Acme, master};
 
 const POLLING: RetryPolicy = RetryPolicy::new()
     .initial_delay(Duration::from_millis(100))
@@ -118,6 +124,25 @@ impl Router {
         }
     }
 
+    /// The authority may ask any address of the name.
+    async fn share_challenge(&self, hostname: &Hostname, token: &str, answer: &str) -> Result<()> {
+        let has_others = |publication: &Publication| publication.content.edges_of(hostname).len() > 1;
+        if self.stored.lock().await.publications.values().any(has_others) {
+            let challenge =
+                AcmeChallenge { hostname: hostname.to_string(), token: token.into(), answer: answer.into() };
+            let sharing = async {
+                let mut authority = AuthorityClient::new(master::connect(&self.host.config).await?);
+                anyhow::Ok(master::call(authority.share_challenge(challenge)).await?)
+            };
+            sharing.await.context("cannot tell the name's other edges of the challenge")?;
+        }
+        Ok(())
+    }
+
+    pub fn answer_for_another_edge(&self, challenge: AcmeChallenge) {
+        self.certificates.keep_shared_challenge(challenge);
+    }
+
     /// Returns the full chain, as PEM.
     pub(super) async fn order_by_acme(&self, hostname: &Hostname, signing_request: &[u8]) -> Result<String> {
         let by_dns = self.acme()?.dns.zip(self.host.config.acme_zone(hostname));
@@ -148,6 +173,7 @@ impl Router {
                     .as_ref()
                     .map_or_else(Clone::clone, |status| status.plain_error.clone());
                 ensure!(trouble.is_empty(), "the challenge can't be served ([edge] plain_listen): {trouble}");
+                self.share_challenge(hostname, &challenge.token, answer.as_str()).await?;
             }
             challenge.set_ready().await.map_err(explain)?;
         }

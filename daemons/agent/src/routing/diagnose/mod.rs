@@ -1,6 +1,7 @@
 //! This node's share of `mcp why`: its hops of a request, each tested now and by itself.
 
 pub mod probe;
+mod whole_port;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -11,7 +12,7 @@ use mcp_proto::{
     internal::{ProbeRequest, ProbeResult, ProxyStatus},
     names::{ComponentName, Hostname, NodeName, ServiceName},
     node::CertificateSource,
-    spec::{RouteMode, RuntimeKind, ServedName},
+    spec::{Protocol, RouteMode, RuntimeKind, ServedName},
     tls,
     v1::Hop,
 };
@@ -24,7 +25,7 @@ use tonic::Status;
 
 use super::{
     Router,
-    plan::{Entry, Origin},
+    entry::{Entry, Origin},
     table,
 };
 use crate::{machine::ports::BACKEND_IP, store::ServiceRecord};
@@ -41,6 +42,8 @@ struct Scene<'a> {
     node: &'a NodeName,
     service: ServiceName,
     hostname: Hostname,
+    /// One that the route serves.
+    path: String,
     status: Result<ProxyStatus, String>,
     /// What the proxy trusts in a backend.
     roots: Arc<RootCertStore>,
@@ -64,32 +67,45 @@ impl Router {
             node: &self.host.owner.node,
             service: request.service.parse()?,
             hostname: request.hostname.parse()?,
+            path: format!("{}/", request.path),
             status: self.proxy.status().await.map_err(|error| format!("{error:#}")),
             roots: Arc::new(roots),
         };
+        let whole_port = request.protocol.parse::<Protocol>().ok().filter(|_| !request.protocol.is_empty());
         let is_it = |entry: &&Entry| {
-            let is_of_hop = if request.as_edge {
-                entry.is_public()
-            } else {
-                !entry.is_public() && u32::from(entry.listener.port) == request.port
+            let port = match entry.origin {
+                Origin::Edge { backend_port, .. } => backend_port,
+                Origin::Service(_) | Origin::Manual => entry.listener.port,
             };
-            is_of_hop && entry.hostname == scene.hostname && entry.service() == Some(&scene.service)
+            let is_named = entry.hostname == scene.hostname && entry.path.as_str() == request.path;
+            entry.is_public() == request.as_edge
+                && (entry.service(), entry.whole_port) == (Some(&scene.service), whole_port)
+                && (u32::from(port) == request.port || request.as_edge && whole_port.is_none())
+                && (is_named || whole_port.is_some())
         };
         let entry = lock(&self.shown).entries.iter().find(is_it).cloned();
         if request.as_edge {
-            return Ok(scene.as_edge(entry).await);
+            return Ok(if whole_port.is_some() {
+                scene.edge_port(entry).await
+            } else {
+                scene.as_edge(entry).await
+            });
         }
 
         let spec = running.as_ref().and_then(|it| it.record.assignment.spec.as_ref());
         let mut served = spec.into_iter().flat_map(|spec| spec.served_names(&zone));
-        let served =
-            served.find(|it| it.hostname == scene.hostname && u32::from(it.route.port) == request.port);
+        let served = served.find(|it| {
+            it.hostname == scene.hostname
+                && (u32::from(it.route.port), it.route.rules.path.as_str(), it.route.mode.whole_port())
+                    == (request.port, &request.path, whole_port)
+        });
         let port = served.as_ref().zip(running.as_ref()).and_then(|(served, running)| {
             let name = running.components.get(&served.component.name)?;
             running.record.component(name).ports.get(&served.route.backend_key()).copied()
         });
         let container = async {
             match served.as_ref().zip(port) {
+                Some((served, port)) if whole_port.is_some() => scene.container_socket(served, port).await,
                 Some((served, port)) => scene.container_port(served, port).await,
                 None => Hop::untested(Hop::CONTAINER_PORT, "the component is not running"),
             }
@@ -143,7 +159,8 @@ impl Scene<'_> {
         let mut roots = tls::roots(None).unwrap_or_else(|_| RootCertStore::empty());
         roots.extend(self.roots.roots.iter().cloned());
         let (address, roots) = (entry.address.to_string(), Arc::new(roots));
-        let request = probe(&address, Manner { hostname: &self.hostname, roots: Some(&roots), http: true });
+        let request =
+            probe(&address, Manner { hostname: &self.hostname, roots: Some(&roots), path: Some(&self.path) });
         let (reply, (overlay, refused)) = tokio::join!(request, self.overlay(&entry));
 
         let certificate = self.edge_certificate(&entry, &reply);
@@ -159,7 +176,8 @@ impl Scene<'_> {
             failure => self.listener_failure(Hop::EDGE_PROXY, &entry, failure),
         });
         let request_failure = match reply {
-            Reply::Answered { proxy_error: Some(cause), .. } => cause,
+            // Its `allow` list may well leave this node out.
+            Reply::Answered { proxy_error: Some(cause), .. } if cause != "http_request_denied" => cause,
             _ => String::new(),
         };
         ProbeResult { hops: vec![certificate, proxy, overlay], refused, request_failure, report: None }
@@ -240,7 +258,10 @@ impl Scene<'_> {
         if matches!(&entry.origin, Origin::Edge { service: Some(service), .. } if is_here(service)) {
             return (Hop::ok(HOP, "not crossed: the edge runs the service itself"), false);
         }
-        let manner = Manner { hostname: &self.hostname, roots: None, http: false };
+        if entry.whole_port == Some(Protocol::Udp) {
+            return (Hop::untested(HOP, whole_port::NO_HANDSHAKE), false);
+        }
+        let manner = Manner { hostname: &self.hostname, roots: None, path: None };
         let replies = join_all(entry.backends.iter().map(|backend| probe(backend, manner))).await;
         for (backend, reply) in entry.backends.iter().zip(&replies) {
             if let Reply::Unreachable(why) = reply {
@@ -265,9 +286,12 @@ impl Scene<'_> {
         if !error.is_empty() {
             return Hop::broken(HOP, error, format!("mend that, then run `mcp deploy {}`", self.service));
         }
+        if let Some(hop) = self.unasked_socket(HOP, &entry) {
+            return hop;
+        }
         let roots =
             Some(&self.roots).filter(|_| entry.source().is_some_and(|it| it != CertificateSource::Acme));
-        match probe(&entry.address.to_string(), Manner { hostname: &self.hostname, roots, http: false }).await
+        match probe(&entry.address.to_string(), Manner { hostname: &self.hostname, roots, path: None }).await
         {
             Reply::Open => {
                 Hop::ok(HOP, format!("{} answers on {} ({})", self.node, entry.address, entry.mode()))
@@ -284,9 +308,16 @@ impl Scene<'_> {
         let roots = Some(&self.roots).filter(|_| !is_l7 || route.backend_tls);
         // Behind l4 only an edge verifies the component. Other clients have their own ideas of whom to trust.
         let is_verified = is_l7 || route.public;
-        let trust = "give it a certificate for that name from an authority in [edge] backend_ca";
-        match probe(&format!("{BACKEND_IP}:{port}"), Manner { hostname: &self.hostname, roots, http: is_l7 })
-            .await
+        let trust = "have it use $MCP_TLS_CERT and $MCP_TLS_KEY, or a certificate from an authority in [edge] backend_ca";
+        match probe(
+            &format!("{BACKEND_IP}:{port}"),
+            Manner {
+                hostname: &self.hostname,
+                roots,
+                path: is_l7.then_some(if route.rules.strip_path { "/" } else { &self.path }),
+            },
+        )
+        .await
         {
             Reply::Answered { status, .. } if status.starts_with("HTTP 5") => Hop::warning(
                 HOP,
@@ -306,7 +337,7 @@ impl Scene<'_> {
                 Hop::ok(HOP, format!("{name} speaks TLS on {own_port}"))
             }
             Reply::NoHandshake(why) => {
-                let advice = "if it speaks plain HTTP, set mode = \"l7\" and no `backend_tls`";
+                let advice = "for plain HTTP, set mode = \"l7\" and no `backend_tls`; for any other protocol, as a database's, mode = \"tcp\"";
                 Hop::broken(HOP, format!("{name} does not speak TLS on {own_port}: {why}"), advice)
             }
             Reply::Silent => {

@@ -41,7 +41,8 @@ pub struct Manner<'a> {
     pub hostname: &'a Hostname,
     /// `None`: no TLS.
     pub roots: Option<&'a Arc<RootCertStore>>,
-    pub http: bool,
+    /// `None`: no HTTP.
+    pub path: Option<&'a str>,
 }
 
 pub async fn probe(address: &str, manner: Manner<'_>) -> Reply {
@@ -54,7 +55,7 @@ pub async fn probe(address: &str, manner: Manner<'_>) -> Reply {
     let Some(roots) = manner.roots else { return ask(tcp, manner).await };
     let handshake = async {
         let config = tls::web_client(RootCertStore::clone(roots)).map_err(io::Error::other)?;
-        let name = ServerName::try_from(manner.hostname.to_string()).map_err(io::Error::other)?;
+        let name = ServerName::try_from(manner.hostname.example().to_string()).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, tcp).await
     };
     match timeout(PATIENCE, handshake).await {
@@ -71,11 +72,12 @@ pub async fn probe(address: &str, manner: Manner<'_>) -> Reply {
 }
 
 async fn ask(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, manner: Manner<'_>) -> Reply {
-    if !manner.http {
-        return Reply::Open;
-    }
-    match timeout(PATIENCE, request::ask(stream, Method::HEAD, (manner.hostname.as_str(), "/"), "mcp-why"))
-        .await
+    let Some(path) = manner.path else { return Reply::Open };
+    match timeout(
+        PATIENCE,
+        request::ask(stream, Method::HEAD, (manner.hostname.example().as_str(), path), "mcp-why"),
+    )
+    .await
     {
         Err(_) => Reply::Silent,
         Ok(Err(_)) => Reply::HungUp,

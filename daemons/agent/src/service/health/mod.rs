@@ -50,13 +50,13 @@ pub struct Check {
 }
 
 fn endpoint(spec: &ComponentSpec, record: &ComponentRecord) -> Option<Endpoint> {
-    let route = spec.checked_route().or(spec.routes.first().filter(|_| spec.health.is_none()));
+    let route = spec.checked_route().or(spec.first_tcp_route().filter(|_| spec.health.is_none()));
     let key = route.map(|route| route.backend_key()).or(spec.checked_port().map(Backend::key_of))?;
     Some(Endpoint {
         address: format!("{BACKEND_IP}:{}", record.ports.get(&key)?),
         hostname: route
             .and_then(|route| route.hostname.as_ref())
-            .map_or("localhost".into(), ToString::to_string),
+            .map_or("localhost".into(), |name| name.example().to_string()),
         tls: route.is_some_and(|route| route.backend_speaks_tls()),
     })
 }

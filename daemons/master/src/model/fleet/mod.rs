@@ -154,11 +154,13 @@ impl Fleet {
             Write::Publication(publication) => {
                 self.last_publication = self.last_publication.max(publication.generation);
                 let before = self.publications.insert(publication.service.clone(), publication.clone());
-                let routes = before
-                    .into_iter()
-                    .chain([publication])
-                    .flat_map(|it| it.content.public_routes.into_values());
-                self.touched.routes.extend(routes.map(|route| route.edge));
+                if before.as_ref().is_some_and(|it| it.content.is_in_maintenance)
+                    != publication.content.is_in_maintenance
+                {
+                    self.touched.services.insert(publication.service.clone());
+                }
+                let edges = before.iter().chain([&publication]).flat_map(|it| it.content.edges());
+                self.touched.routes.extend(edges.cloned());
             }
             Write::PublicationRemoved(service) => drop(self.publications.remove(&service)),
             Write::Operation(record) => self.apply_operation(*record),

@@ -65,6 +65,7 @@ impl Fleet {
     pub fn mark_up(&mut self, name: &NodeName, address: Address, ip: Option<IpAddr>, snapshot: NodeUpdate) {
         if let Some(node) = self.nodes.get_mut(name) {
             (node.ip, node.address_in_use, node.published_through) = (ip.or(node.ip), Some(address), 0);
+            node.told_addresses = 0;
         }
         self.absorb(name, snapshot);
         self.set_link(name, Link::Up);

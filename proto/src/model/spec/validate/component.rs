@@ -2,19 +2,20 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use super::route::route;
 use crate::{
     duration::Period,
     names::SecretName,
     size::Size,
     spec::{
-        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, Probe, Route, RouteMode,
-        RuntimeKind, Volume, field::Checked,
+        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, Probe, Route, RuntimeKind,
+        Volume, field::Checked,
     },
     v1,
 };
 
 /// Of the lists whose items are checked against each other.
-const LONGEST_LIST: usize = 256;
+pub const LONGEST_LIST: usize = 256;
 const LONGEST_STOP: Period = Period::seconds(3600);
 /// Engines refuse less.
 const LEAST_MEMORY: Size = Size(6 << 20);
@@ -263,31 +264,6 @@ fn env(entries: &[String], at: &FieldPath) -> Checked<BTreeMap<String, String>> 
         return Err(at.item("env", index).invalid(problem));
     }
     Ok(variables)
-}
-
-fn route(wire: &v1::RouteSpec, at: &FieldPath) -> Checked<Route> {
-    let route = Route {
-        name: at.key("name").word(&wire.name, "_-")?,
-        port: at.key("port").port(wire.port)?,
-        mode: at.key("mode").parse(&wire.mode)?,
-        hostname: at.key("hostname").optional(&wire.hostname)?,
-        public: wire.public,
-        container_port: (wire.container_port != 0)
-            .then(|| at.key("container_port").port(wire.container_port))
-            .transpose()?,
-        backend_tls: wire.backend_tls,
-    };
-    if route.public && route.hostname.is_none() {
-        return Err(at
-            .key("public")
-            .invalid("a public route needs a `hostname`, such as \"wiki.example.net\""));
-    }
-    if route.backend_tls && route.mode == RouteMode::L4 {
-        return Err(at
-            .key("backend_tls")
-            .invalid("`backend_tls` is for mode = \"l7\"; l4 passes TLS through"));
-    }
-    Ok(route)
 }
 
 /// The position of the first item that is the same as an earlier one.

@@ -1,6 +1,7 @@
 //! The rules of a valid service. Each refusal says which field broke one.
 
 mod component;
+mod route;
 
 use component::{component, repeated};
 
@@ -199,12 +200,8 @@ fn check_clashes(spec: &ServiceSpec) -> Checked<()> {
             }
         }
         for (index, route) in part.routes.iter().enumerate() {
-            let clashes = |earlier: &&Route| {
-                earlier.hostname == route.hostname
-                    && (earlier.port == route.port || (earlier.public && route.public))
-            };
-            if routes.iter().any(clashes) {
-                let message = "another route answers to the same name; give one its own `hostname` or `port`";
+            if let Some(message) = routes.iter().chain([&route]).find_map(|other| route::clash(route, other))
+            {
                 return Err(component(position).item("routes", index).invalid(message));
             }
             routes.push(route);
