@@ -45,3 +45,26 @@ fn why_names_the_broken_hop_and_is_content_once_it_is_mended() {
     console.press("w");
     console.until_line(&["No hop is broken"]);
 }
+
+#[test]
+fn maintenance_is_begun_and_ended_and_a_port_is_forwarded() {
+    let fleet = fleet_with_a_site();
+    let mut console = open(&fleet);
+    console.until_line(&["site", "running"]);
+    console.confirm(":maintenance site\r", "Begin maintenance of site?");
+    console.until_line(&["site", " maintenance "]);
+    console.confirm(":maintenance site\r", "End maintenance of site?");
+    console.until_line(&["site", "running"]);
+
+    let port = mcp_testkit::free_port();
+    console.press(":forward site\r");
+    console.until_line(&["Port of site:"]);
+    console.press(&format!("{port}:8443\r"));
+    console.until_line(&[&format!("127.0.0.1:{port} leads to port 8443")]);
+    let fetch = || run(Command::new("curl").args(["-s", "--noproxy", "*", &format!("127.0.0.1:{port}")]));
+    assert!(fetch().ok().starts_with("Hello from MCP"));
+    console.press(":forward site\r");
+    console.until_line(&["nothing to end its forwards"]);
+    console.press("\r");
+    mcp_testkit::until_eq(|| fetch().code, Some(7));
+}

@@ -1,81 +1,17 @@
 //! Certificates from the built-in authority, from pebble by ACME, and from files.
 
-use std::{collections::BTreeSet, fs, net::TcpStream, path::PathBuf, process::Command};
+use std::{collections::BTreeSet, fs};
 
 use mcp_proto::internal::{IssueCertificateRequest, authority_client::AuthorityClient};
-use mcp_testkit::{Background, Fleet, run, until, until_eq};
+use mcp_testkit::{Fleet, until, until_eq};
 use serde_json::json;
 
+use crate::acme::pebble::Pebble;
 use crate::visitor::{
-    Authority, NameServer, curl, curl_trusting, edge, edge_route, ip, public, reconfigure, served_expiry, web,
+    Authority, curl, curl_trusting, edge, edge_route, ip, public, reconfigure, served_expiry, web,
 };
 
 const SHOP: &str = "shop.example.test";
-
-/// An ACME authority on an address of the fleet's own network, which really validates challenges.
-struct Pebble {
-    address: String,
-    config: PathBuf,
-    tls_root: PathBuf,
-    names: NameServer,
-    process: Option<Background>,
-}
-
-impl Pebble {
-    fn for_fleet(fleet: &mut Fleet, section: &str, life_seconds: u32) -> Self {
-        let (address, tls_root) = (format!("{}9", ip(fleet, "hub")), fleet.home().join("pebble-tls.pem"));
-        let [certificate, key] = Authority::new(&tls_root).issue(fleet.home(), &address, 2999);
-        let settings = json!({ "pebble": {
-            "listenAddress": format!("{address}:14000"), "managementListenAddress": format!("{address}:15000"),
-            "certificate": certificate, "privateKey": key, "httpPort": 4080, "tlsPort": 4443,
-            "certificateValidityPeriod": life_seconds,
-        }});
-        let config = fleet.home().join("pebble.json");
-        fs::write(&config, settings.to_string()).unwrap();
-        reconfigure(fleet, "edge/agent", |agent| {
-            format!("{agent}\n{section} = 'https://{address}:14000/dir'\nca_cert = {tls_root:?}\n")
-        });
-        let mut pebble = Self { address, config, tls_root, names: NameServer::start(), process: None };
-        pebble.start();
-        pebble
-    }
-
-    /// It forgets everything between runs, its root and its accounts too.
-    fn start(&mut self) {
-        let mut command = Command::new("pebble");
-        command.arg("-config").arg(&self.config).args([
-            "-strict",
-            "-dnsserver",
-            &self.names.address.to_string(),
-        ]);
-        command.envs([
-            ("PEBBLE_VA_NOSLEEP", "1"),
-            ("PEBBLE_WFE_NONCEREJECT", "0"),
-            ("PEBBLE_AUTHZREUSE", "0"),
-        ]);
-        self.process = Some(Background::start(&mut command));
-        until_eq(
-            || [14_000, 15_000].map(|port| TcpStream::connect((&*self.address, port)).is_ok()),
-            [true; 2],
-        );
-    }
-
-    /// A file with the root of the certificates that it issues.
-    fn root(&self) -> PathBuf {
-        let (file, url) = (
-            self.config.with_file_name("pebble-root.pem"),
-            format!("https://{}:15000/roots/0", self.address),
-        );
-        run(Command::new("curl")
-            .args(["-sS", "--noproxy", "*", "--cacert"])
-            .arg(&self.tls_root)
-            .arg("-o")
-            .arg(&file)
-            .arg(url))
-        .ok();
-        file
-    }
-}
 
 /// Makes requests, each of which must succeed, until the edge has served `count` different certificates.
 fn request_through_renewals(fleet: &Fleet, root: &std::path::Path, count: usize) {

@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper fails its test")]
 
+mod acme;
 mod adoption;
 mod alerts;
 mod certificates;
@@ -36,6 +37,9 @@ mod metrics;
 mod moves;
 mod nodes;
 mod outcomes;
+mod paths;
+mod ports;
+mod proxies;
 mod recovery;
 mod released;
 mod replicas;

@@ -3,6 +3,7 @@
 mod disaster;
 mod fleets;
 mod one;
+mod routes;
 mod scan;
 
 use mcp_testkit::{Machine, Ran, Rig, until};

@@ -166,7 +166,9 @@ fn entry(model: &Model, target: &Target, width: u16) -> Entry {
                 Some(if row.own_traffic().is_some() { P95 } else { CPU })
             }
             State::Failing => Some(P95),
-            State::Running | State::Partial | State::Degraded | State::Maintenance | State::NotRunning(_) => None,
+            State::Running | State::Partial | State::Degraded | State::Maintenance | State::NotRunning(_) => {
+                None
+            }
         },
     }
 }

@@ -201,7 +201,10 @@ impl Node for Agent {
 
     type ForwardStream = Stream<mcp_proto::v1::ForwardOutput>;
 
-    async fn forward(&self, _: Request<tonic::Streaming<mcp_proto::v1::ForwardInput>>) -> Reply<Self::ForwardStream> {
+    async fn forward(
+        &self,
+        _: Request<tonic::Streaming<mcp_proto::v1::ForwardInput>>,
+    ) -> Reply<Self::ForwardStream> {
         Err(Status::unimplemented("a stand-in has no ports"))
     }
 

@@ -91,6 +91,10 @@ pub fn held(route: &ProxyRoute, hold_seconds: u32) -> ProxyRoute {
     ProxyRoute { backends: vec![], hold_seconds, ..route.clone() }
 }
 
+pub fn ruled(route: ProxyRoute, path: &str, rules: mcp_proto::store::RouteRules) -> ProxyRoute {
+    ProxyRoute { mode: ProxyRoute::WITH_RULES.into(), path: path.into(), rules: Some(rules), ..route }
+}
+
 pub fn leading_to(route: &ProxyRoute, backend: SocketAddr) -> ProxyRoute {
     ProxyRoute { backends: vec![backend.to_string()], ..route.clone() }
 }
@@ -238,11 +242,15 @@ impl Rig {
 
     /// Serves [`NAME`] as an edge with a certificate from `edges`.
     pub async fn front(&self, edges: &Authority, workers: &[&Rig]) {
+        self.front_for(NAME, edges, workers).await;
+    }
+
+    pub async fn front_for(&self, name: &str, edges: &Authority, workers: &[&Rig]) {
         let roots_pem = workers.iter().map(|worker| worker.ca.root_pem.as_str()).collect();
         let client_certificate = Some(edges.issue("edge").write(&self.path("edge")));
         let addresses: Vec<_> = workers.iter().map(|worker| worker.address).collect();
         let backend_tls = Some(BackendTls { roots_pem, client_certificate, ..BackendTls::default() });
-        assert_eq!(self.serve(vec![ProxyRoute { backend_tls, ..self.l7(NAME, &addresses) }]).await.error, "");
+        assert_eq!(self.serve(vec![ProxyRoute { backend_tls, ..self.l7(name, &addresses) }]).await.error, "");
     }
 
     /// Waits until the first route has been asked that often.
