@@ -110,7 +110,7 @@ fn a_component_behind_l4_is_given_a_certificate_that_is_renewed_in_place(engine:
     engine.import_with("localhost/tls:v1", "", &["/usr/bin/openssl"]);
     let mut fleet = Fleet::on(engine);
     reconfigure(&mut fleet, "master", |config| config + "\n[certificates]\nlifetime = '30s'\n");
-    let server = "exec /usr/bin/openssl s_server -www -port 443 -cert $MCP_TLS_CERT -key $MCP_TLS_KEY";
+    let server = "exec /usr/bin/openssl s_server -www -port 443 -cert $MCP_TLS_CERT -cert_chain $MCP_TLS_CERT -key $MCP_TLS_KEY";
     let route = public(SHOP).replace("l7", "l4") + "container_port = 443";
     fleet.deploy("shop", &(fleet.component("web", server).replace(IMAGE, "localhost/tls:v1") + &route));
     until_eq(|| curl(&fleet, edge(&fleet), SHOP, &[]).code, Some(0));

@@ -36,6 +36,11 @@ pub fn limit_unsent(tcp: &TcpStream, send_timeout: Duration) {
         SockRef::from(tcp).set_tcp_user_timeout(Some(send_timeout.saturating_add(Duration::from_secs(120))));
 }
 
+/// Has closing discard what is unsent, which the kernel would otherwise keep for minutes.
+pub fn abort(tcp: &TcpStream) {
+    let _ = tcp.set_zero_linger();
+}
+
 /// Reads what the client is still sending. Closing with that unread would reset the connection, and the client
 /// would never see its answer.
 pub async fn linger(mut tcp: TcpStream) {

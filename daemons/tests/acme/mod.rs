@@ -118,6 +118,15 @@ fn dns_01_through_bind_gives_a_wildcard_and_a_private_name_their_certificates() 
     fleet.mcp(&["why", "shop"]).ok();
     until_eq(|| dig("_acme-challenge.example.test", "TXT"), "");
 
+    // A name whose own certificate can't be had is not left to the wildcard's service.
+    write("tsig-kept", fs::read_to_string(format!("{home}/tsig")).unwrap());
+    write("tsig", run(Command::new("tsig-keygen").arg("mcp")).ok());
+    fleet.define("staff", &(web("staff") + &public("staff.example.test")));
+    fleet.mcp(&["deploy", "staff"]).fails_with("may update TXT records");
+    assert!(curl_trusting(&pebble.root(), edge(&fleet), "staff.example.test", &[]).stdout.starts_with("503"));
+    fleet.mcp(&["undeploy", "staff"]).ok();
+    fs::rename(format!("{home}/tsig-kept"), format!("{home}/tsig")).unwrap();
+
     let hook = format!(
         "[ $1 = present ] && verb=add || verb=delete
          printf 'server 127.0.0.1 {port}\\nupdate %s %s 1 TXT \"%s\"\\nsend\\n' $verb $2 $3 | nsupdate -k {home}/tsig"

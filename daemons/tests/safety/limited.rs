@@ -59,7 +59,7 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
     let refused = format!(
         "deploy S,plan S,stop S,restart S,undeploy S,logs S,requests S,top S --since 1h,events S,audit S,why S,history S,rollback S,exec S -- true,service show S,\
          snapshot S,snapshot list S,snapshot restore S --yes,pull S db/rows -,push {note} S db/note,purge S --data --yes,migrate S --to worker,cancel S,\
-         alerts silence S,--direct logs S -n 1 --node hub,--direct stop S -n hub,--direct exec S -n hub -- true,--direct deploy S -n hub,\
+         forward S 0:8000,maintenance S on,alerts silence S,--direct logs S -n 1 --node hub,--direct stop S -n hub,--direct exec S -n hub -- true,--direct deploy S -n hub,\
          --direct undeploy S -n hub,secret remove S-key --yes,node drain hub,alerts silence,alerts test,user list"
     );
     for words in refused.split(',').map(|words| words.replace('S', "payroll")) {
@@ -90,6 +90,13 @@ fn a_limited_user_works_on_their_service_and_learns_and_changes_nothing_of_anoth
         ("cap_add = ['SYS_ADMIN']".into(), "capability"),
         ("ports = ['7001:8000']".into(), "7001"),
         (route("pay.example.test"), "pay.example.test"),
+        (route("pay.example.test") + "\npath = '/login'", "pay.example.test/login is not a name of wiki"),
+        (route("*.example.test"), "is not a name of wiki"),
+        (route("wiki.example.test") + "\nbasic_auth = 'payroll-key'", "secret"),
+        (
+            route("wiki.example.test") + "\nforward_auth = 'http://127.0.0.1:7001/'",
+            "not one of your services",
+        ),
         (route("payroll.svc.mcp.internal").replace("public = true", ""), "belongs to the service (hidden)"),
     ] {
         bob.define("wiki", &web(&keys));

@@ -241,8 +241,22 @@ mod tests {
 
     #[test]
     fn a_hostname_can_never_name_another_folder() {
-        for bad in ["../etc/passwd", "a/b", "..", ".", "", "a..b", "a\0b", "*.a.net", "a.net:443", "10.0.0.1"]
-        {
+        for bad in [
+            "../etc/passwd",
+            "a/b",
+            "..",
+            ".",
+            "",
+            "a..b",
+            "a\0b",
+            "*",
+            "*.net",
+            "a.*.net",
+            "*a.b.net",
+            "*.*.a.net",
+            "a.net:443",
+            "10.0.0.1",
+        ] {
             assert!(bad.parse::<Hostname>().is_err(), "{bad}");
         }
     }

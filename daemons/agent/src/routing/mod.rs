@@ -199,11 +199,12 @@ impl Router {
         let mut shown = lock(&self.shown);
         shown.public_addresses =
             edge.public_addresses.iter().chain(&listening).map(ToString::to_string).collect();
-        shown.interfaces = listening;
         // While the engine's API is down its containers still run, and still need their names.
         if !networks.is_empty() {
             shown.container_networks = networks;
         }
+        let is_a_bridges = |ip: &IpAddr| shown.container_networks.iter().any(|network| network.contains(ip));
+        shown.interfaces = listening.into_iter().filter(|ip| !is_a_bridges(ip)).collect();
     }
 
     async fn watch_proxy(&self) -> Infallible {

@@ -70,14 +70,38 @@ fn route(entry: &Entry, certificates: &Certificates, trust: &BackendTls) -> Opti
     })
 }
 
+/// A name that can't be served yet must not fall to a wildcard's route, which lacks its rules. It gets 503.
+fn placeholders<'a>(entries: &'a [Entry], routes: &[(&Entry, ProxyRoute)]) -> Vec<(&'a Entry, ProxyRoute)> {
+    let wildcards = Vec::from_iter(routes.iter().filter(|(entry, _)| entry.hostname.is_wildcard()));
+    let placeholder = |entry: &'a Entry| {
+        let is_beside = |other: &Entry| other.listener == entry.listener && entry.whole_port.is_none();
+        let (_, wildcard) =
+            wildcards.iter().find(|(it, _)| is_beside(it) && it.hostname.covers(entry.hostname.as_str()))?;
+        let is_served = routes
+            .iter()
+            .any(|(it, _)| is_beside(it) && (&it.hostname, &it.path) == (&entry.hostname, &entry.path));
+        let route = ProxyRoute {
+            hostname: entry.hostname.to_string(),
+            path: entry.path.to_string(),
+            mode: wildcard.mode.clone(),
+            certificate: wildcard.certificate.clone(),
+            service: or_empty(entry.service()),
+            ..ProxyRoute::default()
+        };
+        (!is_served).then_some((entry, route))
+    };
+    entries.iter().filter_map(placeholder).collect()
+}
+
 fn listeners(site: &Site, stored: &Stored, entries: &[Entry], certificates: &Certificates) -> Vec<Listener> {
     let trust = BackendTls {
         roots_pem: backend_roots(site, stored),
         revoked_nodes: stored.revoked_nodes.clone(),
         ..BackendTls::default()
     };
-    let routes: Vec<_> =
+    let mut routes: Vec<_> =
         entries.iter().filter_map(|entry| Some((entry, route(entry, certificates, &trust)?))).collect();
+    routes.extend(placeholders(entries, &routes));
     let mut listeners = BTreeMap::<(ListenAddress, Option<spec::Protocol>), Listener>::new();
     for (entry, route) in &routes {
         let listener = listeners.entry((entry.listener, entry.whole_port)).or_default();

@@ -35,7 +35,7 @@ const EDGE_HEADERS: u32 = 4096;
 const LOOKS: u32 = 4;
 
 pub async fn serve_tls(
-    tls: Box<TlsStream<TcpStream>>,
+    mut tls: Box<TlsStream<TcpStream>>,
     client: Client,
     name: String,
     proof: Option<EdgeProof>,
@@ -51,7 +51,11 @@ pub async fn serve_tls(
         tcp::limit_unsent(tls.get_ref().0, session.client.shared.limits.send_timeout.0);
     }
     match protocol::is_http2(alpn) {
-        true => Box::pin(serve_http2(tls, session.clone(), largest_head)).await,
+        true => {
+            if Box::pin(serve_http2(&mut tls, session.clone(), largest_head)).await == End::Cut {
+                tcp::abort(tls.get_ref().0);
+            }
+        }
         false => serve_http1(tls, &session, largest_head).await,
     }
 }
@@ -76,19 +80,19 @@ async fn serve_http1(tls: Box<TlsStream<TcpStream>>, session: &Arc<Session>, lar
     let ended = loop {
         tokio::select! {
             biased;
-            ended = &mut connection => break ended,
-            () = &mut cut => return,
+            ended = &mut connection => break Some(ended),
+            () = &mut cut => break None,
             () = &mut closing, if !is_closing => {
                 is_closing = true;
                 Pin::new(&mut connection).graceful_shutdown();
             }
         }
     };
+    let Some(tcp) = connection.into_parts().map(|parts| parts.io.into_inner().into_inner().0) else { return };
+    let Some(ended) = ended else { return tcp::abort(&tcp) };
     let may_be_sending = has_uploaded.load(Relaxed) || ended.as_ref().is_err_and(hyper::Error::is_parse);
     note_malformed(ended, client);
-    if let Some(tcp) = connection.into_parts().map(|parts| parts.io.into_inner().into_inner().0)
-        && may_be_sending
-    {
+    if may_be_sending {
         Box::pin(tcp::linger(tcp)).await;
     }
 }
@@ -125,7 +129,13 @@ impl Drop for Busy {
     }
 }
 
-async fn serve_http2(tls: Box<TlsStream<TcpStream>>, session: Arc<Session>, largest_head: u32) {
+#[derive(PartialEq)]
+enum End {
+    Closed,
+    Cut,
+}
+
+async fn serve_http2(tls: &mut TlsStream<TcpStream>, session: Arc<Session>, largest_head: u32) -> End {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
         .max_header_list_size(largest_head)
@@ -160,10 +170,10 @@ async fn serve_http2(tls: Box<TlsStream<TcpStream>>, session: Arc<Session>, larg
     while quiet_looks < 2 * LOOKS {
         tokio::select! {
             biased;
-            _ = &mut connection => return,
+            _ = &mut connection => return End::Closed,
             // Its other streams may be well.
             () = session.on_cut.notified() => match activity.begun.load(Relaxed) == activity.ended.load(Relaxed) {
-                true => return,
+                true => return End::Cut,
                 false => continue,
             },
             () = &mut closing, if !is_closing => {
@@ -179,4 +189,5 @@ async fn serve_http2(tls: Box<TlsStream<TcpStream>>, session: Arc<Session>, larg
             connection.as_mut().graceful_shutdown();
         }
     }
+    End::Closed
 }

@@ -157,7 +157,8 @@ pub fn clash(route: &Route, other: &Route) -> Option<&'static str> {
             .then_some("a tcp or udp route has its port to itself; change `port` or `public_port`");
     }
     let meet = route.hostname == other.hostname && (on_one_port || (route.public && other.public));
-    (meet && !route.can_share_with(other)).then_some(
-        "another route answers to the same name; give one its own `hostname` or `port`, or a `path` if both are l7 and equally public",
+    // On two ports, a private client could ask one for the path that the other guards.
+    (meet && !(on_one_port && route.can_share_with(other))).then_some(
+        "another route answers to the same name; give one its own `hostname` or `port`, or a `path` if both are l7, on one `port` and equally public",
     )
 }
