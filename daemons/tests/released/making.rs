@@ -41,8 +41,8 @@ const ASKED_OF_THE_MASTER: [&str; 12] = [
     "dns",
     "edge list",
 ];
-const AGENT_RECORDS: [&str; 7] =
-    ["edge route", "key", "publication", "revocations", "route", "service", "settings"];
+const AGENT_RECORDS: [&str; 8] =
+    ["edge route", "key", "node addresses", "publication", "revocations", "route", "service", "settings"];
 
 /// Its definitions find `mcp-agent` on the path, and so name no folder.
 pub fn prepare() -> Fleet {
