@@ -105,6 +105,35 @@ fn the_maintenance_page_outlasts_a_deploy_and_a_restart_and_is_shown_as_such() {
     fleet.mcp(&["maintenance", "quiet", "on"]).fails_with("no HTTP route");
 }
 
+#[test]
+#[ignore = "needs curl"]
+fn while_a_deploy_is_verified_the_edge_goes_by_what_the_new_version_allows() {
+    let fleet = Fleet::of_processes();
+    let closed = public(SHOP) + "path = '/admin'\nallow = ['192.0.2.1']\n";
+    let verifying = |node: &str, routes: &str, check: &dyn Fn()| {
+        fleet.deploy("shop", &format!("node = '{node}'\n{}{}", web("v1"), public(SHOP)));
+        fleet.define("shop", &format!("node = '{node}'\nverify = '10m'\n{}{routes}", web("v2")));
+        let deploy = fleet.mcp_in_background(&["deploy", "shop"]);
+        until(|| deploy.stderr(), |said| said.contains("health web: ok"));
+        check();
+        fleet.mcp(&["cancel", "shop"]);
+        deploy.finish();
+        assert_eq!(visit(&fleet, SHOP), "v1");
+        fleet.mcp(&["undeploy", "shop"]).ok();
+        fleet.mcp(&["purge", "shop", "--data", "--yes"]).ok();
+    };
+    let private = public(SHOP).replace("public = true", "");
+    verifying("hub", &private, &|| {
+        until_eq(|| ask(&fleet, &format!("{}:8443", ip(&fleet, "hub")), "/", &[]), "200 v2");
+        assert_eq!(ask(&fleet, edge(&fleet), "/", &[]), "000 ");
+    });
+    verifying("hub", &public(SHOP).replace("8443", "9443"), &|| until_eq(|| visit(&fleet, SHOP), "v2"));
+    verifying("edge", &(public(SHOP) + &closed), &|| {
+        until_eq(|| visit(&fleet, SHOP), "v2");
+        assert!(ask(&fleet, edge(&fleet), "/admin", &[]).starts_with("403"));
+    });
+}
+
 on_each_engine!(a_component_behind_l4_is_given_a_certificate_that_is_renewed_in_place);
 fn a_component_behind_l4_is_given_a_certificate_that_is_renewed_in_place(engine: &mut Engine) {
     engine.import_with("localhost/tls:v1", "", &["/usr/bin/openssl"]);

@@ -94,6 +94,11 @@ fn each_mistake_is_shown_at_its_line_and_column_with_the_fix() {
         ("[[components.routes]]\nmode = 'l7'", "5:1", "needs `port`"),
         ("[[components.routes]]\nport = 70000", "6:8", "1 to 65535"),
         ("[[components.routes]]\nport = 1\npublic = true", "7:10", "needs a `hostname`"),
+        (
+            "routes = [{ port = 1, hostname = 'a.lan' }, { port = 2, mode = 'l7', hostname = 'a.lan', path = '/a' }]",
+            "5:45",
+            "on one `port`",
+        ),
         ("[[components.routes]]\nport = 1\nallow = ['10.0.0.1']", "7:9", "is for mode = \"l7\""),
         ("[[components.routes]]\nport = 1\nmode = 'l7'\npath = '/api/*'", "8:8", "covers all below it"),
         ("[[components.routes]]\nport = 1\nmode = 'l7'\nrate_limit = '100'", "8:14", "100/s"),

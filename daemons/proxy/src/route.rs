@@ -114,6 +114,10 @@ impl Route {
         self.mode == Some(RouteMode::L7)
     }
 
+    pub fn has_the_rules_of(&self, other: &Self) -> bool {
+        self.wire.rules == other.wire.rules && self.wire.path == other.wire.path
+    }
+
     pub fn is_verifier(&self, path: &str) -> bool {
         self.wire.verifier_paths.iter().any(|own| own == path)
     }

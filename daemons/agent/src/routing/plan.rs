@@ -198,10 +198,53 @@ pub fn of_service(site: &Site, stored: &Stored, spec: &ServiceSpec, routed: Opti
         }
         Some(entry)
     };
-    spec.served_names(&stored.zone()).into_iter().filter_map(entry).collect()
+    let mut entries = Vec::new();
+    for served in spec.served_names(&stored.zone()) {
+        let former = former_port(stored, spec, &served)
+            .filter(|port| routed.is_some() && !site.is_public_port(stored, *port));
+        let Some(entry) = entry(served) else { continue };
+        entries.extend(former.map(|port| Entry {
+            listener: ListenAddress { port, ..entry.listener },
+            address: SocketAddr::new(entry.address.ip(), port),
+            ..entry.clone()
+        }));
+        entries.push(entry);
+    }
+    entries
 }
 
-fn of_public_route(inputs: &Inputs, publication: &Publication, route: &PublicRoute) -> Entry {
+/// Where the edges still send a route whose `port` has changed. They are told only once its deploy has succeeded.
+fn former_port(
+    stored: &Stored,
+    spec: &ServiceSpec,
+    ServedName { hostname, route, .. }: &ServedName,
+) -> Option<u16> {
+    let content = &stored.publications.get(&spec.name).filter(|_| route.public)?.content;
+    let by_name = content
+        .public_routes
+        .iter()
+        .find(|it| it.hostname == *hostname && it.redirect_to.is_none())
+        .map(|it| it.port);
+    let by_port = content
+        .public_ports
+        .iter()
+        .find(|it| Some((it.protocol, it.public_port)) == route.edge_port())
+        .map(|it| it.port);
+    let is_taken = |port: &u16| {
+        let mut there = spec
+            .routes()
+            .map(|(_, other)| other)
+            .filter(|it| (it.port, it.mode.protocol()) == (*port, route.mode.protocol()));
+        there.any(|other| {
+            other.mode.whole_port().or(route.mode.whole_port()).is_some() || other.hostname == route.hostname
+        })
+    };
+    if route.mode.whole_port().is_some() { by_port } else { by_name }.filter(|port| !is_taken(port))
+}
+
+/// Where this node runs the service, there is one for each path that the hostname has here. Those are of the version
+/// that runs, which may be newer than the one published.
+fn of_public_route(inputs: &Inputs, publication: &Publication, route: &PublicRoute) -> Vec<Entry> {
     let (site, service, zone) = (inputs.site, &publication.service, inputs.stored.zone());
     let backend_hostname = zone.of_service(service).to_string();
     let origin = Origin::Edge { service: Some(service.clone()), backend_hostname, backend_port: route.port };
@@ -214,32 +257,26 @@ fn of_public_route(inputs: &Inputs, publication: &Publication, route: &PublicRou
     };
     let entry = Entry { path: route.path.clone(), rules, ..site.public_entry(&route.hostname, origin) };
     if route.redirect_to.is_some() {
-        return entry;
+        return vec![entry];
     }
     let nodes = &publication.content.nodes;
     // With other copies, this node's is reached as they are, through its own listener if it has one.
     let is_among_others = nodes.len() > 1 && !site.is_public_port(inputs.stored, route.port);
     if is_among_others || !nodes.contains(&site.config.agent.node_name) {
-        return site.across_overlay(entry, &publication.content.addresses, route.port);
+        return vec![site.across_overlay(entry, &publication.content.addresses, route.port)];
     }
     let routed = inputs.services.get(service).map(|routed| &**routed);
-    let Some(spec) = routed.and_then(|routed| routed.record.assignment.spec.as_ref()) else { return entry };
-    let is_it = |it: &ServedName| {
-        it.hostname == route.hostname && it.route.public && it.route.rules.path == route.path
+    let Some(spec) = routed.and_then(|routed| routed.record.assignment.spec.as_ref()) else {
+        return vec![entry];
     };
-    match spec.served_names(&zone).into_iter().find(is_it) {
-        Some(served) => {
-            let onward = if served.route.backend_speaks_tls() { Onward::Tls } else { Onward::Plain };
-            rules::add(
-                leading_to(Entry { onward, ..entry }, routed, &served),
-                inputs.stored,
-                spec,
-                routed,
-                &served,
-            )
-        }
-        None => entry,
-    }
+    let here =
+        spec.served_names(&zone).into_iter().filter(|it| it.hostname == route.hostname && it.route.public);
+    let entries = Vec::from_iter(here.map(|served| {
+        let onward = if served.route.backend_speaks_tls() { Onward::Tls } else { Onward::Plain };
+        let entry = Entry { onward, path: served.route.rules.path.clone(), ..entry.clone() };
+        rules::add(leading_to(entry, routed, &served), inputs.stored, spec, routed, &served)
+    }));
+    if entries.is_empty() { vec![entry] } else { entries }
 }
 
 pub fn of_edge_route(site: &Site, stored: &Stored, route: &ManualEdgeRoute) -> Entry {
@@ -259,7 +296,10 @@ pub fn entries(inputs: &Inputs) -> Vec<Entry> {
     for publication in stored.publications.values() {
         let (content, node) = (&publication.content, &site.config.agent.node_name);
         let routes = content.public_routes.iter().filter(|route| route.edge == *node);
-        entries.extend(routes.map(|route| of_public_route(inputs, publication, route)));
+        let mut public = Vec::from_iter(routes.flat_map(|route| of_public_route(inputs, publication, route)));
+        public.sort_by(|one, other| (&one.hostname, &one.path).cmp(&(&other.hostname, &other.path)));
+        public.dedup_by(|one, other| (&one.hostname, &one.path) == (&other.hostname, &other.path));
+        entries.extend(public);
         let ports = content.public_ports.iter().filter(|port| port.edge == *node);
         entries.extend(ports.flat_map(|port| whole_ports::public(inputs, publication, port)));
     }

@@ -50,6 +50,7 @@ pub fn add(
         allow: route.rules.allow.iter().map(ToString::to_string).collect(),
         rate_limit: or_empty(route.rules.rate_limit),
         headers: route.rules.headers.clone(),
+        drop_identity: component.routes.iter().any(|route| route.rules.forward_auth.is_some()),
         in_maintenance: stored.publications.get(&spec.name).is_some_and(|it| it.content.is_in_maintenance),
     };
     Entry { path: route.rules.path.clone(), rules, component_certificate, ..entry }

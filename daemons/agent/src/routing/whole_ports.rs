@@ -37,7 +37,7 @@ pub fn private(
 ) -> Option<Entry> {
     let (route, node) = (served.route, &site.config.agent.node_name);
     let published = stored.publications.get(&spec.name).into_iter().flat_map(|it| &it.content.public_ports);
-    let published = published.filter(|it| (it.protocol, it.port) == (route.mode.protocol(), route.port));
+    let published = published.filter(|it| Some((it.protocol, it.public_port)) == route.edge_port());
     let is_here = |it: &PublicPort| it.edge == *node && it.public_port == route.port;
     if published.clone().any(is_here) && public_addresses(site, route.mode.protocol()).contains(&site.ip) {
         return None;
@@ -64,7 +64,7 @@ pub fn public(inputs: &Inputs, publication: &Publication, port: &PublicPort) -> 
     let served = served
         .into_iter()
         .flatten()
-        .find(|it| (it.route.mode.whole_port(), it.route.port) == (Some(port.protocol), port.port));
+        .find(|it| it.route.edge_port() == Some((port.protocol, port.public_port)));
     let others = Vec::from_iter(content.ready().filter(|ip| Some(**ip) != site.ip));
     let edges = content.public_ports.iter().filter(|it| it.edge != *node).filter_map(|it| it.edge_address);
 
@@ -75,8 +75,12 @@ pub fn public(inputs: &Inputs, publication: &Publication, port: &PublicPort) -> 
             backend_port: port.port,
         };
         let listener = ListenAddress { ip, port: port.public_port };
-        let mut entry =
-            site.entry(listener, port.hostname.as_ref().unwrap_or(&name), origin, Credential::None);
+        let mut entry = site.entry(
+            listener,
+            port.hostname.as_ref().unwrap_or(&zone.of_node(node)),
+            origin,
+            Credential::None,
+        );
         if let Some(served) = &served {
             entry = leading_to(entry, routed.map(|it| &**it), served);
         }

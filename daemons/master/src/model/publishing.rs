@@ -138,6 +138,26 @@ impl Fleet {
         }
     }
 
+    /// Less the public routes and ports by which an edge would reach a route that is private in `spec`.
+    pub fn without_exposure(&self, mut content: Content, spec: &ServiceSpec) -> Content {
+        let private =
+            Vec::from_iter(spec.served_names(&self.policy.zone).into_iter().filter(|it| !it.route.public));
+        content.public_routes.retain(|public| {
+            !private.iter().any(|it| {
+                it.route.port == public.port
+                    && it.hostname.overlaps(&public.hostname)
+                    && public.redirect_to.is_none()
+            })
+        });
+        content.public_ports.retain(|public| {
+            let mut there = spec
+                .routes()
+                .filter(|(_, it)| (it.mode.protocol(), it.port) == (public.protocol, public.port));
+            there.all(|(_, route)| route.edge_port().is_some())
+        });
+        content
+    }
+
     pub fn node_addresses(&self) -> NodeAddresses {
         NodeAddresses {
             addresses: self.nodes.iter().map(|(name, node)| (name.to_string(), or_empty(node.ip))).collect(),

@@ -137,7 +137,7 @@ impl Fleet {
         for Publication { service, content, .. } in
             self.publications.values().filter(|it| it.content.edges().contains(edge))
         {
-            let own = self.policy.zone.of_service(service);
+            let own = self.policy.zone.of_node(edge);
             let by_name = content
                 .public_routes
                 .iter()

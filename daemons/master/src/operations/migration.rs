@@ -29,6 +29,8 @@ const LONGEST_HOLD_SECONDS: u32 = 50;
 #[derive(Default)]
 pub struct Headway {
     is_precopied: AtomicBool,
+    /// Public routes were taken off the edges, and must go back if the deploy fails.
+    pub(super) has_withdrawn: AtomicBool,
     holds: Mutex<Vec<tonic::Streaming<Holding>>>,
 }
 

@@ -14,6 +14,7 @@ use mcp_proto::{
     names::{Hostname, NodeName, ServiceName},
     node::CertificateSource,
     publication::{Content, PublicPort, PublicRoute, Publication},
+    spec::ServiceSpec,
     store,
     v1::{Outcome, RouteView, Step},
 };
@@ -98,6 +99,42 @@ pub async fn run_steps(master: &Master, service: &ServiceName) {
         }
         record(findings.into_step("edge"));
     }
+}
+
+/// Takes off the edges whatever would lead them to a route that is private in `spec`, before that version gets traffic.
+/// Returns the edges that had some.
+pub async fn withdraw(master: &Master, spec: &ServiceSpec) -> Result<BTreeSet<NodeName>, Refusal> {
+    let withdrawn = |fleet: &Fleet| {
+        let before = fleet.published(&spec.name);
+        let content = Some(fleet.without_exposure(before.clone(), spec)).filter(|it| *it != before)?;
+        Some((
+            before.edges().into_iter().cloned().collect(),
+            fleet.publication(&spec.name, content, Timestamp::now()),
+        ))
+    };
+    if master.read(withdrawn).is_none() {
+        return Ok(BTreeSet::new());
+    }
+    let decide = |fleet: &Fleet| {
+        let (edges, publication) = withdrawn(fleet).unzip();
+        Ok((edges.unwrap_or_default(), publication.map(Write::Publication).into_iter().collect()))
+    };
+    master.commit(decide).await
+}
+
+/// Fails unless each of the edges has the service's publication.
+pub async fn confirm(
+    master: &Master,
+    service: &ServiceName,
+    edges: &BTreeSet<NodeName>,
+) -> Result<(), String> {
+    let publications = master.read(|fleet| Vec::from_iter(fleet.publications.get(service).map(Into::into)));
+    let request = PublishRequest { publications, ..PublishRequest::default() };
+    for report in join_all(edges.iter().map(|edge| send(master, edge, request.clone(), NAMES_PATIENCE))).await
+    {
+        report?;
+    }
+    Ok(())
 }
 
 fn has_only_its_name(fleet: &Fleet, service: &ServiceName, published: &Content) -> bool {

@@ -1,6 +1,6 @@
 //! The calls of a rollout: an order to one node, and what follows the conclusion.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use mcp_proto::{
     assignment::{Order, Trial, TrialMode},
@@ -66,6 +66,10 @@ impl Running<'_> {
                 apply::give(master, node, order, None, &progress).await
             }
             Purpose::Forward => {
+                if let Err(why) = self.withdraw(order).await {
+                    let why = format!("a route that becomes private can't be taken off its edge: {why}");
+                    return Ending::new(TaskState::Failed, why);
+                }
                 let id = self.record.operation.id;
                 if self.unless_aborted(supply).await.is_err() {
                     apply::cancel(master, service, node, id).await;
@@ -76,6 +80,13 @@ impl Running<'_> {
                 }
             }
         }
+    }
+
+    async fn withdraw(&self, order: &Order) -> Result<(), String> {
+        let Some(spec) = &order.assignment().spec else { return Ok(()) };
+        let edges = publish::withdraw(self.master, spec).await.map_err(|refusal| refusal.message)?;
+        self.headway.has_withdrawn.fetch_or(!edges.is_empty(), Relaxed);
+        publish::confirm(self.master, self.service, &edges).await
     }
 
     async fn relay_abort(&self, node: &NodeName) -> Infallible {
@@ -89,7 +100,7 @@ impl Running<'_> {
     /// A node that does not answer is caught up when it does.
     pub(super) async fn finish(&self, publishes: bool, nodes: &[NodeName]) {
         let Self { master, service, .. } = *self;
-        if publishes {
+        if publishes || self.headway.has_withdrawn.load(Relaxed) {
             publish::run_steps(master, service).await;
             self.let_requests_go();
         }

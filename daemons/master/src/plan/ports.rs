@@ -143,7 +143,8 @@ pub fn clash(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Option<Port
                 .filter(|by| *by != spec.name && mode.whole_port().is_some())
                 .zip(shared(&listeners, &theirs));
             let as_route = as_port.map(|(by, port)| PortClash::Published(port, by));
-            as_route.or(shared(&ports, &theirs).map(|port| PortClash::Routed(port, by)))
+            let as_whole = shared(&whole(spec), &theirs).filter(|_| mode.whole_port().is_none());
+            as_route.or(as_whole.or(shared(&ports, &theirs)).map(|port| PortClash::Routed(port, by)))
         })
     };
     let twice = shared(&ports, &listeners).map(PortClash::WantedTwice);

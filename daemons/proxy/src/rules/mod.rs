@@ -17,6 +17,7 @@ pub struct Rules {
     pub redirect_to: Option<Hostname>,
     pub allow: Vec<Network>,
     pub is_in_maintenance: bool,
+    pub drops_identity: bool,
     pub limiter: Option<Arc<Limiter>>,
     pub passwords: Option<Passwords>,
     pub verifier: Option<(VerifierUrl, Upstream)>,
@@ -47,6 +48,7 @@ impl Rules {
             strips_path: wire.strip_path,
             redirect_to: Hostname::optional(&wire.redirect_to)?,
             allow: wire.allow.iter().map(|it| it.parse()).collect::<Result<_, _>>()?,
+            drops_identity: wire.drop_identity,
             is_in_maintenance: wire.in_maintenance,
             limiter: (!wire.rate_limit.is_empty())
                 .then(|| wire.rate_limit.parse().map(limiter))

@@ -41,7 +41,7 @@ async fn no_spelling_of_a_path_gets_round_its_rules() {
         .await;
     let denied = "/admin /admin/ //admin /./admin /a/../admin /../admin /%61dmin/a /a/%2e%2E/admin /admin?a /a//../admin";
     let refused = "/ADMIN /admin%2Fa /%2Fadmin /a%2F..%2Fadmin /admin%2F..%2Fa /admin;a=b /;/admin /a/..;/admin /admin\\a \
-        /a\\..\\admin /%2561dmin /%%361dmin /admin%00 /admin%20 /admin%3Fa /a/%252e%252e/admin";
+        /a\\..\\admin /%2561dmin /%%361dmin /admin%00 /admin%20 /admin%3Fa /;a%2Fb/admin /;a%5Cb/admin /%3Ba%252Fb/admin /a/%252e%252e/admin";
     for (targets, status) in [(denied, "403"), (refused, "400")] {
         for target in targets.split_whitespace() {
             assert_eq!(ask(&rig, target).await, status, "{target}");
@@ -80,4 +80,28 @@ async fn a_wildcard_serves_one_label_across_both_hops_and_no_name_that_has_its_o
         assert_eq!(http.fetch(http.to(host, "/")).await.status, 421, "{host}");
     }
     assert_eq!(own.requests(), 0);
+}
+
+#[tokio::test]
+async fn a_request_that_was_held_meets_the_paths_and_rules_that_come_with_its_backend() {
+    let (rig, site) = (Rig::start(), Site::plain("site").await);
+    let (open, stripping) =
+        (rig.l7(NAME, &[site.address]), RouteRules { strip_path: true, ..RouteRules::default() });
+    let closed = RouteRules { allow: vec!["192.0.2.1".into()], ..RouteRules::default() };
+    let once = RouteRules { rate_limit: "1/h".into(), ..stripping.clone() };
+    let on = |path, rules: &RouteRules| ruled(open.clone(), path, rules.clone());
+    for (before, after, wanted) in [
+        (open.clone(), vec![on("", &closed)], "403"),
+        (open.clone(), vec![open.clone(), on("/a", &closed)], "403"),
+        (on("/a", &RouteRules::default()), vec![on("/a", &stripping)], "200 site /a/b"),
+        (on("/a", &stripping), vec![on("/a", &RouteRules::default())], "200 site /a/a/b"),
+        (on("/a", &once), vec![on("/a", &once)], "200 site /a/b"),
+    ] {
+        let served = rig.serve(vec![held(&before, 60)]).await.served;
+        let replacing = async {
+            rig.has_served(served + 1).await;
+            rig.serve(after).await;
+        };
+        assert_eq!(tokio::join!(ask(&rig, "/a/a/b"), replacing).0, wanted);
+    }
 }

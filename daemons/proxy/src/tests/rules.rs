@@ -135,6 +135,13 @@ async fn forward_auth_decides_and_alone_says_who_the_user_is() {
         [vec!["ada"], vec![], vec!["4"]]
     );
     assert_eq!(page.headers["set-cookie"], "session=2");
+    let (beside, _worker) =
+        behind_an_edge(&site, RouteRules { drop_identity: true, ..Default::default() }).await;
+    let mut open = beside.visitor().http(H1).await;
+    assert_eq!(
+        open.fetch(open.request("GET", "/").header("remote-user", "root")).await.saw("remote-user"),
+        [""; 0]
+    );
     drop(gate);
-    assert_eq!((post("session=1").await.status, site.requests()), (502, 1));
+    assert_eq!((post("session=1").await.status, site.requests()), (502, 2));
 }

@@ -3,10 +3,9 @@
 use std::time::Instant;
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
     header::{AUTHORIZATION, CONTENT_LENGTH, LOCATION, RETRY_AFTER, SET_COOKIE, WWW_AUTHENTICATE},
 };
-use hyper::body::Incoming;
 use mcp_proto::spec::VerifierUrl;
 
 use super::{
@@ -24,6 +23,8 @@ use crate::{
     rules::Rules,
     upload::Upload,
 };
+
+pub const FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix");
 
 /// The headers by which Authelia, authentik, oauth2-proxy and their like say who the user is.
 const IDENTITY: [&str; 6] = [
@@ -50,17 +51,21 @@ pub struct Admission<'a> {
     pub limits: &'a Limits,
 }
 
+fn is_identity(name: &HeaderName) -> bool {
+    IDENTITY.iter().any(|prefix| headers::begins(name.as_str(), prefix))
+}
+
 fn value(text: impl ToString) -> Result<HeaderValue, Failure> {
     text.to_string().try_into().map_err(|error| Cause::BadRequest.because(error))
 }
 
-fn target(request: &Request<Incoming>) -> &str {
+fn target(request: &Request<Upload>) -> &str {
     request.uri().path_and_query().map(|it| it.as_str()).filter(|it| it.starts_with('/')).unwrap_or("/")
 }
 
 impl Admission<'_> {
     /// The request has its forwarded headers already. Its failures are left to the caller to record.
-    pub async fn judge(&self, request: &mut Request<Incoming>) -> Result<Verdict, Failure> {
+    pub async fn judge(&self, request: &mut Request<Upload>) -> Result<Verdict, Failure> {
         let (Self { rules, origin, .. }, method) = (self, request.method().clone());
         let answer =
             |status, name, value| Ok(Verdict::Answered(reply::ruled(status, (name, value), &method)));
@@ -91,32 +96,35 @@ impl Admission<'_> {
             );
             return answer(StatusCode::UNAUTHORIZED, WWW_AUTHENTICATE, value(challenge)?);
         }
-        let verdict = match &rules.verifier {
-            Some((url, upstream)) => self.verify(request, url, upstream).await?,
-            None => Verdict::Admitted(Vec::new()),
-        };
-        if rules.strips_path {
-            let rest = request.uri().path().strip_prefix(self.route.path()).filter(|rest| !rest.is_empty());
-            let rest = rest.unwrap_or("/").to_owned();
-            path::set(request, &rest)?;
-            request.headers_mut().insert("x-forwarded-prefix", value(self.route.path())?);
+        if rules.verifier.is_some() || rules.drops_identity {
+            for name in Vec::from_iter(request.headers().keys().filter(|name| is_identity(name)).cloned()) {
+                request.headers_mut().remove(name);
+            }
         }
-        Ok(verdict)
+        match &rules.verifier {
+            Some((url, upstream)) => self.verify(request, url, upstream).await,
+            None => Ok(Verdict::Admitted(Vec::new())),
+        }
+    }
+
+    /// Gives the target that it had, if that is changed.
+    pub fn strip_path(&self, request: &mut Request<Upload>) -> Result<Option<Uri>, Failure> {
+        let Some(whole) = self.rules.strips_path.then(|| request.uri().clone()) else { return Ok(None) };
+        path::set(
+            request,
+            whole.path().strip_prefix(self.route.path()).filter(|rest| !rest.is_empty()).unwrap_or("/"),
+        )?;
+        request.headers_mut().insert(FORWARDED_PREFIX, value(self.route.path())?);
+        Ok(Some(whole))
     }
 
     /// Asks with the request's headers and no body. Any answer but a success is the client's.
     async fn verify(
         &self,
-        request: &mut Request<Incoming>,
+        request: &mut Request<Upload>,
         url: &VerifierUrl,
         upstream: &Upstream,
     ) -> Result<Verdict, Failure> {
-        let is_identity = |name: &str| IDENTITY.iter().any(|prefix| headers::begins(name, prefix));
-        for name in
-            Vec::from_iter(request.headers().keys().filter(|name| is_identity(name.as_str())).cloned())
-        {
-            request.headers_mut().remove(name);
-        }
         let (mut question, method) = (Request::new(Upload::default()), value(request.method())?);
         *question.uri_mut() = url.target.parse().map_err(|error| Cause::Misconfigured.because(error))?;
         *question.version_mut() = request.version();
@@ -154,7 +162,7 @@ impl Admission<'_> {
             ));
         }
         link.release();
-        for (name, value) in answer.headers().iter().filter(|(name, _)| is_identity(name.as_str())) {
+        for (name, value) in answer.headers().iter().filter(|(name, _)| is_identity(name)) {
             request.headers_mut().append(name, value.clone());
         }
         Ok(Verdict::Admitted(answer.headers().get_all(SET_COOKIE).iter().cloned().collect()))

@@ -10,16 +10,18 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 
 use super::{
-    admission::{Admission, Verdict},
+    admission::{Admission, FORWARDED_PREFIX, Verdict},
     body::Download,
     exchange::{Exchange, Kind, Miss},
-    headers, hop, path, reply,
+    headers::{self, Origin},
+    hop, path, reply,
     session::Session,
 };
 use crate::{
     backend::{Link, Upstream},
     failure::Cause,
     hold::Hold,
+    host::VirtualHost,
     metrics::Stopwatch,
     requests::Pending,
     route::{Handling, Route},
@@ -85,6 +87,18 @@ fn upstream_of<'a>(route: &'a Route, session: &Session) -> Result<&'a Upstream, 
     }
 }
 
+fn choose<B>(
+    host: &VirtualHost,
+    request: &mut Request<B>,
+    session: &Session,
+    origin: &Origin,
+) -> Result<Arc<Route>, Refusal> {
+    path::choose(host, request).map_err(|failure| {
+        session.client.tally.record(&failure, Some(origin.ip));
+        Refusal::Undelivered(failure.cause)
+    })
+}
+
 async fn relay(
     session: &Arc<Session>,
     mut request: Request<Incoming>,
@@ -92,10 +106,7 @@ async fn relay(
 ) -> Result<Response<Download>, Refusal> {
     let client = &session.client;
     let (host, origin) = session.host(request.headers()).ok_or_else(|| misdirected(session))?;
-    let mut route = path::choose(&host, &mut request).map_err(|failure| {
-        client.tally.record(&failure, Some(origin.ip));
-        Refusal::Undelivered(failure.cause)
-    })?;
+    let mut route = choose(&host, &mut request, session, &origin)?;
     drop(host);
     if session.is_between_proxies && request.headers().contains_key(hop::PROBE) {
         let answer =
@@ -109,28 +120,13 @@ async fn relay(
         // An edge has counted it already.
         notes.pending = (!origin.is_edge).then(|| Pending::new(&route.requests, origin.ip, &request));
     }
-    let refuse = |failure| Refusal::Failed(route.record(failure, origin.ip));
-    let authority = session.authority(&request).map_err(refuse)?;
-    upstream_of(&route, session)?;
+    let authority =
+        session.authority(&request).map_err(|failure| Refusal::Failed(route.record(failure, origin.ip)))?;
 
     let upgrade =
         headers::wanted_upgrade(&request).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
     let is_believed = origin.is_edge || route.is_verifier(request.uri().path());
     headers::prepare_request(request.headers_mut(), &origin, &authority, is_believed);
-    if let Some(rules) = route.rules() {
-        notes.ruled_by = Some(route.clone());
-        let admission = Admission {
-            route: &route,
-            rules,
-            origin: &origin,
-            authority: &authority,
-            limits: &client.shared.limits,
-        };
-        match Box::pin(admission.judge(&mut request)).await.map_err(refuse)? {
-            Verdict::Admitted(cookies) => notes.cookies = cookies,
-            Verdict::Answered(response) => return Ok(response),
-        }
-    }
     let kind = match &upgrade {
         Some((protocol, _)) => {
             headers::set_upgrade(request.headers_mut(), protocol.clone());
@@ -139,8 +135,38 @@ async fn relay(
         None if headers::is_grpc(request.headers()) => Kind::Grpc,
         None => Kind::Ordinary,
     };
-    let (mut response, link) =
-        deliver(session, &mut route, request.map(Upload::new), &authority, kind).await?;
+    let (mut request, mut hold) = (request.map(Upload::new), Hold::default());
+    let mut admitted_by: Option<Arc<Route>> = None;
+    // For as long as the request has gone nowhere, it follows the table, whose paths and rules may change.
+    let (mut response, link) = loop {
+        let mut whole_target = None;
+        if let Some(rules) = route.rules() {
+            notes.ruled_by = Some(route.clone());
+            let limits = &client.shared.limits;
+            let admission =
+                Admission { route: &route, rules, origin: &origin, authority: &authority, limits };
+            let refuse = |failure| Refusal::Failed(route.record(failure, origin.ip));
+            if !admitted_by.as_ref().is_some_and(|earlier| earlier.has_the_rules_of(&route)) {
+                match Box::pin(admission.judge(&mut request)).await.map_err(refuse)? {
+                    Verdict::Admitted(cookies) => {
+                        (notes.cookies, admitted_by) = (cookies, Some(route.clone()))
+                    }
+                    Verdict::Answered(response) => return Ok(response),
+                }
+            }
+            whole_target = admission.strip_path(&mut request).map_err(refuse)?;
+        }
+        request = match deliver(session, &route, request, &authority, kind, &mut hold).await? {
+            Delivery::Answered(response, link) => break (response, link),
+            Delivery::Rerouted(request) => *request,
+        };
+        if let Some(target) = whole_target {
+            *request.uri_mut() = target;
+            request.headers_mut().remove(FORWARDED_PREFIX);
+        }
+        let host = client.host(&session.name).ok_or_else(|| misdirected(session))?;
+        route = choose(&host, &mut request, session, &origin)?;
+    };
     if response.status().is_server_error() {
         route.record(
             Cause::ServerError.because(format_args!("the backend answered {}", response.status())),
@@ -169,49 +195,46 @@ async fn relay(
     Ok(response.map(|_| Download::own("")))
 }
 
-/// Follows the table for as long as the request has gone nowhere, and leaves `route` at the one that took it.
+enum Delivery {
+    Answered(Response<Incoming>, Link),
+    /// It has gone nowhere, and the table may have changed.
+    Rerouted(Box<Request<Upload>>),
+}
+
 async fn deliver(
     session: &Session,
-    route: &mut Arc<Route>,
-    mut request: Request<Upload>,
+    route: &Arc<Route>,
+    request: Request<Upload>,
     authority: &HeaderValue,
     kind: Kind,
-) -> Result<(Response<Incoming>, Link), Refusal> {
-    let (client, mut hold, reserved) = (&session.client, Hold::default(), session.reserved(&request));
-    loop {
-        let upstream = upstream_of(route, session)?;
-        let record = |failure| route.record(failure, client.ip);
-        if client.shared.pauses.covers(route.service()) {
-            Box::pin(client.shared.pauses.until_over(route.service())).await;
-        } else if upstream.backends.all.is_empty() {
-            tokio::select! {
-                biased;
-                waited = Box::pin(hold.wait(client, &session.name, route)) => {
-                    waited.map_err(|failure| Refusal::Undelivered(record(failure)))?;
-                }
-                () = request.body().until_abandoned() => {
-                    let failure = Cause::BadRequest.because("the client broke off its upload");
-                    return Err(Refusal::Failed(record(failure)));
-                }
+    hold: &mut Hold,
+) -> Result<Delivery, Refusal> {
+    let (client, upstream) = (&session.client, upstream_of(route, session)?);
+    let record = |failure| route.record(failure, client.ip);
+    if client.shared.pauses.covers(route.service()) {
+        Box::pin(client.shared.pauses.until_over(route.service())).await;
+        return Ok(Delivery::Rerouted(request.into()));
+    }
+    if upstream.backends.all.is_empty() {
+        tokio::select! {
+            biased;
+            waited = Box::pin(hold.wait(client, &session.name, route)) => {
+                waited.map_err(|failure| Refusal::Undelivered(record(failure)))?;
             }
-        } else {
-            let exchange = Exchange {
-                upstream,
-                limits: &client.shared.limits,
-                authority,
-                kind,
-                reserved: reserved.as_ref(),
-            };
-            request = match exchange.run(request, record).await {
-                Ok(answered) => return Ok(answered),
-                Err(Miss { why, again: None }) => return Err(Refusal::Failed(why)),
-                Err(Miss { why, .. }) if client.is_routed_by(&session.name, route) => {
-                    return Err(Refusal::Undelivered(why));
-                }
-                Err(Miss { again: Some(again), .. }) => *again,
-            };
+            () = request.body().until_abandoned() => {
+                return Err(Refusal::Failed(record(Cause::BadRequest.because("the client broke off its upload"))));
+            }
         }
-        *route = client.current(&session.name, route).ok_or_else(|| misdirected(session))?;
+        return Ok(Delivery::Rerouted(request.into()));
+    }
+    let reserved = session.reserved(&request);
+    let exchange =
+        Exchange { upstream, limits: &client.shared.limits, authority, kind, reserved: reserved.as_ref() };
+    match exchange.run(request, record).await {
+        Ok((response, link)) => Ok(Delivery::Answered(response, link)),
+        Err(Miss { why, again: None }) => Err(Refusal::Failed(why)),
+        Err(Miss { why, .. }) if client.is_routed_by(&session.name, route) => Err(Refusal::Undelivered(why)),
+        Err(Miss { again: Some(again), .. }) => Ok(Delivery::Rerouted(again)),
     }
 }
 

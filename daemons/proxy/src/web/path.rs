@@ -34,17 +34,31 @@ fn normalise(path: &str) -> String {
     format!("/{}", kept.join("/"))
 }
 
+fn decoded(path: &str) -> String {
+    percent_decode_str(path).decode_utf8_lossy().into_owned()
+}
+
+fn without_parameters(path: &str) -> String {
+    Vec::from_iter(path.split('/').filter_map(|segment| segment.split(';').next())).join("/")
+}
+
 /// As the most lenient of servers would have it: decoded twice, without case, with `\` for `/`, and with each
-/// segment cut at its parameters. `None`: it then has dot segments, which servers treat in different ways.
-fn loosest(path: &str) -> Option<String> {
-    let once = percent_decode_str(path).decode_utf8_lossy();
-    let twice = percent_decode_str(&once).decode_utf8_lossy().to_ascii_lowercase();
-    let segments =
-        twice.split(['/', '\\']).map(|it| it.split([';', '?', '#', '\0']).next().unwrap_or_default().trim());
-    segments
-        .filter(|it| !it.is_empty())
-        .map(|it| (it != "." && it != "..").then(|| format!("/{it}")))
-        .collect()
+/// segment cut at its parameters, which they do before or after decoding. `None`: it then has dot segments,
+/// which servers treat in different ways.
+fn loose_readings(path: &str) -> [Option<String>; 3] {
+    let once = decoded(path);
+    [decoded(&once), decoded(&without_parameters(&once)), decoded(&decoded(&without_parameters(path)))].map(
+        |path| {
+            let segments = path
+                .split(['/', '\\'])
+                .filter_map(|it| it.split([';', '?', '#', '\0']).next())
+                .map(str::trim);
+            let named = segments.filter(|it| !it.is_empty());
+            named
+                .map(|it| (it != "." && it != "..").then(|| format!("/{}", it.to_ascii_lowercase())))
+                .collect()
+        },
+    )
 }
 
 fn is_under(path: &str, prefix: &str) -> bool {
@@ -67,10 +81,14 @@ pub fn choose<B>(host: &VirtualHost, request: &mut Request<B>) -> Result<Arc<Rou
     }
     let path = normalise(request.uri().path());
     let chosen = host.routes.iter().find(|route| is_under(&path, route.path())).ok_or_else(unknown)?;
-    let loosely = loosest(&path)
-        .and_then(|it| host.routes.iter().find(|route| is_under(&it, &route.path().to_ascii_lowercase())));
+    let agrees = |reading: &Option<String>| {
+        let is_it = |route: &&Arc<Route>| {
+            reading.as_ref().is_some_and(|it| is_under(it, &route.path().to_ascii_lowercase()))
+        };
+        host.routes.iter().find(is_it).is_some_and(|route| Arc::ptr_eq(route, chosen))
+    };
     // A stray `%` could join what is decoded after it into a new escape.
-    if !loosely.is_some_and(|route| Arc::ptr_eq(route, chosen)) || normalise(&path) != path {
+    if !loose_readings(&path).iter().all(agrees) || normalise(&path) != path {
         return Err(Cause::BadRequest
             .because(format_args!("a path of {} could be read as another route's", host.name)));
     }

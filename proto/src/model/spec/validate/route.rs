@@ -156,7 +156,11 @@ pub fn clash(route: &Route, other: &Route) -> Option<&'static str> {
         return (on_one_port || on_one_edge_port)
             .then_some("a tcp or udp route has its port to itself; change `port` or `public_port`");
     }
-    let meet = route.hostname == other.hostname && (on_one_port || (route.public && other.public));
+    let has_path = !route.rules.path.is_root() || !other.rules.path.is_root();
+    let may_lead_to_one_server = route.hostname.is_some()
+        || (route.container_port.is_some() && route.container_port == other.container_port);
+    let meet = route.hostname == other.hostname
+        && (on_one_port || (route.public && other.public) || (has_path && may_lead_to_one_server));
     // On two ports, a private client could ask one for the path that the other guards.
     (meet && !(on_one_port && route.can_share_with(other))).then_some(
         "another route answers to the same name; give one its own `hostname` or `port`, or a `path` if both are l7, on one `port` and equally public",
