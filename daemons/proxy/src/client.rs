@@ -17,14 +17,14 @@ use tokio::{
 use crate::{
     backend::Roster,
     config::Limits,
+    departure::Departure,
+    download::Stalls,
     failure::{Cause, Tally},
     host::VirtualHost,
     pauses::Pauses,
     route::Route,
-    succession::departure::Departure,
     table::Table,
     tcp::tune,
-    web::Stalls,
 };
 
 const MOST_DNS_CLIENTS: usize = 256;

@@ -107,7 +107,15 @@ impl Listener {
     }
 
     pub fn describe_routes(&self) -> Vec<ProxyRouteInfo> {
-        let host = |name: &Option<Hostname>| self.hosts.get(name.as_ref()?).map(Arc::as_ref);
-        self.listed.iter().map(|(name, route)| route.describe(host(name))).collect()
+        let describe = |(name, route): &(Option<Hostname>, Arc<Route>)| match name
+            .as_ref()
+            .and_then(|it| self.hosts.get(it))
+        {
+            Some(host) => {
+                route.describe(host.terminated().and_then(|it| it.certificate.describe()), host.errors())
+            }
+            None => route.describe(None, Vec::new()),
+        };
+        self.listed.iter().map(describe).collect()
     }
 }

@@ -12,17 +12,16 @@ use mcp_proto::{
     names::Hostname,
     spec::RouteMode,
     store::{KeyFiles, ProxyRoute},
-    v1::ProxyRouteInfo,
+    v1::{CertificateInfo, ProxyRouteInfo},
 };
 
 use crate::{
     backend::{Backends, Upstream},
     certificate::Reread,
     failure::{Cause, Failure, Tally, rejected},
-    host::VirtualHost,
+    proxy_protocol::ProxyProtocol,
     requests::Requests,
     rules::Rules,
-    streams::ProxyProtocol,
 };
 
 pub struct Route {
@@ -156,7 +155,8 @@ impl Route {
         self.rules().inspect(|rules| rules.refresh(reread));
     }
 
-    pub fn describe(&self, host: Option<&VirtualHost>) -> ProxyRouteInfo {
+    /// With its virtual host's certificate and errors.
+    pub fn describe(&self, certificate: Option<CertificateInfo>, errors: Vec<String>) -> ProxyRouteInfo {
         let own = match &self.handling {
             Handling::Pass(..) => None,
             Handling::Forward(upstream, _) => upstream.error(),
@@ -169,8 +169,8 @@ impl Route {
             mode: self.mode.map_or_else(|| self.wire.mode.clone(), |mode| mode.to_string()),
             backend_tls: self.wire.backend_tls.is_some(),
             service: self.wire.service.clone(),
-            certificate: host.and_then(|host| host.terminated()?.certificate.describe()),
-            error: Vec::from_iter(host.into_iter().flat_map(VirtualHost::errors).chain(own)).join("; "),
+            certificate,
+            error: Vec::from_iter(errors.into_iter().chain(own)).join("; "),
             served: self.tally.served.load(Relaxed),
             failures: self.tally.failures(),
             last_failure: self.tally.last_failure(),

@@ -16,7 +16,7 @@ use crate::{
     reload::Reloader,
     requests,
     succession::{
-        departure, fd_store,
+        drain, fd_store,
         handover::{self, Predecessor},
     },
 };
@@ -73,13 +73,13 @@ pub async fn run(
         info!(connections = shared.open(), "a new proxy has taken over; finishing what is open");
         drop(reloader);
         tokio::select! {
-            () = departure::finish_connections(&shared) => {}
-            () = stop => departure::finish_requests(&shared).await,
+            () = drain::finish_connections(&shared) => {}
+            () = stop => drain::finish_requests(&shared).await,
         }
     } else {
         fd_store::leave(&reloader.ports.copies()?);
         reloader.ports.keep_only_datagrams();
-        departure::finish_requests(&shared).await;
+        drain::finish_requests(&shared).await;
     }
     Ok(())
 }

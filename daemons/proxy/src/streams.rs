@@ -2,12 +2,9 @@
 
 use std::{
     future::ready,
-    net::{IpAddr, SocketAddr},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use anyhow::Context;
-use mcp_proto::store;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use crate::{
@@ -18,25 +15,6 @@ use crate::{
     hold::{self, Hold},
     route::{Handling, Route},
 };
-
-pub struct ProxyProtocol {
-    edges: Vec<IpAddr>,
-    pub source: Option<IpAddr>,
-}
-
-impl ProxyProtocol {
-    pub fn parse(wire: &store::ProxyProtocol) -> anyhow::Result<Self> {
-        let edges = wire.edges.iter().map(|edge| edge.parse().context("an edge's address is not one"));
-        Ok(Self { edges: edges.collect::<Result<_, _>>()?, source: wire.source.parse().ok() })
-    }
-
-    /// Version 1, which every server that knows the protocol reads.
-    fn line(&self, from: SocketAddr, to: SocketAddr) -> Option<String> {
-        let (ip, family) = (from.ip().to_canonical(), if to.is_ipv4() { 4 } else { 6 });
-        (!self.edges.contains(&ip))
-            .then(|| format!("PROXY TCP{family} {ip} {} {} {}\r\n", to.ip(), from.port(), to.port()))
-    }
-}
 
 pub enum Passage {
     Open(TcpStream, InFlight),

@@ -7,29 +7,15 @@ use crate::{
     IDLE,
     load::{Load, serving, site},
     ports::{ECHO_ROUTES, ECHOES, converse, is_echoed_by_udp},
+    snapshots::instant::DATABASE,
     stacks::make_postgres_image,
 };
 
 const BUSYBOX: &str = "docker.io/library/busybox:1.37";
 
-const DATABASE: &str = r#"
-[[components]]
-name = 'db'
-image = 'localhost/postgres:v1'
-user = '70:70'
-volumes = ['rows:/rows']
-env = ['PGDATA=/rows/cluster']
-stop_signal = 'SIGINT'
-health.exec = ['pg_isready', '-h', 'localhost']
-routes = [{ port = 5432, mode = 'tcp', container_port = 5432 }]
-cmd = ['sh', '-ec', """
-  [ -e $PGDATA/PG_VERSION ] || { initdb --no-sync --no-locale -A trust; echo 'host all all all trust' >> $PGDATA/pg_hba.conf; }
-  exec postgres -c listen_addresses='*' -c unix_socket_directories=/tmp -c jit=off"""]
-"#;
-
 fn one_database_is_reached_by_name_from_both_nodes(rig: &Rig, nodes: [&Machine; 2]) {
     make_postgres_image(&rig.engine);
-    rig.deploy("db", DATABASE);
+    rig.deploy("db", &format!("{DATABASE}routes = [{{ port = 5432, mode = 'tcp', container_port = 5432 }}]"));
     let clients = nodes.map(|machine| {
         let service = format!("app-{}", machine.name);
         rig.deploy(

@@ -11,7 +11,7 @@ use crate::{
     visitor::edge,
 };
 
-const DATABASE: &str = r#"
+pub const DATABASE: &str = r#"
 [[components]]
 name = 'db'
 image = 'localhost/postgres:v1'

@@ -1,6 +1,6 @@
 //! Passing the open sockets from one proxy process to the next, so that no client finds a port closed.
 
-pub mod departure;
+pub mod drain;
 pub mod fd_store;
 pub mod handover;
 

@@ -10,7 +10,6 @@ use mcp_proto::spec::VerifierUrl;
 
 use super::{
     authority,
-    body::Download,
     exchange::{Exchange, Kind},
     headers::{self, Origin},
     hop, path, reply,
@@ -18,6 +17,7 @@ use super::{
 use crate::{
     backend::Upstream,
     config::Limits,
+    download::Download,
     failure::{Cause, Failure},
     route::Route,
     rules::Rules,

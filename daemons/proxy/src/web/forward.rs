@@ -11,7 +11,6 @@ use hyper_util::rt::TokioIo;
 
 use super::{
     admission::{Admission, FORWARDED_PREFIX, Verdict},
-    body::Download,
     exchange::{Exchange, Kind, Miss},
     headers::{self, Origin},
     hop, path, reply,
@@ -19,6 +18,7 @@ use super::{
 };
 use crate::{
     backend::{Link, Upstream},
+    download::Download,
     failure::Cause,
     hold::Hold,
     host::VirtualHost,

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue, Method, Request, Response, uri::Scheme};
 use hyper::body::Incoming;
 
-use super::{body::Download, headers};
+use super::headers;
 use crate::{
     backend::{Backend, BackendTls, Backends, Link, Reuse},
     config::Limits,
+    download::Download,
     failure::Cause,
     route::Route,
     upload::Upload,

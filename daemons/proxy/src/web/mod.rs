@@ -2,7 +2,6 @@
 
 mod admission;
 mod authority;
-mod body;
 mod exchange;
 mod forward;
 mod headers;
@@ -12,8 +11,6 @@ mod plain;
 mod reply;
 mod serve;
 mod session;
-mod stalls;
 
 pub use plain::serve_plain;
 pub use serve::serve_tls;
-pub use stalls::Stalls;

@@ -7,9 +7,10 @@ use hyper::{body::Incoming, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use super::{authority, body::Download, reply, serve};
+use super::{authority, reply, serve};
 use crate::{
     client::Client,
+    download::Download,
     failure::{Cause, Failure},
     listener::wildcard_for,
     protocol::LARGEST_HEAD,

@@ -5,8 +5,7 @@ use http::{
     header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
 
-use super::body::Download;
-use crate::failure::Cause;
+use crate::{download::Download, failure::Cause};
 
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 

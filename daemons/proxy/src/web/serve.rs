@@ -5,7 +5,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
@@ -22,6 +22,7 @@ use tokio_rustls::server::TlsStream;
 use super::{forward::forward, hop, session::Session};
 use crate::{
     client::Client,
+    download::{Activity, Busy},
     failure::Cause,
     protocol::{self, LARGEST_BUFFER, LARGEST_HEAD, MOST_FIELDS, MOST_STREAMS, STREAM_WINDOW},
     tcp,
@@ -111,21 +112,6 @@ pub fn http1(client: &Client, largest_head: u32) -> http1::Builder {
 pub fn note_malformed(ended: hyper::Result<()>, client: &Client) {
     if let Some(error) = ended.err().filter(hyper::Error::is_parse) {
         client.tally.record(&Cause::BadRequest.because(error), Some(client.ip));
-    }
-}
-
-#[derive(Default)]
-struct Activity {
-    begun: AtomicU64,
-    ended: AtomicU64,
-}
-
-/// Lives as long as one request and its response.
-pub struct Busy(Arc<Activity>);
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.ended.fetch_add(1, Relaxed);
     }
 }
 

@@ -11,12 +11,12 @@ use tokio::sync::Notify;
 
 use super::{
     authority,
-    body::Download,
     headers::{self, Origin},
 };
 use crate::{
     backend::Reserved,
     client::Client,
+    download::Download,
     failure::{Cause, Failure},
     host::VirtualHost,
     trust::EdgeProof,

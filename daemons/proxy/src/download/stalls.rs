@@ -13,7 +13,7 @@ use hyper::body::Body;
 use mcp_chassis::database::lock;
 use tokio::sync::Notify;
 
-use super::body::{Download, Polled};
+use super::{Download, Polled};
 use crate::{config::Limits, failure::Cause};
 
 /// A response of up to this length fits a socket's buffer.

@@ -1,9 +1,14 @@
 //! A response's body in transit. Frames pass as they come, trailers included, and none is held.
 
+mod stalls;
+
 use std::{
     error::Error,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -11,7 +16,8 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use mcp_chassis::database::lock;
 
-use super::{serve::Busy, stalls::Watched};
+pub use self::stalls::Stalls;
+use self::stalls::Watched;
 use crate::{
     backend::{Link, blame},
     failure::{Cause, Tally},
@@ -19,6 +25,22 @@ use crate::{
 };
 
 pub type Polled = Poll<Option<Result<Frame<Bytes>, <Download as Body>::Error>>>;
+
+/// The requests of one HTTP/2 connection.
+#[derive(Default)]
+pub struct Activity {
+    pub begun: AtomicU64,
+    pub ended: AtomicU64,
+}
+
+/// Lives as long as one request and its response.
+pub struct Busy(pub Arc<Activity>);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.ended.fetch_add(1, Relaxed);
+    }
+}
 
 /// A response's body on its way to a client.
 pub struct Download {
@@ -47,11 +69,11 @@ impl Download {
         Self { source: Source::Backend { body, tally, link }, busy: None, pending: None }
     }
 
-    pub fn watched(watched: Arc<Mutex<Watched>>) -> Self {
+    fn watched(watched: Arc<Mutex<Watched>>) -> Self {
         Self { source: Source::Watched(watched), busy: None, pending: None }
     }
 
-    pub fn tally(&self) -> Option<&Tally> {
+    fn tally(&self) -> Option<&Tally> {
         match &self.source {
             Source::Backend { tally, .. } => Some(tally),
             Source::Own(_) | Source::Watched(_) => None,

@@ -1,24 +1,15 @@
-//! How a proxy that takes no more connections lets those that it has finish.
+//! Telling the HTTP connections that this proxy is about to leave.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     time::Duration,
 };
 
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
-
-use crate::client::Shared;
+use tokio::{sync::Notify, time::sleep};
 
 /// A connection that is closed unannounced may have a request on its way. So for this long, each answer says
 /// that it is the last, and only connections that stay quiet are closed.
-const NOTICE: Duration = Duration::from_secs(1);
-
-/// In a restart, new clients wait for as long as this proxy takes to stop.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
-const LOOK_EVERY: Duration = Duration::from_millis(25);
+pub const NOTICE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Departure {
@@ -46,6 +37,10 @@ impl Departure {
         self.has_begun.load(SeqCst)
     }
 
+    pub fn http_connections(&self) -> usize {
+        self.http_connections.load(SeqCst)
+    }
+
     pub fn stay(&self) -> Stay<'_> {
         self.http_connections.fetch_add(1, SeqCst);
         Stay(self)
@@ -58,24 +53,4 @@ impl Departure {
         }
         sleep(NOTICE).await;
     }
-}
-
-async fn wait(shared: &Shared, limit: Duration, is_done: impl Fn() -> bool) {
-    let looking = async {
-        while !is_done() {
-            shared.stalls.sweep(&shared.limits);
-            sleep(LOOK_EVERY).await;
-        }
-    };
-    let _ = timeout(limit, looking).await;
-}
-
-pub async fn finish_connections(shared: &Shared) {
-    wait(shared, shared.limits.drain_timeout.0, || shared.open() == 0).await;
-}
-
-/// Tunnels have only the notice.
-pub async fn finish_requests(shared: &Shared) {
-    wait(shared, NOTICE, || shared.open() == 0).await;
-    wait(shared, STOP_PATIENCE, || shared.departure.http_connections.load(SeqCst) == 0).await;
 }
