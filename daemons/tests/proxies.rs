@@ -163,11 +163,19 @@ async fn ten_thousand_stalled_downloads_keep_each_proxy_under_512_mib() {
     let stall = async |_| {
         let mut tls = connect(connector.clone(), edge(&fleet).into()).await.unwrap();
         tls.write_all(format!("GET /large HTTP/1.1\r\nHost: {SITE}\r\n\r\n").as_bytes()).await.unwrap();
-        tls.read_u8().await.unwrap();
+        tls.flush().await.unwrap();
+        // On a busy machine it may be cut before this has its turn.
+        let _ = tls.read_u8().await;
         tls.into_inner().0
     };
     let stalled: Vec<_> = stream::iter(0..10_000).map(stall).buffer_unordered(32).collect().await;
     assert_eq!(visit(&fleet, "shop.example.test"), "shop");
+    let routes = fleet.mcp(&["route", "list", "-n", "edge", "--json"]).json();
+    let large = routes.as_array().unwrap().iter().find(|route| route["hostname"] == SITE).unwrap();
+    assert!(
+        large["served"] == 10_000 && large["failures"].as_object().unwrap().keys().eq(["download_stalled"]),
+        "{large}"
+    );
     for proxy in ["edge/proxy", "hub/proxy"] {
         let status = fs::read_to_string(format!("/proc/{}/status", fleet.pid(proxy))).unwrap();
         let peak = status

@@ -103,6 +103,11 @@ impl Entry {
                 || self.hostname == other.hostname && !have_own_paths)
     }
 
+    /// An order for a wildcard that is held back, as for want of DNS-01, would only use up the authority's patience.
+    pub fn can_be_certified(&self) -> bool {
+        self.problem.is_empty() || !self.hostname.is_wildcard()
+    }
+
     /// Those that the agent must obtain before it can be served.
     pub fn certificates(&self) -> impl Iterator<Item = Wanted> + use<> {
         let own = match &self.credential {

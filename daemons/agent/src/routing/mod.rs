@@ -253,7 +253,7 @@ impl Router {
         let of_components = entries.iter().filter_map(|entry| entry.component_certificate.clone());
         let of_components =
             BTreeSet::from_iter(of_components.filter(|_| site.config.master.address.is_some()));
-        let served = entries.iter().filter(|entry| entry.problem.is_empty() || !entry.is_public());
+        let served = entries.iter().filter(|entry| entry.can_be_certified());
         self.certificates.want(served.flat_map(Entry::certificates).chain(of_components.clone()));
         for wanted in of_components.iter().filter(|wanted| !self.certificates.is_being_replaced(wanted)) {
             self.mount(wanted);
@@ -348,7 +348,7 @@ impl Router {
         if await_certificates {
             let is_theirs = |entry: &&Entry| {
                 entry.is_public()
-                    && entry.problem.is_empty()
+                    && entry.can_be_certified()
                     && entry.service().is_some_and(|it| services.contains(it))
             };
             let wanted: BTreeSet<_> =

@@ -20,11 +20,13 @@ pub fn leave(sockets: &[OwnedFd]) {
 /// Before any thread starts, since it changes the environment.
 pub fn take() -> Vec<OwnedFd> {
     let mut stored = ListenFd::from_env();
+    let count = stored.len();
     // systemd's copy would keep a port open after its route has gone.
-    if let Err(error) = sd_notify::notify(&[FdStoreRemove, FdName(NAME)]) {
+    if count > 0
+        && let Err(error) = sd_notify::notify(&[FdStoreRemove, FdName(NAME)])
+    {
         warn!(%error, "cannot take the sockets back from systemd");
     }
-    let count = stored.len();
     let take = |index| match stored.take_tcp_listener(index) {
         Ok(tcp) => tcp.map(OwnedFd::from),
         Err(_) => stored.take_udp_socket(index).ok()?.map(OwnedFd::from),

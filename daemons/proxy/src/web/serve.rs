@@ -90,7 +90,7 @@ async fn serve_http1(tls: Box<TlsStream<TcpStream>>, session: &Arc<Session>, lar
         }
     };
     let Some(tcp) = connection.into_parts().map(|parts| parts.io.into_inner().into_inner().0) else { return };
-    let Some(ended) = ended else { return tcp::abort(&tcp) };
+    let Some(ended) = ended.filter(|_| !cut.as_mut().enable()) else { return tcp::abort(&tcp) };
     let may_be_sending = has_uploaded.load(Relaxed) || ended.as_ref().is_err_and(hyper::Error::is_parse);
     note_malformed(ended, client);
     if may_be_sending {

@@ -85,9 +85,13 @@ impl Remote {
         // In this order, so that what replaces a removed file is among those that are sent first.
         let (removed, here) = (folder.removed()?, local_files(&folder)?);
         for name in lacking(&here, &there) {
-            let contents = tokio::fs::read(folder.path(name))
-                .await
-                .with_context(|| format!("cannot read {}", name.path()))?;
+            let contents = match tokio::fs::read(folder.path(name)).await {
+                // A prune has replaced it meanwhile, so the list is out of date.
+                Err(_) if local_files(&folder)?.iter().all(|it| it.path() != name.path()) => {
+                    return Box::pin(self.mirror(store, repository)).await;
+                }
+                read => read.with_context(|| format!("cannot read {}", name.path()))?,
+            };
             if !name.fits(&contents) {
                 return Err(store
                     .explain(repository, anyhow::anyhow!("{} is damaged", folder.path(name).display()))
