@@ -47,7 +47,7 @@ pub struct Limits {
     pub response_timeout: Period,
     /// For a client to take the next piece of a response.
     pub send_timeout: Period,
-    /// Each holds buffers of up to about 0.8 MiB.
+    /// Each holds buffers of about 1 MiB.
     pub max_stalled_downloads: usize,
     /// For the connections of a proxy that has been replaced.
     pub drain_timeout: Period,
