@@ -28,6 +28,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Whole folders pass through these, and `Bytes` is handed on without a copy.
         .bytes(".mcp.internal.v1.ArchivePiece.data")
         .bytes(".mcp.internal.v1.UnpackInput.data")
+        .boxed(".mcp.v1.ComponentInfo.job")
+        .boxed(".mcp.internal.v1.ServiceReport.schedules")
         .skip_debug([".mcp.v1.SetSecretRequest", ".mcp.store.v1.Secret"])
         .build_transport(false)
         .compile_fds(everything)?;

@@ -9,7 +9,7 @@ mod wire;
 pub use model::{
     assignment, duration, htpasswd,
     keyword::BadValue,
-    names, network, node, publication,
+    labels, names, network, node, publication,
     refusal::{Refusal, RefusalKind},
     size, spec, traffic,
 };

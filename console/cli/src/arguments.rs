@@ -190,6 +190,25 @@ pub enum Command {
         #[arg(last = true)]
         cmd: Vec<String>,
     },
+    /// Run a command in a one-off instance, or a scheduled component now, and exit with its status
+    #[command(after_help = "Examples:\n  mcp run shop/web -- migrate --all\n  mcp run shop/cleanup")]
+    Run {
+        #[arg(value_name = TARGET)]
+        target: Target,
+        /// Of several copies, beside the one on this node [default: the oldest]
+        #[arg(short, long)]
+        node: Option<NodeName>,
+        /// In place of the component's `cmd`
+        #[arg(last = true)]
+        cmd: Vec<String>,
+    },
+    /// List the scheduled components and, of one service, their runs
+    #[command(after_help = "Examples:\n  mcp jobs\n  mcp jobs shop --json")]
+    Jobs {
+        service: Option<ServiceName>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Reach a service's TCP port on this machine's loopback, until interrupted
     #[command(after_help = "Examples:\n  mcp forward db 5432\n  mcp forward wiki/web 8080:80")]
     Forward {
@@ -287,6 +306,7 @@ impl Command {
         match self {
             Self::Deploy { target, .. }
             | Self::Exec { target, .. }
+            | Self::Run { target, .. }
             | Self::Forward { target, .. }
             | Self::Logs(LogsArguments { target, .. })
             | Self::Stop(Switch { target, .. })

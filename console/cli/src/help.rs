@@ -7,10 +7,10 @@ use clap::{Command, CommandFactory, builder::StyledStr};
 use crate::arguments::Arguments;
 
 const GROUPS: [(&str, &str); 7] = [
-    ("See what is going on", "status list ps top logs requests events alerts why audit"),
+    ("See what is going on", "status list ps top jobs logs requests events alerts why audit"),
     (
         "Change a service",
-        "deploy plan set scale stop start restart rollback history cancel undeploy sync exec",
+        "deploy plan set scale stop start restart rollback history cancel undeploy sync exec run",
     ),
     ("Definitions, images and secrets", "edit check service import adopt build secret"),
     ("Data", "snapshot aside migrate push pull purge"),

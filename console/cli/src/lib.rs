@@ -15,6 +15,7 @@ mod fleets;
 mod help;
 mod hints;
 mod import;
+mod jobs;
 mod listings;
 mod local;
 mod logs;
@@ -161,6 +162,10 @@ async fn survey(globals: &Globals) -> Option<Survey> {
     Client::new(config).survey().await.ok()
 }
 
+fn exit_code(status: i32) -> ExitCode {
+    u8::try_from(status).map_or(ExitCode::FAILURE, ExitCode::from)
+}
+
 async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
     let client = || globals.client();
     let client_on = |on: OnNode| globals.client_on(on.node);
@@ -221,9 +226,12 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
             route::maintenance(&client()?, &service, state, format).await?
         }
         Command::Why { service, format } => return why::run(&client()?, &service, format).await,
+        Command::Jobs { service, format } => jobs::list(&client()?, service.as_ref(), format).await?,
         Command::Exec { target, node, cmd } => {
-            return Ok(u8::try_from(client()?.exec(&target, node, cmd).await?)
-                .map_or(ExitCode::FAILURE, ExitCode::from));
+            return client()?.exec(&target, node, cmd).await.map(exit_code).map_err(Into::into);
+        }
+        Command::Run { target, node, cmd } => {
+            return client()?.run(&target, node, cmd).await.map(exit_code).map_err(Into::into);
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -109,6 +109,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
                 "draining": node.draining,
                 "address": node.address,
                 "arch": node.arch,
+                "labels": node.labels,
                 "containers": node.containers,
                 "services": node.services,
                 "last_heartbeat": node.last_heartbeat,
@@ -134,6 +135,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
             node.services.to_string(),
             node.containers.to_string(),
             or_dash(Some(&node.version)),
+            or_dash(Some(mcp_proto::labels::in_one_line(&node.labels))),
         ]
     };
     let header = [
@@ -148,6 +150,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
         "SERVICES",
         "CONTAINERS",
         "VERSION",
+        "LABELS",
     ];
     Ok(output::table(header, fleet.nodes.values().map(cells))?)
 }

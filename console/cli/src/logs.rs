@@ -5,12 +5,13 @@ use std::{
     io::{self, BufWriter, IsTerminal, Write},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use mcp_client::{
     Client,
     actions::logs::{Line, LogItem, LogQuery},
     ansi,
+    model::fleet::{Fleet, Service},
 };
 use mcp_proto::{
     names::{NodeName, Target},
@@ -48,6 +49,9 @@ pub struct LogsArguments {
     /// Only what this revision wrote; see `mcp history`
     #[arg(long, value_name = "N", value_parser = crate::releases::revision)]
     revision: Option<u64>,
+    /// Only what this run of a scheduled component wrote; see `mcp jobs`
+    #[arg(long, value_name = "N", conflicts_with_all = ["since", "until", "follow"])]
+    run: Option<u64>,
     /// Put the time before each line
     #[arg(short, long)]
     timestamps: bool,
@@ -57,6 +61,25 @@ pub struct LogsArguments {
     /// Print each line as a JSON object
     #[arg(long)]
     json: bool,
+}
+
+impl LogsArguments {
+    /// A run's log is its component's, from its start to the next run's.
+    fn narrowed_to_run(self, fleet: &Fleet) -> Result<Self> {
+        let (Some(number), service) = (self.run, &self.target.service) else { return Ok(self) };
+        let mut jobs = fleet.services.get(service).map(Service::jobs).unwrap_or_default();
+        jobs.retain(|it| self.target.covers(&it.component.name));
+        let [scheduled] = jobs[..] else {
+            bail!(
+                "--run takes one scheduled component, as SERVICE/COMPONENT; `mcp jobs {service}` lists them"
+            )
+        };
+        let (since, until) = scheduled.period_of(number).with_context(|| {
+            format!("there is no log of a run {number}; `mcp jobs {service}` lists the runs")
+        })?;
+        let target = Target { service: service.clone(), component: Some(scheduled.component.name.clone()) };
+        Ok(Self { target, since: Some(since), until, node: Some(scheduled.placement.node.clone()), ..self })
+    }
 }
 
 fn parse_regex(text: &str) -> Result<String, regex::Error> {
@@ -139,9 +162,21 @@ impl Printer {
 }
 
 pub async fn run(client: &Client, arguments: LogsArguments) -> Result<()> {
-    let LogsArguments { target, follow, tail, since, until, grep, exclude, revision, timestamps, node, json } =
-        arguments;
     let fleet = client.fleet().await?;
+    let LogsArguments {
+        target,
+        follow,
+        tail,
+        since,
+        until,
+        grep,
+        exclude,
+        revision,
+        timestamps,
+        node,
+        json,
+        ..
+    } = arguments.narrowed_to_run(&fleet)?;
     let placements = fleet.services.get(&target.service).into_iter().flat_map(|service| &service.placements);
     let copies = Vec::from_iter(
         placements.filter(|it| !it.removing && node.as_ref().is_none_or(|only| *only == it.node)),

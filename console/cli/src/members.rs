@@ -17,6 +17,7 @@ use mcp_client::{
 use mcp_proto::{
     dial::Address,
     duration::Period,
+    labels,
     names::{NodeName, ServiceName},
     node::NodeRole,
     text::suggest,
@@ -68,6 +69,14 @@ enum NodeVerb {
         role: NodeRole,
         #[command(flatten)]
         valid: Validity,
+    },
+    /// Set or remove labels, which a definition can `require`
+    #[command(after_help = "Examples:\n  mcp node label oak disk=ssd zone=home\n  mcp node label oak zone-")]
+    Label {
+        name: NodeName,
+        /// KEY- removes one
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = labels::parse_change)]
+        changes: Vec<(String, String)>,
     },
     /// Move a node's services elsewhere, and give it no new ones
     #[command(after_help = "Example:\n  mcp node drain oak")]
@@ -229,6 +238,11 @@ pub async fn node(globals: &Globals, NodeCommand { format, verb }: NodeCommand) 
         NodeVerb::Add { name, address } => add_node(globals, &name, &address, format),
         NodeVerb::Invite { name, role, valid } => {
             invite(&globals.client()?, Invitee::Node(&name, role), valid, format).await
+        }
+        NodeVerb::Label { name, changes } => {
+            let all = globals.client()?.label_node(&name, changes.into_iter().collect()).await?;
+            let listed = or_null(&labels::in_one_line(&all)).unwrap_or("no label").to_owned();
+            format.print(json!({ "name": name, "labels": all }), format_args!("{name} has {listed}"))
         }
         NodeVerb::Drain { name } => moves::drain(&globals.client()?, &name, format).await,
         NodeVerb::Resume { name } => {

@@ -24,7 +24,7 @@ const VERDICT_COLUMNS: [&str; 4] = ["STATE", "STATUS", "OBSERVED", "RESULT"];
 
 fn style_of(verdict: &str) -> Style {
     match verdict.split(',').next().unwrap_or(verdict) {
-        "ok" | "running" | "healthy" => GOOD,
+        "ok" | "running" | "waiting" | "healthy" => GOOD,
         "warning" | "starting" | "restarting" | "paused" | "unknown" | "skipped" | "removing" => DOUBTFUL,
         "error" | "failed" | "firing" | "crash-loop" | "unhealthy" | "unreachable" | "broken" | "invalid" => {
             BAD

@@ -76,13 +76,16 @@ impl Definition {
 }
 
 fn read_service(mut table: Table) -> Result<(v1::ServiceSpec, String, Build), Mistake> {
+    let all_nodes = table.is_word("replicas", "all")?;
     let spec = v1::ServiceSpec {
         name: table.text("name")?,
         active: table.flag("active")?.unwrap_or(true),
         comment: table.text("comment")?,
         tier: table.text("tier")?,
         node: table.text("node")?,
-        replicas: table.count("replicas")?,
+        replicas: if all_nodes { 0 } else { table.count("replicas")? },
+        all_nodes,
+        require: table.map("require")?,
         failover: table.flag("failover")?.unwrap_or_default(),
         strategy: table.text("strategy")?,
         on_failure: table.text("on_failure")?,
@@ -152,6 +155,7 @@ fn read_snapshot(mut table: Table) -> Result<v1::SnapshotConfig, Mistake> {
 }
 
 fn read_component(mut table: Table) -> Result<v1::ComponentSpec, Mistake> {
+    let no_image_health = table.is_false("health");
     let component = v1::ComponentSpec {
         name: table.text("name")?,
         runtime: table.text("runtime")?,
@@ -180,10 +184,41 @@ fn read_component(mut table: Table) -> Result<v1::ComponentSpec, Mistake> {
         cap_add: table.texts("cap_add")?,
         sysctls: table.map("sysctls")?,
         devices: table.texts("devices")?,
-        health: table.table("health")?.map(read_health).transpose()?,
+        health: if no_image_health { None } else { table.table("health")?.map(read_health).transpose()? },
+        no_image_health,
+        schedule: table.filled("schedule")?,
+        timezone: table.text("timezone")?,
+        timeout: table.text("timeout")?,
+        hostname: table.text("hostname")?,
+        aliases: table.texts("aliases")?,
+        extra_hosts: table.settings("extra_hosts")?,
+        working_dir: table.text("working_dir")?,
+        init: table.flag("init")?,
+        shm_size: table.text("shm_size")?,
+        tmpfs: table.texts("tmpfs")?,
+        ulimits: join_limits(table.settings("ulimits")?),
+        pids_limit: table.count("pids_limit")?,
+        read_only: table.flag("read_only")?.unwrap_or_default(),
+        cap_drop: table.texts("cap_drop")?,
+        group_add: table.texts("group_add")?,
+        security_opt: table.texts("security_opt")?,
+        privileged: table.flag("privileged")?.unwrap_or_default(),
         routes: table.tables("routes")?.into_iter().map(read_route).collect::<Result<_, _>>()?,
     };
     table.finish(component)
+}
+
+/// Makes one limit of `nofile = { soft = 1, hard = 2 }`. Half of such a pair is left to be refused.
+fn join_limits(mut limits: Vec<String>) -> Vec<String> {
+    for index in (1..limits.len()).rev() {
+        if let Some((name, soft)) = limits[index].split_once(".soft=")
+            && let Some(hard) = limits[index - 1].strip_prefix(&format!("{name}.hard="))
+        {
+            limits[index - 1] = format!("{name}={soft}:{hard}");
+            limits.remove(index);
+        }
+    }
+    limits
 }
 
 fn read_health(mut table: Table) -> Result<v1::HealthSpec, Mistake> {

@@ -70,6 +70,11 @@ prop_compose! {
         (network, user, stop_signal) in (maybe("net[a-z]"), maybe("[0-9]{1,4}:[a-z]{1,4}"), maybe("SIGINT|quit")),
         (memory, log_max_size, millicores) in (maybe("[1-9]\\.[0-9]G"), maybe("[1-9]0MB"), option::of(10..64_000)),
         cap_add in vec("net_admin|CAP_CHOWN", 0..3), sysctls in btree_map("net\\.[a-z]{1,30}", "[0-9 ]{0,20}", 0..5),
+        (hostname, aliases, extra_hosts) in (maybe("[a-zA-Z_]{1,9}"), vec("[a-z_]{1,9}(\\.b)?", 0..3), vec("nas[:=](::1|host-gateway)", 0..2)),
+        (init, read_only, no_image_health, pids_limit) in (any::<Option<bool>>(), any::<bool>(), any::<bool>(), 0..3_u32),
+        (shm_size, working_dir, tmpfs) in (maybe("[1-9]00M"), maybe("/[a-z]{1,5}"), vec("/T[a-z]{9}(:size=[1-9]m,exec)?", 0..3)),
+        (ulimits, cap_drop, group_add) in (vec("(nofile|memlock)=(-1|7|7:9)", 0..2), vec("all|kill", 0..2), vec("44|video", 0..3)),
+        security_opt in vec("no-new-privileges:true|label:disable", 0..2),
         secret_files in btree_map("/run/[a-z.]{3}x", LABEL, 0..2), mounted in option::of(any::<(Vec<u8>, bool)>()),
     ) -> v1::ComponentSpec {
         let files = mounted.map(|(data, executable)| {
@@ -80,7 +85,8 @@ prop_compose! {
         v1::ComponentSpec {
             runtime: String::new(), cpus: f64::from(millicores.unwrap_or(0)) / 1000.0, files: files.into_iter().collect(),
             image, entrypoint, volumes, ports, devices, network, user, stop_signal, memory, log_max_size, cap_add,
-            sysctls, secret_files, ..base
+            privileged: cap_drop.is_empty() && read_only, hostname, aliases, extra_hosts, init, read_only, no_image_health,
+            pids_limit, shm_size, working_dir, tmpfs, ulimits, cap_drop, group_add, security_opt, sysctls, secret_files, ..base
         }
     }
 }
@@ -95,13 +101,19 @@ prop_compose! {
     ) -> v1::ServiceSpec {
         for (index, component) in components.iter_mut().enumerate() {
             component.name = format!("c{index}");
+            if index == 1 && component.routes.is_empty() {
+                (component.schedule, component.timezone, component.timeout) = ("0 3 * * MON".into(), "Asia/Tokyo".into(), "90m".into());
+                (component.health, component.restart, component.ports) = Default::default();
+            }
             component.depends_on.extend((index == 2).then(|| "c0".into()));
         }
         v1::ServiceSpec {
             tier: if placing == 0 { "core" } else { "" }.into(),
             node: if placing == 1 { "oak" } else { "" }.into(),
             replicas: if placing == 2 { 3 } else { 0 },
-            failover: placing > 1 && components.iter().all(|it| it.volumes.is_empty()),
+            all_nodes: placing == 3,
+            require: (placing > 2).then(|| ("zone.a/b".into(), "x-1".into())).into_iter().collect(),
+            failover: placing % 2 == 0 && placing > 1 && components.iter().all(|it| it.volumes.is_empty()),
             snapshot: Some(v1::SnapshotConfig { not_before_deploy: excludes.len() == 1, drill: "7d".into(), max_pause: "5s".into(), method, component, grpc_method, excludes }),
             verify: if placing == 4 && on_failure != "hold" { "90s" } else { "" }.into(),
             logs: (placing == 3).then(|| v1::LogRetention { keep: "36h".into(), max_size: "5MiB".into() }),

@@ -48,8 +48,44 @@ impl<'a> Table<'a> {
     }
 
     fn get(&mut self, key: &'static str) -> Option<&'a Value<'a>> {
-        self.known.push(key);
+        if !self.known.contains(&key) {
+            self.known.push(key);
+        }
         self.entries.get(key)
+    }
+
+    /// For a key that takes a number or this word.
+    pub fn is_word(&mut self, key: &'static str, word: &str) -> Result<bool, Mistake> {
+        match self.get(key).map(|value| (value, value.get_ref())) {
+            Some((_, DeValue::String(text))) if text.trim().eq_ignore_ascii_case(word) => Ok(true),
+            Some((value, DeValue::String(_))) => {
+                wrong_type(key, value, &format!("\"{word}\" or a whole number, without quotes"))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    pub fn is_false(&mut self, key: &'static str) -> bool {
+        matches!(self.get(key).map(Spanned::get_ref), Some(DeValue::Boolean(false)))
+    }
+
+    /// As [`Self::text`], for a key whose absence means something else altogether.
+    pub fn filled(&mut self, key: &'static str) -> Result<String, Mistake> {
+        match (self.text(key)?, self.get(key)) {
+            (text, Some(value)) if text.is_empty() => Err(Mistake {
+                span: value.span(),
+                message: format!("`{key}` is empty; fill it in, or remove it"),
+            }),
+            (text, _) => Ok(text),
+        }
+    }
+
+    /// A list, or a table whose entries are read as `name=value`.
+    pub fn settings(&mut self, key: &'static str) -> Result<Vec<String>, Mistake> {
+        if !matches!(self.get(key).map(Spanned::get_ref), Some(DeValue::Table(_))) {
+            return self.texts(key);
+        }
+        Ok(self.map(key)?.into_iter().map(|(name, value)| format!("{name}={value}")).collect())
     }
 
     /// A number or date counts as the text that was typed, so that `1.10` stays `1.10`.

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt::Display};
 
 use mcp_proto::{
     spec::{
-        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, Health, LogRetention, Probe, Route,
-        ServiceSpec, Snapshot,
+        ComponentSpec, Container, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, Health, LogRetention, Probe,
+        Replicas, Route, Schedule, ServiceSpec, Snapshot,
     },
     text::is_unprintable,
 };
@@ -32,6 +32,10 @@ fn key(name: &str) -> String {
     let is_bare =
         !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-".contains(&it));
     if is_bare { name.to_owned() } else { quoted(name) }
+}
+
+fn pairs(entries: &BTreeMap<String, impl Display>) -> Vec<String> {
+    entries.iter().map(|(name, value)| format!("{} = {}", key(name), quoted(value))).collect()
 }
 
 fn unless<T: PartialEq>(value: T, default: T) -> Option<T> {
@@ -67,8 +71,7 @@ impl Table {
 
     /// Only a component and its routes have these.
     fn map(&mut self, name: &str, entries: &BTreeMap<String, impl Display>) {
-        let pairs =
-            Vec::from_iter(entries.iter().map(|(it, value)| format!("{} = {}", key(it), quoted(value))));
+        let pairs = pairs(entries);
         let inline = format!("{{ {} }}", pairs.join(", "));
         if name.len() + inline.len() > WIDTH {
             self.inner += &format!("\n[components{}.{name}]\n{}\n", self.within, pairs.join("\n"));
@@ -92,6 +95,7 @@ pub fn to_toml(spec: &ServiceSpec, active: bool) -> String {
         node,
         comment,
         replicas,
+        require,
         failover,
         strategy,
         on_failure,
@@ -106,7 +110,11 @@ pub fn to_toml(spec: &ServiceSpec, active: bool) -> String {
     table.bare("active", unless(active, true));
     table.text("tier", unless(*tier, Default::default()));
     table.text("node", node.as_ref());
-    table.bare("replicas", unless(*replicas, 1));
+    match replicas {
+        Replicas::All => table.text("replicas", Some(replicas)),
+        Replicas::Count(count) => table.bare("replicas", unless(*count, 1)),
+    }
+    table.bare("require", (!require.is_empty()).then(|| format!("{{ {} }}", pairs(require).join(", "))));
     table.bare("failover", unless(*failover, false));
     table.text("strategy", *strategy);
     table.text("on_failure", unless(*on_failure, Default::default()));
@@ -150,6 +158,9 @@ fn of_component(component: &ComponentSpec) -> Table {
         devices,
         depends_on,
         health,
+        image_health,
+        schedule,
+        container,
         routes,
     } = component;
     let mut table = Table::default();
@@ -176,9 +187,53 @@ fn of_component(component: &ComponentSpec) -> Table {
     table.map("sysctls", sysctls);
     table.list("devices", devices);
     table.list("depends_on", depends_on);
+    if let Some(Schedule { times, timezone, timeout }) = schedule.as_deref() {
+        table.text("schedule", Some(times));
+        table.text("timezone", timezone.as_ref());
+        table.text("timeout", *timeout);
+    }
+    table.keys += &container_keys(container);
+    table.bare("health", unless(*image_health, true));
     health.iter().for_each(|health| table.nest("[components.health]", of_health(health)));
     routes.iter().for_each(|route| table.nest("[[components.routes]]", of_route(route)));
     table
+}
+
+/// The lines of a component's table that say these.
+pub fn container_keys(container: &Container) -> String {
+    let Container {
+        hostname,
+        aliases,
+        extra_hosts,
+        working_dir,
+        init,
+        shm_size,
+        tmpfs,
+        ulimits,
+        pids_limit,
+        read_only,
+        cap_drop,
+        group_add,
+        security_opt,
+        privileged,
+    } = container;
+    let mut table = Table::default();
+    table.text("hostname", hostname.as_ref());
+    table.list("aliases", aliases);
+    table.list("extra_hosts", extra_hosts);
+    table.text("working_dir", working_dir.as_ref());
+    table.bare("init", *init);
+    table.text("shm_size", *shm_size);
+    table.list("tmpfs", tmpfs);
+    let limits = pairs(&ulimits.iter().map(|it| (it.name.to_owned(), it.value())).collect());
+    table.bare("ulimits", (!limits.is_empty()).then(|| format!("{{ {} }}", limits.join(", "))));
+    table.bare("pids_limit", *pids_limit);
+    table.bare("read_only", unless(*read_only, false));
+    table.list("cap_drop", cap_drop);
+    table.list("group_add", group_add);
+    table.list("security_opt", security_opt);
+    table.bare("privileged", unless(*privileged, false));
+    table.keys
 }
 
 fn of_health(Health { probe, port, interval, timeout, retries, start_within }: &Health) -> Table {

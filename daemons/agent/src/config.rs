@@ -21,6 +21,7 @@ use mcp_proto::{
     dial::{Address, ListenAddress},
     duration::Period,
     internal::Privileges,
+    labels::{self, Labels},
     names::Hostname,
     names::{NodeName, ServiceName},
     network::Network,
@@ -80,6 +81,11 @@ pub struct AgentSection {
     pub allowed_capabilities: Vec<String>,
     #[serde(default)]
     pub allowed_devices: Vec<PathBuf>,
+    /// Also a `security_opt` that loosens a container's confinement.
+    #[serde(default)]
+    pub allow_privileged: bool,
+    #[serde(default)]
+    pub labels: Labels,
     runtimes: Option<BTreeSet<RuntimeKind>>,
     pub engine_socket: Option<PathBuf>,
     /// Registry credentials. `None`: where podman and Docker keep them.
@@ -281,6 +287,7 @@ impl AgentConfig {
         let devices = self.agent.allowed_devices.iter().chain(&self.agent.allowed_mounts);
         Privileges {
             capabilities: self.agent.allowed_capabilities.clone(),
+            privileged: self.agent.allow_privileged,
             devices: devices.map(|path| path.display().to_string()).collect(),
         }
     }
@@ -292,6 +299,7 @@ impl AgentConfig {
 
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let mut config = daemon::configure(path, |config: &Self| config.log.level)?;
+        labels::check(&config.agent.labels).with_context(|| format!("{}: [agent] labels", path.display()))?;
         let master = &mut config.master;
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         if master.address.is_none() {

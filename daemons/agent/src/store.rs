@@ -184,6 +184,8 @@ pub struct ServiceRecord {
     pub used_images: Vec<store::ImagePins>,
     /// By container id. One stays for as long as its container does.
     pub adopted: BTreeMap<String, store::Adoption>,
+    /// They outlast a removal, so that the service's next node can be given them.
+    pub schedules: store::Schedules,
 }
 
 impl ServiceRecord {
@@ -196,6 +198,7 @@ impl ServiceRecord {
             failure: String::new(),
             used_images: Vec::new(),
             adopted: BTreeMap::new(),
+            schedules: store::Schedules::default(),
         }
     }
 
@@ -241,6 +244,7 @@ impl TryFrom<store::Holding> for ServiceRecord {
             failure: stored.failure,
             used_images: stored.used_images,
             adopted: stored.adopted,
+            schedules: stored.schedules.unwrap_or_default(),
             runtimes: stored.runtimes.iter().map(|runtime| runtime.parse()).collect::<Result<_, _>>()?,
             components: components.collect::<anyhow::Result<_>>()?,
         })
@@ -255,6 +259,7 @@ impl From<&ServiceRecord> for store::Holding {
             failure: holding.failure.clone(),
             used_images: holding.used_images.clone(),
             adopted: holding.adopted.clone(),
+            schedules: Some(holding.schedules.clone()).filter(|it| it.term > 0),
             runtimes: holding.runtimes.iter().map(ToString::to_string).collect(),
             components: holding
                 .components

@@ -36,9 +36,10 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ("mcp.v1.McpMasterService", OPERATORS, &["Purge", "SetDraining", "DrainNode", "PlanDrain"]),
     ("mcp.v1.McpMasterService", READERS, &["Audit", "ListAlerts", "RenewToken"]),
     ("mcp.v1.McpMasterService", OPERATORS, &["TestAlerts", "SilenceAlerts", "SetMaintenance", "Forward"]),
+    ("mcp.v1.McpMasterService", OPERATORS, &["Run", "LabelNode"]),
     ("mcp.v1.McpHistoryService", &[Viewer, Operator, Admin, Master], &["GetFigures", "ListRequests"]),
     ("mcp.v1.McpAgentService", OPERATORS, &["Purge"]),
-    ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition"]),
+    ("mcp.v1.McpAgentService", &[Operator, Admin, Master], &["GetDefinition", "Run"]),
     ("mcp.v1.McpFileService", &[Operator, Admin, Master], &["PushFile", "PullFile"]),
     (
         "mcp.v1.McpImageService",
@@ -97,7 +98,17 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     (
         "mcp.internal.v1.Node",
         &[Master],
-        &["Apply", "Cancel", "Watch", "Publish", "Promote", "GetAssignment", "Probe", "Forward"],
+        &[
+            "Apply",
+            "Cancel",
+            "Watch",
+            "Publish",
+            "Promote",
+            "GetAssignment",
+            "Probe",
+            "Forward",
+            "SetSchedules",
+        ],
     ),
 ];
 
@@ -112,7 +123,7 @@ const SCOPED: &[(&str, &[&str])] = &[
     ),
     (
         "mcp.v1.McpMasterService",
-        &["Diagnose", "ListDNSRecords", "CheckDNS", "ListAlerts", "SilenceAlerts", "Exec"],
+        &["Diagnose", "ListDNSRecords", "CheckDNS", "ListAlerts", "SilenceAlerts", "Exec", "Run"],
     ),
     (
         "mcp.v1.McpMasterService",
@@ -131,7 +142,7 @@ const SCOPED: &[(&str, &[&str])] = &[
     // Only the master knows enough of the other services to judge a definition.
     (
         "mcp.v1.McpAgentService",
-        &["WatchFleet", "ListServices", "GetServiceStatus", "GetDefinition", "Logs", "Exec"],
+        &["WatchFleet", "ListServices", "GetServiceStatus", "GetDefinition", "Logs", "Exec", "Run"],
     ),
     (
         "mcp.v1.McpAgentService",

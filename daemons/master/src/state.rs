@@ -117,6 +117,7 @@ pub fn configured(entry: &NodeEntry, registered: Option<&NodeRecord>) -> NodeRec
         version: registered.map(|record| record.version.clone()).unwrap_or_default(),
         last_heartbeat: registered.and_then(|record| record.last_heartbeat),
         is_draining: registered.is_some_and(|record| record.is_draining),
+        labels: registered.map(|record| record.labels.clone()).unwrap_or_default(),
     }
 }
 

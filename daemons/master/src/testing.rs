@@ -38,6 +38,7 @@ pub fn node(name: &str) -> NodeRecord {
         version: "1".into(),
         last_heartbeat: None,
         is_draining: false,
+        labels: Default::default(),
     }
 }
 

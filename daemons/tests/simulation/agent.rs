@@ -310,7 +310,7 @@ impl Node {
                 instances.retain(|it| it.id != instance.id);
                 Output::Done
             }
-            Job::Rename { .. } | Job::Drain { .. } | Job::LastLines { .. } => Output::Done,
+            Job::Run { .. } | Job::Rename { .. } | Job::Drain { .. } | Job::LastLines { .. } => Output::Done,
         })
     }
 }
@@ -324,6 +324,8 @@ fn created(world: &World, record: &ServiceRecord, component: &ComponentName) -> 
         component: component.clone(),
         fingerprint: wanted::fingerprint(spec, record.component(component)),
         image_id: record.pin(component).unwrap().id.clone(),
+        purpose: Default::default(),
         phase: Phase::Created,
+        ended_at: None,
     }
 }

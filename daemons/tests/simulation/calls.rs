@@ -280,6 +280,6 @@ pub async fn make(world: &Rc<World>, record: &OperationRecord, asked: Call) -> O
         Call::Erase { node } => {
             clear_folder(world, &node).await.map_or_else(|why| failed(&why), |()| done_if(true, ""))
         }
-        Call::Announce | Call::Verify(_) => done_if(true, ""),
+        Call::Announce | Call::Verify(_) | Call::AwaitRuns { .. } => done_if(true, ""),
     })
 }

@@ -68,6 +68,7 @@ fn registration(node: &Rc<Node>) -> Write {
         version: String::new(),
         last_heartbeat: None,
         is_draining: false,
+        labels: Default::default(),
     })
 }
 
@@ -222,6 +223,7 @@ pub async fn settle(world: &Rc<World>, node: &NodeName, occasion: Occasion) -> O
                 let ending = calls::give(world, node, &Order::Settled(assignment), None).await;
                 matches!(ending.state, TaskState::Done | TaskState::Outdated).then(Vec::new)?
             }
+            Upkeep::Schedules(_) => unreachable!("no simulated service has a schedule"),
             Upkeep::Forget(removal) => {
                 if removal.sets_aside {
                     calls::clear_folder(world, node).await.ok()?;

@@ -3,7 +3,9 @@
 pub mod assignment;
 pub mod duration;
 pub mod htpasswd;
+mod jobs;
 pub mod keyword;
+pub mod labels;
 pub mod names;
 pub mod network;
 pub mod node;

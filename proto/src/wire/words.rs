@@ -24,6 +24,7 @@ impl fmt::Display for ComponentState {
             Self::Failed => "failed",
             Self::Paused => "paused",
             Self::Unhealthy => "unhealthy",
+            Self::Waiting => "waiting",
         })
     }
 }
@@ -46,6 +47,7 @@ impl fmt::Display for OperationKind {
             Self::Migrate => "migrate",
             Self::Purge => "purge",
             Self::Drain => "drain",
+            Self::Spread => "spread",
         })
     }
 }
@@ -297,6 +299,15 @@ impl crate::v1::ExecStart {
     /// For the audit log.
     pub fn program(&self) -> &str {
         self.cmd.first().map_or("a shell", |word| crate::text::program(word))
+    }
+
+    /// For the audit log, to follow a user's name.
+    pub fn describe_run(&self) -> Result<String, crate::BadValue> {
+        let target = crate::names::Target::from_wire(&self.service, &self.component)?;
+        Ok(match self.cmd[..] {
+            [] => format!("began a run of {target}"),
+            _ => format!("ran {} in a one-off instance of {target}", self.program()),
+        })
     }
 }
 

@@ -168,8 +168,27 @@ impl Client {
     /// What a deploy or a rollback would do. It needs the master.
     pub async fn plan(&self, action: &Action) -> Result<Plan> {
         self.provide_file(action).await?;
-        let Prepared { request, file, .. } = self.prepare(action)?;
-        self.plan_of(request).await.map_err(|error| self.explain(action, file.is_some(), error))
+        let Prepared { mut request, file, definition } = self.prepare(action)?;
+        let supply = definition
+            .as_ref()
+            .and_then(|it| Supply::new(self, (&it.spec, Some(it)), &action.target, action.pull));
+        let plan = self.plan_with(&mut request, supply.as_ref()).await;
+        plan.map_err(|error| self.explain(action, file.is_some(), error))
+    }
+
+    /// This machine's engine is slow to ask, so the master is told of its images only if it needs to know.
+    async fn plan_with(
+        &self,
+        request: &mut SubmitOperationRequest,
+        supply: Option<&Supply<'_>>,
+    ) -> Result<Plan> {
+        let plan = self.plan_of(request.clone()).await?;
+        if !plan.asks_local_images {
+            return Ok(plan);
+        }
+        request.local_images =
+            Some(if let Some(supply) = supply { supply.local_images().await } else { Default::default() });
+        self.plan_of(request.clone()).await
     }
 
     async fn plan_of(&self, request: SubmitOperationRequest) -> Result<Plan> {
@@ -199,7 +218,9 @@ impl Client {
             return Ok(supply.provide(&node, journal).await.map(drop));
         }
 
-        let Some(first) = unless_refused(self.plan_of(request.clone()).await)? else { return Ok(Ok(())) };
+        let Some(first) = unless_refused(self.plan_with(request, Some(&supply)).await)? else {
+            return Ok(Ok(()));
+        };
         if action.plan_token.as_ref().is_some_and(|token| *token != first.token) {
             return Ok(Ok(()));
         }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::Context;
 use mcp_proto::{
     names::{NodeName, Target, or_empty},
-    v1::{ExecInput, ExecStart, TerminalSize, exec_input::Input, exec_output::Output},
+    v1::{ExecInput, ExecOutput, ExecStart, TerminalSize, exec_input::Input, exec_output::Output},
 };
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -23,8 +23,9 @@ use tokio::{
     sync::mpsc,
 };
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
 
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, backend::Place};
 
 /// How soon the reader of standard input notices that it is no longer wanted.
 const INPUT_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -97,27 +98,66 @@ fn copy(mut to: impl Write, bytes: &[u8]) -> io::Result<()> {
     to.write_all(bytes).and_then(|()| to.flush())
 }
 
+fn start_of(target: &Target, node: Option<NodeName>, cmd: Vec<String>) -> ExecStart {
+    ExecStart {
+        service: target.service.to_string(),
+        component: or_empty(target.component.as_ref()),
+        node: or_empty(node.as_ref()),
+        cmd,
+        terminal: terminal_size().filter(|_| io::stdin().is_terminal()),
+        term: std::env::var("TERM").unwrap_or_default(),
+        caller: String::new(),
+    }
+}
+
 impl Client {
     /// Runs `cmd`, or a shell if that is empty, and returns its exit status. It gets a terminal if
     /// standard input and output both are one. Nothing else may read standard input meanwhile.
     /// Dropping the future hangs up on the command and restores the terminal. `node` picks one of its copies.
     pub async fn exec(&self, target: &Target, node: Option<NodeName>, cmd: Vec<String>) -> Result<i32> {
-        let terminal = terminal_size().filter(|_| io::stdin().is_terminal());
-        let start = ExecStart {
-            service: target.service.to_string(),
-            component: or_empty(target.component.as_ref()),
-            node: or_empty(node.as_ref()),
-            cmd,
-            terminal,
-            term: std::env::var("TERM").unwrap_or_default(),
-        };
+        self.attach(Place::RunningInstance, start_of(target, node, cmd)).await
+    }
+
+    /// As [`Self::exec`], in an instance of its own. With no `cmd` it is the component's, and a scheduled component's
+    /// run then goes on if the future is dropped.
+    pub async fn run(&self, target: &Target, node: Option<NodeName>, cmd: Vec<String>) -> Result<i32> {
+        let mut start = start_of(target, node, cmd);
+        // Such a run takes no input, and Ctrl-C must still end the wait for it.
+        if start.cmd.is_empty() && self.has_job(target).await? {
+            start.terminal = None;
+        }
+        self.attach(Place::NewInstance, start).await
+    }
+
+    async fn has_job(&self, target: &Target) -> Result<bool> {
+        let fleet = self.fleet().await?;
+        Ok(fleet
+            .services
+            .get(&target.service)
+            .is_some_and(|it| it.jobs().iter().any(|it| target.covers(&it.component.name))))
+    }
+
+    /// Returns once a run of the scheduled component has begun.
+    pub async fn run_now(&self, target: &Target) -> Result<()> {
+        let start = ExecStart { terminal: None, ..start_of(target, None, Vec::new()) };
+        self.open(Place::NewInstance, &start).await.map(drop)
+    }
+
+    async fn open(
+        &self,
+        place: Place,
+        start: &ExecStart,
+    ) -> Result<(mpsc::Sender<ExecInput>, Streaming<ExecOutput>)> {
         let (inputs, queue) = mpsc::channel(4);
         inputs
             .try_send(message(Input::Start(start.clone())))
             .map_err(|error| Error::Local(error.to_string()))?;
+        Ok((inputs, self.backend().exec(place, start, ReceiverStream::new(queue)).await?))
+    }
+
+    async fn attach(&self, place: Place, start: ExecStart) -> Result<i32> {
         let mut resized = signal(SignalKind::window_change()).context("cannot watch the terminal's size")?;
-        let queue = ReceiverStream::new(queue);
-        let mut outputs = self.backend().exec(&start, queue).await?;
+        let (terminal, (inputs, mut outputs)) = (start.terminal, self.open(place, &start).await?);
 
         let _raw = terminal.map(|_| RawMode::enter()).transpose().context("cannot take over the terminal")?;
         let _typing = Typing::start(inputs.clone());

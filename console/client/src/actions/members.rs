@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use mcp_proto::{
     files::{self, PRIVATE, PUBLIC},
     invite::{self, Invite},
+    labels::Labels,
     names::{NodeName, ServiceName},
     node::NodeRole,
     v1::{self, InviteRequest, InviteResponse, JoinRequest},
@@ -102,6 +103,12 @@ impl Client {
         self.call(async move |mut master| master.revoke_user(v1::RevokeUserRequest { name }).await)
             .await
             .map(drop)
+    }
+
+    /// An empty value removes a label. Returns all that the node then has.
+    pub async fn label_node(&self, name: &NodeName, labels: Labels) -> Result<Labels> {
+        let request = v1::LabelNodeRequest { node: name.to_string(), labels };
+        Ok(self.call(async move |mut master| master.label_node(request).await).await?.labels)
     }
 
     pub async fn remove_node(&self, name: &NodeName, force: bool) -> Result<()> {

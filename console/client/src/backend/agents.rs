@@ -240,11 +240,19 @@ impl<'a> Backend<'a> for Agents<'a> {
 
     async fn exec(
         &self,
+        place: super::Place,
         start: &v1::ExecStart,
         inputs: ReceiverStream<v1::ExecInput>,
     ) -> Result<Streaming<v1::ExecOutput>> {
         let node = self.node(&start.node, &start.service).await?;
-        self.0.call_agent(&node, async move |mut agent| agent.exec(inputs).await).await
+        match place {
+            super::Place::RunningInstance => {
+                self.0.call_agent(&node, async move |mut agent| agent.exec(inputs).await).await
+            }
+            super::Place::NewInstance => {
+                self.0.call_agent(&node, async move |mut agent| agent.run(inputs).await).await
+            }
+        }
     }
 
     async fn figures(&self, request: v1::FiguresRequest) -> Result<v1::Figures> {

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use super::{Backend, Begun, Client, Error, FleetWatch, Result};
+use super::{Backend, Begun, Client, Error, FleetWatch, Place, Result};
 use crate::model::fleet::{Change, Fleet};
 
 const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -139,10 +139,14 @@ impl<'a> Backend<'a> for Master<'a> {
 
     async fn exec(
         &self,
+        place: Place,
         _: &v1::ExecStart,
         inputs: ReceiverStream<v1::ExecInput>,
     ) -> Result<Streaming<v1::ExecOutput>> {
-        self.0.call(async move |mut master| master.exec(inputs).await).await
+        match place {
+            Place::RunningInstance => self.0.call(async move |mut master| master.exec(inputs).await).await,
+            Place::NewInstance => self.0.call(async move |mut master| master.run(inputs).await).await,
+        }
     }
 
     async fn figures(&self, request: v1::FiguresRequest) -> Result<v1::Figures> {

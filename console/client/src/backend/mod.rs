@@ -69,6 +69,13 @@ impl From<anyhow::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Where a command runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    RunningInstance,
+    NewInstance,
+}
+
 /// An operation that has been accepted.
 pub(crate) enum Begun<'a> {
     /// The master runs it, and it can be followed by its id.
@@ -114,6 +121,7 @@ pub(crate) trait Backend<'a>: Send + Sync {
 
     async fn exec(
         &self,
+        place: Place,
         start: &v1::ExecStart,
         inputs: ReceiverStream<v1::ExecInput>,
     ) -> Result<Streaming<v1::ExecOutput>>;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use mcp_proto::{
     dial::Address,
+    labels::Labels,
     names::{ComponentName, NodeName, ServiceName},
     node::{NodeRole, NodeStatus},
     text::suggest,
@@ -49,6 +50,7 @@ pub struct Node {
     pub problems: Vec<v1::NodeProblem>,
     /// Nothing new is placed on it.
     pub draining: bool,
+    pub labels: Labels,
 }
 
 impl Node {
@@ -121,6 +123,8 @@ pub struct Component {
     pub cpu_millicores: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub memory_limit_bytes: Option<u64>,
+    /// Present if it has a schedule.
+    pub job: Option<Box<v1::Job>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -318,6 +322,7 @@ fn node(wire: v1::NodeInfo) -> Option<Node> {
         problem: wire.problem,
         problems: wire.problems,
         draining: wire.draining,
+        labels: wire.labels,
     })
 }
 
@@ -371,6 +376,7 @@ fn component(wire: v1::ComponentInfo) -> Option<Component> {
         healthy: wire.healthy,
         unhealthy: wire.unhealthy,
         instance: wire.instance,
+        job: wire.job,
         cpu_millicores: wire.cpu_millicores,
         memory_bytes: wire.memory_bytes,
         memory_limit_bytes: Some(wire.memory_limit_bytes).filter(|limit| *limit > 0),

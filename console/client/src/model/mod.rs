@@ -2,5 +2,6 @@
 
 pub mod fleet;
 pub mod health;
+pub mod jobs;
 pub mod state;
 pub mod survey;

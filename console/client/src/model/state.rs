@@ -33,7 +33,7 @@ pub enum State {
 
 pub fn component_health(state: ComponentState) -> Health {
     match state {
-        ComponentState::Running => Health::Good,
+        ComponentState::Running | ComponentState::Waiting => Health::Good,
         ComponentState::Starting => Health::Busy,
         ComponentState::Stopped | ComponentState::Exited => Health::Idle,
         ComponentState::Restarting | ComponentState::Paused => Health::Warning,
@@ -59,6 +59,7 @@ impl State {
             Self::Changing(OperationKind::Drill) => "drilling",
             Self::Changing(OperationKind::Restore) => "restoring",
             Self::Changing(OperationKind::Migrate) => "moving",
+            Self::Changing(OperationKind::Spread) => "spreading",
             Self::Changing(OperationKind::Purge) => "purging",
             Self::Changing(OperationKind::Unknown | OperationKind::Drain) => "changing",
             Self::Changing(OperationKind::Undeploy) | Self::Removing => "removing",
@@ -114,7 +115,7 @@ impl<'a> Copies<'a> {
     }
 
     pub fn is_serving(self) -> bool {
-        matches!(self.state(), State::Running | State::Partial)
+        matches!(self.state(), State::Running | State::Partial | State::NotRunning(ComponentState::Waiting))
     }
 
     /// Whatever is being done to them.
@@ -135,8 +136,14 @@ impl<'a> Copies<'a> {
         if self.placements.iter().any(|placement| placement.stale && !placement.removing) {
             return State::Unreachable;
         }
+        // Scheduled components come and go, so they speak for it only if it has no other.
+        let stays_up = self.heard().any(|it| it.job.is_none());
+        let speaking = || self.heard().filter(|it| it.job.is_none() || !stays_up).map(|it| it.state);
         let states = || self.heard().map(|component| component.state);
-        match states().max_by_key(|state| component_health(*state)).unwrap_or_default() {
+        match speaking()
+            .max_by_key(|state| (component_health(*state), *state == ComponentState::Running))
+            .unwrap_or_default()
+        {
             ComponentState::Running if states().any(|state| state == ComponentState::Stopped) => {
                 State::Partial
             }

@@ -3,12 +3,12 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
-use mcp_proto::{files::BOM, names::ComponentName};
+use mcp_proto::{files::BOM, names::ComponentName, spec::Replicas};
 use toml_edit::{DocumentMut, InlineTable, Item, TableLike, Value};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Setting {
-    Replicas(u32),
+    Replicas(Replicas),
     /// `image`, `memory` or `cpus`.
     Key(&'static str, String),
     /// `None` removes it.
@@ -51,8 +51,9 @@ impl Setting {
     pub fn replicas(text: &str) -> Result<Self, String> {
         match text.trim().parse() {
             Ok(0) => Err("a service has one copy or more; for none, stop it".into()),
-            Ok(count) => Ok(Self::Replicas(count)),
-            Err(_) => Err(format!("{text:?} is not a number of copies")),
+            Ok(count) => Ok(Self::Replicas(Replicas::Count(count))),
+            Err(_) if text.trim().eq_ignore_ascii_case("all") => Ok(Self::Replicas(Replicas::All)),
+            Err(_) => Err(format!("{text:?} is not a number of copies, nor \"all\"")),
         }
     }
 }
@@ -124,7 +125,10 @@ pub fn apply(text: &str, named: Option<&ComponentName>, settings: &[Setting]) ->
     let mut document: DocumentMut = body.parse()?;
     for setting in settings {
         match setting {
-            Setting::Replicas(count) => put(document.as_table_mut(), "replicas", i64::from(*count).into()),
+            Setting::Replicas(Replicas::All) => put(document.as_table_mut(), "replicas", "all".into()),
+            Setting::Replicas(Replicas::Count(count)) => {
+                put(document.as_table_mut(), "replicas", i64::from(*count).into())
+            }
             Setting::Key(key, value) => put(component(&mut document, named)?, key, value.into()),
             Setting::Variable(name, value) => {
                 set_variable(component(&mut document, named)?, name, value.as_deref())?

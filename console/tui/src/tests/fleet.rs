@@ -45,6 +45,7 @@ pub fn node(name: &str, role: NodeRole, percent_used: i64) -> Node {
         problem: String::new(),
         problems: Vec::new(),
         draining: false,
+        labels: Default::default(),
     }
 }
 
@@ -65,6 +66,7 @@ pub fn service(name: &str, node: &str, components: &[&str]) -> Service {
         cpu_millicores: Some(30),
         memory_bytes: Some(41 << 20),
         memory_limit_bytes: None,
+        job: None,
     };
     let components = components.iter().map(component).collect();
     let placement = Placement {

@@ -8,7 +8,7 @@ use mcp_proto::{
     internal::{
         ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, GetAssignmentRequest,
         NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
-        RoutingReport, WatchRequest, apply_event::Event, node_server,
+        RoutingReport, ServiceReport, SetSchedulesRequest, WatchRequest, apply_event::Event, node_server,
     },
     names::or_empty,
     publication::Publication,
@@ -117,6 +117,13 @@ impl node_server::Node for Api {
     async fn promote(&self, request: Request<PromoteRequest>) -> Reply<PromoteResponse> {
         self.node.service(&request.get_ref().service.parse()?).promote(request.get_ref().generation);
         Ok(Response::new(PromoteResponse {}))
+    }
+
+    async fn set_schedules(&self, request: Request<SetSchedulesRequest>) -> Reply<ServiceReport> {
+        let SetSchedulesRequest { service, schedules } = request.into_inner();
+        let service = self.node.service(&service.parse()?);
+        service.set_schedules(schedules).await;
+        Ok(Response::new(service.status().report()))
     }
 
     async fn get_assignment(&self, request: Request<GetAssignmentRequest>) -> Reply<store::Assignment> {

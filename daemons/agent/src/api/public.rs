@@ -292,6 +292,22 @@ impl McpAgentService for Api {
         Ok(Response::new(stream(|feed| exec::pump(session, inputs, feed))))
     }
 
+    type RunStream = Stream<v1::ExecOutput>;
+
+    async fn run(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::RunStream> {
+        let caller = access::caller(&request)?;
+        let mut inputs = request.into_inner();
+        let start = exec_start(&mut inputs).await?;
+        self.node.check_confined(&caller, &start.service)?;
+        self.node.audit.record(&caller, &start.service, &start.describe_run()?).await?;
+        let (node, by) =
+            (self.node.clone(), if caller.is_user() { caller.name } else { start.caller.clone() });
+        // An instance that is half made when its caller leaves is still cleared away.
+        detached(async move { crate::node::run::start(&node, &by, start, inputs).await })
+            .await
+            .map(Response::new)
+    }
+
     async fn watch_fleet(&self, request: Request<v1::WatchFleetRequest>) -> Reply<Self::WatchFleetStream> {
         let (node, caller) = (self.node.clone(), access::caller(&request)?);
         Ok(Response::new(stream(async move |feed| super::overview::watch(&node, &caller, feed).await)))

@@ -6,6 +6,7 @@
 use std::{
     fs,
     io::ErrorKind,
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -14,7 +15,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use mcp_proto::{
     files,
     internal::DrillResult,
-    spec::{ComponentSpec, Health, RuntimeKind, Volume, digest},
+    spec::{ComponentSpec, ExtraHost, NetworkName, RuntimeKind, Volume, digest},
 };
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -74,7 +75,7 @@ impl Drill<'_> {
         Ok(Some(volume).filter(|it| it.host.is_dir() || it.host.is_file()))
     }
 
-    fn plan(&self, spec: &ComponentSpec, names: &[String]) -> Result<Launch> {
+    fn plan(&self, spec: &ComponentSpec, names: &[NetworkName]) -> Result<Launch> {
         let mut launch = launch::plan(&self.folder.node.host, &self.record, spec)?;
         let volumes = std::mem::take(&mut launch.spec.volumes).into_iter().map(|volume| self.volume(volume));
         launch.spec.volumes = volumes.filter_map(Result::transpose).collect::<Result<_>>()?;
@@ -83,7 +84,12 @@ impl Drill<'_> {
             (format!("{}.drill", launch.name), Vec::new(), None);
         launch.spec.network =
             Some(self.started.first().map_or("none".into(), |(_, first)| format!("container:{first}")));
-        launch.loopback_names = if self.started.is_empty() { names.to_vec() } else { Vec::new() };
+        let on_loopback =
+            |name: &NetworkName| ExtraHost { name: name.clone(), address: Some(Ipv4Addr::LOCALHOST.into()) };
+        let container = &mut launch.spec.container;
+        container.extra_hosts = names.iter().filter(|_| self.started.is_empty()).map(on_loopback).collect();
+        // With those it could leave its isolation.
+        container.privileged = false;
         Ok(launch)
     }
 
@@ -116,11 +122,8 @@ impl Drill<'_> {
         record.ports.extend(
             spec.backends().into_iter().filter_map(|(key, it)| Some((key, it.container_port?.into()))),
         );
-        let (within, patience) = spec
-            .health
-            .as_ref()
-            .map_or((Health::START_WITHIN, Health::TIMEOUT), |it| (it.start_within, it.timeout));
         let (check, began) = (Check::of(spec, &record), Instant::now());
+        let (within, patience) = (check.start_within(), check.timeout());
         for question in check.questions() {
             let silent = |_| anyhow!("{question} gave no answer within {patience}");
             while let Err(why) =
@@ -144,12 +147,20 @@ impl Drill<'_> {
             "a host process can't be isolated, so it can't be drilled"
         );
         let mut wanted = Vec::from_iter(service.start_order());
-        wanted.retain(|spec| !service.is_job(spec) && self.record.component(&spec.name).finished != Some(0));
+        wanted.retain(|spec| {
+            spec.schedule.is_none()
+                && !service.is_job(spec)
+                && self.record.component(&spec.name).finished != Some(0)
+        });
         ensure!(!wanted.is_empty(), "it has no component that stays up");
         let owner = &self.folder.node.host.owner;
-        let names = Vec::from_iter(
-            wanted.iter().flat_map(|it| [it.name.to_string(), owner.instance_name(&service.name, &it.name)]),
-        );
+        let names_of = |it: &&ComponentSpec| {
+            let own = [it.name.to_string(), owner.instance_name(&service.name, &it.name)]
+                .into_iter()
+                .flat_map(|it| it.parse());
+            Vec::from_iter(own.chain(it.container.hostname.clone()).chain(it.container.aliases.clone()))
+        };
+        let names = Vec::from_iter(wanted.iter().flat_map(names_of));
         for spec in wanted {
             let launch = self.plan(spec, &names)?;
             let id = self.engine.create(&launch, &launch.name).await?;

@@ -39,7 +39,7 @@ use tracing::warn;
 
 use crate::{
     config::{AgentConfig, LOGS_FOLDER},
-    runtime::{Instance, InstanceId, Phase, Runtime},
+    runtime::{Instance, InstanceId, Phase, Purpose, Runtime},
 };
 
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
@@ -106,6 +106,7 @@ pub struct Source<'a> {
     pub id: &'a InstanceId,
     pub revision: u64,
     pub version: String,
+    pub purpose: Purpose,
 }
 
 pub struct ServiceLog {
@@ -116,7 +117,7 @@ pub struct ServiceLog {
 
 impl ServiceLog {
     /// Unless it has a recorder already.
-    pub fn record(&self, Source { runtime, component, id, revision, version }: Source) {
+    pub fn record(&self, Source { runtime, component, id, revision, version, purpose }: Source) {
         let mut recorders = lock(&self.recorders);
         if recorders.contains_key(id) {
             return;
@@ -131,6 +132,7 @@ impl ServiceLog {
             id: id.clone(),
             notes: notes.clone(),
             writer,
+            purpose,
             follows_reboot: self.follows_reboot,
             tail: None,
         };

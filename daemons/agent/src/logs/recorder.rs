@@ -20,7 +20,7 @@ use super::{
     journal::{Run, Writer},
     store::LogStore,
 };
-use crate::runtime::{InstanceId, Phase, Runtime, tail::LogTail};
+use crate::runtime::{InstanceId, Phase, Purpose, Runtime, tail::LogTail};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -53,6 +53,7 @@ pub struct Recorder {
     pub id: InstanceId,
     pub notes: Arc<Mutex<Notes>>,
     pub writer: Writer,
+    pub purpose: Purpose,
     /// Until its next start.
     pub follows_reboot: bool,
     pub tail: Option<Box<dyn LogTail>>,
@@ -152,6 +153,7 @@ impl Recorder {
         let (before, new) =
             (self.others().await.into_iter().max_by_key(|it| it.run == Run::Running), &self.writer.version);
         let what = match before.map(|it| it.version) {
+            _ if let Purpose::Run(number) = self.purpose => format!("run {number} began"),
             _ if std::mem::take(&mut self.follows_reboot) => "started after its node rebooted".into(),
             _ if self.writer.run == Run::Ended => "restarted".into(),
             Some(old) if old != *new => format!("replaced: {old} → {new}"),

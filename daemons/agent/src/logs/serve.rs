@@ -71,3 +71,29 @@ pub async fn serve(
         }
     }
 }
+
+/// Gives `take` what the component has written from `since` on, as it comes, and returns once `end` has come and all
+/// has been read.
+pub async fn follow_until<F: Future<Output = Result<(), Status>>>(
+    log: &ServiceLog,
+    component: &ComponentName,
+    since: &str,
+    end: impl Future<Output = ()>,
+    take: impl Fn(LogBatch) -> F,
+) -> Result<(), Status> {
+    let filter = Filter::try_from(&LogsRequest { since: since.into(), ..LogsRequest::default() })?;
+    let (mut grown, mut end, mut has_ended) = (log.store.grown.subscribe(), std::pin::pin!(end), false);
+    let mut scan = Scan::open(&log.store, component.clone(), filter, None, None).await.map_err(unreadable)?;
+    loop {
+        while let Some(batch) = scan.next_live().await.map_err(unreadable)? {
+            take(batch).await?;
+        }
+        if has_ended {
+            return Ok(());
+        }
+        tokio::select! {
+            () = &mut end => has_ended = true,
+            changed = grown.changed() => has_ended = changed.is_err(),
+        }
+    }
+}

@@ -19,7 +19,10 @@ async fn is_up(snapshot: ServiceStatus, health: BootHealth) -> bool {
     let specs = snapshot.record.assignment.spec.iter().flat_map(|spec| &spec.components);
     for (spec, seen) in specs.filter_map(|spec| Some((spec, snapshot.components.get(&spec.name)?))) {
         match seen.info.state() {
-            ComponentState::Stopped | ComponentState::Exited | ComponentState::Failed => continue,
+            ComponentState::Stopped
+            | ComponentState::Exited
+            | ComponentState::Failed
+            | ComponentState::Waiting => continue,
             ComponentState::Running => {}
             _ => return false,
         }

@@ -5,7 +5,7 @@ use std::{convert::Infallible, future::pending};
 use futures_util::TryStreamExt;
 use mcp_chassis::stream::Feed;
 use mcp_proto::{
-    assignment::select,
+    assignment::select_one,
     names::Target,
     v1::{ExecInput, ExecOutput, ExecStart, exec_input::Input},
 };
@@ -17,36 +17,39 @@ use crate::runtime::{Command, Session};
 
 const BEST_SHELL: &str = "if command -v bash >/dev/null; then exec bash; else exec sh; fi";
 
-fn failed(error: anyhow::Error) -> Status {
+pub(super) fn failed(error: anyhow::Error) -> Status {
     Status::failed_precondition(format!("{error:#}"))
+}
+
+pub(super) fn command_of(ExecStart { cmd, terminal, term, .. }: ExecStart) -> Command {
+    Command { cmd, terminal, term: terminal.map(|_| if term.is_empty() { "xterm".into() } else { term }) }
 }
 
 pub async fn start(node: &Node, start: ExecStart) -> Result<Session, Status> {
     let target = Target::from_wire(&start.service, &start.component)?;
     let snapshot = node.deployed(&target.service)?.status().clone();
-    let chosen = snapshot
+    let spec = snapshot
         .record
         .assignment
         .spec
         .as_ref()
-        .map(|spec| select(spec, &target))
-        .transpose()?
-        .unwrap_or_default();
-    let names = Vec::from_iter(chosen.iter().map(|name| format!("{}/{name}", target.service)));
-    let (Some(component), [name]) = (chosen.first(), &names[..]) else {
-        return Err(Status::invalid_argument(format!("name one component: {}", names.join(", "))));
-    };
+        .ok_or_else(|| Status::not_found("it has just been undeployed"))?;
+    let component = &select_one(spec, &target, |it| it.schedule.is_none())?.name;
+    let name = format!("{}/{component}", target.service);
     let instance = snapshot
         .components
         .get(component)
         .filter(|seen| seen.is_running())
         .and_then(|seen| seen.instance.as_ref());
-    let instance = instance.ok_or_else(|| Status::failed_precondition(format!("{name} is not running")))?;
-    let command = Command {
-        cmd: if start.cmd.is_empty() { ["sh", "-c", BEST_SHELL].map(Into::into).into() } else { start.cmd },
-        term: start.terminal.map(|_| if start.term.is_empty() { "xterm".into() } else { start.term }),
-        terminal: start.terminal,
-    };
+    let instance = instance.ok_or_else(|| {
+        Status::failed_precondition(format!(
+            "{name} is not running; `mcp run` starts an instance for one command"
+        ))
+    })?;
+    let mut command = command_of(start);
+    if command.cmd.is_empty() {
+        command.cmd = ["sh", "-c", BEST_SHELL].map(Into::into).into();
+    }
     node.host.runtime(instance.runtime).map_err(failed)?.exec(&instance.id, command).await.map_err(failed)
 }
 

@@ -103,6 +103,7 @@ impl Uplink {
             address: own.advertised(config)?.to_string(),
             arch: machine::architecture().into(),
             version: mcp_proto::VERSION.into(),
+            labels: config.agent.labels.clone(),
             addresses: config.agent.addresses.iter().map(ToString::to_string).collect(),
             heartbeat_seconds: heartbeat_interval(config).as_secs().try_into().unwrap_or(u32::MAX),
             node_key: credentials::node_key(config)?.map(|key| key.public_key().to_vec()).unwrap_or_default(),

@@ -11,6 +11,7 @@ pub mod isolation;
 mod measuring;
 pub mod metrics;
 pub mod namespace;
+pub mod run;
 pub mod standby;
 mod traffic;
 
@@ -171,7 +172,7 @@ impl Node {
         };
         if !caller.scope.is_whole() && shares_host(self.deployed(&service.parse()?)?) {
             return Err(Status::permission_denied(format!(
-                "{service} runs as a host process or on the host's network, which needs rights on the whole fleet"
+                "{service} runs as a host process, privileged or on the host's network, which needs rights on the whole fleet"
             )));
         }
         Ok(())

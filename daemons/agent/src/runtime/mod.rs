@@ -49,6 +49,19 @@ impl Owner {
     }
 }
 
+/// What an instance is for. It is kept in the runtime, as a label.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Purpose {
+    #[default]
+    Service,
+    /// Of a scheduled component, by its number.
+    Run(u64),
+    /// By a number that is chosen at random.
+    OneOff(u64),
+    /// It is never started, and only fills a new volume.
+    Seeding,
+}
+
 /// Everything needed to create an instance. It holds secrets, so it has no printable form.
 #[derive(Clone)]
 pub struct Launch {
@@ -66,8 +79,9 @@ pub struct Launch {
     pub image_id: Option<String>,
     /// For a container: the last byte of its address, where the engine would not keep that the same.
     pub host_number: Option<u8>,
-    /// For a container: more names for its own loopback.
-    pub loopback_names: Vec<String>,
+    /// For a container: where it reaches its node.
+    pub node_address: Option<IpAddr>,
+    pub purpose: Purpose,
 }
 
 impl Launch {
@@ -83,7 +97,8 @@ impl Launch {
             root_certificate: None,
             image_id: None,
             host_number: None,
-            loopback_names: Vec::new(),
+            node_address: None,
+            purpose: Purpose::Service,
         }
     }
 
@@ -118,7 +133,10 @@ pub struct Instance {
     pub fingerprint: String,
     /// Empty for a process.
     pub image_id: String,
+    pub purpose: Purpose,
     pub phase: Phase,
+    /// Of its last run, if that is known.
+    pub ended_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -264,6 +282,9 @@ pub trait Runtime: Send + Sync {
     async fn log(&self, id: &InstanceId, after: tail::Cursor) -> Result<Box<dyn tail::LogTail>>;
 
     async fn exec(&self, id: &InstanceId, command: Command) -> Result<Session>;
+
+    /// Makes an instance and starts it, joined to its caller from its first byte. A container stays until it is removed.
+    async fn run(&self, launch: &Launch, terminal: Option<TerminalSize>) -> Result<Session>;
 
     /// The networks in which its instances have addresses of their own.
     async fn networks(&self) -> Result<Vec<IpNet>>;

@@ -2,7 +2,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use mcp_chassis::database::lock;
 use mcp_proto::{
@@ -19,12 +19,12 @@ use super::{
 };
 use crate::{
     logs::{Command, Source},
-    machine::mounts::MadeFolders,
-    runtime::{Instance, InstanceId, Phase, tail::last_lines},
+    machine::mounts::{MadeFolders, MountRules},
+    runtime::{Instance, InstanceId, Launch, Phase, Purpose, tail::last_lines},
     store::ServiceRecord,
 };
 
-const PULL_LIMIT: Duration = Duration::from_secs(15 * 60);
+pub(super) const PULL_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LAST_LINES: u32 = 10;
 
 /// What a task holds until it ends.
@@ -37,7 +37,8 @@ pub struct TaskScope {
 impl Service {
     pub(super) async fn run(&self, job: Job, scope: &Mutex<TaskScope>) -> Result<Output> {
         let host = &self.shared.host;
-        let touches_instances = !matches!(job, Job::Prepare { .. } | Job::Fetch { .. } | Job::Drain { .. });
+        let touches_instances =
+            !matches!(job, Job::Prepare { .. } | Job::Fetch { .. } | Job::Drain { .. } | Job::Run { .. });
         let _not_frozen = if touches_instances { Some(self.motion.read().await) } else { None };
         match job {
             Job::List(kinds) => {
@@ -53,9 +54,12 @@ impl Service {
                     let turn = self.take_turn().await?;
                     lock(scope).turn = Some(turn);
                 }
-                return Ok(Output::Prepared(Box::new(
-                    self.prepare(*before, &instances, &trial, &terms, is_catch_up).await?,
-                )));
+                let prepared = self.prepare(*before, &instances, &trial, &terms, is_catch_up).await?;
+                // Snapshots and moves look for the folder long before a first run would make it.
+                if trial.assignment.spec.as_ref().is_some_and(|it| it.scheduled().next().is_some()) {
+                    lock(scope).folders.ensure(&MountRules::of(&host.config).data_folder(&self.name))?;
+                }
+                return Ok(Output::Prepared(Box::new(prepared)));
             }
             Job::Fetch { spec, pin } => {
                 let fetch = self.fetch(&spec, pin.as_ref(), TrialMode::Exact, &|_| {});
@@ -72,11 +76,13 @@ impl Service {
                 if is_candidate {
                     lock(scope).folders.extend(folders);
                 }
-                let redact = |error: anyhow::Error| {
-                    let text = redaction::without_secrets(format!("{error:#}"), &record);
-                    anyhow!(record.spec_of(&component).into_iter().fold(text, redaction::without_values))
-                };
-                return started.map(Output::Started).map_err(redact);
+                return started
+                    .map(Output::Started)
+                    .map_err(|error| redaction::of_start(error, &record, &component));
+            }
+            Job::Run { record, component, number } => {
+                let started = self.start_run(&record, &component, number).await;
+                started.map_err(|error| redaction::of_start(error, &record, &component))?
             }
             Job::Drain { ports, patience } => {
                 return Ok(Output::Drained(self.shared.router.drain(ports, patience).await));
@@ -116,12 +122,21 @@ impl Service {
     /// For those that were started by an earlier agent, or adopted.
     fn record_logs(&self, listed: &[Instance]) -> Result<()> {
         let record = &self.status().record;
-        for Instance { id, runtime, component, .. } in listed.iter().filter(|it| it.phase != Phase::Created) {
+        let is_logged =
+            |it: &&Instance| it.phase != Phase::Created && !matches!(it.purpose, Purpose::OneOff(_));
+        for Instance { id, runtime, component, purpose, .. } in listed.iter().filter(is_logged) {
             let (runtime, version) = (
                 self.shared.host.runtime(*runtime)?,
                 or_empty(record.spec_of(component).map(|it| it.version())),
             );
-            self.log.record(Source { runtime, component, id, revision: record.assignment.revision, version });
+            self.log.record(Source {
+                runtime,
+                component,
+                id,
+                revision: record.assignment.revision,
+                version,
+                purpose: *purpose,
+            });
         }
         self.log.compare(listed);
         Ok(())
@@ -171,10 +186,23 @@ impl Service {
                 id
             }
         };
-        let (revision, began) = (record.assignment.revision, Timestamp::now());
-        self.log.record(Source { runtime, component, id: &id, revision, version: spec.version() });
-        runtime.start(&id).await?;
-        drop(self.log.tell(&id, Command::Started(began)));
+        self.start_logged(&launch, &id, record.assignment.revision).await?;
         Ok(id)
+    }
+
+    pub(super) async fn start_logged(&self, launch: &Launch, id: &InstanceId, revision: u64) -> Result<()> {
+        let (Launch { spec, purpose, .. }, began) = (launch, Timestamp::now());
+        let runtime = self.shared.host.runtime(spec.runtime)?;
+        self.log.record(Source {
+            runtime,
+            component: &spec.name,
+            id,
+            revision,
+            version: spec.version(),
+            purpose: *purpose,
+        });
+        runtime.start(id).await?;
+        drop(self.log.tell(id, Command::Started(began)));
+        Ok(())
     }
 }

@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use mcp_chassis::database::lock;
+use jiff::Timestamp;
+use mcp_chassis::{clock::sleep_unless_stepped, database::lock};
 use mcp_proto::store;
 use tokio::{
     task::{AbortHandle, JoinSet},
@@ -63,7 +64,11 @@ impl Service {
         let mut resync = Instant::now() + RESYNC;
         loop {
             let next = keeper.settle().await;
+            let next_run = lock(&self.core).reconciler.next_run();
+            let until_run =
+                next_run.map(|due| due.duration_since(Timestamp::now()).try_into().unwrap_or_default());
             tokio::select! {
+                () = sleep_unless_stepped(until_run.unwrap_or_default()), if until_run.is_some() => {}
                 () = self.wake.notified() => {}
                 Some(ended) = keeper.jobs.join_next_with_id() => keeper.finished(ended),
                 () = sleep_until(next.unwrap_or(resync).min(resync)) => if Instant::now() >= resync {
@@ -115,6 +120,7 @@ impl Keeper {
         let reconciler = &mut lock(core).reconciler;
         reconciler.allow_starts(shared.host.config.boot.stage_of(name) <= *shared.boot_stage.borrow());
         self.monitors.iter().for_each(|(id, monitor)| reconciler.set_readiness(*id, monitor.readiness()));
+        reconciler.set_time(Timestamp::now());
         let actions = reconciler.step(now);
 
         self.monitors.retain(|id, _| reconciler.watches().any(|watch| watch.id == *id));

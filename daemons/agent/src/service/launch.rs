@@ -24,7 +24,7 @@ use crate::{
         ports::{self, BACKEND_IP},
     },
     routing::mounted,
-    runtime::Launch,
+    runtime::{Launch, Purpose},
     store::ServiceRecord,
 };
 
@@ -96,7 +96,8 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
         host_number: u8::try_from(record.host_number)
             .ok()
             .filter(|number| *number != 0 && spec.network.is_none()),
-        loopback_names: Vec::new(),
+        node_address: host.ip().ok().flatten(),
+        purpose: Purpose::Service,
         data_folder: rules.data_folder(service),
         root_certificate: Some(host.root_certificate()).filter(|file| file.exists()),
         name_servers: name_servers(host, spec),
@@ -142,6 +143,18 @@ pub fn plan(host: &Host, holding: &ServiceRecord, spec: &ComponentSpec) -> anyho
     }
     launch.spec.ports.extend(published);
 
+    Ok(launch)
+}
+
+/// For an instance that comes and goes beside the component's own, and so takes none of its ports or addresses.
+pub fn plan_beside(
+    host: &Host,
+    holding: &ServiceRecord,
+    spec: &ComponentSpec,
+    purpose: Purpose,
+) -> anyhow::Result<Launch> {
+    let mut launch = Launch { purpose, host_number: None, ..plan(host, holding, spec)? };
+    launch.spec.ports.clear();
     Ok(launch)
 }
 

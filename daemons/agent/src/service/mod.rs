@@ -10,6 +10,7 @@ pub mod launch;
 mod preparation;
 pub mod pruning;
 pub mod redaction;
+mod runs;
 mod status;
 pub mod volumes;
 
@@ -135,9 +136,21 @@ impl Service {
         }
     }
 
-    fn tell(&self, news: impl FnOnce(&mut Reconciler)) {
-        news(&mut lock(&self.core).reconciler);
+    fn tell<T>(&self, news: impl FnOnce(&mut Reconciler) -> T) -> T {
+        let answer = news(&mut lock(&self.core).reconciler);
         self.wake.notify_one();
+        answer
+    }
+
+    /// Looks now, and after each of the reconciler's steps.
+    async fn until<T>(&self, look: impl Fn(&Reconciler) -> Option<T>) -> T {
+        loop {
+            let stepped = self.stepped.notified();
+            if let Some(seen) = look(&lock(&self.core).reconciler) {
+                return seen;
+            }
+            stepped.await;
+        }
     }
 
     pub fn look_again(&self) {

@@ -97,7 +97,7 @@ impl Service {
         pruning::note_trial(&self.shared, &self.name, &image_ids).await;
 
         let mut listening = BTreeSet::new();
-        for spec in targets(trial).filter(|_| trial.mode != TrialMode::Adopt) {
+        for spec in targets(trial).filter(|it| trial.mode != TrialMode::Adopt && it.schedule.is_none()) {
             self.make_room_beside(&before, &mut next, spec, instances)?;
             let old = before
                 .spec_of(&spec.name)
@@ -140,6 +140,13 @@ impl Service {
                 .fetch(spec, next.pin(&spec.name), trial.mode, &|step| self.report(step))
                 .await
                 .context(spec.name.clone())?;
+            next.component_mut(&spec.name).image_health = match pin
+                .as_ref()
+                .filter(|_| spec.takes_image_health())
+            {
+                Some(pin) => self.shared.host.engine()?.image_health(&pin.id).await?.as_ref().map(Into::into),
+                None => None,
+            };
             next.assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Keeping a definition's values out of text that viewers read: errors, steps and statuses.
 
 use mcp_proto::{
+    names::ComponentName,
     spec::{ComponentSpec, Probe},
     text::program,
 };
@@ -41,4 +42,10 @@ pub fn without_values(text: String, spec: &ComponentSpec) -> String {
     let values =
         spec.env.values().chain(spec.sysctls.values()).chain(arguments).chain(check).map(String::as_str);
     replace(text, values.filter(|value| value.len() >= SHORTEST && !is_name(value)), "[hidden]")
+}
+
+/// For why a component did not start.
+pub fn of_start(error: anyhow::Error, record: &ServiceRecord, component: &ComponentName) -> anyhow::Error {
+    let text = without_secrets(format!("{error:#}"), record);
+    anyhow::anyhow!(record.spec_of(component).into_iter().fold(text, without_values))
 }

@@ -26,6 +26,7 @@ static SEQUENCE: AtomicU64 = AtomicU64::new(1);
 pub struct ServiceStatus {
     pub record: ServiceRecord,
     pub components: BTreeMap<ComponentName, ComponentStatus>,
+    has_runs: bool,
     sequence: u64,
 }
 
@@ -49,7 +50,9 @@ impl ServiceStatus {
         let specs = assignment.spec.iter().flat_map(|spec| &spec.components);
         let components = specs.map(|spec| {
             let name = &spec.name;
-            let instance = reconciler.instance(name).ok().flatten().cloned();
+            let (job, delay) = reconciler.describe_job(spec).unzip();
+            let instance =
+                reconciler.instance(name).ok().flatten().or(reconciler.run_instance(name)).cloned();
             let phase = instance.as_ref().map(|instance| instance.phase);
             let record = reconciler.record().component(name);
             let restarts = reconciler.restarts(name).cloned().unwrap_or_default();
@@ -57,6 +60,15 @@ impl ServiceStatus {
             let declared =
                 reconciler.watch(name).filter(|it| it.check.is_declared()).map(|it| it.readiness.clone());
             let (observed, detail) = match reconciler.instance(name) {
+                Ok(_) if let Some(job) = &job => {
+                    let state = match job.under_way() {
+                        Some(_) if phase.is_some_and(Phase::is_alive) => ComponentState::Running,
+                        Some(_) => ComponentState::Starting,
+                        None if active => ComponentState::Waiting,
+                        None => ComponentState::Stopped,
+                    };
+                    (state, or_empty(delay.flatten().or(job.trouble())))
+                }
                 Ok(_) if reconciler.is_interrupted(name) => (ComponentState::Starting, String::new()),
                 Ok(_) if declared == Some(Readiness::Starting) && restarts.unhealthy().is_none() => {
                     (ComponentState::Starting, "waiting for its health check".into())
@@ -84,11 +96,17 @@ impl ServiceStatus {
                 memory_limit_bytes: spec.memory.map_or(0, |size| size.0),
                 unhealthy: or_empty(restarts.unhealthy()),
                 healthy: declared == Some(Readiness::Ready),
+                job: job.map(Box::new),
                 secret_versions: record.secrets.iter().map(|(name, it)| (name.clone(), it.version)).collect(),
             };
             (spec.name.clone(), ComponentStatus { info, instance, sample: None })
         });
-        Self { record: reconciler.record().clone(), components: components.collect(), sequence: 0 }
+        Self {
+            record: reconciler.record().clone(),
+            components: components.collect(),
+            has_runs: reconciler.has_runs(),
+            sequence: 0,
+        }
     }
 
     pub fn running(&self, runtime: RuntimeKind) -> Vec<InstanceId> {
@@ -143,6 +161,8 @@ impl ServiceStatus {
             finished: self.record.components.iter().filter_map(finished).collect(),
             removed: !self.is_deployed() && self.record.runtimes.is_empty(),
             sequence: self.sequence,
+            schedules: (self.record.schedules.term > 0).then(|| Box::new(self.record.schedules.clone())),
+            has_runs: self.has_runs,
         }
     }
 }

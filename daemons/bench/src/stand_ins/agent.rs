@@ -19,7 +19,8 @@ use mcp_proto::{
     internal::{
         ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, GetAssignmentRequest,
         NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
-        RoutingReport, ServiceReport, WatchRequest, apply_event::Event, node_server::Node,
+        RoutingReport, ServiceReport, SetSchedulesRequest, WatchRequest, apply_event::Event,
+        node_server::Node,
     },
     names::or_empty,
     spec::{ComponentSpec, RuntimeKind, digest},
@@ -125,6 +126,10 @@ impl Node for Agent {
 
     async fn promote(&self, _: Request<PromoteRequest>) -> Reply<PromoteResponse> {
         Ok(Response::new(PromoteResponse {}))
+    }
+
+    async fn set_schedules(&self, _: Request<SetSchedulesRequest>) -> Reply<ServiceReport> {
+        Err(Status::unimplemented("a stand-in runs nothing on a schedule"))
     }
 
     async fn get_assignment(&self, _: Request<GetAssignmentRequest>) -> Reply<store::Assignment> {

@@ -22,12 +22,14 @@ use rcgen::{CertificateSigningRequestParams, ExtendedKeyUsagePurpose, PublicKey}
 
 use super::identity;
 use crate::{
+    model::records::ServiceRecord,
     model::{
         events,
         fleet::Fleet,
         records::{Identity, Write},
         view,
     },
+    plan::spread,
     state::Master,
 };
 
@@ -283,8 +285,12 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
         }
         let held =
             Vec::from_iter(fleet.services.values().filter(|record| record.placements.contains_key(name)));
-        if !held.is_empty() && !force {
-            let names: Vec<_> = held.iter().map(|record| record.name.as_str()).collect();
+        let goes_on_elsewhere =
+            |it: &&&ServiceRecord| spread::is_spread(it) && it.deployed().any(|(other, _)| other != name);
+        let names = Vec::from_iter(
+            held.iter().filter(|it| !goes_on_elsewhere(it)).map(|record| record.name.as_str()),
+        );
+        if !names.is_empty() && !force {
             return Err(Refusal::unmet(format!(
                 "{name} still has {}; undeploy them, or forget them with --force",
                 names.join(", ")

@@ -8,24 +8,20 @@ use mcp_proto::{
     dial,
     duration::Period,
     internal::{
-        ApplyRequest, ApplyResult, CancelRequest, GetAssignmentRequest, PromoteRequest, apply_event::Event,
-        node_client::NodeClient,
+        ApplyRequest, ApplyResult, CancelRequest, GetAssignmentRequest, PromoteRequest, SetSchedulesRequest,
+        apply_event::Event, node_client::NodeClient,
     },
     names::{NodeName, ServiceName},
     spec::ServiceSpec,
-    store::Secret,
+    store::{Schedules, Secret},
+    v1::{ComponentInfo, ComponentState},
 };
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Progress, pool};
 use crate::{
-    model::{
-        fleet::{Fleet, running_components},
-        node::Link,
-        records::SecretRecord,
-        rollout::TaskState,
-    },
+    model::{fleet::Fleet, node::Link, records::SecretRecord, rollout::TaskState},
     plan::machine::Ending,
     state::Master,
 };
@@ -38,6 +34,22 @@ pub async fn assignment_on(master: &Master, node: &NodeName, service: &ServiceNa
     };
     let answer = timeout(pool::FIRST_ANSWER, ask).await?.map_err(|status| pool::failure(node, status))?;
     Ok(answer.into_inner().try_into()?)
+}
+
+/// With none, the node gives them up.
+pub async fn set_schedules(
+    master: &Master,
+    node: &NodeName,
+    service: &ServiceName,
+    schedules: Option<Schedules>,
+) -> Result<()> {
+    let ask = async {
+        let request = SetSchedulesRequest { service: service.to_string(), schedules };
+        NodeClient::new(pool::connection(master, node)?).set_schedules(request).await
+    };
+    let answer = timeout(pool::FIRST_ANSWER, ask).await?.map_err(|status| pool::failure(node, status))?;
+    master.observe(|fleet| fleet.report(node, answer.into_inner()));
+    Ok(())
 }
 
 pub async fn cancel(master: &Master, service: &ServiceName, node: &NodeName, operation: u64) {
@@ -87,8 +99,10 @@ pub async fn give(
 fn is_covered(fleet: &Fleet, service: &ServiceName, node: &NodeName) -> bool {
     let published = fleet.publications.get(service).into_iter().flat_map(|it| &it.content.nodes);
     let mut others = published.filter(|other| *other != node).filter_map(|other| fleet.nodes.get(other));
+    let serves = |it: &ComponentInfo| it.job.is_none() && it.state() == ComponentState::Running;
     others.any(|other| {
-        other.link == Link::Up && other.reports.get(service).is_some_and(|it| running_components(it) > 0)
+        let info = other.reports.get(service).and_then(|it| it.info.as_ref());
+        other.link == Link::Up && info.is_some_and(|it| it.components.iter().any(serves))
     })
 }
 

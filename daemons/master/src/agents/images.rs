@@ -100,16 +100,25 @@ impl Supply<'_> {
     }
 
     async fn pull(&self, image: &str) -> Result<()> {
-        let mut agent = Agent::new(
-            pool::connection(self.master, self.node).map_err(|status| pool::failure(self.node, status))?,
-        );
-        let request = PullImageRequest { node: self.node.to_string(), image: image.to_owned() };
-        let mut news = agent.pull_image(request).await.map_err(said)?.into_inner();
-        while let Some(news) = news.message().await.map_err(said)? {
-            (self.progress)(self.step(Outcome::Running, news.progress));
-        }
-        Ok(())
+        let progress = |news| (self.progress)(self.step(Outcome::Running, news));
+        pull(self.master, self.node, image, &progress).await.map(drop).map_err(said)
     }
+}
+
+pub async fn pull(
+    master: &Master,
+    node: &NodeName,
+    image: &str,
+    progress: &(dyn Fn(String) + Sync),
+) -> Result<v1::ImageInfo, Status> {
+    let mut agent = Agent::new(pool::connection(master, node).map_err(|status| pool::relayed(node, status))?);
+    let request = PullImageRequest { node: node.to_string(), image: image.to_owned() };
+    let (mut news, mut pulled) = (agent.pull_image(request).await?.into_inner(), None);
+    while let Some(news) = news.message().await? {
+        progress(news.progress);
+        pulled = news.image;
+    }
+    Ok(pulled.unwrap_or_default())
 }
 
 /// What the node has under this reference or id.

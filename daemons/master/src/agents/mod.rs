@@ -1,6 +1,7 @@
 //! Calls to the agents: the connections to them, and what the master asks over those.
 
 pub mod apply;
+pub mod architectures;
 pub mod facts;
 pub mod forward;
 pub mod history;

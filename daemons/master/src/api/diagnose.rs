@@ -292,7 +292,10 @@ impl Inquiry<'_> {
             ComponentState::Running if component.unstable => {
                 Hop::warning(HOP, said, logs).then(NextStep::ReadLogs)
             }
-            ComponentState::Running => Hop::ok(HOP, said),
+            ComponentState::Waiting if !detail.is_empty() => {
+                Hop::warning(HOP, said, logs).then(NextStep::ReadLogs)
+            }
+            ComponentState::Running | ComponentState::Waiting => Hop::ok(HOP, said),
             ComponentState::Exited if self.has_no_route(name) => Hop::ok(HOP, said),
             ComponentState::Stopped | ComponentState::Exited => {
                 Hop::broken(HOP, said, format!("run `mcp start {service}/{name}`")).then(NextStep::Start)

@@ -7,7 +7,7 @@ use mcp_chassis::{
 use mcp_proto::{
     internal::node_client::NodeClient,
     names::{NodeName, ServiceName, Target},
-    v1::{ExecInput, ExecOutput, ForwardInput, ForwardOutput, exec_input::Input, forward_input},
+    v1::{ExecInput, ExecOutput, ExecStart, ForwardInput, ForwardOutput, exec_input::Input, forward_input},
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -19,7 +19,7 @@ use crate::{
         forward::{self, Forwarder},
         pool,
     },
-    plan::confinement,
+    plan::{confinement, schedules},
     state::Master,
 };
 
@@ -47,7 +47,30 @@ pub async fn exec(
     let node = copy_of(master, &target.service, &start.node).await?;
     let done = format!("ran {} in {target}", start.program());
     master.audit(&caller.name, &done, target.service.as_str(), &node).await?;
+    let started = pool::agent(master, &node)?.exec(pass_on(start, inputs)).await;
+    pass_back(node, started)
+}
 
+/// As [`exec`], for a one-off instance or a scheduled component's run.
+pub async fn run(
+    master: &Master,
+    caller: &Caller,
+    mut inputs: Streaming<ExecInput>,
+) -> Result<Stream<ExecOutput>, Status> {
+    let start = ExecStart { caller: caller.name.clone(), ..exec_start(&mut inputs).await? };
+    let service = start.service.parse()?;
+    caller.scope.check(&start.service)?;
+    master.read(|fleet| confinement::check_exec(fleet, &caller.scope, &service))?;
+    let usual = copy_of(master, &service, &start.node).await?;
+    master.read(|fleet| schedules::check_may_run(fleet, &service))?;
+    let holder = master.read(|fleet| schedules::holder(fleet, &service).cloned());
+    let node = holder.filter(|_| start.node.is_empty()).unwrap_or(usual);
+    master.audit(&caller.name, &start.describe_run()?, service.as_str(), &node).await?;
+    let started = pool::agent(master, &node)?.run(pass_on(start, inputs)).await;
+    pass_back(node, started)
+}
+
+fn pass_on(start: ExecStart, mut inputs: Streaming<ExecInput>) -> ReceiverStream<ExecInput> {
     let (typed, to_node) = mpsc::channel(4);
     tokio::spawn(async move {
         let mut next = Some(ExecInput { input: Some(Input::Start(start)) });
@@ -55,7 +78,10 @@ pub async fn exec(
             next = if typed.send(input).await.is_ok() { inputs.message().await.ok().flatten() } else { None };
         }
     });
-    let started = pool::agent(master, &node)?.exec(ReceiverStream::new(to_node)).await;
+    ReceiverStream::new(to_node)
+}
+
+fn pass_back(node: NodeName, started: Reply<Streaming<ExecOutput>>) -> Result<Stream<ExecOutput>, Status> {
     let mut outputs = started.map_err(|status| pool::relayed(&node, status))?.into_inner();
     Ok(stream(async move |feed| {
         while let Some(output) = outputs.message().await.map_err(|status| pool::relayed(&node, status))? {

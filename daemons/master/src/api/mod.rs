@@ -127,6 +127,13 @@ impl McpMasterService for Api {
         exec::exec(&self.master, &caller, request.into_inner()).await.map(Response::new)
     }
 
+    type RunStream = Stream<v1::ExecOutput>;
+
+    async fn run(&self, request: Request<tonic::Streaming<v1::ExecInput>>) -> Reply<Self::RunStream> {
+        let caller = access::caller(&request)?;
+        exec::run(&self.master, &caller, request.into_inner()).await.map(Response::new)
+    }
+
     async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Reply<v1::Diagnosis> {
         let service = &request.get_ref().service;
         let scope = access::caller_of(&request, service)?.scope;
@@ -351,10 +358,21 @@ impl McpMasterService for Api {
         Ok(Response::new(self.master.read(|fleet| fleet.node(&name).map(|node| fleet.node_info(node)))?))
     }
 
+    async fn label_node(&self, request: Request<v1::LabelNodeRequest>) -> Reply<v1::NodeInfo> {
+        let (by, v1::LabelNodeRequest { node, labels }) = (access::caller(&request)?.name, request.get_ref());
+        let name = node.parse()?;
+        self.master
+            .commit(|fleet| {
+                Ok(((), crate::plan::labels::change(fleet, &name, labels, &by, Timestamp::now())?))
+            })
+            .await?;
+        Ok(Response::new(self.master.read(|fleet| fleet.node(&name).map(|node| fleet.node_info(node)))?))
+    }
+
     async fn drain_node(&self, request: Request<v1::DrainRequest>) -> Reply<Operation> {
         let by = access::caller(&request)?.name;
         let (wish, closes_node) = (drain_of(request.get_ref())?, !request.get_ref().keep_open);
-        pool::until_all_tried(&self.master).await;
+        requests::prepare_drain(&self.master, &wish).await;
         Ok(Response::new(
             self.master.commit(|fleet| drain::begin(fleet, wish, closes_node, &by, Timestamp::now())).await?,
         ))
@@ -362,7 +380,7 @@ impl McpMasterService for Api {
 
     async fn plan_drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainPlan> {
         let wish = drain_of(request.get_ref())?;
-        pool::until_all_tried(&self.master).await;
+        requests::prepare_drain(&self.master, &wish).await;
         Ok(Response::new(v1::DrainPlan {
             moves: self.master.read(|fleet| drain::preview(fleet, &wish, Timestamp::now()))?,
         }))

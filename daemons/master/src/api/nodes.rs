@@ -15,7 +15,9 @@ use mcp_proto::{
         GetTokenKeyRequest, IssueCertificateRequest, IssuedCertificate, RenewRequest, ReportAuditResponse,
         TokenKey, authority_server::Authority,
     },
+    labels,
     names::{Hostname, NodeName},
+    store::NodeLabels,
     text::printable,
     v1::{AuditBatch, AuditRecord, Credentials, HeartbeatRequest, NodeResources, RegisterRequest, Severity},
 };
@@ -63,10 +65,12 @@ pub async fn register(master: &Master, request: Request<RegisterRequest>) -> Res
     if !allowed.is_empty() && !allowed.contains(&identity) {
         return Err(Status::permission_denied(format!("{identity} is not in [registration] allowed_agents")));
     }
+    labels::check(&claim.labels)?;
     let label = |text: &str| printable(text).chars().take(32).collect::<String>();
     let claimed = [&claim.address].into_iter().chain(claim.addresses.iter().take(MOST_FALLBACKS));
     let record = NodeRecord {
         is_draining: false,
+        labels: NodeLabels { own: claim.labels.clone(), ..NodeLabels::default() },
         name: name.clone(),
         role: claim.role.parse()?,
         addresses: in_order(
@@ -101,8 +105,11 @@ pub async fn register(master: &Master, request: Request<RegisterRequest>) -> Res
             events::of_node(&record.name, Severity::Info, &format!("joined, with the role {}", record.role));
         let mut writes = Vec::from_iter(known.is_none().then(|| Write::Event(Timestamp::now(), joined)));
         writes.extend(membership::relearn_key(fleet, &bearing, &node_key));
-        let is_draining = fleet.nodes.get(&record.name).is_some_and(|node| node.record.is_draining);
-        writes.push(Write::Node(NodeRecord { is_draining, ..record }));
+        let mut record = record;
+        if let Some(stored) = fleet.nodes.get(&record.name).map(|node| &node.record) {
+            (record.is_draining, record.labels.given) = (stored.is_draining, stored.labels.given.clone());
+        }
+        writes.push(Write::Node(record));
         Ok(((), writes))
     };
 

@@ -3,8 +3,8 @@
 
 pub mod alerts;
 mod backups;
+mod copies;
 mod events;
-mod failover;
 mod names;
 mod schedule;
 mod watch;
@@ -43,7 +43,8 @@ pub async fn lead(master: &Arc<Master>) -> Infallible {
         never = events::keep(master) => never,
         never = events::retry_store(master) => never,
         never = alerts::keep(master) => never,
-        never = failover::keep(master) => never,
+        never = copies::fail_over(master) => never,
+        never = copies::spread(master) => never,
         never = names::keep(master) => never,
         never = keep_backups(master) => never,
         never = tell_figures(master) => never,

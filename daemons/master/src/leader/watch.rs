@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use mcp_chassis::{database::lock, sockets};
 use mcp_proto::{
     dial,
-    internal::{NodeUpdate, WatchRequest, node_client::NodeClient},
+    internal::{NodeUpdate, ServiceReport, WatchRequest, node_client::NodeClient},
     names::{NodeName, ServiceName},
     store::FleetSettings,
     v1::{HealthCheckRequest, mcp_agent_service_client::McpAgentServiceClient},
@@ -125,9 +125,13 @@ async fn open(
 
 /// Whether the update has a service at another generation than before, or has removed one.
 fn calls_for_upkeep(fleet: &Fleet, node: &NodeName, update: &NodeUpdate) -> bool {
-    let is_news = |report: &mcp_proto::internal::ServiceReport| {
+    let is_news = |report: &ServiceReport| {
         let known = || fleet.nodes.get(node)?.reports.get(report.info.as_ref()?.name.as_str());
-        report.removed || known().is_none_or(|known| known.generation != report.generation)
+        let is_held = |it: &ServiceReport| it.schedules.as_ref().map(|it| it.held);
+        report.removed
+            || known().is_none_or(|known| {
+                known.generation != report.generation || is_held(known) != is_held(report)
+            })
     };
     update.snapshot || update.services.iter().any(is_news)
 }

@@ -33,6 +33,7 @@ fn past_tense(kind: OperationKind) -> &'static str {
         OperationKind::Migrate => "moved",
         OperationKind::Purge => "purged",
         OperationKind::Drain => "drained",
+        OperationKind::Spread => "spread",
         OperationKind::Unknown => "changed",
     }
 }
@@ -41,7 +42,9 @@ fn past_tense(kind: OperationKind) -> &'static str {
 pub fn of_operation(operation: &Operation) -> Event {
     let (Operation { service, node, caller, error, change, .. }, kind) =
         (operation.clone(), operation.kind());
-    let names_nodes = matches!(kind, OperationKind::Migrate | OperationKind::Failover) && !change.is_empty();
+    let names_nodes =
+        matches!(kind, OperationKind::Migrate | OperationKind::Failover | OperationKind::Spread)
+            && !change.is_empty();
     let on = if service.is_empty() || node.is_empty() || names_nodes {
         String::new()
     } else {
@@ -82,6 +85,14 @@ pub fn of_link(node: &NodeName, link: &Link) -> Event {
 }
 
 fn of_component(before: &ComponentInfo, now: &ComponentInfo) -> Option<(Severity, String)> {
+    if let Some((before, job)) = before.job.as_deref().zip(now.job.as_deref()) {
+        // One that runs each minute would fill the timeline, so only a failure is an event. A missed run is an alert.
+        let known = before.runs.last().map(|run| (run.number, run.is_under_way()));
+        let run = job.last_ended().filter(|run| run.outcome() == Outcome::Failed);
+        let run =
+            run.filter(|run| known.is_some_and(|known| known.0 < run.number || known == (run.number, true)))?;
+        return Some((Severity::Error, format!("has failed: run {} {}", run.number, run.error)));
+    }
     let (state, detail) = (now.state(), &now.detail);
     let is_back = before.state() != state && !now.last_failure.is_empty();
     match state {
@@ -91,7 +102,7 @@ fn of_component(before: &ComponentInfo, now: &ComponentInfo) -> Option<(Severity
             Some((Severity::Info, "was restarted".into()))
         }
         _ if state == before.state() || before.state() == ComponentState::Unknown => None,
-        ComponentState::Starting | ComponentState::Unknown => None,
+        ComponentState::Starting | ComponentState::Waiting | ComponentState::Unknown => None,
         ComponentState::Running | ComponentState::Stopped => Some((Severity::Info, format!("is {state}"))),
         ComponentState::Exited => Some((Severity::Info, detail.clone())),
         ComponentState::Paused | ComponentState::Restarting => {

@@ -10,11 +10,12 @@ use mcp_chassis::{scope::Scope, token::Role};
 use mcp_proto::{
     assignment::{Assignment, Pins, next_revision},
     dial::Address,
+    labels,
     names::{NodeName, SecretName, ServiceName},
     node::NodeRole,
     publication::Publication,
     spec::ServiceSpec,
-    store::AlertBoard,
+    store::{AlertBoard, NodeLabels},
     v1::{AuditRecord, Event, Silence},
 };
 
@@ -32,6 +33,14 @@ pub struct NodeRecord {
     pub last_heartbeat: Option<Timestamp>,
     /// Nothing new is placed on it.
     pub is_draining: bool,
+    pub labels: NodeLabels,
+}
+
+impl NodeRecord {
+    pub fn label(&self, key: &str) -> Option<&String> {
+        let NodeLabels { own, given } = &self.labels;
+        if key == labels::ARCH { Some(&self.arch) } else { given.get(key).or(own.get(key)) }
+    }
 }
 
 /// A user or a node's agent that has joined, or has been revoked.

@@ -127,6 +127,10 @@ impl Rollout {
             && self.forward().all(|task| matches!(task.state, TaskState::Done | TaskState::Deferred))
     }
 
+    pub fn only_drops(&self) -> bool {
+        self.tasks.is_empty() && !self.dropped.is_empty()
+    }
+
     /// Whether it brings a definition, as a start or a stop does not.
     pub fn deploys(&self) -> bool {
         self.trials().next().is_some_and(|(_, trial)| trial.mode.deploys())

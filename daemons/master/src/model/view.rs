@@ -7,7 +7,7 @@ use mcp_proto::{
     assignment::Assignment,
     names::{ServiceName, or_empty},
     publication::Publication,
-    spec::RouteMode,
+    spec::{Replicas, RouteMode},
     v1::{
         self, AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate,
         NodeInfo, NodeProblem, NodeRoutes, PlacementView, RouteView, ServiceStatus, ServiceView,
@@ -65,6 +65,7 @@ impl Fleet {
                 Link::Up | Link::Untried => NodeProblem::summary(node.ailments()),
             },
             problems: node.ailments().to_vec(),
+            labels: record.labels.own.clone().into_iter().chain(record.labels.given.clone()).collect(),
         }
     }
 
@@ -110,7 +111,10 @@ impl Fleet {
             placements,
             operation: self.operations.get(name).map(|record| record.operation.clone()),
             spec_digest: or_empty(record.map(|record| record.spec.digest())),
-            replicas: record.map_or(0, |record| record.spec.replicas),
+            replicas: record.map_or(0, |record| match record.spec.replicas {
+                Replicas::Count(count) => count,
+                Replicas::All => record.deployed().count() as u32,
+            }),
             backup: record
                 .filter(|it| it.spec.keeps_data())
                 .map(|_| self.backups.get(name).map(Into::into).unwrap_or_default()),
@@ -255,15 +259,22 @@ impl Fleet {
 
 fn summary(placement: &PlacementView) -> &'static str {
     let states = || placement.components.iter().map(ComponentInfo::state);
-    let is_as_wished =
-        |state| matches!(state, ComponentState::Running | ComponentState::Stopped | ComponentState::Exited);
+    let is_as_wished = |state| {
+        matches!(
+            state,
+            ComponentState::Running
+                | ComponentState::Waiting
+                | ComponentState::Stopped
+                | ComponentState::Exited
+        )
+    };
     if placement.stale {
         "unreachable"
     } else if placement.components.is_empty() || states().any(|state| state == ComponentState::Unknown) {
         "unknown"
     } else if !states().all(is_as_wished) {
         "unhealthy"
-    } else if states().any(|state| state == ComponentState::Running) {
+    } else if states().any(|state| matches!(state, ComponentState::Running | ComponentState::Waiting)) {
         "running"
     } else {
         "stopped"

@@ -16,10 +16,13 @@ use mcp_proto::{
     v1::{Outcome, Remedy, SnapshotInfo, Step},
 };
 
+use tokio::time::timeout;
+
 use super::Running;
 use crate::{
-    agents::{images, transfer},
-    model::rollout::Move,
+    agents::{apply, images, transfer},
+    model::{fleet::Fleet, rollout::Move},
+    plan::schedules,
 };
 
 /// After this, requests fail instead of waiting.
@@ -55,6 +58,29 @@ impl Running<'_> {
             headway.is_precopied.store(true, Relaxed);
             transfer::stage_copy(master, service, [&movement.source, target], ArchivePart::First, progress)
                 .await?;
+        }
+        self.await_runs(&movement.source).await
+    }
+
+    /// If the operation then fails, the node is given the schedules again as it finishes.
+    pub(super) async fn await_runs(&self, node: &NodeName) -> Result<()> {
+        let Self { master, service, .. } = *self;
+        let is_busy = |fleet: &Fleet| fleet.nodes.get(node).is_some_and(|it| schedules::is_busy(it, service));
+        if !master.read(is_busy) {
+            return Ok(());
+        }
+        apply::set_schedules(master, node, service, None).await?;
+        if master.read(is_busy) {
+            self.report(Step::new("wait", None, Outcome::Running, format!("for a run on {node} to end")));
+            let ended = timeout(
+                master.config.timeouts.deploy.0,
+                master.wait_for(|fleet| (!is_busy(fleet)).then_some(())),
+            );
+            ended
+                .await
+                .ok()
+                .with_context(|| format!("a run is still under way on {node}; try again when it ends"))?;
+            self.report(Step::new("wait", None, Outcome::Ok, "the run has ended"));
         }
         Ok(())
     }

@@ -69,6 +69,7 @@ impl Running<'_> {
             }
             Call::Copy { movement, target } => done(self.unless_aborted(self.copy(&movement, &target)).await),
             Call::Apply { node, order, purpose } => Answer::Applied(self.apply(&node, &order, purpose).await),
+            Call::AwaitRuns { node } => done(self.unless_aborted(self.await_runs(&node)).await),
             Call::Verify(length) => done(self.verify(length).await),
             Call::Finish { publishes, nodes } => {
                 self.finish(publishes, &nodes).await;

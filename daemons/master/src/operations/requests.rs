@@ -1,17 +1,20 @@
 //! From a client's request to a plan, or to an operation that has begun.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use mcp_chassis::token::Caller;
 use mcp_proto::{
     Refusal, RefusalKind,
     names::Target,
+    spec::ServiceSpec,
     v1::{Operation, OperationKind, Plan, SubmitOperationRequest},
 };
 
 use super::{history, upkeep};
 use crate::{
-    agents::facts,
-    model::{fleet::Fleet, records::Revision},
+    agents::{architectures, facts, pool},
+    model::{fleet::Fleet, operation::Drain, records::Revision},
     plan::{self, Intent, Preview, confinement},
     state::Master,
 };
@@ -49,8 +52,41 @@ fn intend(
     Ok(intent)
 }
 
+async fn learn_architectures(
+    master: &Master,
+    wire: &SubmitOperationRequest,
+    revision: &Option<Revision>,
+    caller: &Caller,
+    may_pull: bool,
+) {
+    if !master.read(architectures::is_mixed) {
+        return;
+    }
+    let given = wire.spec.clone().and_then(|it| ServiceSpec::try_from(it).ok()).map(Arc::new);
+    let stored = master.read(|fleet| fleet.services.get(wire.service.as_str()).map(|it| it.spec.clone()));
+    if let Some(spec) = given.or(stored).filter(|_| wire.kind() == OperationKind::Deploy) {
+        master.observe(|fleet| architectures::forget(fleet, &spec));
+    }
+    if may_pull {
+        let local = wire.local_images.clone().unwrap_or_default();
+        architectures::learn(master, &local, |fleet| intend(fleet, wire, revision, caller)).await;
+    }
+}
+
+pub async fn prepare_drain(master: &Master, drain: &Drain) {
+    pool::until_all_tried(master).await;
+    for service in master.read(|fleet| plan::drain::services_on(fleet, &drain.node)).unwrap_or_default() {
+        let intend = |fleet: &Fleet| plan::drain::foresee_move(fleet, drain, &service, Timestamp::now());
+        architectures::learn(master, &Default::default(), intend).await;
+    }
+}
+
 pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &Caller) -> Result<Plan, Refusal> {
     let revision = prepare(master, &wire, caller).await?;
+    let asks_local_images = wire.kind() == OperationKind::Deploy
+        && wire.local_images.is_none()
+        && master.read(architectures::is_mixed);
+    learn_architectures(master, &wire, &revision, caller, !asks_local_images).await;
     let intent = master.read(|fleet| intend(fleet, &wire, &revision, caller))?;
     let facts = facts::gather(master, &intent).await;
     let preview = master.read(|fleet| Preview::of(fleet, &intent, &facts));
@@ -58,7 +94,8 @@ pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &Caller
         OperationKind::Deploy => history::by_others(master, &intent, &caller.name).await?,
         _ => Vec::new(),
     };
-    let completed = tokio::task::spawn_blocking(move || preview.complete(&others)).await;
+    let completed =
+        tokio::task::spawn_blocking(move || Plan { asks_local_images, ..preview.complete(&others) }).await;
     completed.map_err(|error| Refusal::internal(error.into()))
 }
 
@@ -68,6 +105,7 @@ pub async fn submit(
     caller: &Caller,
 ) -> Result<Operation, Refusal> {
     let (revision, mut shown) = (prepare(master, &wire, caller).await?, None);
+    learn_architectures(master, &wire, &revision, caller, true).await;
     if !wire.plan_token.is_empty() {
         shown =
             Some(facts::gather(master, &master.read(|fleet| intend(fleet, &wire, &revision, caller))?).await);

@@ -16,7 +16,10 @@ use super::{
 use crate::{
     agents::{apply, images, pool},
     model::rollout::TaskState,
-    plan::machine::{Ending, Purpose},
+    plan::{
+        machine::{Ending, Purpose},
+        schedules,
+    },
 };
 
 /// An agent that restarts forgets a cancel.
@@ -117,9 +120,18 @@ impl Running<'_> {
                     Step::new(name, None, Outcome::Warning, format!("{error:#}; it is told when it answers"))
                 }
             };
-            if self.record.rollout().is_some_and(|it| it.dropped.contains(node)) {
+            if self
+                .record
+                .rollout()
+                .is_some_and(|it| it.dropped.contains(node) && !(stays && it.movement.is_none()))
+            {
                 self.report(step);
             }
+        }
+        let is_unscheduled = master.read(|fleet| schedules::is_unheld(fleet, service));
+        if is_unscheduled && publishes {
+            let why = "no node starts its runs yet; one does once every copy's node answers and no run is under way";
+            self.report(Step::new("schedule", None, Outcome::Warning, why));
         }
         self.let_requests_go();
         self.discard_precopy().await;

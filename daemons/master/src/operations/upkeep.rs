@@ -15,6 +15,7 @@ use crate::{
     model::{fleet::Fleet, node::Link, rollout::TaskState},
     plan::{
         self,
+        schedules::Handover,
         upkeep::{self, Upkeep},
     },
     state::Master,
@@ -56,6 +57,12 @@ pub async fn settle(
                 if !matches!(ending.state, TaskState::Done | TaskState::Outdated) {
                     bail!(ending.error);
                 }
+            }
+            Upkeep::Schedules(Handover::Give(schedules)) => {
+                apply::set_schedules(master, node, service, Some(schedules)).await?
+            }
+            Upkeep::Schedules(Handover::TakeAway) => {
+                apply::set_schedules(master, node, service, None).await?
             }
             Upkeep::Forget(removal) => {
                 if removal.sets_aside {

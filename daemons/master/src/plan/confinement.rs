@@ -71,7 +71,9 @@ pub fn check_exec(fleet: &Fleet, scope: &Scope, service: &ServiceName) -> Result
     };
     match scope.is_whole() || is_confined {
         true => Ok(()),
-        false => refusal(format_args!("{service} may run as a host process or on the host's network")),
+        false => {
+            refusal(format_args!("{service} may run as a host process, privileged or on the host's network"))
+        }
     }
 }
 
@@ -82,7 +84,10 @@ pub fn check(fleet: &Fleet, caller: &Caller, intent: &Intent) -> Result<(), Refu
         return Ok(());
     };
     if spec.shares_its_host() {
-        return refusal(format_args!("{} has a host process or the host's network", spec.name));
+        return refusal(format_args!(
+            "{} has a host process, a privileged container or the host's network",
+            spec.name
+        ));
     }
     let record = fleet.services.get(&spec.name);
     let before = Vec::from_iter(record.into_iter().flat_map(specs).flat_map(|it| &it.components));
@@ -161,6 +166,7 @@ fn check_component(spec: &ComponentSpec, before: &[&ComponentSpec]) -> Result<()
     }
     let had = Privileges {
         capabilities: before.iter().flat_map(|it| it.cap_add.clone()).collect(),
+        privileged: false,
         devices: before.iter().flat_map(|it| &it.devices).map(|it| it.host.display().to_string()).collect(),
     };
     match had.refusal(spec) {

@@ -38,6 +38,11 @@ fn flatten(component: &str, table: &Value, into: &mut BTreeMap<Field, String>) {
     for (key, value) in fields.filter(|(key, _)| !["name", "components", "files"].contains(&key.as_str())) {
         let inner = match value.as_object() {
             Some(inner) => inner.iter().map(|(name, value)| (format!("{key}.{name}"), value)).collect(),
+            // For these two, false is not the same as leaving the key out.
+            None if value == false && ["init", "image_health"].contains(&key.as_str()) => {
+                into.insert((component.to_owned(), key.trim_start_matches("image_").into()), "false".into());
+                continue;
+            }
             None => vec![(key.clone(), value)],
         };
         into.extend(

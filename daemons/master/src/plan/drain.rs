@@ -7,7 +7,7 @@ use mcp_proto::{
     v1::{Effect, Operation, OperationKind, ServiceMove},
 };
 
-use super::{Intent, Relocation, Request, begin_on, intend, moves, new_operation};
+use super::{Intent, Relocation, Request, begin_on, intend, moves, new_operation, spread};
 use crate::model::{
     events,
     fleet::Fleet,
@@ -16,7 +16,7 @@ use crate::model::{
 };
 
 /// With those that the master has no record of, since the node is not empty while they run.
-fn services_on(fleet: &Fleet, name: &NodeName) -> Result<Vec<ServiceName>, Refusal> {
+pub fn services_on(fleet: &Fleet, name: &NodeName) -> Result<Vec<ServiceName>, Refusal> {
     let node = fleet.node(name)?;
     let known = std::collections::BTreeSet::from_iter(node.placed.iter().chain(node.reports.keys()));
     Ok(known.into_iter().filter(|service| is_on(fleet, service, name)).cloned().collect())
@@ -44,11 +44,24 @@ pub(super) fn intend_move(
     intend(fleet, &Request::Migrate(relocation(drain)), &service.clone().into(), now)
 }
 
+/// As if the node were closed already, and the service idle.
+pub fn foresee_move(
+    fleet: &Fleet,
+    drain: &Drain,
+    service: &ServiceName,
+    now: Timestamp,
+) -> Result<Intent, Refusal> {
+    super::takeover::check_all_recorded(fleet, service)?;
+    match fleet.services.get(service).is_some_and(spread::is_spread) {
+        true => spread::intend_removal(fleet, &drain.node, &service.clone().into()),
+        false => moves::intend_migration(fleet, &relocation(drain), &service.clone().into(), now),
+    }
+}
+
 /// Each service's target or refusal, as if it were the first to move and were idle.
 pub fn preview(fleet: &Fleet, drain: &Drain, now: Timestamp) -> Result<Vec<ServiceMove>, Refusal> {
     let foresee = |service: ServiceName| {
-        let intent = super::takeover::check_all_recorded(fleet, &service)
-            .and_then(|()| moves::intend_migration(fleet, &relocation(drain), &service.clone().into(), now));
+        let intent = foresee_move(fleet, drain, &service, now);
         let planned = ServiceMove { service: service.to_string(), ..ServiceMove::default() };
         match intent {
             Ok(intent) => ServiceMove {

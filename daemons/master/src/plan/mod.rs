@@ -9,6 +9,7 @@ pub mod data;
 pub mod diff;
 pub mod drain;
 mod generations;
+pub mod labels;
 pub mod machine;
 mod moves;
 mod placement;
@@ -16,6 +17,8 @@ mod ports;
 mod preview;
 #[cfg(test)]
 mod properties;
+pub mod schedules;
+pub mod spread;
 mod takeover;
 #[cfg(test)]
 mod tests;
@@ -53,6 +56,8 @@ pub enum Request {
     Migrate(Relocation),
     /// Replace the copy on this node.
     Failover(NodeName),
+    /// Add or remove the copy on this node, of a service that is on all.
+    Spread(NodeName),
 }
 
 /// What an operation will do, checked against the fleet as it stands.
@@ -153,6 +158,7 @@ pub fn intend(fleet: &Fleet, request: &Request, target: &Target, now: Timestamp)
             moves::intend_migration(fleet, relocation, target, now)
         }
         Request::Failover(lost) => moves::intend_failover(fleet, lost, target, now),
+        Request::Spread(node) => spread::intend(fleet, node, target, now),
     }
 }
 
@@ -161,7 +167,7 @@ pub fn begin(fleet: &Fleet, intent: Intent, caller: &str, now: Timestamp) -> (Op
     let Intent { kind, target, rollout, settled, warnings, .. } = intent;
     let mut operation = new_operation(fleet, kind, rollout.tasks.iter().map(|task| &task.node), caller, now);
     operation.component = or_empty(target.component.as_ref());
-    operation.change = describe_change(fleet, &target.service, &rollout);
+    operation.change = describe_change(fleet, kind, &target.service, &rollout);
     if !warnings.is_empty() {
         operation.record(Step::new("data", None, Outcome::Warning, warnings.join("; ")));
     }
@@ -178,7 +184,11 @@ pub fn begin(fleet: &Fleet, intent: Intent, caller: &str, now: Timestamp) -> (Op
     (operation, writes)
 }
 
-fn describe_change(fleet: &Fleet, service: &ServiceName, rollout: &Rollout) -> String {
+fn describe_change(fleet: &Fleet, kind: OperationKind, service: &ServiceName, rollout: &Rollout) -> String {
+    if kind == OperationKind::Spread {
+        let arrivals = rollout.trials().map(|(node, _)| format!("to {node}"));
+        return arrivals.chain(rollout.dropped.iter().map(|node| format!("away from {node}"))).collect();
+    }
     let spec = rollout
         .trials()
         .next()

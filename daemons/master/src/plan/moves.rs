@@ -16,7 +16,7 @@ use mcp_proto::{
 use super::{
     Choice, Intent, generations,
     placement::{fits, pick},
-    reachable,
+    reachable, spread,
 };
 use crate::model::{
     fleet::Fleet,
@@ -147,6 +147,14 @@ pub fn intend_migration(
         && fleet.placement(service, from).is_some_and(|it| it.spec.as_ref() != Some(spec))
     {
         return refusal(format!("{service} was changed on {from} behind the master's back; deploy it first"));
+    }
+    if spread::is_spread(record) {
+        return match fleet.node(from)?.record.is_draining && fleet.is_deployed_on(service, from) {
+            true => spread::intend_removal(fleet, from, target),
+            false => refusal(format!(
+                "{service} is on all nodes; to take it off {from}, drain that or change its labels"
+            )),
+        };
     }
     if !wish.from_snapshot {
         super::upkeep::check_no_loss(fleet, service)?;

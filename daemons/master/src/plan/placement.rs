@@ -1,5 +1,5 @@
 //! Choosing a service's nodes: its pin, else the master node for `core`, else where it or its data is,
-//! else the fit node with the fewest services, ties by name. A degraded node comes last.
+//! else the fit node with the fewest services. Ties go by free memory, free disk and name. A degraded node comes last.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use mcp_proto::{
     names::NodeName,
     node::NodeRole,
     size::Size,
-    spec::{RuntimeKind, ServiceSpec, Tier},
+    spec::{Replicas, RuntimeKind, ServiceSpec, Tier},
     text::suggest,
     v1::{NodeAction, NodeCheck, NodeProblem},
 };
@@ -31,6 +31,8 @@ pub enum Unfit {
     Degraded(NodeProblem),
     PortTaken(PortClash),
     NotAllowed(String),
+    Unlabelled { key: String, wanted: String, has: Option<String> },
+    Architecture { has: String, image: String },
 }
 
 impl fmt::Display for Unfit {
@@ -51,6 +53,13 @@ impl fmt::Display for Unfit {
             Self::Runtime(kind, why) => write!(f, "can't run a {kind} ({why})"),
             Self::Degraded(problem) => write!(f, "is degraded ({problem})"),
             Self::PortTaken(clash) => clash.fmt(f),
+            Self::Unlabelled { key, wanted, has: Some(has) } => {
+                write!(f, "has {key}={has}, and it requires {wanted}")
+            }
+            Self::Unlabelled { key, wanted, has: None } => {
+                write!(f, "lacks the label {key}={wanted} (see `mcp node label`)")
+            }
+            Self::Architecture { has, image } => write!(f, "is {has}, and {image} has no build for that"),
         }
     }
 }
@@ -91,8 +100,27 @@ pub fn reachable(node: &NodeState) -> Result<(), Unfit> {
     node.why_unreachable().map_or(Ok(()), |why| Err(Unfit::Unreachable(why)))
 }
 
+pub fn has_labels(node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+    let lacking = spec.require.iter().find(|(key, wanted)| node.record.label(key) != Some(wanted));
+    lacking.map_or(Ok(()), |(key, wanted)| {
+        Err(Unfit::Unlabelled {
+            key: key.clone(),
+            wanted: wanted.clone(),
+            has: node.record.label(key).cloned(),
+        })
+    })
+}
+
 pub fn fits(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
     reachable(node)?;
+    has_labels(node, spec)?;
+    let mut images = spec
+        .components
+        .iter()
+        .filter_map(|it| Some((it.image.as_ref()?.to_string(), node.record.arch.clone())));
+    if let Some((image, has)) = images.find(|pair| fleet.misfits.contains(pair)) {
+        return Err(Unfit::Architecture { has, image });
+    }
     let is_here = node.runs(&spec.name)
         || fleet.placement(&spec.name, &node.record.name).is_some_and(|it| it.spec.is_some());
     if node.record.is_draining && !is_here {
@@ -179,6 +207,26 @@ fn ties<'a>(fleet: &'a Fleet, spec: &ServiceSpec) -> Result<(Vec<&'a NodeName>, 
     })
 }
 
+/// Whether the node is one that a service may be placed on unasked, and can take this one.
+pub(super) fn qualifies(fleet: &Fleet, node: &NodeState, spec: &ServiceSpec) -> Result<(), Unfit> {
+    if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { fits(fleet, node, spec) }
+}
+
+/// The position of the one with the most free memory, and then disk. Figures within a tenth of the best count as
+/// equal, since they drift between a plan and its deploy.
+fn roomiest(fleet: &Fleet, tied: &[(bool, usize, &NodeName)]) -> usize {
+    let free = |index: &usize| {
+        let resources = fleet.nodes.get(tied[*index].2).and_then(|node| node.resources).unwrap_or_default();
+        [resources.memory_free_bytes, resources.disk_free_bytes]
+    };
+    let mut best = Vec::from_iter(0..tied.len());
+    for kind in [0, 1] {
+        let most = best.iter().map(|index| free(index)[kind]).max().unwrap_or_default();
+        best.retain(|index| free(index)[kind] >= most - most / 10);
+    }
+    best.first().copied().unwrap_or_default()
+}
+
 /// The best `count` of the nodes that `may_take` it, and why each of the others was passed over.
 pub(super) fn pick(
     fleet: &Fleet,
@@ -188,7 +236,7 @@ pub(super) fn pick(
 ) -> Result<(Vec<Choice>, Vec<Choice>), Refusal> {
     let (mut fit, mut refused) = (Vec::new(), Vec::new());
     for (name, node) in fleet.nodes.iter().filter(|(name, _)| may_take(name)) {
-        match if node.record.role == NodeRole::Edge { Err(Unfit::Edge) } else { fits(fleet, node, spec) } {
+        match qualifies(fleet, node, spec) {
             Ok(()) => {
                 let services = BTreeSet::from_iter(fleet.specs_on(node).map(|it| &it.name)).len();
                 fit.push((!node.ailments().is_empty(), services, name));
@@ -213,11 +261,17 @@ pub(super) fn pick(
             Vec::from_iter(reasons).join("; ")
         };
         return Err(Refusal::unmet(match spec.replicas {
-            1 => format!("no node can take {}: {why}", spec.name),
+            Replicas::ONE | Replicas::All => format!("no node can take {}: {why}", spec.name),
             replicas => format!("too few nodes can take the {replicas} replicas of {}: {why}", spec.name),
         }));
     }
     fit.sort();
+    for place in 0..count {
+        let (is_degraded, services, _) = fit[place];
+        let tied = fit[place..].partition_point(|it| (it.0, it.1) == (is_degraded, services));
+        let best = place + roomiest(fleet, &fit[place..place + tied]);
+        fit[place..=best].rotate_right(1);
+    }
     let passed_over = fit.split_off(count).into_iter().map(|(is_degraded, services, name)| {
         let reason = if count == 0 {
             "is not needed".into()
@@ -228,16 +282,30 @@ pub(super) fn pick(
         };
         Choice::new(name, NodeAction::None, reason)
     });
-    let chosen = fit.into_iter().map(|(_, services, name)| {
-        Choice::run(name, format!("has room, and the fewest services ({services})"))
+    let chosen = fit.into_iter().map(|(_, services, name)| match spec.replicas {
+        Replicas::All => Choice::run(name, "qualifies"),
+        Replicas::Count(_) => Choice::run(name, format!("has room, and the fewest services ({services})")),
     });
     Ok((chosen.collect(), passed_over.chain(refused).collect()))
 }
 
 /// A verdict on every node. New copies come first, so that their failure disturbs none that serves.
 pub fn place(fleet: &Fleet, spec: &ServiceSpec) -> Result<Vec<Choice>, Refusal> {
-    let (service, replicas) = (&spec.name, spec.replicas as usize);
-    let (mut tied, [tie, reason]) = ties(fleet, spec)?;
+    let (service, (mut tied, [tie, reason])) = (&spec.name, ties(fleet, spec)?);
+    // Unless it is pinned, it leaves a node that no longer has its labels.
+    let unlabelled = |name: &NodeName| has_labels(fleet.nodes.get(name)?, spec).err();
+    tied.retain(|name| spec.node.is_some() || spec.tier == Tier::Core || unlabelled(name).is_none());
+    let replicas = match spec.replicas {
+        Replicas::Count(count) => count as usize,
+        Replicas::All => {
+            let is_able = |name: &&NodeName| {
+                fleet.nodes.get(*name).is_some_and(|it| qualifies(fleet, it, spec).is_ok())
+            };
+            tied.retain(|name| fleet.is_deployed_on(service, name) || is_able(name));
+            (tied.len() + fleet.nodes.keys().filter(|name| !tied.contains(name)).filter(is_able).count())
+                .max(1)
+        }
+    };
     let is_lost = |name: &NodeName| fleet.nodes.get(name).is_none_or(|node| reachable(node).is_err());
     let record = fleet.services.get(service).filter(|_| !spec.failover);
     let is_draining = |name: &NodeName| fleet.nodes.get(name).is_some_and(|it| it.record.is_draining);
@@ -264,7 +332,8 @@ pub fn place(fleet: &Fleet, spec: &ServiceSpec) -> Result<Vec<Choice>, Refusal> 
         .into_iter()
         .partition(|it| fleet.placement(service, &it.node).is_some_and(|it| it.spec.is_some()));
     choices.extend(losing.iter().map(|it| {
-        Choice::remove(&it.node, if is_lost(&it.node) { "is lost" } else { "is no longer needed" })
+        let usual = if is_lost(&it.node) { "is lost" } else { "is no longer needed" };
+        Choice::remove(&it.node, &unlabelled(&it.node).map_or(usual.into(), |why| why.to_string()))
     }));
     choices.extend(others);
     Ok(choices)

@@ -219,7 +219,10 @@ impl Draft<'_> {
                     let is_down = |it: &ComponentInfo| {
                         !matches!(
                             it.state(),
-                            ComponentState::Running | ComponentState::Exited | ComponentState::Unknown
+                            ComponentState::Running
+                                | ComponentState::Waiting
+                                | ComponentState::Exited
+                                | ComponentState::Unknown
                         )
                     };
                     match self.observed(&new.name).any(is_down) {
@@ -286,8 +289,11 @@ impl Draft<'_> {
             let name = it.name.parse().ok()?;
             running.component(&name).zip(self.spec.component(&name))
         });
-        let stopped =
-            Vec::from_iter(replaced.filter(|(old, new)| !self.spec.overlaps(old, new)).map(|(old, _)| old));
+        let stopped = Vec::from_iter(
+            replaced
+                .filter(|(old, new)| old.schedule.is_none() && !self.spec.overlaps(old, new))
+                .map(|(old, _)| old),
+        );
         let stays = self
             .intent
             .rollout

@@ -31,7 +31,11 @@ fn happening() -> impl Strategy<Value = Happening> {
     let (service, node) = (|| "[a-e]", || prop::sample::select(&NODES[..]));
     let deploy = (service(), 1..4u32, 0..5u64, 0..4u32, any::<bool>()).prop_map(
         |(name, replicas, memory, cpu, failover)| {
-            let mut spec = ServiceSpec { replicas, failover, ..spec(&name, "") };
+            let mut spec = ServiceSpec {
+                replicas: mcp_proto::spec::Replicas::Count(replicas),
+                failover,
+                ..spec(&name, "")
+            };
             spec.components[0].memory = Some(Size(memory * UNIT)).filter(|_| memory > 0);
             spec.components[0].millicores = Some(cpu * 500).filter(|_| cpu > 0);
             Happening::Deploy(spec.into())
@@ -86,7 +90,7 @@ fn end(fleet: &mut Rig, begun: &OperationRecord, tasks: &[TaskState]) {
     if has_failed {
         return assert_eq!(copies(fleet), before, "a failure leaves every copy as it was");
     }
-    assert_eq!(copies(fleet).len(), spec.replicas as usize);
+    assert_eq!(copies(fleet).len().to_string(), spec.replicas.to_string());
     assert!(copies(fleet).iter().all(|(_, it)| it.as_ref() == Some(&spec)));
     if copies(fleet).iter().all(|(node, _)| super::reachable(&fleet.nodes[node]).is_ok()) {
         let again = fleet.intent(deploy(&spec), spec.name.as_str()).unwrap();

@@ -7,6 +7,7 @@ use mcp_proto::{
     Refusal,
     assignment::{Assignment, Precedence},
     names::{NodeName, ServiceName},
+    spec::Replicas,
     v1::{Event, Severity},
 };
 
@@ -60,7 +61,7 @@ pub fn is_needed(fleet: &Fleet, service: &ServiceName, node: &NodeState) -> bool
             };
             // A copy that a master once placed fills a gap, unless the service was undeployed elsewhere since.
             (report.direct.is_none() || report.replica != 0)
-                && copies < record.spec.replicas as usize
+                && !matches!(record.spec.replicas, Replicas::Count(count) if copies >= count as usize)
                 && (copies > 0 || !fleet.nodes_concerned(service).any(has_later_word))
         }
     }

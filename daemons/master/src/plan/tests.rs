@@ -1,3 +1,5 @@
+use mcp_proto::spec::Replicas;
+
 use super::*;
 use crate::{
     model::rollout::TaskState,
@@ -86,7 +88,7 @@ fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() 
 #[test]
 fn fewer_replicas_keep_the_copy_with_the_oldest_data() {
     let mut fleet = fleet(&["oak"]);
-    let db = |replicas| ServiceSpec { replicas, ..spec("db", "volumes = ['d:/d']") };
+    let db = |count| ServiceSpec { replicas: Replicas::Count(count), ..spec("db", "volumes = ['d:/d']") };
     fleet.deploy(db(1));
     fleet.join("ash");
     fleet.deploy(db(2));

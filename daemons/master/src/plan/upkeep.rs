@@ -11,7 +11,10 @@ use mcp_proto::{
     v1::{Event, RouteView, Severity},
 };
 
-use super::takeover;
+use super::{
+    schedules::{self, Handover},
+    takeover,
+};
 use crate::model::{events, fleet::Fleet, node::NodeState, records::Write};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -21,6 +24,7 @@ pub enum Upkeep {
     Deliver(Assignment),
     /// The node has carried out this removal. Set its data aside if it says so, and then [`forget`] it.
     Forget(Assignment),
+    Schedules(Handover),
 }
 
 /// A copy that has been replaced by one elsewhere goes on serving for as long as an edge leads to it.
@@ -49,7 +53,8 @@ pub fn owed(fleet: &Fleet, service: &ServiceName, name: &NodeName) -> Option<Upk
         Precedence::Same if placement.spec.is_none() && node.has_settled(placement) => {
             Some(Upkeep::Forget(placement.clone()))
         }
-        Precedence::Newer | Precedence::Same | Precedence::Outdated => None,
+        Precedence::Same => schedules::owed(fleet, service, node).map(Upkeep::Schedules),
+        Precedence::Newer | Precedence::Outdated => None,
     }
 }
 

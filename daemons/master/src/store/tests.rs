@@ -31,7 +31,14 @@ async fn what_was_committed_is_loaded_again_with_an_operation_under_way() {
     let wiki = "wiki".parse().unwrap();
     let intent = plan::intend(&rig, &Request::Migrate(Relocation::default()), &"wiki".parse().unwrap(), NOW);
     let moving = rig.launch(intent.unwrap());
-    let oak = NodeRecord { last_heartbeat: Some("2026-03-01T12:30:45.123Z".parse().unwrap()), ..node("oak") };
+    let oak = NodeRecord {
+        last_heartbeat: Some("2026-03-01T12:30:45.123Z".parse().unwrap()),
+        labels: mcp_proto::store::NodeLabels {
+            own: [("a".into(), "b".into())].into(),
+            given: [("c".into(), "d".into())].into(),
+        },
+        ..node("oak")
+    };
     rig.commit(vec![Write::Node(oak.clone())]);
     commit(&open(&dir), rig.written.clone()).await;
 

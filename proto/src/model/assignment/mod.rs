@@ -197,6 +197,27 @@ pub fn select(spec: &ServiceSpec, target: &Target) -> Result<BTreeSet<ComponentN
     }
 }
 
+/// The one component that a command is for. Where `target` names a whole service, those that are `preferred` come
+/// before the others.
+pub fn select_one<'a>(
+    spec: &'a ServiceSpec,
+    target: &Target,
+    preferred: impl Fn(&ComponentSpec) -> bool,
+) -> Result<&'a ComponentSpec, Refusal> {
+    let names = select(spec, target)?;
+    let mut chosen = Vec::from_iter(spec.components.iter().filter(|it| names.contains(&it.name)));
+    if chosen.iter().any(|it| preferred(it)) {
+        chosen.retain(|it| preferred(it));
+    }
+    match chosen[..] {
+        [only] => Ok(only),
+        _ => {
+            let all = Vec::from_iter(names.iter().map(|name| format!("{}/{name}", spec.name)));
+            Err(Refusal::invalid(format!("name one component: {}", all.join(", "))))
+        }
+    }
+}
+
 impl Assignment {
     pub fn nothing(service: ServiceName) -> Self {
         Self {

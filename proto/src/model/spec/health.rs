@@ -1,5 +1,7 @@
 //! Health checks, and the rule for a component that declares none.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::{ComponentSpec, Protocol, RestartPolicy, Route, RouteMode, ServiceSpec};
@@ -41,6 +43,38 @@ impl Health {
     pub const START_WITHIN: Period = Period::seconds(60);
 }
 
+impl Health {
+    /// From a check as engines have it. They give up once `start_period` is over and it has then failed `retries`
+    /// times. A zero is their default.
+    pub fn of_engine(
+        exec: Vec<String>,
+        [interval, timeout, start_period]: [Duration; 3],
+        retries: u32,
+    ) -> Self {
+        let or_usual = |it: Duration| if it.is_zero() { Period::seconds(30) } else { Period(it) };
+        let (interval, retries) = (or_usual(interval), if retries == 0 { Self::RETRIES } else { retries });
+        let patience =
+            start_period.saturating_add(interval.0.saturating_mul(retries)).min(Duration::from_secs(86_400));
+        Self {
+            probe: Probe::Exec(exec),
+            port: None,
+            interval,
+            timeout: or_usual(timeout),
+            retries,
+            start_within: Period(patience).max(Self::START_WITHIN),
+        }
+    }
+
+    /// The command of an engine's `test`. `None` if that is not one.
+    pub fn command_of(test: &[String]) -> Option<Vec<String>> {
+        match test.split_first().map(|(kind, words)| (&**kind, words))? {
+            ("CMD", words @ [_, ..]) => Some(words.to_vec()),
+            ("CMD-SHELL", words @ [_, ..]) => Some([&["/bin/sh".into(), "-c".into()], words].concat()),
+            _ => None,
+        }
+    }
+}
+
 impl Route {
     pub fn backend_speaks_tls(&self) -> bool {
         self.backend_tls || self.mode == RouteMode::L4
@@ -54,6 +88,11 @@ impl ComponentSpec {
             && self.health.is_none()
             && self.routes.is_empty()
             && self.ports.is_empty()
+    }
+
+    /// A command that is meant to end often has the image of a server, whose check it would fail.
+    pub fn takes_image_health(&self) -> bool {
+        self.image_health && self.health.is_none() && self.schedule.is_none() && !self.may_run_to_an_end()
     }
 
     /// The route whose backend the health check asks, if it asks a route's.

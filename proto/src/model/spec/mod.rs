@@ -1,6 +1,7 @@
 //! A service's specification, validated. It comes only from its wire form, so a definition file and an
 //! RPC are held to the same rules.
 
+mod container;
 mod device;
 mod field;
 mod health;
@@ -11,12 +12,14 @@ mod privileges;
 mod rollout;
 mod route;
 mod rules;
+mod schedule;
 mod snapshot;
 mod validate;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use container::{Container, DEFAULT_SHM_SIZE, ExtraHost, NetworkName, SecurityOption, Tmpfs, Ulimit};
 pub use device::Device;
 pub use field::{FieldPath, InvalidField, PathStep};
 pub use health::{Health, Probe};
@@ -24,9 +27,10 @@ pub use image::ImageRef;
 pub use logs::LogRetention;
 pub use port::{PortMapping, Protocol};
 use prost::Message;
-pub use rollout::{OnFailure, Strategy};
+pub use rollout::{OnFailure, Replicas, Strategy};
 pub use route::{Backend, Route, RouteMode, ServedName};
 pub use rules::{PathPrefix, Rate, Rules, VerifierUrl};
+pub use schedule::{Schedule, Times, Zone};
 use serde::{Serialize, Serializer};
 pub use snapshot::{Snapshot, SnapshotMethod};
 pub use validate::{MOST_FILE_BYTES, TOO_MANY_FILES};
@@ -34,6 +38,7 @@ pub use volume::Volume;
 
 use crate::{
     duration::Period,
+    labels::Labels,
     names::{ComponentName, NodeName, SecretName, ServiceName, or_empty},
     size::Size,
     v1,
@@ -65,7 +70,8 @@ pub struct ServiceSpec {
     pub tier: Tier,
     pub node: Option<NodeName>,
     pub comment: String,
-    pub replicas: u32,
+    pub replicas: Replicas,
+    pub require: Labels,
     pub failover: bool,
     /// `None`: see [`Self::effective_strategy`].
     pub strategy: Option<Strategy>,
@@ -108,6 +114,13 @@ pub struct ComponentSpec {
     pub devices: Vec<Device>,
     pub depends_on: Vec<ComponentName>,
     pub health: Option<Health>,
+    /// With no `health`, whether the image's own HEALTHCHECK is used.
+    #[serde(skip_serializing_if = "Clone::clone")]
+    pub image_health: bool,
+    #[serde(flatten)]
+    pub schedule: Option<Box<Schedule>>,
+    #[serde(flatten)]
+    pub container: Container,
     pub routes: Vec<Route>,
 }
 
@@ -127,7 +140,8 @@ impl ServiceSpec {
             tier: Tier::default(),
             node: None,
             comment: String::new(),
-            replicas: 1,
+            replicas: Replicas::ONE,
+            require: Labels::new(),
             failover: false,
             strategy: None,
             on_failure: OnFailure::default(),
@@ -153,6 +167,10 @@ impl ServiceSpec {
 
     pub fn has_volumes(&self) -> bool {
         self.components.iter().any(|part| !part.volumes.is_empty())
+    }
+
+    pub fn scheduled(&self) -> impl Iterator<Item = (&ComponentSpec, &Schedule)> {
+        self.components.iter().filter_map(|it| Some((it, it.schedule.as_deref()?)))
     }
 
     pub fn secret_names(&self) -> BTreeSet<&SecretName> {
@@ -211,7 +229,12 @@ impl From<&ServiceSpec> for v1::ServiceSpec {
             tier: spec.tier.to_string(),
             node: or_empty(spec.node.as_ref()),
             snapshot: Some((&spec.snapshot).into()),
-            replicas: if spec.replicas == 1 { 0 } else { spec.replicas },
+            replicas: match spec.replicas {
+                Replicas::ONE | Replicas::All => 0,
+                Replicas::Count(count) => count,
+            },
+            all_nodes: spec.replicas == Replicas::All,
+            require: spec.require.clone(),
             failover: spec.failover,
             strategy: or_empty(spec.strategy),
             on_failure: unless(spec.on_failure, OnFailure::default()),
@@ -225,6 +248,7 @@ impl From<&ServiceSpec> for v1::ServiceSpec {
 /// encode its default as nothing, or an upgrade would replace every container.
 impl From<&ComponentSpec> for v1::ComponentSpec {
     fn from(spec: &ComponentSpec) -> Self {
+        let (schedule, container) = (spec.schedule.as_deref(), &spec.container);
         Self {
             name: spec.name.to_string(),
             image: or_empty(spec.image.as_ref()),
@@ -251,6 +275,24 @@ impl From<&ComponentSpec> for v1::ComponentSpec {
             cap_add: spec.cap_add.clone(),
             sysctls: spec.sysctls.clone(),
             devices: texts(&spec.devices),
+            schedule: or_empty(schedule.map(|it| &it.times)),
+            timezone: or_empty(schedule.and_then(|it| it.timezone.as_ref())),
+            timeout: or_empty(schedule.and_then(|it| it.timeout)),
+            no_image_health: !spec.image_health,
+            hostname: or_empty(container.hostname.as_ref()),
+            aliases: texts(&container.aliases),
+            shm_size: or_empty(container.shm_size),
+            init: container.init,
+            tmpfs: texts(&container.tmpfs),
+            ulimits: texts(&container.ulimits),
+            working_dir: or_empty(container.working_dir.as_ref()),
+            cap_drop: container.cap_drop.clone(),
+            read_only: container.read_only,
+            extra_hosts: texts(&container.extra_hosts),
+            security_opt: texts(&container.security_opt),
+            group_add: container.group_add.clone(),
+            pids_limit: container.pids_limit.unwrap_or_default(),
+            privileged: container.privileged,
         }
     }
 }

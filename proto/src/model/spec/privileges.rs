@@ -1,4 +1,4 @@
-//! The capabilities and devices that a container may have.
+//! The capabilities, devices and other privileges that a container may have.
 
 use std::path::Path;
 
@@ -33,6 +33,9 @@ const SAFE_DEVICES: [&str; 7] =
 impl Privileges {
     /// What the component asks for beyond these and the safe set, and how a node allows that. It follows a node's name.
     pub fn refusal(&self, spec: &ComponentSpec) -> Option<String> {
+        if let Some(key) = spec.unconfined_by().filter(|_| !self.privileged) {
+            return Some(format!("does not allow {key} (set the node's [agent] allow_privileged)"));
+        }
         let shares_network = spec.network.as_deref().is_some_and(|network| network != "none");
         let has_capability = |name: &&String| {
             let is_it = |allowed: &String| {
@@ -60,9 +63,17 @@ impl Privileges {
     }
 }
 
+impl ComponentSpec {
+    /// What takes away some of the engine's confinement, if anything does.
+    pub fn unconfined_by(&self) -> Option<String> {
+        let option = self.container.security_opt.iter().find(|it| it.may_loosen());
+        self.container.privileged.then(|| "`privileged`".into()).or(option.map(ToString::to_string))
+    }
+}
+
 impl super::ServiceSpec {
     /// Whether a command in it can reach what its node can.
     pub fn shares_its_host(&self) -> bool {
-        self.components.iter().any(|it| it.runtime == super::RuntimeKind::Process || it.on_host_network())
+        self.components.iter().any(|it| it.on_host_network() || it.unconfined_by().is_some())
     }
 }

@@ -1,7 +1,10 @@
-//! In which order a service's components start, and which of them can run beside their replacements.
+//! How many copies a service has, in which order its components start, and which can run beside their replacements.
+
+use std::fmt;
 
 use super::{ComponentSpec, ServiceSpec};
 use crate::{names::ComponentName, v1};
+use serde::{Serialize, Serializer};
 
 crate::keywords! {
     pub enum Strategy as "strategy" {
@@ -16,6 +19,35 @@ crate::keywords! {
     pub enum OnFailure as "failure policy" { Rollback = "rollback", Hold = "hold" }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Replicas {
+    Count(u32),
+    /// One on every node that qualifies.
+    All,
+}
+
+impl Replicas {
+    pub const ONE: Self = Self::Count(1);
+}
+
+impl fmt::Display for Replicas {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => count.fmt(f),
+            Self::All => f.write_str("all"),
+        }
+    }
+}
+
+impl Serialize for Replicas {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Count(count) => count.serialize(to),
+            Self::All => to.collect_str(self),
+        }
+    }
+}
+
 impl ComponentSpec {
     /// Less all that can change under a running instance. Routes count only by their [`Self::backends`].
     pub fn shape(&self) -> v1::ComponentSpec {
@@ -24,7 +56,11 @@ impl ComponentSpec {
         shape.restart.clear();
         shape.stop_timeout.clear();
         shape.depends_on.clear();
-        shape.health = None;
+        (shape.health, shape.no_image_health) = (None, false);
+        // Only whether it has a schedule counts.
+        shape.schedule = if self.schedule.is_some() { "any" } else { "" }.into();
+        shape.timezone.clear();
+        shape.timeout.clear();
         shape.files.values_mut().for_each(|mounted| mounted.source.clear());
         shape
     }

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use mcp_definition::Definition;
 use mcp_proto::{
     dial::Connection,
+    labels,
     names::{NodeName, Target},
     spec::{ComponentSpec, ImageRef, ServiceSpec},
     v1::{
@@ -67,6 +68,19 @@ impl<'a> Supply<'a> {
         }
         (!wanted.is_empty()).then_some(())?;
         Some(Self { client, engine: LocalEngine::find()?, wanted, is_refresh })
+    }
+
+    /// Those that were built here, or would be.
+    pub async fn local_images(&self) -> v1::LocalImages {
+        let mut images = v1::LocalImages::default();
+        for Wanted { image, recipe, .. } in &self.wanted {
+            let built_for = match self.engine.image(image).await {
+                Some(local) => (!matches!(local.origin, Origin::Pulled)).then_some(local.info.architecture),
+                None => recipe.as_ref().map(|_| labels::architecture(std::env::consts::ARCH)),
+            };
+            images.architectures.extend(built_for.map(|it| (image.to_string(), it)));
+        }
+        images
     }
 
     /// Returns whether anything was done.

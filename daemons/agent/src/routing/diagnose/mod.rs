@@ -251,9 +251,13 @@ impl Scene<'_> {
             return (Hop::broken(HOP, &entry.problem, advice), false);
         }
         let is_here = |service| {
-            lock(&self.router.services)
-                .get(service)
-                .is_some_and(|it| it.record.assignment.spec.as_ref().is_some_and(|spec| spec.replicas == 1))
+            lock(&self.router.services).get(service).is_some_and(|it| {
+                it.record
+                    .assignment
+                    .spec
+                    .as_ref()
+                    .is_some_and(|spec| spec.replicas == mcp_proto::spec::Replicas::ONE)
+            })
         };
         if matches!(&entry.origin, Origin::Edge { service: Some(service), .. } if is_here(service)) {
             return (Hop::ok(HOP, "not crossed: the edge runs the service itself"), false);

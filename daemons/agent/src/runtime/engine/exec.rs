@@ -48,17 +48,6 @@ impl Exec {
         bail!("the command closed its output, and is still running")
     }
 
-    async fn resize(&self, size: TerminalSize) {
-        let query = [("w", &*size.columns.to_string()), ("h", &size.rows.to_string())];
-        // The command may have ended already, or not quite have begun.
-        for _ in 0..5 {
-            if self.api.call(Method::POST, &format!("{}/resize", self.path), &query).done().await.is_ok() {
-                return;
-            }
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
-    }
-
     /// Engines leave the command running when its client goes, and have no call to end it.
     async fn hang_up(&self) -> Option<()> {
         let pid = self.status().await.ok().filter(|status| status.running)?.pid;
@@ -81,8 +70,20 @@ impl Drop for Line {
     }
 }
 
+/// `path` is that of an exec or of a container.
+pub async fn resize(api: &Api, path: &str, size: TerminalSize) {
+    let query = [("w", &*size.columns.to_string()), ("h", &size.rows.to_string())];
+    // The command may have ended already, or not quite have begun.
+    for _ in 0..5 {
+        if api.call(Method::POST, &format!("{path}/resize"), &query).done().await.is_ok() {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
 /// Without a terminal, output comes in frames that say which stream they are of.
-async fn next_output(from: &mut (impl AsyncRead + Unpin), has_terminal: bool) -> Option<Output> {
+pub async fn next_output(from: &mut (impl AsyncRead + Unpin), has_terminal: bool) -> Option<Output> {
     let mut bytes = Vec::with_capacity(32 << 10);
     if has_terminal {
         return from
@@ -124,7 +125,7 @@ pub async fn start(api: &Arc<Api>, container: &InstanceId, command: Command) -> 
     if let Some(size) = command.terminal
         && api.ping().await? == Product::Docker
     {
-        exec.resize(size).await;
+        resize(api, &exec.path, size).await;
     }
 
     let output =
@@ -138,7 +139,7 @@ pub async fn start(api: &Arc<Api>, container: &InstanceId, command: Command) -> 
         });
     let resize = move |size| {
         let exec = exec.clone();
-        async move { exec.resize(size).await }.boxed()
+        async move { resize(&exec.api, &exec.path, size).await }.boxed()
     };
     Ok(Session { input: Box::new(writer), output: output.boxed(), resize: Box::new(resize) })
 }

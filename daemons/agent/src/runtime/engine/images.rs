@@ -3,7 +3,7 @@
 mod credentials;
 mod failure;
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use failure::check_architecture;
 use futures_util::{Stream, TryStreamExt};
 use http::Method;
 use mcp_proto::{
-    spec::{self, ImageRef},
+    spec::{self, Health, ImageRef},
     v1::ImageInfo,
 };
 use serde::Deserialize;
@@ -62,6 +62,14 @@ fn mark_of(name: &ImageRef) -> String {
     spec::digest(format!("{}:{}", name.repository(), name.selector()).as_bytes())
 }
 
+/// From an image's or a container's `Healthcheck`.
+pub(super) fn health_in(check: &Value) -> Option<Health> {
+    let exec = Health::command_of(&Vec::deserialize(&check["Test"]).ok()?)?;
+    let periods = ["Interval", "Timeout", "StartPeriod"]
+        .map(|key| Duration::from_nanos(check[key].as_u64().unwrap_or(0)));
+    Some(Health::of_engine(exec, periods, u32::deserialize(&check["Retries"]).unwrap_or_default()))
+}
+
 /// Its id is without the algorithm.
 pub type Image = ImageInfo;
 
@@ -97,6 +105,12 @@ impl Engine {
             sent,
             aliases: tags_in(ALIAS, &list("RepoTags")).map(Into::into).collect(),
         }))
+    }
+
+    /// The image's own HEALTHCHECK.
+    pub(crate) async fn image_health(&self, id: &str) -> Result<Option<Health>> {
+        let image = self.image_document(id).await?.unwrap_or_default();
+        Ok(health_in(&image["Config"]["Healthcheck"]))
     }
 
     /// Gets the image from its registry, whether or not the engine has it. One that has no registry stays

@@ -4,6 +4,7 @@ mod adoption;
 mod api;
 mod batched_reads;
 mod cgroup;
+mod creation;
 mod exec;
 mod follow_log;
 mod frames;
@@ -11,6 +12,7 @@ mod images;
 mod log;
 mod model;
 mod networks;
+mod one_off;
 mod seeding;
 mod subnets;
 mod tracker;
@@ -33,7 +35,7 @@ use api::{Api, Call, found};
 use http::Method;
 pub(crate) use images::Image;
 use mcp_chassis::database::lock;
-use mcp_proto::names::ServiceName;
+use mcp_proto::{names::ServiceName, v1::TerminalSize};
 use model::{COMPONENT, Container, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
 pub(crate) use subnets::Pool;
@@ -180,18 +182,7 @@ impl Runtime for Engine {
     }
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
-        let _networks_stay = self.networking.read().await;
-        let (attachment, mut launch) = (self.attach(launch).await?, launch.clone());
-        // By its tag if that is right, so that the engine's own listing shows it.
-        if let (Some(image), Some(id)) = (&launch.spec.image, &launch.image_id)
-            && self.image(&image.to_string()).await?.is_some_and(|tagged| tagged.id == *id)
-        {
-            launch.image_id = None;
-        }
-        let call = self.api.call(Method::POST, "/containers/create", &[("name", name)]);
-        let request = model::create_request(&launch, &attachment, &self.owner, self.api.ping().await?);
-        let created: Identified = call.with_json(&request).json().await?;
-        Ok(InstanceId(created.id))
+        self.create_with(launch, name, Value::Null).await
     }
 
     async fn start(&self, id: &InstanceId) -> Result<()> {
@@ -311,6 +302,10 @@ impl Runtime for Engine {
 
     async fn exec(&self, id: &InstanceId, command: super::Command) -> Result<super::Session> {
         exec::start(&self.api, id, command).await
+    }
+
+    async fn run(&self, launch: &Launch, terminal: Option<TerminalSize>) -> Result<super::Session> {
+        self.run_attached(launch, terminal).await
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {

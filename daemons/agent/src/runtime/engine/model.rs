@@ -1,26 +1,13 @@
-//! The parts of the Engine API's documents that we read and write.
+//! The parts of the Engine API's documents that we read, and the labels that we put in them.
 
-use std::{
-    collections::BTreeMap,
-    net::IpAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use jiff::Timestamp;
-use mcp_proto::{
-    names::or_empty,
-    size::Size,
-    spec::{Device, Probe, RuntimeKind},
-};
+use mcp_proto::{size::Size, spec::RuntimeKind};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{
-    api::Product,
-    networks::{Attachment, is_user_defined},
-};
-use crate::runtime::{Exit, Instance, InstanceId, Launch, Owner, Phase};
+use crate::runtime::{Exit, Instance, InstanceId, Launch, Owner, Phase, Purpose};
 
 pub const NETWORK: &str = "mcp.network";
 pub const FLEET: &str = "mcp.fleet";
@@ -28,6 +15,7 @@ const NODE: &str = "mcp.node";
 pub const SERVICE: &str = "mcp.service";
 pub const COMPONENT: &str = "mcp.component";
 pub const FINGERPRINT: &str = "mcp.fingerprint";
+const PURPOSE: &str = "mcp.purpose";
 
 /// A short run may be recorded as ended before it is recorded as started.
 const SKEW: Duration = Duration::from_secs(60);
@@ -171,7 +159,11 @@ impl Container {
 
     pub fn into_instance(self, mut labels: Labels) -> Option<Instance> {
         let (phase, image_id) = (self.phase(), self.image_id());
+        let ended_at =
+            self.finished_at().filter(|_| matches!(phase, Phase::Exited(exit) if exit != Exit::Unseen));
         Some(Instance {
+            purpose: labels.get(PURPOSE).and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default(),
+            ended_at,
             id: InstanceId(self.id),
             runtime: RuntimeKind::Container,
             name: self.name.trim_start_matches('/').to_owned(),
@@ -198,99 +190,13 @@ pub struct Actor {
     pub attributes: Labels,
 }
 
-pub fn labels(launch: &Launch, owner: &Owner, fingerprint: &str) -> Labels {
+pub fn labels(launch: &Launch, owner: &Owner, purpose: Purpose) -> Labels {
     let mut labels = owner.labels();
     labels.insert(SERVICE.into(), launch.service.to_string());
     labels.insert(COMPONENT.into(), launch.spec.name.to_string());
+    // With none, no record takes it for its instance.
+    let fingerprint = if purpose == Purpose::Seeding { "" } else { &launch.fingerprint };
     labels.insert(FINGERPRINT.into(), fingerprint.into());
+    labels.insert(PURPOSE.into(), json!(purpose).to_string());
     labels
-}
-
-/// A replacement answers to its real name from the start. On a network that services share, a component's
-/// own name could be another service's too.
-fn endpoints(launch: &Launch, attachment: &Attachment, owner: &Owner) -> Value {
-    let Some(network) = launch.spec.network.as_ref().filter(|it| is_user_defined(it)) else {
-        return json!({});
-    };
-    let short = (*network == owner.network_name(&launch.service)).then(|| launch.spec.name.to_string());
-    let mut endpoint = json!({ "Aliases": Vec::from_iter(short.into_iter().chain([launch.name.clone()])) });
-    if let Some(address) = attachment.address {
-        endpoint["IPAMConfig"] = json!({ "IPv4Address": address });
-        // Its neighbours remember which hardware address goes with it.
-        endpoint["MacAddress"] =
-            format!("02:4d{}", address.octets().map(|byte| format!(":{byte:02x}")).concat()).into();
-    }
-    json!({ network: endpoint })
-}
-
-/// An old instance and its replacement both answer to the component's name. As the hostname it is in the
-/// container's own /etc/hosts, so that a health check's command reaches the instance that it runs in.
-fn hostname(launch: &Launch, owner: &Owner) -> String {
-    let runs_a_command = launch.spec.health.as_ref().is_some_and(|it| matches!(it.probe, Probe::Exec(_)));
-    let has_that_name = launch.spec.network.as_ref() == Some(&owner.network_name(&launch.service));
-    or_empty((runs_a_command && has_that_name).then_some(&launch.spec.name))
-}
-
-fn log_config(most: Size, product: Product) -> Value {
-    // In a burst, a smaller file could be replaced twice before the agent has opened it.
-    let each_of = |files: u64| (most.0 / files).max(16 << 20).to_string();
-    match product {
-        Product::Podman { .. } => json!({ "Type": "json-file", "Config": { "max-size": each_of(1) } }),
-        // Docker's json-file mangles what is not UTF-8, and each character that straddles a cut in a long line.
-        Product::Docker => {
-            json!({ "Type": "local", "Config": { "max-size": each_of(2), "max-file": "2", "compress": "false" } })
-        }
-    }
-}
-
-pub fn create_request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Product) -> Value {
-    let spec = &launch.spec;
-    let mut labels = labels(launch, owner, &launch.fingerprint);
-    labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
-
-    let mut bindings = BTreeMap::<String, Vec<Value>>::new();
-    for port in &spec.ports {
-        let binding = json!({ "HostIp": or_empty(port.address), "HostPort": port.host.to_string() });
-        bindings.entry(format!("{}/{}", port.container, port.protocol)).or_default().push(binding);
-    }
-    let exposed: BTreeMap<_, _> = bindings.keys().map(|port| (port, json!({}))).collect();
-    let is_covered = spec
-        .volumes
-        .iter()
-        .any(|volume| ["/run/mcp", "/run/mcp/ca.pem"].iter().any(|it| volume.container == Path::new(it)));
-    let root = launch
-        .root_certificate
-        .iter()
-        .filter(|_| !is_covered)
-        .map(|file| format!("{}:/run/mcp/ca.pem:ro,z", file.display()));
-    let device = |it: &Device| json!({ "PathOnHost": it.host, "PathInContainer": it.container, "CgroupPermissions": it.permissions });
-    json!({
-        "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(spec.image.as_ref())),
-        "Entrypoint": (!spec.entrypoint.is_empty()).then_some(&spec.entrypoint),
-        "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
-        "Env": spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>(),
-        "User": or_empty(spec.user.as_ref()),
-        "Hostname": hostname(launch, owner),
-        "Labels": labels,
-        "ExposedPorts": exposed,
-        "StopTimeout": spec.stop_timeout.0.as_secs(),
-        "StopSignal": or_empty(spec.stop_signal.as_ref()),
-        "NetworkingConfig": { "EndpointsConfig": endpoints(launch, attachment, owner) },
-        "HostConfig": {
-            "Memory": spec.memory.map_or(0, |size| size.0),
-            "CpuPeriod": spec.millicores.map_or(0, |_| 100_000),
-            "CpuQuota": spec.millicores.map_or(0, |millicores| u64::from(millicores) * 100),
-            "CapAdd": spec.cap_add,
-            "Sysctls": spec.sysctls,
-            "Devices": spec.devices.iter().map(device).collect::<Vec<_>>(),
-            "Binds": spec.volumes.iter().map(ToString::to_string).chain(root).collect::<Vec<_>>(),
-            "PortBindings": bindings,
-            "ExtraHosts": Vec::from_iter(launch.loopback_names.iter().map(|name| format!("{name}:127.0.0.1"))),
-            "Dns": attachment.name_servers,
-            "NetworkMode": spec.network.as_deref().unwrap_or("bridge"),
-            // The engine's own restarts have no back-off.
-            "RestartPolicy": { "Name": "no" },
-            "LogConfig": log_config(spec.log_max_size, product),
-        },
-    })
 }

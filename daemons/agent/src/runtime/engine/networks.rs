@@ -62,6 +62,8 @@ impl Network {
 pub struct Attachment {
     pub name_servers: Vec<IpAddr>,
     pub address: Option<Ipv4Addr>,
+    /// Where it reaches its node. `None`: the engine says.
+    pub node_address: Option<IpAddr>,
 }
 
 /// Of podman's account of itself.
@@ -165,7 +167,9 @@ impl Engine {
 
     /// Makes the container's network if need be, and says where on it the container goes.
     pub(super) async fn attach(&self, launch: &Launch) -> Result<Attachment> {
-        let mut attachment = Attachment { name_servers: launch.name_servers.clone(), address: None };
+        let node_address = launch.node_address.filter(|address| !address.is_loopback());
+        let mut attachment =
+            Attachment { name_servers: launch.name_servers.clone(), address: None, node_address };
         let Some(name) = launch.spec.network.as_deref().filter(|it| is_user_defined(it)) else {
             return Ok(attachment);
         };
@@ -178,6 +182,8 @@ impl Engine {
             return Ok(attachment);
         };
 
+        // Podman before 4.7 does not know the word `host-gateway`.
+        attachment.node_address = attachment.node_address.or(gateway.parse().ok());
         // Docker, and podman from 4.4, ask a container's name servers for what their own does not know. Older
         // podman puts them in its own one's place, so that one must be named too.
         if let (Some(first), Ok(gateway), true) =

@@ -22,7 +22,7 @@ use super::{
     model::{self, Identified},
     users,
 };
-use crate::runtime::{InstanceId, Launch};
+use crate::runtime::{InstanceId, Launch, Purpose};
 
 /// Where the folder that is to hold the volume is mounted.
 const STAGE: &str = "/.mcp-seed";
@@ -39,7 +39,7 @@ impl Engine {
             "Image": launch.image_id.clone().unwrap_or_else(|| or_empty(launch.spec.image.as_ref())),
             "Cmd": ["none"],
             "User": or_empty(launch.spec.user.as_ref()),
-            "Labels": model::labels(launch, &self.owner, "seeding"),
+            "Labels": model::labels(launch, &self.owner, Purpose::Seeding),
             "HostConfig": {
                 "Binds": [format!("{}:{STAGE}", parent.display())],
                 "NetworkMode": "none",

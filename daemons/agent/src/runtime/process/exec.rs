@@ -35,18 +35,41 @@ pub fn attach(cmd: &[OsString]) -> Result<()> {
     let (program, arguments) = cmd.split_first().context("there is no command")?;
     rustix::process::setsid()?;
     drop_capabilities()?;
+    rustix::process::set_parent_process_death_signal(Some(Signal::HUP))?;
     let _ = rustix::process::ioctl_tiocsctty(io::stdin());
     let error = std::process::Command::new(program).args(arguments).exec();
     eprintln!("cannot run {program:?}: {error}");
     std::process::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
-/// Hangs up on a command that is dropped before it has ended.
-struct Line(Child);
+/// What becomes of a command's processes when it is dropped.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    /// Unless it has ended.
+    HangUp,
+    /// Also what it has left running.
+    KillAll,
+}
+
+struct Line {
+    child: Child,
+    group: Option<u32>,
+    ending: Ending,
+}
+
+impl Line {
+    fn new(child: Child, ending: Ending) -> Self {
+        Self { group: child.id(), child, ending }
+    }
+}
 
 impl Drop for Line {
     fn drop(&mut self) {
-        self.0.id().into_iter().for_each(|leader| signal_group(leader, Signal::HUP));
+        let (leader, signal) = match self.ending {
+            Ending::HangUp => (self.child.id(), Signal::HUP),
+            Ending::KillAll => (self.group, Signal::KILL),
+        };
+        leader.into_iter().for_each(|leader| signal_group(leader, signal));
     }
 }
 
@@ -66,12 +89,12 @@ fn pieces(from: impl AsyncRead, wrap: fn(Vec<u8>) -> Output) -> impl Stream<Item
 
 fn exit_code(mut line: Line) -> impl Stream<Item = Result<Output>> {
     stream::once(async move {
-        let status = line.0.wait().await?;
+        let status = line.child.wait().await?;
         Ok(Output::ExitCode(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)))
     })
 }
 
-pub fn start(agent: &Path, recipe: &Recipe, command: Command) -> Result<Session> {
+pub fn start(agent: &Path, recipe: &Recipe, command: Command, ending: Ending) -> Result<Session> {
     let mut child = tokio::process::Command::new(agent);
     child.args(["attach", "--"]).args(&command.cmd).current_dir(&recipe.workdir);
     child.env_clear().envs(&recipe.env).envs(command.term.map(|term| ("TERM", term)));
@@ -80,7 +103,7 @@ pub fn start(agent: &Path, recipe: &Recipe, command: Command) -> Result<Session>
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((input, stdout), stderr) = pipes.context("no pipe")?;
         let output = stream::select(pieces(stdout, Output::Stdout), pieces(stderr, Output::Stderr));
-        let output = output.chain(exit_code(Line(child))).boxed();
+        let output = output.chain(exit_code(Line::new(child, ending))).boxed();
         return Ok(Session { input: Box::new(input), output, resize: Box::new(|_| ready(()).boxed()) });
     };
 
@@ -90,7 +113,10 @@ pub fn start(agent: &Path, recipe: &Recipe, command: Command) -> Result<Session>
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
     set_size(&ours, size)?;
     rustix::io::ioctl_fionbio(&ours, true)?;
-    let line = Line(child.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).spawn()?);
+    let line = Line::new(
+        child.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs).spawn()?,
+        ending,
+    );
     let output = pieces(pipe::Receiver::from_owned_fd_unchecked(ours.try_clone()?)?, Output::Stdout);
     Ok(Session {
         input: Box::new(pipe::Sender::from_owned_fd_unchecked(ours.try_clone()?)?),

@@ -12,6 +12,8 @@ use mcp_proto::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::runtime::Purpose;
+
 /// Written by the agent.
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
@@ -22,6 +24,8 @@ pub struct Recipe {
     pub cmd: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub workdir: PathBuf,
+    #[serde(default)]
+    pub purpose: Purpose,
 }
 
 /// Written by the supervisor, when the process starts and when it has ended.
@@ -61,6 +65,11 @@ impl Folder {
 
     pub fn run(&self) -> Result<Option<Run>> {
         self.read("run.json")
+    }
+
+    /// When the supervisor last wrote, which it does as the process starts and ends.
+    pub fn run_changed_at(&self) -> Option<Timestamp> {
+        self.0.join("run.json").metadata().ok()?.modified().ok()?.try_into().ok()
     }
 
     pub fn write_run(&self, run: &Run) -> Result<()> {

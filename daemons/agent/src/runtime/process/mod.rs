@@ -17,9 +17,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use exec::Ending;
 pub(crate) use exec::attach;
 use folder::{Folder, Recipe, Run};
-use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind, text};
+use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind, text, v1::TerminalSize};
 use rustix::process::Signal;
 pub(crate) use supervisor::supervise;
 use tokio::{
@@ -69,6 +70,19 @@ fn environment(launch: &Launch) -> BTreeMap<String, String> {
     variables
 }
 
+fn recipe(launch: &Launch, name: &str) -> Recipe {
+    Recipe {
+        name: name.to_owned(),
+        service: launch.service.clone(),
+        component: launch.spec.name.clone(),
+        fingerprint: launch.fingerprint.clone(),
+        cmd: launch.spec.cmd.clone(),
+        env: environment(launch),
+        workdir: launch.data_folder.clone(),
+        purpose: launch.purpose,
+    }
+}
+
 impl Processes {
     pub fn new(root: PathBuf, supervisor: PathBuf) -> Self {
         Self { root, supervisor, changed: broadcast::channel(1024).0 }
@@ -114,15 +128,7 @@ impl Runtime for Processes {
         let id = InstanceId(format!("{}/{}.{:08x}", launch.service, launch.spec.name, fastrand::u32(..)));
         let folder = self.folder(&id);
         files::create_private_dir(&folder.0)?;
-        folder.write_recipe(&Recipe {
-            name: name.to_owned(),
-            service: launch.service.clone(),
-            component: launch.spec.name.clone(),
-            fingerprint: launch.fingerprint.clone(),
-            cmd: launch.spec.cmd.clone(),
-            env: environment(launch),
-            workdir: launch.data_folder.clone(),
-        })?;
+        folder.write_recipe(&recipe(launch, name))?;
         Ok(id)
     }
 
@@ -216,9 +222,20 @@ impl Runtime for Processes {
                 )
             }
         };
-        let Recipe { name, component, fingerprint, .. } = recipe;
+        let Recipe { name, component, fingerprint, purpose, .. } = recipe;
+        let ended_at = folder.run_changed_at().filter(|_| matches!(phase, Phase::Exited(Exit::Status(_))));
         let (id, runtime) = (id.clone(), RuntimeKind::Process);
-        Ok(Some(Instance { id, runtime, name, component, fingerprint, image_id: String::new(), phase }))
+        Ok(Some(Instance {
+            id,
+            runtime,
+            name,
+            component,
+            fingerprint,
+            image_id: String::new(),
+            purpose,
+            phase,
+            ended_at,
+        }))
     }
 
     async fn list(&self, service: &ServiceName) -> Result<Vec<Instance>> {
@@ -248,7 +265,13 @@ impl Runtime for Processes {
             &self.supervisor,
             &self.folder(id).recipe()?.context("the process's folder is gone")?,
             command,
+            Ending::HangUp,
         )
+    }
+
+    async fn run(&self, launch: &Launch, terminal: Option<TerminalSize>) -> Result<super::Session> {
+        let command = super::Command { cmd: launch.spec.cmd.clone(), terminal, term: None };
+        exec::start(&self.supervisor, &recipe(launch, &launch.name), command, Ending::KillAll)
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {

@@ -10,7 +10,7 @@ use mcp_proto::{
     assignment::{Trial, TrialMode},
     names::ComponentName,
     spec::{ComponentSpec, OnFailure},
-    v1::Outcome,
+    v1::{Outcome, Step},
 };
 use tokio::time::Instant;
 
@@ -22,7 +22,7 @@ use super::{
     wanted::{Wanted, age_images, overlaps},
 };
 use crate::{
-    runtime::{self, Exit, Instance, InstanceId},
+    runtime::{self, Exit, Instance, InstanceId, Purpose},
     service::{
         health::{Check, Readiness},
         redaction::without_secrets,
@@ -34,6 +34,8 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A command that is not restarted is watched for this long, since it may be meant to end, or to run on.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+/// The master does not know how long an image's own check may take, so it is told this often that the wait goes on.
+const STILL_WAITING: Duration = Duration::from_secs(30);
 /// A master that is restarted sends its order again, so the trial need not outwait it.
 const PROMOTION_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -45,6 +47,8 @@ pub struct Deploy {
     /// Known once it is prepared.
     next: Option<Wanted>,
     listening: BTreeSet<ComponentName>,
+    /// What can't run beside its replacement, and what is to be restarted.
+    in_the_way: BTreeSet<ComponentName>,
     /// The instances that were there before it started any.
     preexisting: BTreeSet<InstanceId>,
     /// The targets that it has yet to start, in their order.
@@ -68,6 +72,7 @@ pub struct Candidate {
     /// False if it was running already.
     was_started: bool,
     since: Instant,
+    told_at: Instant,
     is_proven: bool,
 }
 
@@ -142,6 +147,7 @@ impl Deploy {
             is_catch_up,
             next: None,
             listening: BTreeSet::new(),
+            in_the_way: BTreeSet::new(),
             preexisting: BTreeSet::new(),
             waiting: Vec::new(),
             candidates: Vec::new(),
@@ -205,7 +211,6 @@ impl Reconciler {
         Ok(true)
     }
 
-    /// Claims what can't run beside its replacement, and what is to be restarted.
     pub(super) fn prepared(
         &mut self,
         answer: Option<Result<Output, String>>,
@@ -229,18 +234,57 @@ impl Reconciler {
         let claimed = self.wanted.components.keys().filter(is_in_the_way).cloned().collect();
         // Catching up must not run again a job that has not changed.
         let is_target = |it: &&ComponentSpec| {
-            targets.contains(&it.name) && (!deploy.is_catch_up || is_replaced(&it.name))
+            targets.contains(&it.name)
+                && it.schedule.is_none()
+                && (!deploy.is_catch_up || is_replaced(&it.name))
         };
         let order = next.assignment.spec.iter().flat_map(|spec| spec.start_order());
         let waiting = Vec::from_iter(order.filter(is_target).cloned());
-        let (is_adoption, widened) = (
-            *mode == TrialMode::Adopt,
-            ServiceRecord { runtimes: next.runtimes.clone(), ..self.wanted.record().clone() },
-        );
+        let is_adoption = *mode == TrialMode::Adopt;
         if let Some(deploy) = self.deploy_mut() {
-            (deploy.next, deploy.listening, deploy.waiting) = (Some(next), listening, waiting);
+            (deploy.next, deploy.listening, deploy.waiting, deploy.in_the_way) =
+                (Some(next), listening, waiting, claimed);
         }
-        Ok(Some(if is_adoption { self.accept(String::new()) } else { self.claim(claimed, widened) }))
+        Ok(Some(if is_adoption { self.accept(String::new()) } else { Phase::Yielding }))
+    }
+
+    /// A run goes on through a deploy, in the instance that it has. The deploy waits only if the run would lose its
+    /// component, or one that it depends on.
+    pub(super) fn yield_to_runs(&mut self, now: Instant) -> Result<Option<Phase>, Failure> {
+        self.check_wanted()?;
+        let Some(deploy @ Deploy { next: Some(next), .. }) = self.deploy() else { return Ok(None) };
+        let is_lost = |name: &ComponentName| self.wanted.is_replaced_in(next, name, self.listed());
+        let is_disturbed = |name: &ComponentName| {
+            next.spec_of(name).is_none_or(|it| it.schedule.is_none())
+                || self.wanted.spec_of(name).is_some_and(|it| it.depends_on.iter().any(is_lost))
+        };
+        let disturbed =
+            self.runs_under_way().into_iter().find(|it| deploy.trial.mode.deploys() && is_disturbed(it));
+        let (patience, has_waited) =
+            (deploy.terms.patience, self.task.as_ref().is_some_and(|it| it.deadline.is_some()));
+        let Some(name) = disturbed else {
+            let widened = ServiceRecord { runtimes: next.runtimes.clone(), ..self.wanted.record().clone() };
+            let claimed = deploy.in_the_way.clone();
+            if has_waited {
+                self.tell(News::Step(Step::new("wait", None, Outcome::Ok, "the run has ended")));
+            }
+            return Ok(Some(self.claim(claimed, widened)));
+        };
+        if !has_waited {
+            self.tell(News::Step(Step::new(
+                "wait",
+                None,
+                Outcome::Running,
+                format!("for the run of {name} to end"),
+            )));
+        }
+        if self.is_out_of_patience(patience, now) {
+            let service = &self.wanted.assignment.service;
+            return Err(Failure::new(format!(
+                "a run of {name} is still under way; try again when it ends, or end it with `mcp stop {service}/{name}`"
+            )));
+        }
+        Ok(None)
     }
 
     pub(super) fn begin_proving(&mut self) -> Result<Phase, Failure> {
@@ -252,7 +296,7 @@ impl Reconciler {
         if !holds
             || deploy.is_catch_up
             || !deploy.trial.mode.deploys()
-            || self.listed().iter().all(|old| deploy.may_want(old))
+            || self.listed().iter().all(|old| old.purpose != Purpose::Service || deploy.may_want(old))
         {
             return Ok(Phase::Proving);
         }
@@ -314,7 +358,8 @@ impl Reconciler {
     /// given up on it meanwhile, as it does on an agent that was frozen or cut off.
     fn ask_for_promotion(&mut self, now: Instant) {
         let Some((task, deploy)) = self.task.as_ref().zip(self.deploy()) else { return };
-        let still_serves = |old: &Instance| old.phase.is_alive() && !deploy.may_want(old);
+        let still_serves =
+            |old: &Instance| old.purpose == Purpose::Service && old.phase.is_alive() && !deploy.may_want(old);
         if deploy.terms.awaits_promotion
             && task.stopped.is_empty()
             && !deploy.is_held
@@ -352,6 +397,10 @@ impl Reconciler {
                         Outcome::Ok,
                         if runs_on { "it is still running; if it fails, an alert says so" } else { "" },
                     );
+                }
+                Standing::Waiting if now >= candidate.told_at + STILL_WAITING => {
+                    self.deploy_mut().into_iter().for_each(|deploy| deploy.candidates[index].told_at = now);
+                    self.report(step, &name, Outcome::Running, "");
                 }
                 Standing::Proven | Standing::Waiting => {}
                 Standing::Failed(what) => {
@@ -455,6 +504,7 @@ impl Reconciler {
                 watch,
                 was_started,
                 since: now,
+                told_at: now,
                 is_proven: false,
             });
         }

@@ -45,6 +45,12 @@ pub enum Job {
         is_name_taken: bool,
         is_candidate: bool,
     },
+    /// Makes the instance of a scheduled component's run, and starts it.
+    Run {
+        record: Box<ServiceRecord>,
+        component: ComponentName,
+        number: u64,
+    },
     Stop {
         instance: Instance,
         patience: Duration,
@@ -102,6 +108,8 @@ pub enum Subject {
     Start(ComponentName),
     /// A start by a deploy.
     Candidate(ComponentName),
+    /// The start of a scheduled run.
+    Run(ComponentName),
     Instance(InstanceId),
 }
 
@@ -180,7 +188,7 @@ impl Jobs {
         match subject {
             Subject::Listing if has_succeeded => self.being_listed.clear(),
             Subject::Listing => self.stale.append(&mut self.being_listed),
-            Subject::Start(_) | Subject::Candidate(_) | Subject::Instance(_) => {
+            Subject::Start(_) | Subject::Candidate(_) | Subject::Run(_) | Subject::Instance(_) => {
                 self.invalidate(subject.clone())
             }
             Subject::Task | Subject::Image(_) => {}

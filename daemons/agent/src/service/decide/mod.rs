@@ -8,10 +8,12 @@ mod deploy;
 mod gates;
 mod jobs;
 mod restarts;
+mod runs;
 mod supervise;
 mod task;
 #[cfg(test)]
 mod tests;
+mod timetable;
 pub mod wanted;
 
 use std::{
@@ -19,6 +21,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 pub use jobs::{Job, JobId, Output, Prepared};
 use jobs::{Jobs, Subject};
 use mcp_proto::{
@@ -155,6 +158,7 @@ struct Component {
     has_image: bool,
     /// A rename that fails is not tried again.
     renamed: Option<InstanceId>,
+    run: runs::Progress,
 }
 
 pub struct Reconciler {
@@ -172,6 +176,9 @@ pub struct Reconciler {
     /// False while an earlier stage of the boot is coming up.
     may_start: bool,
     has_stale_files: bool,
+    time: Timestamp,
+    /// The numbers of those whose callers are still there.
+    one_offs: BTreeSet<u64>,
     /// What the runtime last failed to do, and when it is asked again.
     trouble: Option<(String, Instant)>,
     jobs: Jobs,
@@ -196,6 +203,8 @@ impl Reconciler {
             is_covered: false,
             may_start: true,
             has_stale_files: true,
+            time: Timestamp::UNIX_EPOCH,
+            one_offs: BTreeSet::new(),
             trouble: None,
             jobs: Jobs::new(),
             task: None,
@@ -213,6 +222,7 @@ impl Reconciler {
         // A task judges by what supervision has just done, so each of its moves follows a pass of that.
         loop {
             self.supervise(now);
+            self.keep_schedules(now);
             if !self.advance_task(now) || self.jobs.is_storing {
                 break;
             }
@@ -229,7 +239,8 @@ impl Reconciler {
 
     /// When a step could do something with nothing else changing.
     pub fn next_step(&self, now: Instant) -> Option<Instant> {
-        let restarts = self.components.values().filter_map(|it| it.restarts.next_look());
+        let restarts =
+            self.components.values().flat_map(|it| [it.restarts.next_look(), it.run.deadline]).flatten();
         let others =
             self.trouble.iter().map(|(_, retry)| *retry).chain(self.task.iter().flat_map(Task::next_step));
         restarts.chain(others).filter(|when| *when > now).min()
@@ -270,6 +281,7 @@ impl Reconciler {
             (Some(Subject::Candidate(name)), outcome) => self.candidate_started(&name, outcome, now),
             (Some(Subject::Image(name)), outcome) => self.fetched(&name, outcome, now),
             (Some(Subject::Start(name)), outcome) => self.started(&name, outcome, now),
+            (Some(Subject::Run(name)), outcome) => self.run_started(&name, outcome),
             (Some(Subject::Instance(_)), outcome) => self.stopped(job, outcome, now),
         }
     }
@@ -284,7 +296,11 @@ impl Reconciler {
         };
         task.answer = Some(outcome.clone().map(|()| Output::Done));
         if outcome.is_ok() {
+            // Runs have gone on while it was written.
+            let is_forgotten = matches!(task.kind, task::Kind::Forget);
+            let schedules = if is_forgotten { Default::default() } else { self.wanted.schedules.clone() };
             self.set_record(record);
+            self.note(|record| record.schedules = schedules);
         }
     }
 
@@ -351,13 +367,15 @@ impl Reconciler {
     fn set_record(&mut self, record: ServiceRecord) {
         if record.assignment != self.wanted.assignment {
             self.jobs.abort(|subject| matches!(subject, Subject::Image(_)));
+            self.components.values_mut().for_each(|it| it.run.is_in_spite_of_stop = false);
         }
         if !record.runtimes.is_subset(&self.wanted.runtimes) || record.adopted != self.wanted.adopted {
             self.jobs.invalidate(Subject::Listing);
             // A component may have an instance that the last listing could not show.
             record.components.keys().for_each(|name| self.jobs.invalidate(Subject::Start(name.clone())));
         }
-        self.components.retain(|name, _| record.components.contains_key(name));
+        let has_run = self.runs_under_way();
+        self.components.retain(|name, _| record.components.contains_key(name) || has_run.contains(name));
         self.wanted = Wanted::new(record);
     }
 

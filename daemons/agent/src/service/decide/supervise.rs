@@ -17,7 +17,7 @@ use super::{
     wanted::sort_for_stopping,
 };
 use crate::{
-    runtime::{Instance, InstanceId, Phase},
+    runtime::{Instance, InstanceId, Phase, Purpose},
     service::health::{Check, Readiness},
 };
 
@@ -30,7 +30,7 @@ impl Reconciler {
         self.clear_away(&surplus);
         let spec = self.wanted.assignment.spec.clone();
         for component in spec.iter().flat_map(|spec| spec.start_order()) {
-            if self.is_supervised(&component.name) {
+            if component.schedule.is_none() && self.is_supervised(&component.name) {
                 self.supervise_component(component, &surplus, now);
             }
         }
@@ -69,8 +69,9 @@ impl Reconciler {
             }
             false => {
                 // A start may make a helper, such as the container that fills a new volume.
-                let is_starting = |subject: &Subject| matches!(subject, Subject::Start(name) | Subject::Candidate(name) if *name == instance.component);
+                let is_starting = |subject: &Subject| matches!(subject, Subject::Start(name) | Subject::Candidate(name) | Subject::Run(name) if *name == instance.component);
                 (instance.phase.is_alive() || self.jobs.are_settled(is_starting))
+                    && !self.wants_run(instance)
                     && self.task.as_ref().is_none_or(|task| !task.may_want(instance))
             }
         };
@@ -165,7 +166,7 @@ impl Reconciler {
     }
 
     /// What must come up before the component may start.
-    fn obstacle(&self, spec: &ComponentSpec) -> Option<String> {
+    pub(super) fn obstacle(&self, spec: &ComponentSpec) -> Option<String> {
         if !self.may_start {
             return Some("an earlier stage of the boot".into());
         }
@@ -201,8 +202,10 @@ impl Reconciler {
     /// Whether an instance on its way out may still hold the ports or the data that `spec` needs.
     pub(super) fn is_in_the_way(&self, spec: &ComponentSpec, surplus: &[Instance]) -> bool {
         let service = self.wanted.assignment.spec.as_ref();
-        let is_rival =
-            |it: &Instance| it.component == spec.name || self.wanted.spec_of(&it.component).is_none();
+        let is_rival = |it: &Instance| {
+            !matches!(it.purpose, Purpose::OneOff(_))
+                && (it.component == spec.name || self.wanted.spec_of(&it.component).is_none())
+        };
         service.is_none_or(|service| !service.overlaps(spec, spec))
             && surplus.iter().any(|it| it.phase.is_alive() && is_rival(it))
     }
@@ -285,7 +288,9 @@ impl Reconciler {
 
     /// Lets go of the runtimes, adoptions and files that no instance has any more.
     fn tidy(&mut self) {
-        let runtimes = self.wanted.assignment.spec.as_ref().map(|spec| spec.runtimes()).unwrap_or_default();
+        let mut runtimes =
+            self.wanted.assignment.spec.as_ref().map(|spec| spec.runtimes()).unwrap_or_default();
+        runtimes.extend(self.listed().iter().map(|it| it.runtime));
         let is_gone = |id: &&String| self.listed().iter().all(|it| it.id.to_string() != **id);
         let gone = Vec::from_iter(self.wanted.adopted.keys().filter(is_gone).cloned());
         if runtimes != self.wanted.runtimes || !gone.is_empty() {
@@ -295,7 +300,9 @@ impl Reconciler {
             });
         }
         if std::mem::take(&mut self.has_stale_files) {
-            self.jobs.push(Action::KeepFilesOf(self.wanted.fingerprints.values().cloned().collect()));
+            let in_use =
+                self.wanted.fingerprints.values().chain(self.listed().iter().map(|it| &it.fingerprint));
+            self.jobs.push(Action::KeepFilesOf(in_use.cloned().collect()));
         }
     }
 }

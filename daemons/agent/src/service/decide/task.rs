@@ -1,10 +1,11 @@
 //! Carrying out requests, one at a time. The phases that only a deploy has are in [`super::deploy`].
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use mcp_proto::{
     assignment::{Assignment, Order, Precedence, TrialMode},
     names::ComponentName,
+    spec::Replicas,
     store::DirectChange,
     v1::Outcome,
 };
@@ -24,6 +25,9 @@ use crate::{
     store::ServiceRecord,
 };
 
+/// How long a pause waits for a run to end.
+const RUN_PATIENCE: Duration = Duration::from_secs(30);
+
 pub struct Task {
     pub tickets: Vec<Ticket>,
     pub kind: Kind,
@@ -40,6 +44,8 @@ pub struct Task {
     pub answer: Option<Result<Output, String>>,
     pub failure: Option<Failure>,
     pub aged_images: BTreeSet<String>,
+    /// When it gives up waiting for runs.
+    pub deadline: Option<Instant>,
 }
 
 pub enum Kind {
@@ -59,6 +65,8 @@ pub enum Phase {
     /// It waits for a fresh listing.
     Looking,
     Preparing,
+    /// A deploy waits for the runs that it would disturb.
+    Yielding,
     /// It stores what the next agent needs to undo it.
     Marking,
     /// Requests in flight to what it will stop are finishing.
@@ -129,7 +137,7 @@ impl Task {
     }
 
     pub fn next_step(&self) -> Option<Instant> {
-        self.deploy()?.next_look
+        self.deadline.or_else(|| self.deploy()?.next_look)
     }
 }
 
@@ -173,8 +181,9 @@ impl Reconciler {
         };
         let (phase, answer) = (task.phase, task.answer.take());
         let next = match phase {
-            Phase::Looking => self.look(),
+            Phase::Looking => self.look(now),
             Phase::Preparing => self.prepared(answer),
+            Phase::Yielding => self.yield_to_runs(now),
             Phase::Marking => answer.map(|stored| self.marked(stored)).transpose(),
             Phase::Draining | Phase::Retiring => Ok(answer.map(|drained| self.drained(phase, drained))),
             Phase::Stopping => self.stop_claimed(),
@@ -207,6 +216,7 @@ impl Reconciler {
             answer: None,
             failure: None,
             aged_images: BTreeSet::new(),
+            deadline: None,
         });
     }
 
@@ -220,6 +230,17 @@ impl Reconciler {
                 let next = order.assignment_mut();
                 next.generation += 1;
                 next.direct = Some(DirectChange { what: format!("{} of {target}", change.kind()), caller });
+                // With no master to say so, the only copy has its schedules.
+                let has_schedules = next
+                    .spec
+                    .as_deref()
+                    .filter(|it| it.replicas == Replicas::ONE || next.replica == 0)
+                    .is_some_and(|it| it.scheduled().next().is_some());
+                if has_schedules && !self.wanted.schedules.held {
+                    self.note(|record| {
+                        (record.schedules.held, record.schedules.term) = (true, record.schedules.term + 1)
+                    });
+                }
                 self.carry_out(ticket, order, Terms { patience, ..Terms::default() });
             }
             Request::Pause => {
@@ -297,6 +318,7 @@ impl Reconciler {
 
     /// The outcome becomes the task's answer.
     pub(super) fn store(&mut self, record: ServiceRecord) {
+        let record = ServiceRecord { schedules: self.wanted.schedules.clone(), ..record };
         let Some(task) = &mut self.task else { return };
         if record == *self.wanted.record() {
             task.answer = Some(Ok(Output::Done));
@@ -315,7 +337,7 @@ impl Reconciler {
             .map_or(Ok(()), |why| Err(Failure::new(why)))
     }
 
-    fn look(&mut self) -> Result<Option<Phase>, Failure> {
+    fn look(&mut self, now: Instant) -> Result<Option<Phase>, Failure> {
         self.check_runtime()?;
         if !self.has_looked() {
             return Ok(None);
@@ -323,7 +345,15 @@ impl Reconciler {
         if self.prepare()? {
             return Ok(Some(Phase::Preparing));
         }
-        let all = BTreeSet::from_iter(self.wanted.components.keys().cloned());
+        if self.has_runs() {
+            return match self.is_out_of_patience(RUN_PATIENCE, now) {
+                true => Err(Failure::new("a run of it is under way; try again when that ends")),
+                false => Ok(None),
+            };
+        }
+        let stays_up =
+            |name: &&ComponentName| self.wanted.spec_of(name).is_none_or(|it| it.schedule.is_none());
+        let all = BTreeSet::from_iter(self.wanted.components.keys().filter(stays_up).cloned());
         let is_due = |name: &&ComponentName| {
             self.wanted.assignment.wants_running(name) && self.wanted.component(name).finished.is_none()
         };
@@ -332,6 +362,11 @@ impl Reconciler {
         // One that is between two crashes has to come up afterwards too.
         self.task.iter_mut().for_each(|task| task.stopped.extend(due.clone()));
         Ok(Some(next))
+    }
+
+    /// Counted from the first time that this is asked.
+    pub(super) fn is_out_of_patience(&mut self, patience: Duration, now: Instant) -> bool {
+        self.task.as_mut().is_some_and(|task| *task.deadline.get_or_insert(now + patience) <= now)
     }
 
     /// Takes the components from supervision, and stores `record` with a mark on each that is about to be stopped
@@ -347,9 +382,9 @@ impl Reconciler {
                 record.component_mut(name).interrupted = true;
             }
         }
-        self.task
-            .iter_mut()
-            .for_each(|task| (task.claimed, task.stopped) = (claimed.clone(), stopped.clone()));
+        self.task.iter_mut().for_each(|task| {
+            (task.claimed, task.stopped, task.deadline) = (claimed.clone(), stopped.clone(), None)
+        });
         self.store(record);
         Phase::Marking
     }
@@ -478,6 +513,7 @@ impl Reconciler {
             && self.surplus().is_empty();
         let is_converged = self.is_at_rest()
             && self.surplus().is_empty()
+            && self.runs_under_way().iter().all(|name| !self.must_stop_run(name))
             && !is_pulling
             && !is_recovering
             && !self.has_notes;

@@ -4,7 +4,7 @@ use mcp_definition::Definition;
 use mcp_proto::assignment::Assignment;
 
 use super::*;
-use crate::runtime::{Exit, Phase};
+use crate::runtime::{Exit, Phase, Purpose};
 
 struct Rig {
     reconciler: Reconciler,
@@ -125,7 +125,9 @@ impl Rig {
                         fingerprint: wanted::fingerprint(spec, record.component(&component)),
                         component: component.clone(),
                         image_id: String::new(),
+                        purpose: Purpose::Service,
                         phase: Phase::Created,
+                        ended_at: None,
                     });
                     id
                 });

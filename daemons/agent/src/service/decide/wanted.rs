@@ -13,7 +13,10 @@ use mcp_proto::{
 };
 use prost::Message;
 
-use crate::{runtime::Instance, store::ServiceRecord};
+use crate::{
+    runtime::{Instance, Purpose},
+    store::ServiceRecord,
+};
 
 /// A record, with the fingerprint of each of its components.
 #[derive(Clone)]
@@ -55,6 +58,7 @@ impl Wanted {
         instances
             .iter()
             .filter(|instance| instance.component == *component && instance.fingerprint == *fingerprint)
+            .filter(|instance| instance.purpose == Purpose::Service)
             .filter(|instance| self.pin(component).is_none_or(|pin| pin.id == instance.image_id))
             .max_by_key(|instance| (instance.phase.is_alive(), &instance.id))
     }

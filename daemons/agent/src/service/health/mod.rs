@@ -43,8 +43,9 @@ pub enum Readiness {
 pub struct Check {
     /// `None`: it only has to stay up.
     question: Option<Question>,
-    /// Only a check that the definition declares is repeated once it has passed.
+    /// Only a check that the definition or the image declares is repeated once it has passed.
     declared: Option<Health>,
+    is_images: bool,
     /// Asked as well, until it first passes.
     also: Option<Question>,
 }
@@ -73,14 +74,18 @@ pub fn routed_address(spec: &ComponentSpec, record: &ComponentRecord) -> Option<
 impl Check {
     pub fn of(spec: &ComponentSpec, record: &ComponentRecord) -> Self {
         let endpoint = endpoint(spec, record);
-        let question = match spec.health.as_ref().map(|health| health.probe.clone()) {
+        let answers = endpoint.clone().filter(|_| spec.checked_route().is_some()).map(Question::Answers);
+        let of_image = record.image_health.clone().filter(|_| spec.takes_image_health());
+        let declared = spec.health.clone().or_else(|| of_image?.try_into().ok());
+        let is_images = declared.is_some() && spec.health.is_none();
+        let question = match declared.as_ref().map(|health| health.probe.clone()) {
             Some(Probe::Http(path)) => endpoint.map(|at| Question::Http(at, path)),
             Some(Probe::Tcp) => endpoint.map(Question::Listens),
             Some(Probe::Grpc) => endpoint.map(Question::Grpc),
             Some(Probe::Exec(cmd)) => Some(Question::Exec(cmd)),
-            None => endpoint.filter(|_| spec.checked_route().is_some()).map(Question::Answers),
+            None => answers.clone(),
         };
-        Self { question, declared: spec.health.clone(), also: None }
+        Self { question, declared, is_images, also: answers.filter(|_| is_images) }
     }
 
     /// For the replacement of one that was listening: it must listen too. A command's success does not show that,
@@ -89,7 +94,7 @@ impl Check {
         let listens = routed_endpoint(spec, record).map(Question::Listens);
         match self.question {
             None => Self { question: listens, ..self },
-            Some(_) => Self { also: listens, ..self },
+            Some(_) => Self { also: self.also.or(listens), ..self },
         }
     }
 
@@ -99,6 +104,14 @@ impl Check {
 
     pub fn asks_its_port(&self) -> bool {
         self.question.as_ref().is_some_and(|question| !matches!(question, Question::Exec(_)))
+    }
+
+    pub fn start_within(&self) -> Period {
+        self.declared.as_ref().map_or(Health::START_WITHIN, |it| it.start_within)
+    }
+
+    pub fn timeout(&self) -> Period {
+        self.declared.as_ref().map_or(Health::TIMEOUT, |it| it.timeout)
     }
 
     pub fn is_declared(&self) -> bool {
@@ -153,10 +166,16 @@ impl Subject {
     }
 
     async fn ask(&self, question: &Question) -> Result<(), String> {
-        let patience = self.check.declared.as_ref().map_or(Health::TIMEOUT, |health| health.timeout);
+        let patience = self.check.timeout();
         let _not_frozen = self.motion.read().await;
         let asked = timeout(patience.0, question.ask(&*self.runtime, &self.instance)).await;
-        asked.unwrap_or_else(|_| Err(format!("{question} gave no answer within {patience}")))
+        let answer = asked.unwrap_or_else(|_| Err(format!("{question} gave no answer within {patience}")));
+        answer.map_err(|why| match question {
+            Question::Exec(_) if self.check.is_images => {
+                format!("{why} (it is the image's HEALTHCHECK; give the component its own `health`, or health = false)")
+            }
+            _ => why,
+        })
     }
 
     async fn watch(self) {
@@ -166,7 +185,7 @@ impl Subject {
             return self.set(Readiness::Ready);
         };
         if *self.readiness.borrow() != Readiness::Ready {
-            self.set(self.start(question, declared.map_or(Health::START_WITHIN, |it| it.start_within)).await);
+            self.set(self.start(question, self.check.start_within()).await);
         }
         let mut failures = 0;
         while declared.is_some() || *self.readiness.borrow() != Readiness::Ready {

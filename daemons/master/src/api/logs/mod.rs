@@ -59,7 +59,8 @@ impl Outlet<'_> {
 }
 
 fn copies(fleet: &Fleet, service: &ServiceName) -> Vec<NodeName> {
-    let replicated = fleet.services.get(service).filter(|record| record.spec.replicas > 1);
+    let replicated =
+        fleet.services.get(service).filter(|record| record.spec.replicas != mcp_proto::spec::Replicas::ONE);
     let nodes =
         Vec::from_iter(replicated.into_iter().flat_map(|it| it.deployed()).map(|(node, _)| node.clone()));
     if nodes.is_empty() { Vec::from_iter(fleet.node_of(service).cloned()) } else { nodes }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use mcp_proto::v1::{Alert, CertificateInfo, ComponentState, NodeProblem, Traffic};
+use mcp_proto::{
+    names::or_empty,
+    v1::{Alert, CertificateInfo, ComponentState, NodeProblem, Traffic},
+};
 
 use crate::{
     model::{
@@ -11,15 +14,19 @@ use crate::{
         fleet::Fleet,
         node::{Link, NodeState},
     },
-    plan::upkeep::{describe_loss, may_have_lost_data},
+    plan::{
+        schedules,
+        upkeep::{describe_loss, may_have_lost_data},
+    },
 };
 
 const ERROR_RATE: &str = "error-rate";
+const JOB_FAILED: &str = "job-failed";
 const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
-pub const KINDS: [&str; 19] = [
+pub const KINDS: [&str; 20] = [
     "certificate-expiry",
     "certificate-renewal",
     "crash-loop",
@@ -31,6 +38,7 @@ pub const KINDS: [&str; 19] = [
     ERROR_RATE,
     "failed",
     "invalid-definition",
+    JOB_FAILED,
     "master-down",
     "master-store",
     NODE_DEGRADED,
@@ -46,7 +54,12 @@ pub type Key = (String, String);
 
 /// How long a condition must last to be an alert. A daemon's restart must page nobody.
 pub fn grace(alert: &Alert) -> Duration {
-    if [NODE_DOWN, NODE_DEGRADED].contains(&&*alert.kind) { Duration::from_secs(5) } else { Duration::ZERO }
+    let is_of_a_lost_node = alert.kind == JOB_FAILED && alert.node.is_empty();
+    if is_of_a_lost_node || [NODE_DOWN, NODE_DEGRADED].contains(&&*alert.kind) {
+        Duration::from_secs(5)
+    } else {
+        Duration::ZERO
+    }
 }
 
 /// Renewal is due with a third of the life left, so with a quarter left it is overdue.
@@ -190,13 +203,15 @@ fn of_backup(service: &str, Backup { shrank, failure, drill, .. }: &Backup) -> i
     })
 }
 
-/// Whether a master that has just started can't tell yet if a stored alert still holds.
+/// Whether the master can't tell yet if a stored alert still holds, as when it has just started.
 pub fn is_unknown(fleet: &Fleet, alert: &Alert) -> bool {
     let is_untried = |node: &NodeState| node.link == Link::Untried;
     fleet.nodes.get(alert.node.as_str()).is_some_and(|node| node.address_in_use.is_none())
         || ["data-shrank", "snapshot-failed", "drill-failed"].contains(&&*alert.kind)
             && fleet.services.contains_key(alert.service.as_str())
             && !fleet.backups.contains_key(alert.service.as_str())
+        || alert.kind == JOB_FAILED
+            && alert.service.parse().is_ok_and(|service| schedules::is_unheld(fleet, &service))
         || alert.kind == ERROR_RATE && fleet.nodes.values().any(is_untried)
 }
 
@@ -219,6 +234,13 @@ pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key,
             fleet.unknown_service(&record.name).message,
         );
         found.push(Alert { service: record.name.to_string(), ..alert });
+    }
+    for record in fleet.services.values() {
+        for (component, node, what) in schedules::troubles(fleet, record, now) {
+            let subject = format!("{}/{component}", record.name);
+            let alert = of_master(JOB_FAILED, &subject, format!("{subject}: {what}"));
+            found.push(Alert { service: record.name.to_string(), node: or_empty(node), ..alert });
+        }
     }
     found.extend(fleet.remote_error.iter().map(|why| of_master("remote-behind", "master", why.clone())));
     for (service, node) in fleet.missing_data.iter().filter(|it| may_have_lost_data(fleet, &it.0, &it.1)) {

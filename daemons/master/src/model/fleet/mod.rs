@@ -89,6 +89,8 @@ pub struct Fleet {
     pub knows_all_snapshots: bool,
     /// Services that are kept from starting on a node that has lost their data.
     pub missing_data: BTreeSet<(ServiceName, NodeName)>,
+    /// Images that were found to have no build for an architecture.
+    pub misfits: BTreeSet<(String, String)>,
     /// Why the remote does not have every snapshot, once that has lasted.
     pub remote_error: Option<String>,
     /// Why the last write to the store failed, until one succeeds.

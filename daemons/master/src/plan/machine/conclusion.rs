@@ -64,6 +64,7 @@ fn effect(rollout: &Rollout) -> Effect {
     let is_beyond_recall =
         |task: &NodeTask| task.takes_over && matches!(task.state, TaskState::Done | TaskState::Unconfirmed);
     let is_applied = match rollout.trials().next() {
+        None if rollout.only_drops() => rollout.has_succeeded(),
         None => !rollout.forward().all(|task| task.state == TaskState::Outdated),
         Some(_) if rollout.deploys() => rollout.prevailing().is_some(),
         Some(_) => any(TaskState::Done),
@@ -187,7 +188,8 @@ impl Conclusion<'_> {
         let Self { fleet, service, rollout, mut placements, .. } = self;
         let Assignment { spec: Some(spec), images, .. } = trial.assignment.clone() else { return };
         let (stored, kind) = (fleet.services.get(service), step.operation.kind());
-        let only_moves = matches!(kind, OperationKind::Failover | OperationKind::Migrate);
+        let only_moves =
+            matches!(kind, OperationKind::Failover | OperationKind::Migrate | OperationKind::Spread);
         let number = ServiceRecord::revision_for(stored, &spec, &images);
         let same = stored.filter(|it| only_moves || it.revision == number);
         let number = same.map_or(number, |it| it.revision);

@@ -50,6 +50,10 @@ pub enum Call {
         order: Order,
         purpose: Purpose,
     },
+    /// Take the service's schedules from a node that it is leaving, and wait for its runs there to end.
+    AwaitRuns {
+        node: NodeName,
+    },
     /// Watch the new version's traffic for this long, and fail if it is clearly worse than the old one's.
     Verify(Period),
     /// Publish the service's names if it says so, and give each of these nodes, in order, what it is owed.

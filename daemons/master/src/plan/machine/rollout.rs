@@ -6,7 +6,7 @@
 use mcp_proto::{
     assignment::{Assignment, Order, Precedence, TrialMode},
     duration::Period,
-    names::ServiceName,
+    names::{NodeName, ServiceName},
     v1::{Effect, OperationKind, Outcome, Step},
 };
 
@@ -14,11 +14,12 @@ use super::{Answer, Call, Ending, Purpose, Transition, conclusion};
 use crate::{
     model::{
         fleet::Fleet,
+        node::Link,
         operation::{OperationRecord, Work},
         records::Write,
         rollout::{Move, NodeTask, Rollout, Stage, TaskState},
     },
-    plan::{data, generations, moves},
+    plan::{data, generations, moves, schedules},
 };
 
 fn source_changed(movement: &Move) -> String {
@@ -50,6 +51,9 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
             Call::Apply { node: source, order: Order::Settled(release), purpose: Purpose::ReleaseSource }
         }
         _ if is_halted() => Call::Proceed,
+        (Stage::Applying, None) if let Some(node) = left_with_runs(fleet, service, record, rollout) => {
+            Call::AwaitRuns { node }
+        }
         (Stage::Applying, _) => {
             let Some(task) = rollout.pending().map(|index| &rollout.tasks[index]) else {
                 return verification(fleet, service, record, rollout).map_or(Call::Proceed, Call::Verify);
@@ -82,6 +86,25 @@ pub fn next(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, roll
     }
 }
 
+/// A node that the service is about to leave. A move of data has waited for its source already.
+fn left_with_runs(
+    fleet: &Fleet,
+    service: &ServiceName,
+    record: &OperationRecord,
+    rollout: &Rollout,
+) -> Option<NodeName> {
+    let has_begun =
+        rollout.tasks.iter().any(|task| !matches!(task.state, TaskState::Pending | TaskState::Deferred));
+    let is_busy =
+        |name: &&NodeName| fleet.nodes.get(*name).is_some_and(|node| schedules::is_busy(node, service));
+    rollout
+        .dropped
+        .iter()
+        .find(is_busy)
+        .filter(|_| !has_begun && rollout.error.is_none() && record.abort.is_none())
+        .cloned()
+}
+
 /// Only a new revision in the old one's place is verified. On other nodes it has no traffic until it is committed.
 fn verification(
     fleet: &Fleet,
@@ -105,13 +128,23 @@ fn finishing(fleet: &Fleet, service: &ServiceName, record: &OperationRecord, rol
     let is_silent =
         |node: &&_| rollout.tasks.iter().any(|it| it.node == **node && it.state == TaskState::Unconfirmed);
     let involved = rollout.tasks.iter().map(|task| &task.node).chain(&rollout.dropped);
-    let mut nodes = Vec::from_iter(involved.filter(|node| !is_silent(node)).cloned());
+    // Any copy may be the next to hold its schedules.
+    let copies = fleet
+        .services
+        .get(service)
+        .filter(|it| it.spec.scheduled().next().is_some())
+        .into_iter()
+        .flat_map(|it| it.deployed());
+    let answering = copies
+        .map(|(node, _)| node)
+        .filter(|node| fleet.nodes.get(*node).is_some_and(|it| it.link == Link::Up));
+    let mut nodes = Vec::from_iter(involved.chain(answering).filter(|node| !is_silent(node)).cloned());
     nodes.sort_by_key(|node| (fleet.is_deployed_on(service, node), node.clone()));
     nodes.dedup();
     // An undeploy is stored whatever its node says, so its names go too.
     let is_undeploy = record.operation.kind() == OperationKind::Undeploy;
-    let publishes =
-        record.operation.effect() != Effect::Unchanged && (is_undeploy || rollout.prevailing().is_some());
+    let publishes = record.operation.effect() != Effect::Unchanged
+        && (is_undeploy || rollout.only_drops() || rollout.prevailing().is_some());
     Call::Finish { publishes, nodes }
 }
 
@@ -279,7 +312,7 @@ fn after_tasks(step: &mut Transition, service: &ServiceName, rollout: &mut Rollo
     // What was running before the master knew of it has no placement to go back to.
     let can_go_back =
         rollout.deploys() && !rollout.holds() && !rollout.tasks.iter().any(|task| task.takes_over);
-    if rollout.has_succeeded() && can_go_back && step.abort.is_some() {
+    if rollout.has_succeeded() && (can_go_back || rollout.only_drops()) && step.abort.is_some() {
         rollout.error = step.abort.clone();
         go_back(step, service, rollout);
     } else if rollout.has_succeeded() && rollout.movement.as_ref().is_some_and(|it| !it.from_snapshot) {

@@ -65,17 +65,23 @@ pub fn pins(row: &Row, column: usize) -> Result<Pins> {
 }
 
 fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
-    rows(db, "SELECT name, role, addresses, arch, version, last_heartbeat, draining FROM nodes", [], |row| {
-        Ok(Write::Node(NodeRecord {
-            name: parsed(row, 0)?,
-            role: parsed(row, 1)?,
-            addresses: words(row, 2)?,
-            arch: row.get(3)?,
-            version: row.get(4)?,
-            is_draining: row.get(6)?,
-            last_heartbeat: row.get::<_, Option<i64>>(5)?.map(Timestamp::from_millisecond).transpose()?,
-        }))
-    })
+    rows(
+        db,
+        "SELECT name, role, addresses, arch, version, last_heartbeat, draining, labels FROM nodes",
+        [],
+        |row| {
+            Ok(Write::Node(NodeRecord {
+                name: parsed(row, 0)?,
+                role: parsed(row, 1)?,
+                addresses: words(row, 2)?,
+                arch: row.get(3)?,
+                version: row.get(4)?,
+                is_draining: row.get(6)?,
+                labels: decoded(row, 7)?.unwrap_or_default(),
+                last_heartbeat: row.get::<_, Option<i64>>(5)?.map(Timestamp::from_millisecond).transpose()?,
+            }))
+        },
+    )
 }
 
 /// A definition that this release can't read must not keep the master from starting. Its service is loaded with

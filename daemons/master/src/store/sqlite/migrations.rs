@@ -15,7 +15,8 @@ use super::{
 };
 use crate::model::rollout::Stage;
 
-pub const MIGRATIONS: &[Migration] = &[Migration::sql(FIRST), Migration { sql: SECOND, rewrite: to_second }];
+pub const MIGRATIONS: &[Migration] =
+    &[Migration::sql(FIRST), Migration { sql: SECOND, rewrite: to_second }, Migration::sql(THIRD)];
 
 const FIRST: &str = "
     CREATE TABLE nodes (
@@ -117,6 +118,9 @@ const SECOND: &str = "
     CREATE TABLE counters (version INTEGER NOT NULL, last_operation INTEGER NOT NULL) STRICT;
     INSERT INTO counters SELECT 0, coalesce(max(id), 0) FROM operations;
 ";
+
+const THIRD: &str =
+    "ALTER TABLE nodes ADD COLUMN labels BLOB NOT NULL DEFAULT x''; -- mcp.store.v1.NodeLabels";
 
 /// Takes the specs out of the rows that held them, and gives operations their stage and effect. The audit log
 /// begins with the events that name a caller.

@@ -37,8 +37,9 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
                 &node.version,
                 seen,
                 node.is_draining,
+                node.labels.encode_to_vec(),
             );
-            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?)", row)?;
+            db.execute("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
         }
         Write::Service(service) => {
             let name = service.name.as_str();

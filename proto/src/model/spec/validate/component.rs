@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::route::route;
+use super::{container, route::route};
 use crate::{
     duration::Period,
     names::SecretName,
     size::Size,
     spec::{
-        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, Probe, Route, RuntimeKind,
-        Volume, field::Checked,
+        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, InvalidField, Probe,
+        RestartPolicy, Route, RuntimeKind, Schedule, Volume, field::Checked,
     },
     v1,
 };
@@ -29,6 +29,10 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
         ("files", wire.files.len()),
         ("secret_files", wire.secret_files.len()),
         ("depends_on", wire.depends_on.len()),
+        ("aliases", wire.aliases.len()),
+        ("tmpfs", wire.tmpfs.len()),
+        ("ulimits", wire.ulimits.len()),
+        ("cap_drop", wire.cap_drop.len()),
     ];
     if let Some((key, _)) = lists.into_iter().find(|(_, length)| *length > LONGEST_LIST) {
         return Err(at
@@ -39,6 +43,9 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
     check_arguments(&wire.entrypoint, at, "entrypoint")?;
     let routes = wire.routes.iter().enumerate();
     let spec = ComponentSpec {
+        container: container::read(&wire, at)?,
+        schedule: schedule(&wire, at)?,
+        image_health: !wire.no_image_health || wire.health.is_some(),
         name: at.key("name").parse(&wire.name)?,
         runtime: at.key("runtime").parse(&wire.runtime)?,
         image: at.key("image").optional(&wire.image)?,
@@ -59,7 +66,7 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
         depends_on: at.each("depends_on", &wire.depends_on)?,
         secrets: secrets(wire.secrets, at, "secrets")?,
         secret_files: secrets(wire.secret_files, at, "secret_files")?,
-        cap_add: capabilities(&wire.cap_add, at)?,
+        cap_add: capabilities(&wire.cap_add, at, "cap_add")?,
         devices: at.each("devices", &wire.devices)?,
         files: wire.files,
         sysctls: wire.sysctls,
@@ -100,7 +107,44 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
     }
     check_mounts(&spec, at)?;
     check_runtime(&spec, at)?;
+    check_scheduled(&spec, at)?;
+    container::check(&spec, at)?;
     Ok(spec)
+}
+
+fn schedule(wire: &v1::ComponentSpec, at: &FieldPath) -> Checked<Option<Box<Schedule>>> {
+    let Some(times) = at.key("schedule").optional(&wire.schedule)? else {
+        let stray = [("timezone", &wire.timezone), ("timeout", &wire.timeout)]
+            .into_iter()
+            .find(|it| !it.1.is_empty());
+        return stray.map_or(Ok(None), |(key, _)| {
+            Err(at
+                .key(key)
+                .invalid(format!("`{key}` is for a component with a `schedule`; add one, or remove this")))
+        });
+    };
+    let timeout: Option<Period> = at.key("timeout").optional(&wire.timeout)?;
+    if timeout.is_some_and(|it| it < Period::seconds(1)) {
+        return Err(at.key("timeout").invalid("write 1s or more; for no limit, remove `timeout`"));
+    }
+    Ok(Some(Box::new(Schedule { times, timezone: at.key("timezone").optional(&wire.timezone)?, timeout })))
+}
+
+fn check_scheduled(spec: &ComponentSpec, at: &FieldPath) -> Checked<()> {
+    let of_servers = [
+        ("routes", !spec.routes.is_empty()),
+        ("ports", !spec.ports.is_empty()),
+        ("health", spec.health.is_some()),
+        ("restart", matches!(spec.restart, RestartPolicy::Always | RestartPolicy::OnFailure)),
+    ];
+    of_servers.into_iter().find(|(_, is_set)| *is_set && spec.schedule.is_some()).map_or(
+        Ok(()),
+        |(key, _)| {
+            Err(at
+                .key(key)
+                .invalid(format!("`{key}` is for a component that stays up; remove it, or `schedule`")))
+        },
+    )
 }
 
 fn check_arguments(arguments: &[String], at: &FieldPath, key: &'static str) -> Checked<()> {
@@ -110,7 +154,7 @@ fn check_arguments(arguments: &[String], at: &FieldPath, key: &'static str) -> C
         .map_or(Ok(()), |index| Err(at.item(key, index).invalid("an argument cannot hold a NUL character")))
 }
 
-fn at_least(at: FieldPath, text: &str, least: Size) -> Checked<Option<Size>> {
+pub fn at_least(at: FieldPath, text: &str, least: Size) -> Checked<Option<Size>> {
     match at.clone().optional::<Size>(text)? {
         Some(size) if size < least => {
             Err(at.invalid(format!("{size} is too little; write {least} or more, like \"256MiB\"")))
@@ -135,13 +179,21 @@ fn secrets(
     entries.map(|(index, (place, name))| Ok((place, at.item(key, index).parse(&name)?))).collect()
 }
 
-fn capabilities(wire: &[String], at: &FieldPath) -> Checked<Vec<String>> {
+pub fn capabilities(wire: &[String], at: &FieldPath, key: &'static str) -> Checked<Vec<String>> {
     let capability = |(index, text): (usize, &String)| {
-        let (at, upper) = (at.item("cap_add", index), text.trim().to_ascii_uppercase());
+        let (at, upper) = (at.item(key, index), text.trim().to_ascii_uppercase());
         let name = at.clone().word(upper.trim_start_matches("CAP_"), "_")?;
         name.ok_or_else(|| at.invalid("name a capability, such as \"NET_ADMIN\""))
     };
     wire.iter().enumerate().map(capability).collect()
+}
+
+impl TryFrom<v1::HealthSpec> for Health {
+    type Error = InvalidField;
+
+    fn try_from(wire: v1::HealthSpec) -> Checked<Self> {
+        health(wire, &FieldPath::default())
+    }
 }
 
 fn health(wire: v1::HealthSpec, at: &FieldPath) -> Checked<Health> {
@@ -188,6 +240,12 @@ fn check_mounts(spec: &ComponentSpec, at: &FieldPath) -> Checked<()> {
     let secrets =
         spec.secret_files.keys().enumerate().map(|(index, path)| (at.item("secret_files", index), path));
     let mut taken: Vec<&Path> = spec.volumes.iter().map(|volume| &*volume.container).collect();
+    for (index, tmpfs) in spec.container.tmpfs.iter().enumerate() {
+        if taken.contains(&&*tmpfs.path) {
+            return Err(at.item("tmpfs", index).invalid("something else is mounted at this container path"));
+        }
+        taken.push(&tmpfs.path);
+    }
     for (at, path) in files.chain(secrets) {
         if path.contains(':') || !path.strip_prefix('/').is_some_and(|it| is_plain(it.trim_end_matches('/')))
         {
@@ -239,9 +297,12 @@ fn check_runtime(spec: &ComponentSpec, at: &FieldPath) -> Checked<()> {
                 ("sysctls", !spec.sysctls.is_empty()),
                 ("devices", !spec.devices.is_empty()),
             ];
-            container_keys.into_iter().find(|(_, set)| *set).map_or(Ok(()), |(key, _)| {
-                Err(at.key(key).invalid(format!("`{key}` is for containers; remove it, or `runtime`")))
-            })
+            container_keys.into_iter().chain(container::keys(&spec.container)).find(|(_, set)| *set).map_or(
+                Ok(()),
+                |(key, _)| {
+                    Err(at.key(key).invalid(format!("`{key}` is for containers; remove it, or `runtime`")))
+                },
+            )
         }
     }
 }

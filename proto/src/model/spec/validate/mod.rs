@@ -1,15 +1,22 @@
 //! The rules of a valid service. Each refusal says which field broke one.
 
 mod component;
+mod container;
 mod route;
 
 use component::{component, repeated};
 
 use super::{
-    FieldPath, InvalidField, LogRetention, OnFailure, PortMapping, Route, ServiceSpec, Snapshot, Strategy,
-    Tier, field::Checked,
+    FieldPath, InvalidField, LogRetention, OnFailure, PortMapping, Replicas, Route, ServiceSpec, Snapshot,
+    Strategy, Tier, field::Checked,
 };
-use crate::{duration::Period, names::ComponentName, text::suggest, v1};
+use crate::{
+    duration::Period,
+    labels::{self, Labels},
+    names::ComponentName,
+    text::suggest,
+    v1,
+};
 
 const MOST_COMPONENTS: usize = 64;
 const MOST_LISTENERS: usize = 512;
@@ -46,7 +53,8 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
             tier: root.key("tier").parse(&wire.tier)?,
             node: root.key("node").optional(&wire.node)?,
             comment: wire.comment,
-            replicas: wire.replicas.max(1),
+            replicas: if wire.all_nodes { Replicas::All } else { Replicas::Count(wire.replicas.max(1)) },
+            require: required_labels(wire.require)?,
             failover: wire.failover,
             strategy: root.key("strategy").optional(&wire.strategy)?,
             on_failure: root.key("on_failure").parse(&wire.on_failure)?,
@@ -69,6 +77,17 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
         check_file_bytes(&spec)?;
         Ok(spec)
     }
+}
+
+fn required_labels(mut wire: Labels) -> Checked<Labels> {
+    for (index, (key, value)) in wire.iter_mut().enumerate() {
+        let at = FieldPath::default().item("require", index);
+        labels::check_label(key, value).map_err(|bad| at.invalid(bad.0))?;
+        if key == labels::ARCH {
+            *value = labels::architecture(value);
+        }
+    }
+    Ok(wire)
 }
 
 fn snapshot(wire: v1::SnapshotConfig, at: &FieldPath) -> Checked<Snapshot> {
@@ -112,14 +131,17 @@ fn check_copies(spec: &ServiceSpec) -> Checked<()> {
     let refuse = |key, message: String| Err(FieldPath::default().key(key).invalid(message));
     let tie = spec.node.as_ref().map(|_| "`node`").or((spec.tier == Tier::Core).then_some("tier = \"core\""));
     match tie {
-        _ if spec.replicas > MOST_REPLICAS => {
+        _ if matches!(spec.replicas, Replicas::Count(count) if count > MOST_REPLICAS) => {
             refuse("replicas", format!("a service has at most {MOST_REPLICAS} replicas"))
         }
-        Some(tie) if spec.replicas > 1 => {
+        Some(tie) if spec.replicas != Replicas::ONE => {
             refuse("replicas", format!("replicas run on distinct nodes, and {tie} names one; remove either"))
         }
         Some(tie) if spec.failover => {
             refuse("failover", format!("{tie} leaves it no node to fail over to; remove either"))
+        }
+        None if spec.failover && spec.replicas == Replicas::All => {
+            refuse("failover", "on all nodes it has none to fail over to; remove `failover`".into())
         }
         None if spec.failover && spec.has_volumes() => refuse(
             "failover",
@@ -142,7 +164,13 @@ fn check_references(spec: &ServiceSpec) -> Checked<()> {
     spec.snapshot.component.iter().try_for_each(|name| known(name, root.key("snapshot").key("component")))?;
     for (position, part) in spec.components.iter().enumerate() {
         for (index, name) in part.depends_on.iter().enumerate() {
-            known(name, root.item("components", position).item("depends_on", index))?;
+            let at = root.item("components", position).item("depends_on", index);
+            known(name, at.clone())?;
+            if spec.scheduled().any(|(it, _)| it.name == *name) {
+                return Err(
+                    at.invalid(format!("{name} has a `schedule`, so nothing can wait for it; remove either"))
+                );
+            }
         }
     }
 

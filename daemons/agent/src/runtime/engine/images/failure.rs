@@ -30,7 +30,7 @@ fn rebuild() -> String {
 
 pub fn check_architecture(name: &str, image: &ImageInfo) -> anyhow::Result<()> {
     let (theirs, ours) = (image.architecture.as_str(), architecture());
-    if ["", ours].contains(&theirs) || (theirs, ours) == ("386", "amd64") {
+    if mcp_proto::labels::runs_on(theirs, ours) {
         return Ok(());
     }
     let message =
