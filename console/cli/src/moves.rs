@@ -121,7 +121,9 @@ async fn empty(client: &Client, drain: &Drain, format: Format) -> Result<()> {
         output::json(&results.iter().map(object).collect::<Value>())?;
     } else if !results.is_empty() {
         let row = |it: &ServiceMove| {
-            [it.service.clone(), it.outcome().to_string(), or_dash(or_null(&it.node)), it.error.clone()]
+            let is_removed = it.outcome() == Outcome::Ok && it.node.is_empty();
+            let cause = if is_removed { "removed, as it has a copy on every node" } else { &it.error };
+            [it.service.clone(), it.outcome().to_string(), or_dash(or_null(&it.node)), cause.into()]
         };
         output::table(["SERVICE", "RESULT", "NODE", "CAUSE"], results.iter().map(row))?;
     }

@@ -9,7 +9,7 @@ pub fn read(service: &Key, name: &str) -> Result<Vec<String>> {
     let Some(key) = service.get(name)? else { return Ok(Vec::new()) };
     let words = if key.is_list() { key.texts()? } else { split(&key)? };
     if words.is_empty() {
-        key.leave(format!("the image's {name} cannot be cleared, so put the whole command in `entrypoint`"));
+        key.lose(format!("the image's {name} cannot be cleared, so put the whole command in `entrypoint`"));
     }
     Ok(words)
 }
@@ -42,10 +42,10 @@ fn split(key: &Key) -> Result<Vec<String>> {
             }
             (None, '(' | ')') => return Err(unbalanced()),
             (None, ';' | '&' | '|' | '<' | '>') => {
-                key.note(format!(
-                    "compose runs no shell, and drops all from the {character} on, as is done here; to run it \
+                key.remark(
+                    "compose runs no shell, and drops all from the first ; & | < or > on, as is done here; to run it \
                      all, write [\"sh\", \"-c\", \"...\"]"
-                ));
+                );
                 // As in 2>file.
                 word.take_if(|word| character == '>' && word.bytes().all(|byte| byte.is_ascii_digit()));
                 break;

@@ -7,7 +7,7 @@ use mcp_proto::files;
 
 use crate::{
     lookalikes,
-    variables::{Values, Variables},
+    variables::{UNSET, Values, Variables},
 };
 
 #[derive(Clone, Copy)]
@@ -17,8 +17,14 @@ pub enum Format {
     Raw,
 }
 
+pub struct Warning {
+    pub line: usize,
+    pub subject: String,
+    pub message: String,
+}
+
 /// Adds to `values`, which later lines may use, and returns warnings.
-pub fn read(file: &Path, format: Format, variables: &Variables, values: &mut Values) -> Result<Vec<String>> {
+pub fn read(file: &Path, format: Format, variables: &Variables, values: &mut Values) -> Result<Vec<Warning>> {
     ensure!(file.is_file(), "there is no file {}", file.display());
     let text = files::read_text(file)?;
     let mut lines = (1..).zip(variables.spend(&text)?.split_inclusive('\n'));
@@ -27,7 +33,7 @@ pub fn read(file: &Path, format: Format, variables: &Variables, values: &mut Val
         let place = || format!("{}:{number}", file.display());
         let mut line = Line { text: line, variables, values, warnings: Vec::new() };
         line.assign(format, &mut lines.by_ref().map(|(_, line)| line)).with_context(place)?;
-        warnings.extend(line.warnings.iter().map(|warning| format!("{}: {warning}", place())));
+        warnings.extend(line.warnings.into_iter().map(|(subject, it)| Warning { line: number, subject, message: it.into() }));
     }
     Ok(warnings)
 }
@@ -36,7 +42,8 @@ struct Line<'a> {
     text: &'a str,
     variables: &'a Variables,
     values: &'a mut Values,
-    warnings: Vec<String>,
+    /// Each with its subject.
+    warnings: Vec<(String, &'static str)>,
 }
 
 impl<'a> Line<'a> {
@@ -59,32 +66,32 @@ impl<'a> Line<'a> {
                 self.variables.get(name).map(|it| self.variables.spend(it)).transpose()?.map(Into::into)
             }
             (Some(value), Format::Raw) => Some(value.trim_end_matches(['\r', '\n']).into()),
-            (Some(value), Format::Compose) => Some(self.value(value.trim_start(), following)?),
+            (Some(value), Format::Compose) => Some(self.value(name, value.trim_start(), following)?),
         };
         if value.as_deref().is_some_and(lookalikes::are_in) {
-            self.warnings.push(format!("{name} {}; retype it if that is a slip", lookalikes::REMARK));
+            self.warnings.push((name.into(), lookalikes::NOTE));
         }
         if value.as_ref().is_some_and(|value| value.contains("\r\n")) {
-            self.warnings.push(format!("{name} keeps its Windows line breaks, as in compose"));
+            self.warnings.push((name.into(), "keeps its Windows line breaks, as in compose"));
         }
         self.values.extend(value.map(|value| (name.to_owned(), value)));
         Ok(())
     }
 
-    fn value(&mut self, text: &'a str, following: &mut dyn Iterator<Item = &'a str>) -> Result<String> {
+    fn value(&mut self, name: &str, text: &'a str, following: &mut dyn Iterator<Item = &'a str>) -> Result<String> {
         let template = match text.split_at_checked(1) {
             Some(("'", rest)) => return quoted('\'', rest, following),
             Some(("\"", rest)) => unescape(&quoted('"', rest, following)?),
             _ => {
                 if text.starts_with("# ") || text.contains("\t#") {
                     self.warnings
-                        .push("what looks like a comment is part of the value, as in compose".into());
+                        .push((name.into(), "what looks like a comment is part of the value, as in compose"));
                 }
                 text.split(" #").next().unwrap_or(text).trim_end().to_owned()
             }
         };
-        let (value, warnings) = self.variables.fill(&template, self.values)?;
-        self.warnings.extend(warnings);
+        let (value, unset) = self.variables.fill(&template, self.values)?;
+        self.warnings.extend(unset.iter().map(|name| (format!("${name}"), UNSET)));
         Ok(value)
     }
 }

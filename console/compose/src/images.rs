@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::Result;
 use mcp_proto::spec::ImageRef;
 
-use crate::{FLATTEN, document::Key, environment, passwords::is_password, paths, writer::Table};
+use crate::{document::Key, environment, passwords::is_password, paths, writer::Table};
 
 /// By the image's repository name.
 pub type Builds = BTreeMap<String, Table>;
@@ -14,19 +14,15 @@ pub type Builds = BTreeMap<String, Table>;
 pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) -> Result<ImageRef> {
     let image = service.parsed::<ImageRef>("image")?;
     let Some(build) = service.get("build")? else {
-        let fix = match service.get("extends")? {
-            Some(_) => format!("`extends` is not followed, so {FLATTEN}"),
-            None => "add one, and check the indentation".into(),
-        };
-        return image.ok_or_else(|| service.error(format!("this has neither `image` nor `build`; {fix}")));
+        return image.ok_or_else(|| service.error("this has neither `image` nor `build`; add one, and check the indentation"));
     };
     let image = image.map_or_else(|| service.parse(&format!("{unnamed}:latest")), Ok)?;
     let Some(table) = recipe(&build, folder)? else { return Ok(image) };
     let name = image.repository().rsplit('/').next().unwrap_or_default();
     if *builds.entry(name.into()).or_insert_with(|| table.clone()) != table {
-        build.leave(format!("another image called {name} is built in another way; rename one"));
+        build.lose(format!("another image called {name} is built in another way; rename one"));
     } else if image.repository().split_once('/').is_some_and(|(first, _)| first.contains(['.', ':'])) {
-        build.note(format!("unlike compose, `mcp build` also pushes {image} to its registry"));
+        build.note("unlike compose, `mcp build` also pushes the image to its registry");
     }
     Ok(image)
 }
@@ -34,16 +30,16 @@ pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) ->
 fn recipe(build: &Key, folder: &Path) -> Result<Option<Table>> {
     let long = |name| if build.is_map() { build.text_of(name) } else { Ok(None) };
     let context = if build.is_map() { long("context")?.unwrap_or_default() } else { build.text()? };
+    let written = if build.is_map() { build.get("context")? } else { None }.unwrap_or(build.clone());
     if context.contains("://") || context.starts_with("git@") {
-        build.leave("the source must be a folder here; clone it, and add it to [build.images]");
+        build.lose("the source must be a folder here; clone it, and add it to [build.images]");
         return Ok(None);
     }
     if build.is_map() && build.get("dockerfile_inline")?.is_some() {
-        build.leave("save `dockerfile_inline` as a file, and add it to [build.images]");
+        build.lose("save `dockerfile_inline` as a file, and add it to [build.images]");
         return Ok(None);
     }
-    let variables = &build.document.variables;
-    let context = paths::resolve(&context, folder, variables);
+    let (context, variables) = (written.resolve(&context), build.variables());
     let dockerfile =
         paths::resolve(long("dockerfile")?.as_deref().unwrap_or("Dockerfile"), &context, variables);
     let short = |path: &Path| {
@@ -57,7 +53,7 @@ fn recipe(build: &Key, folder: &Path) -> Result<Option<Table>> {
     if build.is_map() {
         let arguments = environment::assign(build, "args", Default::default())?;
         for (name, (_, key)) in arguments.iter().filter(|(name, (value, _))| is_password(name, value)) {
-            key.note(format!("{name} looks like a password, and would stand in the definition as text"));
+            key.named(name).note("looks like a password, and would stand in the definition as text");
         }
         table.map("args", &environment::values(&arguments));
     }

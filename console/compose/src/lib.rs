@@ -1,7 +1,15 @@
 //! Turns a compose file into a service definition. Values are what compose makes of them, the result is
 //! valid, and every key that is not carried over is named in a note. Nothing is written or run.
 
+mod binds;
 mod command;
+mod container;
+mod merge;
+mod network;
+mod notes;
+mod numbers;
+mod placement;
+mod project;
 mod component;
 mod document;
 mod env_file;
@@ -22,144 +30,73 @@ mod writer;
 mod yaml;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use binds::Binds;
 use component::Stack;
-use document::{Document, Key};
+use document::Key;
 use mcp_definition::Definition;
 use mcp_proto::names::ServiceName;
 use mounts::Storage;
 use names::{Names, label};
-use variables::{Values, Variables};
+pub use notes::Notes;
+use project::Project;
 use writer::{Table, comment};
 
-/// The way round whatever joins several compose files.
-const FLATTEN: &str = "import what `docker compose config` prints";
 const MOST_SERVICES: usize = 64;
 const LARGEST_DEFINITION: usize = 1 << 20;
 
 pub struct Imported {
+    pub name: ServiceName,
     /// TOML. Paths of this machine are absolute, so it can be saved anywhere.
     pub definition: String,
-    /// What the operator should know or do, each with its place in the file.
-    pub notes: Vec<String>,
+    pub notes: Notes,
 }
 
-/// `shell` is the environment that compose would be run in.
-pub fn import(file: &Path, name: Option<ServiceName>, shell: BTreeMap<String, String>) -> Result<Imported> {
-    ensure!(!file.is_dir(), "{} is a folder; name the compose file in it", file.display());
-    let mut document = Document::read(file, Variables::new(shell))?;
-    let folder = folder_of(file)?;
-    let mut notes = read_dot_env(&folder, &mut document.variables)?;
-    let services = document.root().is_map().then(|| document.root().get("services")).transpose()?.flatten();
-    ensure!(
-        services.is_some(),
-        "{} has no `services`; is it a compose file of version 2 or later?",
-        file.display()
-    );
-    let project = project_name(&document, &folder)?;
+/// This process's, as compose would see it.
+pub fn environment() -> BTreeMap<String, String> {
+    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+}
+
+/// `files` is a project's folder, or its files in order. `shell` is the environment that compose would be run in.
+pub fn import(files: &[PathBuf], name: Option<ServiceName>, shell: BTreeMap<String, String>) -> Result<Imported> {
+    let project = Project::read(files, shell)?;
+    let file = project.document.first_file().display();
+    ensure!(project.root.get("services").is_some(), "{file} has no `services`; is it a compose file of version 2 or later?");
     let name = match name {
         Some(name) => name,
-        None => label(&project)
+        None => label(&project.name)
             .parse()
             .ok()
-            .filter(|_| project.is_ascii())
-            .with_context(|| format!("{project:?} makes no service name; give one with --name"))?,
+            .filter(|_| project.name.is_ascii())
+            .with_context(|| format!("{:?} makes no service name; give one with --name", project.name))?,
     };
-    document.variables.add(Values::from([("COMPOSE_PROJECT_NAME".into(), project)]));
-    notes.extend(
-        override_beside(file)
-            .map(|other| format!("{} is not read; to include it, {FLATTEN}", other.display())),
-    );
-
-    let mut report = Report { document: &document, notes, seen: HashSet::new() };
-    let definition = convert(&document.root(), name.as_str(), &folder, &mut report)?;
-    check(&definition, &folder).with_context(|| format!("{} makes no valid definition", file.display()))?;
-    Ok(Imported { definition, notes: report.notes })
+    let mut notes = Notes::default();
+    let definition = convert(&project, name.as_str(), &mut notes)?;
+    check(&definition, &project.folder).with_context(|| format!("{file} makes no valid definition"))?;
+    Ok(Imported { name, definition, notes })
 }
 
-/// For a pipe, the current folder.
-fn folder_of(file: &Path) -> Result<PathBuf> {
-    let folder =
-        file.parent().filter(|folder| file.is_file() && !["", "/dev"].map(Path::new).contains(folder));
-    let folder = folder.unwrap_or(Path::new("."));
-    folder.canonicalize().with_context(|| format!("cannot find the folder {}", folder.display()))
-}
-
-fn read_dot_env(folder: &Path, variables: &mut Variables) -> Result<Vec<String>> {
-    let (file, mut values) = (folder.join(".env"), Values::new());
-    if !file.is_file() {
-        return Ok(Vec::new());
-    }
-    let warnings = env_file::read(&file, env_file::Format::Compose, variables, &mut values)?;
-    variables.add(values);
-    Ok(warnings)
-}
-
-fn project_name(document: &Document, folder: &Path) -> Result<String> {
-    let in_file = document.root().text_of("name")?;
-    let outside = document.variables.get("COMPOSE_PROJECT_NAME").filter(|name| !name.is_empty());
-    let of_folder = || {
-        let name = folder.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        name.replace(|it: char| !it.is_ascii_alphanumeric() && !"_-".contains(it), "")
-            .trim_start_matches(['_', '-'])
-            .into()
-    };
-    Ok(outside.map(Into::into).or(in_file).unwrap_or_else(of_folder))
-}
-
-/// The file that compose would lay over this one unasked.
-fn override_beside(file: &Path) -> Option<PathBuf> {
-    ["override.yaml", "override.yml"]
-        .into_iter()
-        .map(|ending| file.with_extension(ending))
-        .find(|it| it.exists())
-}
-
-/// Each note goes to the operator once, and into the definition as a comment.
-struct Report<'a> {
-    document: &'a Document,
-    notes: Vec<String>,
-    seen: HashSet<String>,
-}
-
-impl Report<'_> {
-    /// For the notes since the last call. `within` is the path that goes without saying.
-    fn comments(&mut self, within: &str) -> String {
-        let mut comments = String::new();
-        for document::Note { line, path, message } in self.document.take_notes() {
-            let note = format!(
-                "{}:{line}: {path}: {}",
-                self.document.file.display(),
-                message.replace('\n', "\n    ")
-            );
-            if self.seen.insert(note.clone()) {
-                self.notes.push(note);
-                comments +=
-                    &comment(&match path.strip_prefix(within).and_then(|rest| rest.strip_prefix('.')) {
-                        Some(rest) => format!("{rest}: {message}"),
-                        None if path == within => message,
-                        None => format!("{path}: {message}"),
-                    });
-            }
-        }
-        comments
-    }
-}
-
-fn convert(root: &Key, name: &str, folder: &Path, report: &mut Report) -> Result<String> {
+fn convert(project: &Project, name: &str, notes: &mut Notes) -> Result<String> {
+    let Project { document, folder, .. } = project;
+    let root = &document.key(&project.root, "");
+    let mut comments = |within: &str| notes.add(document.take_notes(), within);
     let (services, left_out) = chosen_services(&root.require("services")?)?;
-    let names = Names::new(&services)?;
+    let names = Names::new(&project.name, &services)?;
+    let mut head = Table::default();
+    head.text("name", Some(name));
+    placement::write(&services, &mut head)?;
+    network::review(root, &services)?;
     let component_of = |service| names.component(service).unwrap_or_default();
     let mut dependencies = Vec::new();
     for (service, key) in &services {
         let own = startup::dependencies(key, &names, &left_out)?;
         dependencies.extend(own.into_iter().map(|dependency| (component_of(service), dependency)));
     }
-    let storage = Storage::new(root.clone(), folder, name);
+    let storage = Storage::new(root.clone(), Binds::survey(folder, &services)?, name);
     let mut stack = Stack {
         name,
         folder,
@@ -170,22 +107,20 @@ fn convert(root: &Key, name: &str, folder: &Path, report: &mut Report) -> Result
         has_route: false,
     };
 
-    let mut remarks = report.comments("");
+    let mut remarks = comments("");
     let mut components = String::new();
     for (service, key) in &services {
         let component = component_of(service);
         if component != *service {
-            key.note(format!("{service} becomes {component}, since a component's name is a DNS label"));
+            key.remark("renamed, since a component's name is a DNS label; the old name is an alias");
         }
-        let keys = stack.component(component, key)?;
-        components += &format!("\n{}[[components]]\n{keys}", report.comments(&format!("services.{service}")));
+        let keys = stack.component(component, service, key)?;
+        components += &format!("\n{}[[components]]\n{keys}", comments(service));
     }
     leave_the_unused(root)?;
-    remarks += &report.comments("");
+    remarks += &comments("");
 
-    let source = root.document.file.file_name().unwrap_or_default().display();
-    let mut head = Table::default();
-    head.text("name", Some(name));
+    let source = document.first_file().file_name().unwrap_or_default().display();
     head.text("path", (!stack.builds.is_empty()).then(|| folder.display()));
     let mut text = format!("{}{remarks}{}", comment(&format!("Imported from {source}.")), head.under(""));
     for (image, table) in &stack.builds {
@@ -199,7 +134,7 @@ type Services<'a> = Vec<(&'a str, Key<'a>)>;
 
 /// Those that `docker compose up` would start, and the names of the others.
 fn chosen_services<'a>(all: &Key<'a>) -> Result<(Services<'a>, Vec<&'a str>)> {
-    let active = all.document.variables.get("COMPOSE_PROFILES").unwrap_or_default();
+    let active = all.variables().get("COMPOSE_PROFILES").unwrap_or_default();
     let is_active = |profile: &str| active.split(',').any(|it| [profile, "*"].contains(&it.trim()));
     let (mut chosen, mut left_out) = (Vec::new(), Vec::new());
     for (name, service) in all.entries()? {
@@ -207,6 +142,10 @@ fn chosen_services<'a>(all: &Key<'a>) -> Result<(Services<'a>, Vec<&'a str>)> {
         match profiles.first().filter(|_| !profiles.iter().any(|(profile, _)| is_active(profile))) {
             Some((profile, _)) => {
                 service.leave(format!("it has `profiles`, so to import it set COMPOSE_PROFILES={profile}"));
+                left_out.push(name);
+            }
+            None if placement::copies(&service)?.is_some_and(|count| count.number().is_ok_and(|it| it == 0)) => {
+                service.leave("compose starts no copy of it");
                 left_out.push(name);
             }
             None => chosen.push((name, service)),
@@ -223,12 +162,13 @@ fn chosen_services<'a>(all: &Key<'a>) -> Result<(Services<'a>, Vec<&'a str>)> {
 
 fn leave_the_unused(root: &Key) -> Result<()> {
     for section in ["volumes", "secrets", "configs"] {
-        // Asking for a section has its unused entries named one by one.
-        root.get(section)?;
+        let unused = root.get(section)?.map(|section| section.unasked()).transpose()?.unwrap_or_default();
+        for key in unused {
+            key.remark("not carried over; no component uses it");
+            key.pass_over();
+        }
     }
-    if let Some(networks) = root.get("networks")? {
-        networks.leave("a service has one network of its own; to share one, set `network` in its components");
-    }
+    root.get("name")?;
     left_over::name_all(root);
     Ok(())
 }

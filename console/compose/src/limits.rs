@@ -5,23 +5,19 @@ use mcp_proto::size::Size;
 
 use crate::{document::Key, writer::Table};
 
-pub fn write(service: &Key, table: &mut Table) -> Result<()> {
-    let mut limits = service.get("deploy")?;
-    if let Some(deploy) = &limits {
-        if deploy.text_of("replicas")?.is_some_and(|count| count != "1") {
-            deploy.require("replicas")?.leave("`replicas` here copies the whole service, one to a node");
-        }
-        limits = deploy.get("resources")?.map(|resources| resources.get("limits")).transpose()?.flatten();
+/// From the service's own key `old`, or from `new` under `deploy`.
+pub fn limit<'a>(service: &Key<'a>, old: &str, new: &str) -> Result<Option<Key<'a>>> {
+    let (old, new) = (service.get(old)?, service.below(&["deploy", "resources", "limits", new])?);
+    if let (Some(old), Some(new)) = (&old, &new)
+        && old.text()? != new.text()?
+    {
+        old.leave("the limit under `deploy` wins");
     }
-    let limit = |old: &str, new: &str| -> Result<_> {
-        let (old, new) = (service.get(old)?, limits.as_ref().map(|it| it.get(new)).transpose()?.flatten());
-        if let (Some(old), Some(new)) = (&old, &new)
-            && old.text()? != new.text()?
-        {
-            old.leave("the limit under `deploy` wins");
-        }
-        Ok(new.or(old))
-    };
+    Ok(new.or(old))
+}
+
+pub fn write(service: &Key, table: &mut Table) -> Result<()> {
+    let limit = |old, new| limit(service, old, new);
     table.text("memory", limit("mem_limit", "memory")?.map(size).transpose()?.flatten());
     table.bare("cpus", limit("cpus", "cpus")?.map(cores).transpose()?.filter(|cores| *cores > 0.0));
 
@@ -40,7 +36,7 @@ fn cores(key: Key) -> Result<f64> {
 }
 
 /// `None`: no limit.
-fn size(key: Key) -> Result<Option<Size>> {
+pub fn size(key: Key) -> Result<Option<Size>> {
     let text = key.text()?.to_ascii_lowercase();
     if ["", "0", "-1"].contains(&&*text) {
         return Ok(None);

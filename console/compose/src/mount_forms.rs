@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use mcp_proto::spec::Tmpfs;
 
-use crate::document::Key;
+use crate::{document::Key, limits};
 
 pub struct Request<'a> {
     pub key: Key<'a>,
@@ -13,9 +14,43 @@ pub struct Request<'a> {
     pub source: String,
     pub target: String,
     pub options: Vec<String>,
+    /// The file says so outright, and does not just leave out `ro`.
+    pub is_marked_writable: bool,
 }
 
-pub fn request(key: Key) -> Result<Request> {
+impl Request<'_> {
+    pub fn is_read_only(&self) -> bool {
+        self.options.iter().any(|option| option == "ro")
+    }
+
+    /// For `type: tmpfs`.
+    pub fn tmpfs(&self) -> Result<Tmpfs> {
+        let option = |name| self.key.below(&["tmpfs", name]);
+        let mode = |key: Key| {
+            let mode = u16::try_from(key.number()?).ok().filter(|mode| *mode <= 0o7777);
+            mode.ok_or_else(|| key.error("this takes a mode in octal, such as 01777"))
+        };
+        Ok(Tmpfs {
+            size: option("size")?.map(limits::size).transpose()?.flatten(),
+            mode: option("mode")?.map(mode).transpose()?,
+            is_read_only: self.is_read_only(),
+            ..self.key.parse(&self.target)?
+        })
+    }
+}
+
+/// Of several at one path, only the last, which is the one that counts.
+pub fn requests<'a>(service: &Key<'a>) -> Result<Vec<Request<'a>>> {
+    let mut all: Vec<Request> = Vec::new();
+    for key in service.list("volumes")? {
+        let request = request(key)?;
+        all.extract_if(.., |earlier| earlier.target == request.target).for_each(|it| it.key.pass_over());
+        all.push(request);
+    }
+    Ok(all)
+}
+
+fn request(key: Key) -> Result<Request> {
     let mut request = if key.is_map() { long_form(key)? } else { short_form(key)? };
     if !request.target.starts_with('/') {
         return Err(request
@@ -41,7 +76,7 @@ fn long_form(key: Key) -> Result<Request> {
     } else {
         key.text_of("source")?.unwrap_or_default()
     };
-    Ok(Request { key, kind, source, target, options })
+    Ok(Request { is_marked_writable: key.flag("read_only")? == Some(false), key, kind, source, target, options })
 }
 
 fn short_form(key: Key) -> Result<Request> {
@@ -59,12 +94,13 @@ fn short_form(key: Key) -> Result<Request> {
             )));
         }
     };
+    let is_marked_writable = options.split(',').any(|option| option == "rw");
     let (options, others): (Vec<_>, _) =
         options.split(',').partition(|option| ["ro", "z", "Z"].contains(option));
-    for option in others.into_iter().filter(|option: &&str| !["", "rw"].contains(option)) {
+    for option in others.into_iter().filter(|option: &&str| !["", "rw", "cached", "delegated", "consistent"].contains(option)) {
         key.note(format!("the option {option:?} is not carried over"));
     }
     let kind = if has_drive || source.starts_with(['.', '/', '~']) { "bind" } else { "volume" };
     let options = options.into_iter().map(Into::into).collect();
-    Ok(Request { kind: kind.into(), source: format!("{drive}{source}"), target: target.into(), options, key })
+    Ok(Request { kind: kind.into(), source: format!("{drive}{source}"), target: target.into(), options, is_marked_writable, key })
 }

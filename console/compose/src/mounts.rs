@@ -6,23 +6,16 @@ use std::{
 };
 
 use anyhow::Result;
-use mcp_proto::{names::SecretName, spec::Volume};
+use mcp_proto::{names::SecretName, spec::{Tmpfs, Volume}};
 
 use crate::{
+    binds::{Binds, FILE_ROOM},
     document::Key,
-    mount_forms::{Request, request},
+    mount_forms::{Request, requests},
     names::label,
-    paths::{self, Contents},
+    paths::Contents,
     variables::Values,
 };
-
-/// What a service's `files` may hold.
-const FILE_ROOM: usize = 1 << 20;
-/// A path with one of these words in it is probably written to.
-const DATA_WORDS: [&str; 14] = [
-    "data", "db", "database", "lib", "log", "logs", "cache", "uploads", "storage", "backup", "backups",
-    "media", "tmp", "run",
-];
 
 #[derive(Default)]
 pub struct Mounts {
@@ -30,14 +23,13 @@ pub struct Mounts {
     /// These two are by path in the container.
     pub files: Values,
     pub secret_files: Values,
-    /// What `files` hold.
-    pub texts: Vec<(PathBuf, String)>,
+    pub tmpfs: Vec<Tmpfs>,
 }
 
 /// What the components' mounts share.
 pub struct Storage<'a> {
     root: Key<'a>,
-    folder: &'a Path,
+    binds: Binds<'a>,
     service: &'a str,
     file_room: usize,
     /// The entries of the data folder, by what they were in compose. Two origins never share one.
@@ -52,8 +44,8 @@ enum Origin {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(root: Key<'a>, folder: &'a Path, service: &'a str) -> Self {
-        Self { root, folder, service, file_room: FILE_ROOM, places: BTreeMap::new() }
+    pub fn new(root: Key<'a>, binds: Binds<'a>, service: &'a str) -> Self {
+        Self { root, binds, service, file_room: FILE_ROOM, places: BTreeMap::new() }
     }
 
     pub fn mounts(&mut self, service: &Key<'a>, component: &str) -> Result<Mounts> {
@@ -71,54 +63,70 @@ impl<'a> Storage<'a> {
             }
             targets.push(target);
         }
-        let requests = service.list("volumes")?.into_iter().map(request).collect::<Result<Vec<_>>>()?;
+        let requests = requests(service)?;
         targets.extend(requests.iter().map(|request| request.target.clone()));
-        for (index, request) in requests.iter().enumerate() {
-            if requests[index + 1..].iter().any(|later| later.target == request.target) {
-                request.key.leave("a later volume is mounted at the same path");
-                continue;
-            }
+        targets.extend(crate::container::tmpfs(service)?.iter().map(|it| it.path.display().to_string()));
+        for request in &requests {
             let host = match &*request.kind {
-                "volume" => self.volume(request, component)?,
-                "bind" if request.source.get(1..2) == Some(":") => {
-                    request.key.leave("a node has no drive letters; use a named volume");
-                    continue;
+                "volume" => Some(self.volume(request, component)?),
+                "bind" => self.bind(request, &targets, &mut mounts),
+                "tmpfs" => {
+                    mounts.tmpfs.push(request.tmpfs()?);
+                    None
                 }
-                "bind" if self.is_on_node(&request.source) => {
-                    if !request.source.starts_with("/srv/") {
-                        request.key.note(format!(
-                            "{} is a path on the node, and must be in its agent's `allowed_mounts`",
-                            request.source
-                        ));
-                    }
-                    self.resolve(&request.source).display().to_string()
-                }
-                "bind" => match self.as_files(request, &targets) {
-                    Ok(found) => {
-                        self.add_files(&mut mounts, &request.target, found, &request.key);
-                        continue;
-                    }
-                    Err(why) => self.in_data_folder(request, why),
-                },
                 other => {
-                    request.key.leave(format!("there is no mount of type {other}"));
-                    continue;
+                    request.key.lose(format!("there is no mount of type {other}"));
+                    None
                 }
             };
+            let Some(host) = host else { continue };
             let text = format!("{host}:{}:{}", request.target, request.options.join(","));
             mounts.volumes.push(request.key.parse(text.trim_end_matches(':'))?);
         }
         Ok(mounts)
     }
 
-    fn resolve(&self, path: &str) -> PathBuf {
-        paths::resolve(path, self.folder, &self.root.document.variables)
-    }
-
-    /// `$PWD/conf` is not, for it is beside the compose file.
-    fn is_on_node(&self, source: &str) -> bool {
-        source.starts_with('/')
-            && (self.folder.parent().is_none() || !self.resolve(source).starts_with(self.folder))
+    /// The volume's source, if it becomes one.
+    fn bind(&mut self, request: &Request, targets: &[String], mounts: &mut Mounts) -> Option<String> {
+        let Request { source, target, .. } = request;
+        let (path, key) = (request.key.resolve(source), request.key.about(source));
+        if source.get(1..2) == Some(":") {
+            request.key.lose("a node has no drive letters; use a named volume");
+            return None;
+        }
+        if self.binds.is_on_node(&path) {
+            // The usual data root.
+            if !path.starts_with("/srv") {
+                key.warn("a path on the node; add it to allowed_mounts under [agent]");
+            }
+            return Some(path.display().to_string());
+        }
+        let is_covered = targets.iter().any(|other| other != target && Path::new(other).starts_with(target));
+        let why = match self.binds.as_files(&path, request, self.file_room) {
+            Ok(_) if is_covered => "something else is mounted inside it",
+            Ok(contents) => {
+                if !request.is_read_only() {
+                    key.note("becomes `files`, which are read-only; if it is written to, mark it :rw and import again");
+                }
+                self.add_files(mounts, target, (path, contents), &request.key);
+                return None;
+            }
+            Err(why) => why,
+        };
+        let top = self.binds.top_of(&path);
+        let wanted = if self.binds.is_project(top) { "project".into() } else { top.file_name().unwrap_or("root".as_ref()).to_string_lossy() };
+        let mut host = Path::new(".").join(self.place(Origin::Local(top.into()), &wanted));
+        host.extend(path.strip_prefix(top).unwrap_or(&path));
+        if path.is_file() || path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+            key.warn(format!(
+                "not copied; it starts empty in the data folder on the node, so send what it needs with `mcp push`\n\
+                 # {source} is {}, and not `files`, since {why}",
+                host.display()
+            ));
+        } else {
+            key.note("now in the service's data folder on the node");
+        }
+        Some(host.display().to_string())
     }
 
     /// The entry that `user` refers to, in a top-level section.
@@ -145,26 +153,26 @@ impl<'a> Storage<'a> {
             |text: &str| shlex::try_quote(text).map(String::from).map_err(|error| declared.error(error));
         let command = match (declared.text_of("file")?, declared.text_of("environment")?) {
             (Some(file), _) => {
-                format!("mcp secret set {name} < {}", quote(&self.resolve(&file).to_string_lossy())?)
+                format!("mcp secret set {name} < {}", quote(&declared.require("file")?.resolve(&file).to_string_lossy())?)
             }
             (None, Some(variable)) => format!("printf %s \"${}\" | mcp secret set {name}", quote(&variable)?),
             (None, None) => format!("mcp secret set {name} < FILE"),
         };
         declared.get("name")?.iter().chain(&declared.get("external")?).for_each(Key::pass_over);
-        declared.note(format!("store it before the first deploy:\n{command}"));
+        declared.warn(format!("store it before the first deploy:\n{command}"));
         Ok(name.to_string())
     }
 
     fn config(&self, declared: &Key, target: &str) -> Result<Option<(PathBuf, Contents)>> {
         declared.get("name")?;
         let Some(file) = declared.text_of("file")? else {
-            declared.leave(format!("save its content in a file, and add that to `files` at {target:?}"));
+            declared.lose(format!("save its content in a file, and add that to `files` at {target:?}"));
             return Ok(None);
         };
-        let path = self.resolve(&file);
+        let path = declared.require("file")?.resolve(&file);
         let contents = Contents::of(&path, self.file_room);
         if contents.is_none() {
-            declared.leave(format!("{file} cannot be read, or takes the service's `files` past 1 MiB"));
+            declared.lose(format!("{file} cannot be read, or takes the service's `files` past 1 MiB"));
         }
         Ok(contents.map(|contents| (path, contents)))
     }
@@ -181,55 +189,6 @@ impl<'a> Storage<'a> {
             key.note("this holds a private key, which every revision would store; move it to `secret_files`");
         }
         mounts.files.insert(target.into(), path.display().to_string());
-        mounts.texts.extend(contents.texts);
-    }
-
-    /// The source for `files`, or why the mount is not configuration.
-    fn as_files(&self, request: &Request, targets: &[String]) -> Result<(PathBuf, Contents), &'static str> {
-        let Request { key, source, target, options, .. } = request;
-        let path = self.resolve(source);
-        if !path.exists() {
-            return Err("it does not exist here");
-        }
-        if self.folder.starts_with(&path) {
-            return Err("it holds the whole project, which belongs in an image");
-        }
-        if targets.iter().any(|other| other != target && Path::new(other).starts_with(target)) {
-            return Err("something else is mounted inside it");
-        }
-        let contents =
-            Contents::of(&path, self.file_room).ok_or("it is too large for `files`, or unreadable")?;
-        let is_read_only = options.iter().any(|option| option == "ro");
-        if !is_read_only {
-            let words = format!("{}/{target}", path.file_name().unwrap_or_default().display()).to_lowercase();
-            let is_named_as_data =
-                target == "/config" || words.split(['/', '-', '_', '.']).any(|it| DATA_WORDS.contains(&it));
-            let is_binary = contents.texts.iter().any(|(_, text)| text.contains('\0'));
-            if contents.texts.is_empty() || is_binary || (path.is_dir() && is_named_as_data) {
-                return Err("it looks like data");
-            }
-            key.note(format!(
-                "{source} becomes `files`, which are read-only; if it is written to, make it a volume"
-            ));
-        }
-        Ok((path, contents))
-    }
-
-    fn in_data_folder(&mut self, request: &Request, why: &str) -> String {
-        let path = self.resolve(&request.source);
-        // What is outside the project keeps only its last name.
-        let base = if path.starts_with(self.folder) { self.folder } else { path.parent().unwrap_or(&path) };
-        let mut parts = path.strip_prefix(base).unwrap_or(&path).iter();
-        let top = parts.next().unwrap_or_default();
-        let wanted = if top.is_empty() { "project".into() } else { top.to_string_lossy() };
-        let mut host = Path::new(".").join(self.place(Origin::Local(base.join(top)), &wanted));
-        host.extend(parts);
-        request.key.note(format!(
-            "{} is not copied, since {why}; the volume is {} in the data folder on the node, and starts empty (see `mcp push`)",
-            request.source,
-            host.display()
-        ));
-        host.display().to_string()
     }
 
     fn volume(&mut self, request: &Request, component: &str) -> Result<String> {
@@ -237,7 +196,7 @@ impl<'a> Storage<'a> {
         if source.is_empty() {
             let origin = Origin::Anonymous { component: component.into(), target: target.clone() };
             let name = self.place(origin, &label(&format!("{component}{target}")));
-            key.note(format!("the volume at {target} had no name; it is now {name}, and outlives deploys"));
+            key.about(target).note("this volume had no name; it has one now, and outlives deploys");
             return Ok(name);
         }
         if !source.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
@@ -247,12 +206,15 @@ impl<'a> Storage<'a> {
         }
         let declared = self.declaration("volumes", source, key)?;
         declared.get("name")?;
+        if declared.get("external")?.is_some_and(|it| it.is_map()) || declared.flag("external")? == Some(true) {
+            declared.require("external")?.lose("for data that is on the node already, mount its path");
+        }
         if let Some(driver) = declared.get("driver")?
             && driver.text()? != "local"
         {
-            driver.leave("a volume is a folder in the service's data folder");
+            driver.lose("a volume is a folder in the service's data folder");
         }
-        declared.note("it starts with the image's contents; data that compose holds is not copied");
+        declared.note("starts with the image's contents; data that compose holds is not copied");
         Ok(self.place(Origin::Named(source.clone()), source))
     }
 

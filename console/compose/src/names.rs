@@ -1,11 +1,13 @@
-//! What each compose service is called from now on, and the values that still use another name for it.
+//! What each compose service is called from now on, and the other names that it answers to.
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use mcp_proto::names::ComponentName;
+use anyhow::{Result, ensure};
+use mcp_proto::{names::ComponentName, spec::NetworkName};
 
-use crate::document::Key;
+use crate::{container::once_each, document::Key, network::Network};
+
+const MOST_NAMES: usize = 2000;
 
 /// The nearest DNS label, if `text` has a letter or digit.
 pub fn label(text: &str) -> String {
@@ -26,14 +28,13 @@ pub fn unused(wanted: &str, is_taken: impl Fn(&str) -> bool) -> String {
 
 #[derive(Default)]
 pub struct Names {
-    /// By compose service.
+    /// Both by compose service.
     components: BTreeMap<String, String>,
-    /// Host names that led to a component under compose, and no longer do.
-    former: BTreeMap<String, String>,
+    aliases: BTreeMap<String, Vec<NetworkName>>,
 }
 
 impl Names {
-    pub fn new(services: &[(&str, Key)]) -> Result<Self> {
+    pub fn new(project: &str, services: &[(&str, Key)]) -> Result<Self> {
         let mut names = Self::default();
         let is_kept = |name: &str| name.parse::<ComponentName>().is_ok();
         for (service, key) in services {
@@ -44,25 +45,22 @@ impl Names {
             key.parse::<ComponentName>(&name)?;
             names.components.insert((*service).into(), name);
         }
-        for (service, key) in services {
-            let mut former = vec![(*service).to_owned()];
-            former.extend(key.text_of("container_name")?.into_iter().chain(key.text_of("hostname")?));
-            for (_, network) in key.names("networks")?.into_iter().filter(|(_, network)| network.is_map()) {
-                former.extend(network.get("aliases")?.map(|it| it.texts()).transpose()?.unwrap_or_default());
-            }
-            former.into_iter().for_each(|name| names.retire(&name, service));
-            for (link, _) in key.names("links")? {
-                link.split_once(':').into_iter().for_each(|(service, alias)| names.retire(alias, service));
+        let claims = claims(project, services)?;
+        for Claim { name, service, key } in &claims {
+            let Some(component) = names.components.get(service).filter(|component| *component != name) else { continue };
+            let is_shared = claims.iter().any(|other| other.name == *name && other.service != *service)
+                || names.components.values().any(|other| other == name);
+            match name.parse() {
+                _ if is_shared => key.lose(format!("on the one network, {name} would be several components; call this one {component}")),
+                Ok(alias) => names.aliases.entry(service.clone()).or_default().push(alias),
+                Err(error) => key.lose(error),
             }
         }
         Ok(names)
     }
 
-    fn retire(&mut self, name: &str, service: &str) {
-        let name = name.to_ascii_lowercase();
-        if let Some(component) = self.components.get(service).filter(|component| **component != name) {
-            self.former.insert(name, component.clone());
-        }
+    pub fn aliases(&self, service: &str) -> Vec<NetworkName> {
+        once_each(self.aliases.get(service).cloned().unwrap_or_default())
     }
 
     pub fn component(&self, service: &str) -> Option<&str> {
@@ -72,13 +70,37 @@ impl Names {
     pub fn services(&self) -> impl Iterator<Item = &str> {
         self.components.keys().map(String::as_str)
     }
+}
 
-    /// Values are left as they are, since the same word may be a database's or a user's name.
-    pub fn point_out_former(&self, what: &str, text: &str, key: &Key) {
-        for word in text.split(|it: char| !it.is_ascii_alphanumeric() && !"._-".contains(it)) {
-            if let Some(component) = self.former.get(&word.to_ascii_lowercase()) {
-                key.note(format!("{what} mentions {word}; if that is a host name, change it to {component}"));
+/// A name that led to a service under compose.
+struct Claim<'a> {
+    name: String,
+    service: String,
+    key: Key<'a>,
+}
+
+fn claims<'a>(project: &str, services: &[(&str, Key<'a>)]) -> Result<Vec<Claim<'a>>> {
+    let mut claims = Vec::new();
+    let mut claim = |name: &str, service: &str, key: &Key<'a>| {
+        claims.push(Claim { name: name.to_ascii_lowercase(), service: service.into(), key: key.clone() });
+    };
+    for (service, key) in services {
+        let container = key.text_of("container_name")?;
+        if Network::of(key)? != Network::Own {
+            continue;
+        }
+        claim(service, service, key);
+        let numbered = Some(format!("{project}-{service}-1")).filter(|it| it.parse::<NetworkName>().is_ok());
+        container.or(numbered).iter().for_each(|name| claim(name, service, key));
+        for (_, network) in key.names("networks")?.into_iter().filter(|(_, network)| network.is_map()) {
+            for alias in network.list("aliases")? {
+                claim(&alias.text()?, service, &alias);
             }
         }
+        for (link, item) in key.names("links")? {
+            link.split_once(':').into_iter().for_each(|(linked, alias)| claim(alias, linked, &item));
+        }
     }
+    ensure!(claims.len() <= MOST_NAMES, "the services have more than the limit of {MOST_NAMES} names");
+    Ok(claims)
 }

@@ -29,33 +29,29 @@ struct Request {
     protocol: String,
 }
 
-pub fn read(service: &Key, on_host_network: bool) -> Result<Ports> {
+/// `is_mapped`: it is on a network from which ports can be published.
+pub fn read(service: &Key, is_mapped: bool) -> Result<Ports> {
     let (mut published, mut served) = (Vec::new(), Vec::new());
     for key in service.list("ports")? {
         let Request { address, host, container, protocol } = request(&key)?;
         let Ok(protocol) = protocol.parse::<Protocol>() else {
-            key.leave(format!("ports are tcp or udp, not {protocol:?}"));
+            key.lose(format!("ports are tcp or udp, not {protocol:?}"));
             continue;
         };
         let first = *container.start();
         served.extend((protocol == Protocol::Tcp).then_some(first));
         match host {
-            _ if on_host_network => key.leave("on the host's network no port is mapped"),
-            None => key.leave(format!(
-                "no host port is picked for you; choose one, as in \"{first}:{first}\", or add a route"
-            )),
+            _ if !is_mapped => key.leave("with this `network_mode` no port is mapped"),
+            None => key.named(first).leave("no host port is picked for you; choose one, as in \"8080:80\", or add a route"),
             Some(host) if container.len() > 1 && host.len() != container.len() => {
                 return Err(key.error("the two ranges differ in length"));
             }
             Some(_) if published.len() + container.len() > MOST_PORTS => {
-                key.leave(format!("for more than {MOST_PORTS} ports, set network = \"host\""));
+                key.lose(format!("for more than {MOST_PORTS} ports, set network = \"host\""));
             }
             Some(host) => {
                 if host.len() > container.len() {
-                    key.note(format!(
-                        "compose takes any free port of this range; here it is {}",
-                        host.start()
-                    ));
+                    key.note("compose takes any free port of this range; here it is the first");
                 }
                 if address.is_none() && published.iter().all(|it: &PortMapping| it.address.is_some()) {
                     key.note("a port with no address is private here; for the internet, add a public route, or put \"0.0.0.0:\" before it");

@@ -1,7 +1,5 @@
 //! `healthcheck`, `depends_on` and `restart`, which together say when a component counts as started.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use mcp_proto::{
     duration::Period,
@@ -11,8 +9,11 @@ use mcp_proto::{
 
 use crate::{document::Key, names::Names, writer::Table};
 
-/// Compose's interval and timeout.
-const USUAL: Period = Period::seconds(30);
+pub enum Check {
+    OfImage,
+    Own(Table),
+    Off,
+}
 
 pub struct Dependency {
     pub component: String,
@@ -28,7 +29,7 @@ pub enum Condition {
 
 pub fn dependencies(service: &Key, names: &Names, left_out: &[&str]) -> Result<Vec<Dependency>> {
     let mut all: Vec<Dependency> = Vec::new();
-    for (text, key) in [service.names("depends_on")?, service.names("links")?].concat() {
+    for (text, key) in [service.names("links")?, service.names("depends_on")?].concat() {
         let name = text.split(':').next().unwrap_or_default();
         let long = Some(&key).filter(|key| key.is_map());
         let is_required = long.map(|key| key.flag("required")).transpose()?.flatten() != Some(false);
@@ -43,14 +44,17 @@ pub fn dependencies(service: &Key, names: &Names, left_out: &[&str]) -> Result<V
             }
         };
         match names.component(name) {
-            Some(component) if all.iter().any(|earlier| earlier.component == component) => {}
             Some(component) => {
                 if !is_required {
                     key.note("`required: false` is not carried over; a dependency is always waited for");
                 }
+                if long.map(|key| key.flag("restart")).transpose()?.flatten() == Some(true) {
+                    key.require("restart")?.leave("it is not restarted when its dependency is");
+                }
+                all.retain(|earlier| earlier.component != component);
                 all.push(Dependency { component: component.into(), condition });
             }
-            None if !is_required || left_out.contains(&name) => key.leave(format!("{name} is not imported")),
+            None if !is_required || left_out.contains(&name) => key.named(name).leave("that service is not imported"),
             None => {
                 let hint = suggest(name, names.services(), "add it, or remove this");
                 return Err(key.error(format!("there is no service {name:?}; {hint}")));
@@ -60,72 +64,76 @@ pub fn dependencies(service: &Key, names: &Names, left_out: &[&str]) -> Result<V
     Ok(all)
 }
 
-/// `awaited`: what others wait for. `is_probed`: it has a health check or a port, and so is never a job.
-pub fn restart(service: &Key, awaited: &[Condition], is_probed: bool) -> Result<RestartPolicy> {
-    let is_job = awaited.contains(&Condition::Completed);
-    let Some(key) = service.get("restart")? else {
-        return Ok(if is_job { RestartPolicy::No } else { RestartPolicy::default() });
-    };
-    let policy = match &*key.text()? {
-        "false" => RestartPolicy::No,
-        text if text.starts_with("on-failure:") => {
-            key.note(
-                "the number of tries is not carried over; it is tried again with longer and longer pauses",
-            );
-            RestartPolicy::OnFailure
+/// `awaited`: what others wait for.
+pub fn restart(service: &Key, awaited: &[Condition], has_check: bool, has_ports: bool) -> Result<RestartPolicy> {
+    let (policy, written) = written_policy(service)?;
+    let key = written.as_ref().unwrap_or(service);
+    if awaited.contains(&Condition::Completed) {
+        if policy != RestartPolicy::No {
+            key.note("becomes \"no\", since others wait for it to complete");
         }
-        text => key.parse(text)?,
-    };
-    if is_job && policy != RestartPolicy::No {
-        key.note("this becomes \"no\", since others wait for it to complete");
         return Ok(RestartPolicy::No);
     }
-    if !is_job && policy == RestartPolicy::No && !awaited.is_empty() && !is_probed {
-        key.note(
-            "this becomes \"on-failure\"; with \"no\", those that depend on it would wait for it to exit",
-        );
+    if policy != RestartPolicy::No {
+        if has_check {
+            service.require("healthcheck")?.note("unlike compose, MCP restarts a component that turns unhealthy");
+        }
+        return Ok(policy);
+    }
+    if !awaited.is_empty() && !has_check && !has_ports {
+        key.note("restart is \"on-failure\"; with \"no\", those that depend on it would wait for it to exit");
         return Ok(RestartPolicy::OnFailure);
+    }
+    if written.is_none() {
+        key.note("with no `restart` it stays down once it ends, as in compose; for a server, remove restart = \"no\"");
     }
     Ok(policy)
 }
 
-pub fn health(service: &Key) -> Result<Option<Table>> {
-    let Some(check) = service.get("healthcheck")? else { return Ok(None) };
+fn written_policy<'a>(service: &Key<'a>) -> Result<(RestartPolicy, Option<Key<'a>>)> {
+    let of_deploy = service.below(&["deploy", "restart_policy", "condition"])?;
+    let Some(key) = of_deploy.or(service.get("restart")?) else { return Ok((RestartPolicy::No, None)) };
+    let policy = match &*key.text()? {
+        "false" | "none" | "" => RestartPolicy::No,
+        "any" => RestartPolicy::default(),
+        text if text.starts_with("on-failure:") => {
+            key.note("the number of tries is not carried over; it is tried again with longer and longer pauses");
+            RestartPolicy::OnFailure
+        }
+        text => key.parse(text)?,
+    };
+    Ok((policy, Some(key)))
+}
+
+pub fn check(service: &Key) -> Result<Check> {
+    let Some(check) = service.get("healthcheck")? else { return Ok(Check::OfImage) };
     let test = match check.get("test")? {
         _ if check.flag("disable")? == Some(true) => vec!["NONE".into()],
         Some(test) if test.is_list() => test.texts()?,
         Some(test) => vec!["CMD-SHELL".into(), test.text()?],
         None => {
-            check.leave("it has no `test`, and the image's own check is not run");
-            return Ok(None);
+            if !check.left_over().is_empty() {
+                check.leave("it has no `test`, so the image's check is run, at the image's times");
+            }
+            return Ok(Check::OfImage);
         }
     };
-    let exec = match test.split_first().map(|(kind, words)| (&**kind, words)) {
-        Some(("NONE", _)) => {
-            check.pass_over();
-            return Ok(None);
-        }
-        Some(("CMD", words @ [_, ..])) => words.to_vec(),
-        Some(("CMD-SHELL", words @ [_, ..])) => [&["/bin/sh".into(), "-c".into()], words].concat(),
-        _ => {
-            return Err(check
-                .require("test")?
-                .error("start the list with CMD or CMD-SHELL and a command, or NONE"));
-        }
+    if test.first().is_some_and(|kind| kind == "NONE") {
+        check.pass_over();
+        return Ok(Check::Off);
+    }
+    let Some(exec) = Health::command_of(&test) else {
+        return Err(check.require("test")?.error("start the list with CMD or CMD-SHELL and a command, or NONE"));
     };
-    // To an engine, zero means the default.
-    let period = |name| Ok::<_, anyhow::Error>(check.parsed::<Period>(name)?.filter(|it| !it.0.is_zero()));
-    let (interval, timeout) = (period("interval")?.unwrap_or(USUAL), period("timeout")?.unwrap_or(USUAL));
-    let retries =
-        check.parsed::<u16>("retries")?.filter(|count| *count > 0).map_or(Health::RETRIES, u32::from);
-    // Compose gives up once the start period is over and the check has then failed that often.
-    let patience = period("start_period")?.map_or(Duration::ZERO, |it| it.0) + interval.0 * retries;
+    let period = |name| check.parsed::<Period>(name).map(|it| it.map(|it| it.0).unwrap_or_default());
+    let periods = [period("interval")?, period("timeout")?, period("start_period")?];
+    let health = Health::of_engine(exec.clone(), periods, check.parsed::<u16>("retries")?.unwrap_or_default().into());
 
     let mut table = Table::default();
     table.list("exec", &exec);
-    table.text("interval", Some(interval).filter(|it| *it != Health::INTERVAL));
-    table.text("timeout", Some(timeout).filter(|it| *it != Health::TIMEOUT));
-    table.bare("retries", Some(retries).filter(|it| *it != Health::RETRIES));
-    table.text("start_within", Some(Period(patience)).filter(|it| *it > Health::START_WITHIN));
-    Ok(Some(table))
+    table.text("interval", Some(health.interval).filter(|it| *it != Health::INTERVAL));
+    table.text("timeout", Some(health.timeout).filter(|it| *it != Health::TIMEOUT));
+    table.bare("retries", Some(health.retries).filter(|it| *it != Health::RETRIES));
+    table.text("start_within", Some(health.start_within).filter(|it| *it != Health::START_WITHIN));
+    Ok(Check::Own(table))
 }

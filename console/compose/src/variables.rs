@@ -3,6 +3,7 @@
 use std::{
     cell::Cell,
     collections::{BTreeMap, BTreeSet},
+    rc::Rc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,16 +13,20 @@ const DEEPEST: usize = 16;
 const MOST_BYTES: usize = 16 << 20;
 const MALFORMED: &str = "write a variable as ${NAME} or ${NAME:-default}, and a dollar sign as $$";
 
+pub const UNSET: &str = "not set, so it stands for nothing; a dollar sign is $$";
+
 pub type Values = BTreeMap<String, String>;
 
+#[derive(Clone)]
 pub struct Variables {
-    values: Values,
-    room: Cell<usize>,
+    values: Rc<Values>,
+    /// Shared by all copies.
+    room: Rc<Cell<usize>>,
 }
 
 impl Variables {
     pub fn new(values: Values) -> Self {
-        Self { values, room: Cell::new(MOST_BYTES) }
+        Self { values: values.into(), room: Cell::new(MOST_BYTES).into() }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -30,8 +35,8 @@ impl Variables {
 
     /// Those that are set already win.
     pub fn add(&mut self, mut values: Values) {
-        values.append(&mut self.values);
-        self.values = values;
+        values.extend(Values::clone(&self.values));
+        self.values = values.into();
     }
 
     pub fn spend<'t>(&self, text: &'t str) -> Result<&'t str> {
@@ -42,7 +47,7 @@ impl Variables {
         Ok(text)
     }
 
-    /// The text, and a warning for each variable that is not set. `others` are looked in last.
+    /// The text, and the variables in it that are not set. `others` are looked in last.
     pub fn fill(&self, text: &str, others: &Values) -> Result<(String, BTreeSet<String>)> {
         let mut filler = Filler { variables: self, others, unset: BTreeSet::new() };
         Ok((filler.fill(text, 0)?, filler.unset))
@@ -80,8 +85,7 @@ impl Filler<'_> {
         let value = self.variables.get(name).or(self.others.get(name).map(String::as_str));
         if rule.is_empty() {
             if value.is_none() {
-                self.unset
-                    .insert(format!("${name} is not set, so it stands for nothing; a dollar sign is $$"));
+                self.unset.insert(name.into());
             }
             return Ok(value.unwrap_or_default().into());
         }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use mcp_proto::text::{is_unprintable, printable};
+use mcp_proto::{spec::Container, text::{is_unprintable, printable}};
 
 use crate::variables::Values;
 
@@ -35,14 +35,20 @@ impl Table {
     }
 
     pub fn map(&mut self, key: &'static str, values: &Values) {
-        let pairs: Vec<_> =
-            values.iter().map(|(name, it)| format!("{} = {}", self::key(name), quoted(it))).collect();
-        let map = format!("{{ {} }}", pairs.join(", "));
-        if pairs.len() > 1 && key.len() + map.len() + 3 > WIDTH {
+        let pairs = pairs(values);
+        if pairs.len() > 1 && key.len() + pairs.join(", ").len() + 7 > WIDTH {
             self.long_maps.push((key, pairs.join("\n")));
         } else {
-            self.bare(key, (!pairs.is_empty()).then_some(map));
+            self.inline_map(key, values);
         }
+    }
+
+    pub fn inline_map(&mut self, key: &str, values: &Values) {
+        self.bare(key, (!values.is_empty()).then(|| format!("{{ {} }}", pairs(values).join(", "))));
+    }
+
+    pub fn container(&mut self, container: &Container) {
+        self.keys += &mcp_definition::writer::container_keys(container);
     }
 
     /// `path` is the table's dotted name. Its own header is the caller's to write.
@@ -52,6 +58,10 @@ impl Table {
             self.long_maps.iter().try_for_each(|(key, pairs)| write!(f, "\n[{path}.{key}]\n{pairs}\n"))
         })
     }
+}
+
+fn pairs(values: &Values) -> Vec<String> {
+    values.iter().map(|(name, value)| format!("{} = {}", key(name), quoted(value))).collect()
 }
 
 pub fn key(name: &str) -> String {

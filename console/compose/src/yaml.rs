@@ -10,7 +10,7 @@ use std::{
 
 use serde_saphyr::granit_parser::{Event, Options, ParseResult, Parser, ScalarStyle, Span, Tag};
 
-use crate::{FLATTEN, lookalikes};
+use crate::lookalikes;
 
 const DEEPEST: usize = 32;
 /// These two count what an alias stands for each time that it is used.
@@ -19,8 +19,19 @@ const MOST_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct Node {
+    /// Which of the document's files it is from.
+    pub source: usize,
     pub line: usize,
     pub value: Value,
+    pub rule: Rule,
+}
+
+/// What a value does to the one that an earlier file has in its place.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rule {
+    Merge,
+    Override,
+    Reset,
 }
 
 #[derive(Clone)]
@@ -33,6 +44,8 @@ pub enum Value {
     },
     List(Vec<Node>),
     Map(Vec<Entry>),
+    /// From several files, earliest first, for a key that each may write as a list or as a mapping.
+    Layers(Vec<Node>),
 }
 
 #[derive(Clone)]
@@ -40,6 +53,33 @@ pub struct Entry {
     pub name: String,
     pub node: Node,
     pub asked_for: Cell<bool>,
+}
+
+impl Node {
+    /// With all that is below it.
+    pub fn count(&self) -> usize {
+        1 + match &self.value {
+            Value::Null => 0,
+            Value::Text { text, .. } => text.len() / 64,
+            Value::List(items) | Value::Layers(items) => items.iter().map(Self::count).sum(),
+            Value::Map(entries) => entries.iter().map(|entry| entry.name.len() / 64 + entry.node.count()).sum(),
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Self> {
+        let Value::Map(entries) = &self.value else { return None };
+        entries.iter().find(|entry| entry.name == name).map(|entry| &entry.node)
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
+        let Value::Map(entries) = &mut self.value else { return None };
+        entries.iter_mut().find(|entry| entry.name == name).map(|entry| &mut entry.node)
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<Self> {
+        let Value::Map(entries) = &mut self.value else { return None };
+        Some(entries.remove(entries.iter().position(|entry| entry.name == name)?).node)
+    }
 }
 
 pub struct Mistake {
@@ -51,15 +91,15 @@ fn mistake<T>(line: usize, message: impl Into<String>) -> Result<T, Mistake> {
     Err(Mistake { line, message: message.into() })
 }
 
-pub fn parse(source: &str) -> Result<Node, Mistake> {
+pub fn parse(text: &str, source: usize) -> Result<Node, Mistake> {
     let mut options = Options::default();
     options.set_emit_comments(false);
     // As compose's parser has it.
     options.block_scalar_eof_without_line_feed = true;
-    let events = Parser::new_from_str_with_options(source, options);
-    let mut builder = Builder { source, events, anchors: HashMap::new(), values: 0, bytes: 0 };
+    let events = Parser::new_from_str_with_options(text, options);
+    let mut builder = Builder { text, source, events, anchors: HashMap::new(), values: 0, bytes: 0 };
 
-    let mut root = Node { line: 1, value: Value::Null };
+    let mut root = Node { source, line: 1, value: Value::Null, rule: Rule::Merge };
     loop {
         let (event, span) = builder.next()?;
         if matches!(event, Event::StreamEnd { .. }) {
@@ -70,14 +110,15 @@ pub fn parse(source: &str) -> Result<Node, Mistake> {
             match (&root.value, &document.value) {
                 (Value::Null, _) => root = document,
                 (_, Value::Null) => {}
-                _ => return mistake(document.line, format!("a second document starts here; {FLATTEN}")),
+                _ => return mistake(document.line, "a second document starts here; give it a file of its own, and name both"),
             }
         }
     }
 }
 
 struct Builder<'a, Events> {
-    source: &'a str,
+    text: &'a str,
+    source: usize,
     events: Events,
     anchors: HashMap<usize, Node>,
     values: usize,
@@ -90,9 +131,9 @@ impl<'a, Events: Iterator<Item = ParseResult<'a>>> Builder<'a, Events> {
             Some(Ok(event)) => Ok(event),
             Some(Err(error)) => {
                 let (mut line, mut hint) = (error.marker().line(), String::new());
-                let mut onward = self.source.lines().skip(line.saturating_sub(1));
+                let mut onward = self.text.lines().skip(line.saturating_sub(1));
                 // A line that is misread often breaks only the next.
-                let mut nearby = (1..).zip(self.source.lines()).take(line).skip(line.saturating_sub(2));
+                let mut nearby = (1..).zip(self.text.lines()).take(line).skip(line.saturating_sub(2));
                 if let Some((number, _)) = nearby.find(|(_, text)| lookalikes::are_in(text)) {
                     hint = format!("; line {number} {}", lookalikes::REMARK);
                 } else if error.info().contains("tab") {
@@ -102,15 +143,18 @@ impl<'a, Events: Iterator<Item = ParseResult<'a>>> Builder<'a, Events> {
                 }
                 mistake(line, format!("this is not valid YAML: {}{hint}", error.info()))
             }
-            None => mistake(self.source.lines().count(), "the file ends too soon"),
+            None => mistake(self.text.lines().count(), "the file ends too soon"),
         }
     }
 
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Mistake> {
         let (line, anchor) = (span.start.line(), event.anchor_id());
-        if let Some(tag) = event.tag().filter(|tag| !is_plain_tag(tag)) {
-            return mistake(line, format!("the tag {} cannot be imported; {FLATTEN}", tag.original()));
-        }
+        let mut rule = match event.tag().filter(|tag| !is_plain_tag(tag)).map(|tag| tag.original().to_string()).as_deref() {
+            None => Rule::Merge,
+            Some("!override") => Rule::Override,
+            Some("!reset") => Rule::Reset,
+            Some(tag) => return mistake(line, format!("there is no tag {tag}; compose has !reset and !override")),
+        };
         self.count(line, depth, event.scalar().map_or(0, |(text, _)| text.len()))?;
         let value = match event {
             Event::Scalar { value, style, tag, .. } => {
@@ -128,11 +172,12 @@ impl<'a, Events: Iterator<Item = ParseResult<'a>>> Builder<'a, Events> {
                     return mistake(line, "this alias is inside the value that it stands for");
                 };
                 self.count_copy(&node, line, depth)?;
+                rule = node.rule;
                 node.value
             }
             _ => return mistake(line, "this is not valid YAML: a value is missing"),
         };
-        let node = Node { line, value };
+        let node = Node { source: self.source, line, value, rule };
         self.anchors.extend(anchor.map(|anchor| (anchor, node.clone())));
         Ok(node)
     }
@@ -164,7 +209,7 @@ impl<'a, Events: Iterator<Item = ParseResult<'a>>> Builder<'a, Events> {
         match &node.value {
             Value::Null => self.count(line, depth, 0),
             Value::Text { text, .. } => self.count(line, depth, text.len()),
-            Value::List(items) => {
+            Value::List(items) | Value::Layers(items) => {
                 self.count(line, depth, 0)?;
                 items.iter().try_for_each(|item| self.count_copy(item, line, depth + 1))
             }
@@ -184,7 +229,7 @@ fn is_plain_tag(tag: &Tag) -> bool {
 fn entries(children: Vec<Node>) -> Result<Vec<Entry>, Mistake> {
     let (mut own, mut merged, mut names) = (Vec::new(), Vec::new(), HashSet::new());
     let mut children = children.into_iter();
-    while let (Some(Node { line, value: key }), Some(Node { value, .. })) = (children.next(), children.next())
+    while let (Some(Node { line, value: key, .. }), Some(node)) = (children.next(), children.next())
     {
         let Value::Text { text: name, bare } = key else {
             return mistake(line, "a key must be text; if this is one value, put it in quotes");
@@ -196,10 +241,10 @@ fn entries(children: Vec<Node>) -> Result<Vec<Entry>, Mistake> {
             return mistake(line, format!("{name:?} is set twice; remove one"));
         }
         if name != "<<" || !bare {
-            own.push(Entry { name, node: Node { line, value }, asked_for: Cell::new(false) });
+            own.push(Entry { name, node: Node { line, ..node }, asked_for: Cell::new(false) });
             continue;
         }
-        let sources = match value {
+        let sources = match node.value {
             Value::List(items) => items.into_iter().map(|item| item.value).collect(),
             one => vec![one],
         };

@@ -108,6 +108,9 @@ pub enum Command {
     Edit,
     New,
     Shell,
+    Run,
+    Jobs,
+    Label,
     Logs,
     Why,
     Copy,
@@ -158,6 +161,7 @@ impl Command {
                 | Forward
                 | Maintenance
                 | Shell
+                | Run
         )
     }
 
@@ -186,12 +190,13 @@ impl Command {
                 | Maintenance
                 | InviteUser
                 | InviteNode
+                | Label
         )
     }
 
     /// On the command line, a node may follow these.
     pub fn takes_node(self) -> bool {
-        matches!(self, Self::Drain | Self::Resume)
+        matches!(self, Self::Drain | Self::Resume | Self::Label)
     }
 
     /// On the command line, a service may follow these.
@@ -204,6 +209,7 @@ impl Command {
                     | Self::Details
                     | Self::Timeline
                     | Self::Requests
+                    | Self::Jobs
                     | Self::Silence
                     | Self::Audit
             )
@@ -263,6 +269,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(RollbackData, "rewind", "", "go back to the last revision, and to its data"),
                 action(Drain, "drain", "D", "move every service off the node"),
                 action(Resume, "resume", "u", "let a drained node take services again"),
+                action(Label, "label", "", "set or remove labels of the node"),
                 action(Sync, "sync", "=", "make the fleet match the services folder"),
                 action(Secrets, "secrets", "$", "list the secrets, and set one"),
                 action(Silence, "silence", "M", "keep the row's alerts from paging, or let them"),
@@ -273,8 +280,9 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(InviteNode, "invite-node", "", "make an invite for a machine"),
                 action(Mcp, "mcp", "", "run any mcp command on this fleet"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
-                action(New, "new", "n", "write a new definition"),
+                action(New, "new", "n", "write a new definition, or import a compose file"),
                 action(Shell, "shell", "x", "open a shell in the component"),
+                action(Run, "run", "", "run a scheduled component now, or a command once"),
                 action(Forward, "forward", "", "reach a port of the service on this machine"),
                 action(Maintenance, "maintenance", "", "show visitors a maintenance page, or stop that"),
                 action(Mark, "mark", "space", "mark rows, to act on them and merge their logs"),
@@ -287,6 +295,7 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Details, "details", "i", "show all about the row"),
                 action(Timeline, "timeline", "t", "show graphs, events and log through time"),
                 action(Requests, "requests", "H", "show recent and live requests"),
+                action(Jobs, "jobs", "J", "list the scheduled runs, to read or start one"),
                 action(Actions, "actions", "a", "list what can be done to the row"),
                 action(Logs, "logs", "l", "show the logs, zoomed"),
                 action(Why, "why", "w", "test each hop of a request, now"),

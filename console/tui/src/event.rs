@@ -10,6 +10,7 @@ use mcp_client::{
 };
 use mcp_proto::{
     duration::Period,
+    labels::Labels,
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
     v1::{AuditRecord, Diagnosis, Figures, Operation, ServiceMove, SetAside, SnapshotInfo},
@@ -73,6 +74,8 @@ pub enum Event {
     Audited(Option<ServiceName>, Result<Vec<AuditRecord>, String>),
     /// `None`: a new definition was left as it was offered, and has been discarded.
     Edited(ServiceName, Result<Option<DefinitionFile>, String>),
+    /// The new definition, with the notes on it.
+    Imported(Result<(ServiceName, String), String>),
     ShellEnded(Target, Result<i32, String>),
     /// Says which port leads where.
     Forwarding(ServiceName, String),
@@ -102,6 +105,10 @@ pub enum Effect {
     Sync(Vec<Item>),
     Drain(NodeName),
     Resume(NodeName),
+    Label(NodeName, Labels),
+    RunNow(Target),
+    /// A compose file or its folder, as typed.
+    Import(String),
     SetSecret(SecretName, Hidden),
     /// `None` ends the silence.
     Silence(Matcher, Option<Period>),

@@ -8,10 +8,11 @@ use mcp_client::actions::{
 };
 use mcp_proto::{
     duration::Period,
+    labels::Labels,
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
     v1::{
-        Operation, OperationKind, Plan, Revision, SecretInfo, ServiceMove, SetAside, SetAsideList, Silence,
+        Operation, OperationKind, Plan, Revision, Run, SecretInfo, ServiceMove, SetAside, SetAsideList, Silence,
         SnapshotInfo,
     },
 };
@@ -59,6 +60,9 @@ pub enum Confirmation {
     /// With each service's target, or why it stays.
     Drain(NodeName, Vec<ServiceMove>),
     Resume(NodeName),
+    /// With the changes. An empty value removes a label.
+    Label(NodeName, Labels),
+    RunNow(Target),
     SetSecret(SecretName, Hidden),
     TestAlerts,
     /// Whether to turn it on.
@@ -92,6 +96,14 @@ pub enum Menu {
     /// After them comes an entry for a new one.
     Secrets(Vec<SecretInfo>),
     Silences(Vec<SilenceChoice>),
+    /// It follows the fleet while it is open.
+    Runs(Target, Vec<RunChoice>),
+}
+
+#[derive(Debug, Clone)]
+pub enum RunChoice {
+    Next(Target),
+    Begun(Target, Box<Run>),
 }
 
 #[derive(Debug, Clone)]
@@ -111,6 +123,7 @@ impl Menu {
             Self::Purges(purges) => purges.len().saturating_sub(1),
             Self::SetAside(list) => list.folders.len().saturating_sub(1),
             Self::Fleets(count) => count.saturating_sub(1),
+            Self::Runs(_, choices) => choices.len().saturating_sub(1),
             Self::Secrets(secrets) => secrets.len(),
             Self::Silences(choices) => choices.len().saturating_sub(1),
         }
@@ -138,6 +151,8 @@ impl Confirmation {
             | Self::RemoveSnapshot(_)
             | Self::Drain(..)
             | Self::Resume(_)
+            | Self::Label(..)
+            | Self::RunNow(_)
             | Self::SetSecret(..)
             | Self::TestAlerts
             | Self::Maintenance(..)

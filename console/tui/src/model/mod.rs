@@ -21,7 +21,7 @@ use std::{
     path::PathBuf,
 };
 
-pub use dialog::{Confirmation, Dialog, Menu, Proposal, SilenceChoice};
+pub use dialog::{Confirmation, Dialog, Menu, Proposal, RunChoice, SilenceChoice};
 pub use excerpt::{Excerpt, Fetch};
 use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 pub use list::{List, Row, Sort};

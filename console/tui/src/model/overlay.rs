@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 use mcp_proto::{
-    names::{SecretName, ServiceName, Target},
+    names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
     v1::{AuditRecord, Diagnosis, SnapshotInfo},
 };
@@ -72,6 +72,8 @@ pub enum Purpose {
     Scale(ServiceName),
     Forward(Target),
     Set(Target),
+    Run(Target),
+    Label(NodeName),
     RestorePath(ServiceName, Box<mcp_proto::v1::SnapshotInfo>),
     InviteUser,
     InviteNode,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use mcp_client::model::{
     fleet::{Component, Placement, Service},
+    jobs::Scheduled,
     state::{Copies, State, component_health},
 };
 use mcp_definition::{Definition, Diagnostic};
@@ -129,6 +130,12 @@ impl<'a> ServiceRow<'a> {
         self.placements().iter().flat_map(|it| &it.components).filter(|it| self.covers(&it.name))
     }
 
+    pub fn jobs(&self) -> Vec<Scheduled<'a>> {
+        let mut jobs = self.deployed.map(Service::jobs).unwrap_or_default();
+        jobs.retain(|it| self.covers(&it.component.name));
+        jobs
+    }
+
     pub fn defined(&self) -> impl Iterator<Item = &'a DefinedComponent> {
         self.outline().into_iter().flat_map(|it| &it.components).filter(|it| self.covers(&it.name))
     }
@@ -184,7 +191,8 @@ impl<'a> ServiceRow<'a> {
             || !self.outdated_secrets().is_empty()
             || self.failed_operation().is_some()
             || self.placements().iter().any(|placement| placement.stale)
-            || self.observed().heard().any(|component| component.unstable);
+            || self.observed().heard().any(|component| component.unstable)
+            || self.jobs().iter().any(|it| it.component.active && it.job.trouble().is_some());
         match state {
             State::Changing(_) => state.health(),
             _ if calls_for_attention => state.health().max(Health::Warning),
@@ -235,8 +243,10 @@ impl<'a> ServiceRow<'a> {
                 self.observed().wanted(),
             ));
         }
-        let running = self.observed().heard().filter(|component| component.state == ComponentState::Running);
-        self.observed().heard().next().map(|_| (running.count(), self.components().count()))
+        // One that is scheduled is down most of the time, as it should be.
+        let is_kept_up = |component: &&Component| component.job.is_none();
+        let running = self.observed().heard().filter(is_kept_up).filter(|it| it.state == ComponentState::Running);
+        self.observed().heard().find(is_kept_up).map(|_| (running.count(), self.components().filter(is_kept_up).count()))
     }
 
     /// As a share of one core.

@@ -1,9 +1,9 @@
-//! Editing a definition in the operator's own editor.
+//! Starting a definition, and editing one in the operator's own editor.
 
-use std::fs;
+use std::{collections::BTreeSet, env, fs, path::PathBuf};
 
-use anyhow::{Context, Result};
-use mcp_client::{Client, workspace::editor};
+use anyhow::{Context, Result, ensure};
+use mcp_client::{Client, workspace::{editor, folder::Folder}};
 use mcp_proto::{files, names::ServiceName};
 
 use crate::model::DefinitionFile;
@@ -29,6 +29,20 @@ container_port = 80     # where the image listens
 # public = true
 "#
     )
+}
+
+/// Saves the definition that a compose file makes, and returns its name and the notes on it.
+pub fn import(folder: &Folder, typed: &str, deployed: BTreeSet<ServiceName>) -> Result<(ServiceName, String)> {
+    let at_home = typed.strip_prefix("~/").zip(env::home_dir()).map(|(rest, home)| home.join(rest));
+    let imported = mcp_compose::import(&[at_home.unwrap_or(PathBuf::from(typed))], None, mcp_compose::environment())?;
+    let (name, file) = (&imported.name, folder.file(&imported.name));
+    ensure!(
+        file.symlink_metadata().is_err() && !deployed.contains(name),
+        "there is a service {name} already; `mcp import --name` gives this one another name"
+    );
+    // Its variables are filled in, and may hold passwords.
+    files::write_atomically(&file, &imported.definition, files::PRIVATE)?;
+    Ok((imported.name, imported.notes.headlines()))
 }
 
 /// With no file, it exports what is deployed, or else offers a template. `None`: the template was left as it was, and is removed again.

@@ -15,7 +15,8 @@ use mcp_client::{
 };
 use mcp_proto::{
     duration::Period,
-    names::{NodeName, SecretName, ServiceName},
+    labels::{Labels, in_one_line},
+    names::{NodeName, SecretName, ServiceName, Target},
     v1::{Operation, SetAside, SnapshotInfo},
 };
 use tokio::sync::mpsc::Sender;
@@ -150,6 +151,18 @@ pub async fn resume(client: Client, node: NodeName) -> Event {
     settled(done.map(|()| format!("{node} takes services again")), format!("resume {node}"))
 }
 
+pub async fn label(client: Client, node: NodeName, labels: Labels) -> Event {
+    let done = client.label_node(&node, labels).await.map(|all| match all.is_empty() {
+        true => format!("{node} has no labels"),
+        false => format!("{node} has {}", in_one_line(&all)),
+    });
+    settled(done, format!("label {node}"))
+}
+
+pub async fn run_now(client: Client, target: Target) -> Event {
+    settled(client.run_now(&target).await.map(|()| format!("a run of {target} has begun")), format!("run {target}"))
+}
+
 pub async fn remove_aside(client: Client, folder: SetAside) -> Event {
     let what = format!("{} on {}", folder.path, folder.node);
     settled(
@@ -193,7 +206,7 @@ pub async fn maintenance(client: Client, service: ServiceName, on: bool) -> Even
 
 pub async fn forward(
     client: Client,
-    target: mcp_proto::names::Target,
+    target: Target,
     ports: mcp_client::actions::forward::Ports,
     news: tokio::sync::mpsc::Sender<Event>,
 ) {

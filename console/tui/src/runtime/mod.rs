@@ -217,6 +217,15 @@ impl Console {
                 self.drains.remove(&node).inspect(AbortHandle::abort);
                 self.effects.spawn(effects::resume(client, node));
             }
+            Effect::Label(node, labels) => drop(self.effects.spawn(effects::label(client, node, labels))),
+            Effect::RunNow(target) => drop(self.effects.spawn(effects::run_now(client, target))),
+            Effect::Import(typed) => {
+                let deployed = self.model.fleet.services.keys().cloned().collect();
+                self.effects.spawn_blocking(move || {
+                    let result = editor::import(&client.folder(), &typed, deployed);
+                    Event::Imported(result.map_err(|error| format!("{error:#}")))
+                });
+            }
             Effect::SetSecret(name, value) => {
                 drop(self.effects.spawn(effects::set_secret(client, name, value)))
             }

@@ -6,6 +6,7 @@ mod changes;
 mod everyday;
 mod fleet;
 mod history;
+mod jobs;
 mod logs;
 mod random;
 mod screens;

@@ -3,7 +3,7 @@
 use mcp_client::model::fleet::{Change, Service};
 use mcp_proto::v1::{LogSource, Outcome};
 
-use super::{Console, answers, fleet, history, line};
+use super::{Console, answers, fleet, history, jobs, line};
 use crate::{
     event::{Event, LogNews},
     model::Request,
@@ -121,6 +121,12 @@ fn requests_lead_with_the_paths_that_fail_most() {
     check("requests", &[NARROW, STANDARD], |console| {
         console.send(history::failing_traffic()).press("H").send(history::served("/api/items"))
     });
+}
+
+#[test]
+fn runs_are_listed_newest_first_below_the_next() {
+    check("runs", &[NARROW, STANDARD], |console| console.change(jobs::wiki(Outcome::Failed)).press("J"));
+    check("job-details", &[STANDARD], |console| console.change(jobs::wiki(Outcome::Failed)).press("i"));
 }
 
 #[test]

@@ -65,7 +65,7 @@ pub fn propose_cancel(model: &mut Model) {
     }
 }
 
-fn need_node(model: &mut Model) -> Option<NodeName> {
+pub fn need_node(model: &mut Model) -> Option<NodeName> {
     let Some(Row::Node(node)) = model.current_row() else {
         model.notify(Health::Warning, "select a node first");
         return None;
@@ -192,6 +192,8 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
             model.emptying.remove(&node);
             return vec![Effect::Resume(node)];
         }
+        Confirmation::Label(node, labels) => return vec![Effect::Label(node, labels)],
+        Confirmation::RunNow(target) => return vec![Effect::RunNow(target)],
         Confirmation::SetSecret(name, value) => return vec![Effect::SetSecret(name, value)],
         Confirmation::Maintenance(service, on) => return vec![Effect::Maintenance(service, on)],
         Confirmation::TestAlerts => return vec![Effect::TestAlerts],
@@ -203,6 +205,15 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
     };
     requests.iter().for_each(|request| begin(model, request.service(), matches!(request, Request::Act(_))));
     requests.into_iter().map(Effect::Perform).collect()
+}
+
+pub fn after_import(model: &mut Model, result: Result<(ServiceName, String), String>) -> Option<Effect> {
+    let (service, notes) = result.map_err(|why| model.report(Report::new(Health::Bad, "cannot import", why))).ok()?;
+    if !notes.is_empty() {
+        let report = Report::new(Health::Warning, format!("{service}.toml is imported; see to these before it works"), notes);
+        model.report(Report { service: Some(service.clone()), ..report });
+    }
+    Some(Effect::Edit(service))
 }
 
 pub fn after_edit(

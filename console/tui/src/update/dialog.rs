@@ -4,12 +4,12 @@ use crossterm::event::KeyCode;
 use mcp_client::actions::changes::Action;
 use mcp_proto::v1::OperationKind;
 
-use super::{changes, everyday, may_change, prompt, run};
+use super::{changes, everyday, jobs, may_change, prompt, run};
 use crate::{
     commands::{Command, Motion, Scope},
     event::Effect,
     keymap::Key,
-    model::{Confirmation, Dialog, Menu, Model, Purpose, Question, SilenceChoice, Ticket},
+    model::{Confirmation, Dialog, Menu, Model, Purpose, Question, RunChoice, SilenceChoice, Ticket},
     view,
 };
 
@@ -129,6 +129,13 @@ fn choose(model: &mut Model) -> Option<Effect> {
             model.dialog = None;
             return changes::is_live(model).then_some(effect);
         }
+        Menu::Runs(_, choices) => match choices.get(*position)?.clone() {
+            RunChoice::Next(target) => may_change(model).then_some(Confirmation::RunNow(target))?,
+            RunChoice::Begun(target, run) => {
+                jobs::show_log(model, target, &run);
+                return None;
+            }
+        },
         Menu::Secrets(secrets) => {
             let name = secrets.get(*position).and_then(|secret| secret.name.parse().ok());
             if may_change(model) {

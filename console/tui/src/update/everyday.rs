@@ -76,7 +76,7 @@ pub fn offer_actions(model: &mut Model) {
     let Some(row) = model.current_row() else { return model.notify(Health::Warning, "select a row first") };
     let service = model.current_target().map(|target| model.service_row(&target).deployed.is_some());
     let mut commands = match service {
-        _ if matches!(row, Row::Node(_)) => vec![Timeline, Details, Drain, Resume, Silence, InviteNode],
+        _ if matches!(row, Row::Node(_)) => vec![Timeline, Details, Drain, Resume, Label, Silence, InviteNode],
         Some(true) => vec![
             Timeline,
             Logs,
@@ -91,6 +91,7 @@ pub fn offer_actions(model: &mut Model) {
             Operate(Stop),
             Operate(Start),
             Shell,
+            Run,
             Forward,
             Maintenance,
             Edit,
@@ -107,6 +108,9 @@ pub fn offer_actions(model: &mut Model) {
         Some(false) => vec![Operate(Deploy), Edit, Timeline, Logs, Details, Restore, Purge],
         None => vec![Details, Copy],
     };
+    if model.current_target().is_some_and(|target| !model.service_row(&target).jobs().is_empty()) {
+        commands.insert(0, Jobs);
+    }
     commands.extend(model.user_commands());
     commands.retain(|command| model.allows(*command));
     model.dialog = Some(Confirmation::Choose(Menu::Actions(row, commands)).into());

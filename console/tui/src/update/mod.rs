@@ -6,6 +6,7 @@ mod dialog;
 mod everyday;
 mod fleet;
 mod input;
+mod jobs;
 mod logs;
 mod navigate;
 mod outcomes;
@@ -112,6 +113,7 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
             }
         }
         Event::Edited(service, result) => return Vec::from_iter(changes::after_edit(model, service, result)),
+        Event::Imported(result) => return Vec::from_iter(changes::after_import(model, result)),
         Event::ShellEnded(target, result) => changes::after_shell(model, &target, result),
         Event::Diagnosed(service, result) => {
             if let Some(Page { topic: Topic::Why(asked, answer), .. }) = &mut model.page
@@ -139,6 +141,7 @@ fn prepare_frame(model: &mut Model) -> Vec<Effect> {
     model.notice.take_if(|notice| notice.until <= now);
     if model.is_outdated {
         model.refresh_rows();
+        jobs::keep(model);
     }
     let layout = Layout::of(model);
     for pane in Pane::LISTS {
@@ -226,6 +229,9 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::Edit => return navigate::need_target(model).map(|target| Effect::Edit(target.service)),
         Command::New => prompt::open_new_service(model),
         Command::Shell => return changes::shell(model),
+        Command::Run => jobs::propose_run(model),
+        Command::Jobs => jobs::open(model),
+        Command::Label => prompt::open_label(model),
         Command::Logs => navigate::open_logs(model),
         Command::Why => return navigate::ask_why(model),
         Command::Copy => return navigate::copy(model),

@@ -2,12 +2,13 @@
 
 use crossterm::event::{Event as TerminalEvent, KeyCode};
 use mcp_proto::{
+    labels::parse_change,
     names::{SecretName, ServiceName},
     text::is_unprintable,
 };
 use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
 
-use super::{changes, command_line, everyday, logs};
+use super::{changes, command_line, everyday, jobs, logs};
 use crate::{
     commands::Command,
     event::Effect,
@@ -59,6 +60,12 @@ pub fn open_set(model: &mut Model) {
     let image = row.components().map(|it| &it.image).find(|image| !image.is_empty());
     let text = image.map_or("env.".into(), |image| format!("image={image}"));
     open(model, Purpose::Set(target), text);
+}
+
+pub fn open_label(model: &mut Model) {
+    if let Some(node) = changes::need_node(model) {
+        open(model, Purpose::Label(node), String::new());
+    }
 }
 
 pub fn open_new_service(model: &mut Model) {
@@ -177,6 +184,14 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
         },
         _ if input.value().len() >= LONGEST_INPUT => {
             return Err(format!("this line takes under {LONGEST_INPUT} bytes, so its end may be missing"));
+        }
+        // No service's name has these.
+        Purpose::NewService if text.contains(['/', '.']) => return Ok(Some(Effect::Import(text.into()))),
+        Purpose::Run(target) => return jobs::propose_command(model, target, text),
+        Purpose::Label(_) if text.is_empty() => return Err("type KEY=VALUE, or KEY- to remove one".into()),
+        Purpose::Label(node) => {
+            let labels = text.split_whitespace().map(parse_change).collect::<Result<_, _>>().map_err(|bad| bad.0)?;
+            changes::offer(model, Confirmation::Label(node.clone(), labels));
         }
         Purpose::NewService => {
             return Ok(Some(Effect::Edit(text.parse::<ServiceName>().map_err(|bad| bad.0)?)));

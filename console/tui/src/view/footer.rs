@@ -51,6 +51,7 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
         Some(State::Maintenance) => vec![Actions, Logs, Operate(Restart)],
         Some(State::Failing) => vec![Rollback, Requests, Logs, Why, Operate(Restart)],
+        Some(_) if row.is_some_and(|it| !it.jobs().is_empty()) => vec![Jobs, Operate(Deploy), Operate(Stop), Logs, Why],
         Some(_) => vec![Operate(Deploy), Operate(Stop), Operate(Restart), Logs, Why],
     };
     match (model.page.as_ref().map(|page| &page.topic), model.focus) {
@@ -198,7 +199,15 @@ fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) 
         }
         Purpose::InviteUser => ("Invite: ", "NAME [viewer|operator|admin [SERVICE...]]"),
         Purpose::InviteNode => ("Invite the node: ", "NAME [worker|edge]"),
-        Purpose::NewService => ("Name of the new service: ", "esc cancels"),
+        Purpose::NewService => ("New service: ", "its name, or the path of a compose file"),
+        Purpose::Run(target) => {
+            own_label = format!("Run once in {target}: ");
+            (own_label.as_str(), "a command, or nothing for its own")
+        }
+        Purpose::Label(node) => {
+            own_label = format!("Labels of {node}: ");
+            (own_label.as_str(), "KEY=VALUE, or KEY- to remove one")
+        }
         Purpose::SecretName => ("Name of the secret: ", "esc cancels"),
         Purpose::SecretValue(name) => {
             own_label = format!("Value of {name}: ");

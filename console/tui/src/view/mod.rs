@@ -12,6 +12,7 @@ mod header;
 mod help;
 mod hosts;
 mod invite;
+mod jobs;
 mod layout;
 mod log_line;
 mod logs;

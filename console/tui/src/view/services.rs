@@ -6,7 +6,7 @@ use mcp_client::{
 };
 use mcp_proto::{
     names::{ServiceName, Target},
-    v1::{Operation, Outcome},
+    v1::{ComponentState, Operation, Outcome},
 };
 use ratatui::layout::Rect;
 
@@ -14,6 +14,7 @@ use super::{
     backup,
     canvas::{Canvas, Spans},
     figures::{counted, or_dash, transfer},
+    jobs,
     layout::rows_of,
     pane,
     table::{Column, Entry, Table},
@@ -105,7 +106,7 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
     });
     // A comment is not worth repeating.
     let is_news =
-        |row: ServiceRow| matches!(row.state(), State::Changing(_)) || !remarks(model, &row).is_empty();
+        |row: ServiceRow| matches!(row.state(), State::Changing(_)) || !remarks(model, &row).is_empty() || !row.jobs().is_empty();
     if matches!(model.list(Pane::Services).selected(), Some(Row::Service(it)) if is_news(model.service_row(it)))
     {
         canvas.caption(area, cut_note);
@@ -166,6 +167,7 @@ fn entry(model: &Model, target: &Target, width: u16) -> Entry {
                 Some(if row.own_traffic().is_some() { P95 } else { CPU })
             }
             State::Failing => Some(P95),
+            State::NotRunning(ComponentState::Waiting) => Some(CPU),
             State::Running | State::Partial | State::Degraded | State::Maintenance | State::NotRunning(_) => {
                 None
             }
@@ -262,6 +264,7 @@ fn note(model: &Model, row: &ServiceRow) -> Spans {
         return steps(theme, operation);
     }
     let mut remarks = remarks(model, row);
+    remarks.extend(jobs::glances(model, row));
     if remarks.is_empty() && row.component.is_none() {
         let is_new = row.comment().is_empty() && row.deployed.is_none();
         remarks.push((Role::Muted, if is_new { "new definition" } else { row.comment() }.into()));

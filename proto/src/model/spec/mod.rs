@@ -19,6 +19,7 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use privileges::{is_safe_capability, is_safe_device};
 pub use container::{Container, DEFAULT_SHM_SIZE, ExtraHost, NetworkName, SecurityOption, Tmpfs, Ulimit};
 pub use device::Device;
 pub use field::{FieldPath, InvalidField, PathStep};

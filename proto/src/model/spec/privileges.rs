@@ -30,6 +30,15 @@ const ON_OWN_NETWORK: [&str; 2] = ["NET_ADMIN", "NET_RAW"];
 const SAFE_DEVICES: [&str; 7] =
     ["/dev/dri", "/dev/full", "/dev/net/tun", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
 
+/// Whether every node allows it.
+pub fn is_safe_capability(name: &str, shares_network: bool) -> bool {
+    SAFE_CAPABILITIES.contains(&name) && !(shares_network && ON_OWN_NETWORK.contains(&name))
+}
+
+pub fn is_safe_device(path: &Path) -> bool {
+    SAFE_DEVICES.iter().any(|safe| path.starts_with(safe))
+}
+
 impl Privileges {
     /// What the component asks for beyond these and the safe set, and how a node allows that. It follows a node's name.
     pub fn refusal(&self, spec: &ComponentSpec) -> Option<String> {
@@ -42,16 +51,9 @@ impl Privileges {
                 let allowed = allowed.trim().to_ascii_uppercase();
                 [name.as_str(), "ALL"].contains(&allowed.trim_start_matches("CAP_"))
             };
-            (SAFE_CAPABILITIES.contains(&name.as_str())
-                && !(shares_network && ON_OWN_NETWORK.contains(&name.as_str())))
-                || self.capabilities.iter().any(is_it)
+            is_safe_capability(name, shares_network) || self.capabilities.iter().any(is_it)
         };
-        let has_device = |path: &&Path| {
-            SAFE_DEVICES
-                .into_iter()
-                .chain(self.devices.iter().map(String::as_str))
-                .any(|allowed| path.starts_with(allowed))
-        };
+        let has_device = |path: &&Path| is_safe_device(path) || self.devices.iter().any(|it| path.starts_with(it));
         let capability = spec.cap_add.iter().find(|name| !has_capability(name));
         let device = spec.devices.iter().map(|device| device.host.as_path()).find(|path| !has_device(path));
         let (what, key) = match (capability, device) {

@@ -38,6 +38,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         sheet.field("to mend", Role::Text, &problem.fix);
     }
     sheet.field("draining", Role::Warning, if node.draining { "nothing new is placed on it" } else { "" });
+    sheet.field("labels", Role::Text, mcp_proto::labels::in_one_line(&node.labels));
     sheet.field("heartbeat", Role::Text, or_empty(node.last_heartbeat.map(|beat| moment(model, beat))));
 
     let size = |count: i64| bytes(count.try_into().unwrap_or(0));

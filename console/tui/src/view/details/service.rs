@@ -17,7 +17,7 @@ use crate::{
     view::{
         backup,
         figures::{counted, transfer},
-        report,
+        jobs, report,
         routes::countdown,
         services::remarks,
         sheet::Sheet,
@@ -58,6 +58,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     } else {
         write_components(sheet, model, row, "Components");
     }
+    jobs::write(sheet, model, row);
     settings::write(sheet, model, row);
     for (index, route) in model.routes_of(row.name).enumerate() {
         if index == 0 {

@@ -1,6 +1,7 @@
 //! What a service was deployed with: its limits, ports, volumes and the names of its variables.
 
-use mcp_proto::spec::ComponentSpec;
+use mcp_definition::writer::container_keys;
+use mcp_proto::{labels::in_one_line, spec::ComponentSpec};
 
 use crate::{
     model::{Model, ServiceRow},
@@ -13,7 +14,7 @@ fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> St
 }
 
 /// No variable's value is shown, since anyone may be looking at the screen.
-fn fields(component: &ComponentSpec) -> [(&'static str, String); 6] {
+fn fields(component: &ComponentSpec) -> [(&'static str, String); 7] {
     let cores = component.millicores.map(|millicores| format!("{} CPUs", f64::from(millicores) / 1000.0));
     let secrets = component
         .secrets
@@ -30,6 +31,7 @@ fn fields(component: &ComponentSpec) -> [(&'static str, String); 6] {
         ("files", joined(component.files.keys(), "\n")),
         ("variables", joined(component.env.keys(), ", ")),
         ("secrets", joined(secrets, "\n")),
+        ("container", container_keys(&component.container).trim_end().replace('"', "")),
     ]
 }
 
@@ -43,6 +45,10 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
                 return sheet.text(Role::Muted, why);
             }
         };
+    if !spec.require.is_empty() {
+        sheet.heading("Placement");
+        sheet.field("requires", Role::Text, in_one_line(&spec.require));
+    }
     for component in spec.components.iter().filter(|it| row.component.is_none_or(|only| *only == it.name)) {
         let fields = fields(component);
         if fields.iter().any(|(_, value)| !value.is_empty()) {

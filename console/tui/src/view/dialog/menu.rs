@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use mcp_client::{
     actions::{moves::Destination, snapshots::set_aside_at},
     format::{bytes, span},
+    model::jobs::{run_health, run_length},
 };
 use mcp_proto::{
     names::{FleetName, NodeName, Target, or_empty},
@@ -16,9 +17,9 @@ use unicode_width::UnicodeWidthStr;
 use super::Face;
 use crate::{
     commands::Command,
-    model::{Health, Menu, Model, Purge, Row, SilenceChoice},
+    model::{Health, Menu, Model, Purge, Row, RunChoice, SilenceChoice},
     theme::{Coloured, Role},
-    view::{figures::counted, sheet::Sheet},
+    view::{figures::counted, jobs, sheet::Sheet},
 };
 
 /// Its cells line up with those of the others, and its note wraps.
@@ -113,6 +114,16 @@ pub fn write(sheet: &mut Sheet, model: &Model, menu: &Menu, position: usize) -> 
             "do it",
             &[" ", "ALERTS", ""],
             choices.iter().map(|it| silence(model, it)).collect(),
+        ),
+        Menu::Runs(target, choices) => (
+            format!("Runs of {target}"),
+            match choices.get(position) {
+                Some(RunChoice::Next(_)) if model.is_readonly() => "",
+                Some(RunChoice::Next(_)) => "run it now",
+                _ => "read its log",
+            },
+            &[" ", "JOB", "STARTED", "TOOK", ""],
+            choices.iter().map(|it| run(model, it)).collect(),
         ),
         Menu::Secrets(secrets) => {
             let new = Entry { cells: vec!["a new one…".into()], role: Role::Text, note: String::new() };
@@ -233,6 +244,22 @@ fn shell(model: &Model, target: &Target, node: Option<&NodeName>) -> Entry {
     let (role, note) =
         row.map_or((Role::Muted, "gone".into()), |it| (it.state().health().role(), it.state().word()));
     Entry { cells: vec![target.to_string(), or_empty(row.map(|it| it.nodes()))], role, note }
+}
+
+fn run(model: &Model, choice: &RunChoice) -> Entry {
+    match choice {
+        RunChoice::Next(target) => {
+            let job = model.service_row(target).jobs().pop();
+            let cells = vec![String::new(), or_empty(target.component.as_ref()), or_empty(job.map(|it| jobs::next(model, &it))), String::new()];
+            Entry { cells, role: Role::Muted, note: or_empty(job.map(|it| it.schedule())) }
+        }
+        RunChoice::Begun(target, run) => {
+            let (health, name) = (run_health(run), format!("{} {}", or_empty(target.component.as_ref()), run.number));
+            let by = if run.caller.is_empty() { String::new() } else { format!("; {} asked for it", run.caller) };
+            let cells = vec![health.tick().into(), name, jobs::began(model, run), run_length(run, model.master_now())];
+            Entry { cells, role: health.text_role(), note: format!("{}{by}", run.result()) }
+        }
+    }
 }
 
 fn action(model: &Model, command: Command) -> Entry {

@@ -102,6 +102,18 @@ fn write(sheet: &mut Sheet, model: &Model, dialog: &Dialog) -> Face {
             );
             Face::asking("resume", node.as_str())
         }
+        Confirmation::Label(node, labels) => {
+            labels.iter().for_each(|(key, value)| match value.is_empty() {
+                true => sheet.field("remove", Role::Text, key),
+                false => sheet.field("set", Role::Text, format!("{key}={value}")),
+            });
+            sheet.text(Role::Text, "A service with replicas = \"all\" gains or loses its copy there at once. Others stay where they are.");
+            Face::asking("label", node.as_str())
+        }
+        Confirmation::RunNow(target) => {
+            sheet.text(Role::Text, "It runs once, beside its schedule, and goes on if you quit.");
+            Face::asking("run", &format!("{target} now"))
+        }
         Confirmation::SetSecret(name, _) => {
             sheet.text(Role::Text, "Any earlier value is replaced for good. Services that use it get the new one when they are next deployed.");
             Face::asking("set", &format!("the secret {name}"))
