@@ -66,7 +66,9 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
             "--name=shop-db --network=back -e A=b=c -p 127.0.0.1:8080:80 -p 5353:53/udp -v {}:/data:ro -u 0:5 \
              --memory=64m --cpus=0.5 --cap-add=NET_ADMIN --sysctl net.core.somaxconn=99 --device=/dev/zero:/dev/z \
              --stop-signal=INT --stop-timeout=3 --restart=on-failure --health-cmd=true --health-interval=5s \
-             --log-opt=max-size=5m --entrypoint=env --tmpfs=/scratch --workdir=/bin",
+             --log-opt=max-size=5m --entrypoint=env --tmpfs=/scratch:noexec,size=1m --workdir=/bin --dns=192.0.2.53 \
+             --hostname=pg --network-alias=store --add-host=nas:192.0.2.7 --shm-size=128m --ulimit=nofile=512:1024 \
+             --pids-limit=99 --cap-drop=CHOWN --group-add=7 --security-opt=no-new-privileges --init",
             data.display()
         ),
     );
@@ -78,7 +80,7 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
     assert_eq!(described.containers["db"], db);
     let spec = json!(ServiceSpec::try_from(described.spec.unwrap()).unwrap());
     let chosen = |component: &Value| {
-        let is_set = |value: &Value| ![json!(null), json!([]), json!({})].contains(value);
+        let is_set = |value: &Value| ![json!(null), json!([]), json!({}), json!(false)].contains(value);
         Value::from_iter(
             component.as_object().unwrap().clone().into_iter().filter(|(_, value)| is_set(value)),
         )
@@ -93,6 +95,9 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
         "volumes": [format!("{}:/data:ro", data.display())], "user": "0:5", "memory": "64MiB", "cpus": 0.5,
         "cap_add": ["NET_ADMIN"], "sysctls": { "net.core.somaxconn": "99" }, "devices": ["/dev/zero:/dev/z:rwm"],
         "stop_signal": "SIGINT", "stop_timeout": "3s", "restart": "on-failure", "log_max_size": "5MiB",
+        "tmpfs": ["/scratch:size=1m"], "working_dir": "/bin", "hostname": "pg", "aliases": ["store"],
+        "extra_hosts": ["nas:192.0.2.7"], "shm_size": "128MiB", "ulimits": ["nofile=512:1024"], "pids_limit": 99,
+        "cap_drop": ["CHOWN"], "group_add": ["7"], "security_opt": ["no-new-privileges"], "init": true,
         "health": {
             "exec": ["/bin/sh", "-c", "true"], "port": null, "interval": "5s", "timeout": "30s", "retries": 3,
             "start_within": "1m",
@@ -102,7 +107,7 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
     assert_eq!(
         described.warnings,
         [
-            "shop-db: a definition cannot express --workdir, --tmpfs, so a new container will differ",
+            "shop-db: a definition cannot express --dns, so a new container will differ",
             "shop-db: it has changed /www/upload outside any volume, which a new container will not have",
             "shop-old is left out: it is not running",
         ]
@@ -120,14 +125,17 @@ fn adopted_containers_go_on_running_and_their_definition_recreates_them(engine: 
     let data = fleet.dir().join("worker/data/wiki");
     fs::create_dir_all(&data).unwrap();
     fs::write(data.join("page"), "kept").unwrap();
-    let web = run_by_hand(engine, &format!("--name=wiki-web -e WORD=hi -v {}:/data -w /bin", data.display()));
+    let web = run_by_hand(
+        engine,
+        &format!("--name=wiki-web -e WORD=hi -v {}:/data --dns=192.0.2.53", data.display()),
+    );
     let solo = run_by_hand(engine, "--name=solo --network=none");
     let started =
         |id: &str| engine.run(&["inspect", "--format={{.State.Running}} {{.State.StartedAt}}", id]).ok();
     let before = [&web, &solo].map(|id| started(id));
 
     let adopted = fleet.mcp(&["adopt", "wiki", "-n", "worker"]);
-    assert!(adopted.code == Some(0) && adopted.stderr.contains("cannot express --workdir"), "{adopted:#?}");
+    assert!(adopted.code == Some(0) && adopted.stderr.contains("cannot express --dns"), "{adopted:#?}");
     fleet.mcp(&["--direct", "adopt", "solo", "-n", "hub"]).ok();
     assert_eq!(fleet.until_state("wiki", "web", "running")["node"], "worker");
     assert_eq!(fleet.until_state("solo", "solo", "running")["node"], "hub");

@@ -18,7 +18,7 @@ pub fn fixture(name: &str) -> PathBuf {
 fn import(folder: &Path, options: &[&str]) -> Ran {
     let mut mcp = Command::new(program("mcp"));
     mcp.env_clear().env("FROM_SHELL", "shell");
-    run(mcp.arg("import").arg(folder.join("compose.yaml")).args(options))
+    run(mcp.args(["import", "--all-notes"]).arg(folder.join("compose.yaml")).args(options))
 }
 
 /// What `mcp check` reads in the definition, saved in another folder, with its components by name.
@@ -116,7 +116,7 @@ fn mount(service: &str, volume: &Value, as_files: bool) -> String {
     format!("{source}:{target}:{}", options.join(",")).trim_end_matches(':').into()
 }
 
-const FIXTURES: [&str; 6] = ["anchors", "commands", "ports", "shop", "variables", "volumes"];
+const FIXTURES: [&str; 7] = ["anchors", "commands", "joined", "ports", "shop", "variables", "volumes"];
 
 #[test]
 fn environment_commands_ports_and_volumes_are_what_compose_resolves() {
@@ -127,10 +127,10 @@ fn environment_commands_ports_and_volumes_are_what_compose_resolves() {
 fn where_compose_surprises_or_cannot_be_followed_there_is_a_note() {
     assert_notes(
         &import(&fixture("variables"), &[]),
-        &["UNSET: $NOPE is not set", "VERSION: compose reads this as a number", "NOWHERE has no value"],
+        &["$NOPE", "not set, so", ".VERSION", "compose reads this as a number", ".NOWHERE", "no value here"],
     );
-    assert_notes(&import(&fixture("commands"), &[]), &["cut-short.command: compose runs no shell"]);
-    assert_notes(&import(&fixture("ports"), &[]), &["\"3000:3000\"", "\"3001:3001\"", "\"81:81\""]);
+    assert_notes(&import(&fixture("commands"), &[]), &["cut-short.command", "compose runs no shell"]);
+    assert_notes(&import(&fixture("ports"), &[]), &["ports.3000", "ports.3001", "ports.81", "no host port"]);
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn files_saved_on_windows_read_the_same() {
     fs::write(project.path().join(".env"), "A='one\r\ntwo'\r\nB=x\u{a0}# why\r\n").unwrap();
     assert_notes(
         &import(project.path(), &[]),
-        &[":1: A keeps its Windows line breaks", ":3: B has a curly quote"],
+        &[":1: A: keeps its Windows line breaks", ":3: B: has a curly quote"],
     );
     fs::write(project.path().join(".env"), b"\xff\xfeA\0=\x001\0").unwrap();
     import(project.path(), &[]).fails_with(".env is saved as UTF-16");
@@ -185,7 +185,15 @@ fn a_slip_is_refused_at_its_line_with_the_fix() {
         ("    volumes: [conf/a:/a]", "start a path with ./ or /"),
         ("    depends_on: [aa]", "did you mean \"a\"?"),
         ("    depends_on: [a]", "in the component \"a\", these wait for each other"),
-        ("    ports: !reset []", "docker compose config"),
+        ("    ports: !rest []", "compose has !reset and !override"),
+        ("    extends: a", "services extend each other in a circle"),
+        ("    extends: { file: compose.yaml, service: a }", "in a circle"),
+        ("    extends: b", ":4: services.a.extends: there is no service \"b\" to extend"),
+        ("include: [compose.yaml]", "files include each other in a circle"),
+        ("include: [absent.yaml]", ":4: include: there is no file"),
+        ("    shm_size: 1,5g", "services.a.shm_size"),
+        ("    ulimits: { nofile: { soft: 9, hard: 1 } }", "the soft limit comes first"),
+        ("    extra_hosts: [nas]", "is not a host"),
         ("---\nservices: {}", ":5: a second document starts here"),
     ] {
         let refused = import_text(&format!("services:\n  a:\n    image: x\n{keys}\n")).fails_with(cause);
@@ -197,7 +205,7 @@ fn a_slip_is_refused_at_its_line_with_the_fix() {
     import_text("web:\n  image: x").fails_with("has no `services`");
     assert_notes(
         &import_text("services: {a: {image: x, command: say “hi”}}"),
-        &["a.command: this has a curly quote"],
+        &["a.command: has a curly quote"],
     );
 }
 
@@ -221,7 +229,6 @@ fn input_that_is_too_large_or_too_deep_is_refused() {
 fn every_key_is_carried_over_or_named() {
     let compose = "
 name: My_Shop
-include: [other.yaml]
 x-mine: 1
 services:
   web:
@@ -246,7 +253,7 @@ volumes: { rows: { external: true }, unused: }
 secrets: { key: { environment: TLS_KEY } }
 configs: { inline: { content: hello } }
 ";
-    let project = folder(&[("compose.yaml", compose), ("compose.override.yaml", "")]);
+    let project = folder(&[("compose.yaml", compose)]);
     let imported = import(project.path(), &[]);
     let definition = checked(&imported);
     let build = json!({"context": "site", "dockerfile": "Web.docker", "target": "slim", "args": {"V": "1"}});
@@ -256,7 +263,7 @@ configs: { inline: { content: hello } }
         "image": "my-shop-web:latest", "user": "33:33", "stop_signal": "SIGQUIT", "stop_timeout": "1m30s",
         "cap_add": ["NET_ADMIN"], "sysctls": {"net.core.somaxconn": "1024"}, "log_max_size": "10MiB",
         "devices": ["/dev/ttyUSB0:/dev/zigbee:rwm"], "memory": "512MiB", "cpus": 0.5, "volumes": ["rows:/rows"],
-        "secret_files": {"/run/secrets/tls.key": "my-shop-key"}, "restart": "unless-stopped",
+        "secret_files": {"/run/secrets/tls.key": "my-shop-key"}, "restart": "no", "privileged": true, "pids_limit": 9, "tmpfs": ["/t"],
         "health": {
             "exec": ["/bin/sh", "-c", "true"], "port": null, "interval": "20s", "timeout": "30s", "retries": 5,
             "start_within": "2m20s",
@@ -268,21 +275,21 @@ configs: { inline: { content: hello } }
         .for_each(|(key, value)| assert_eq!(definition["web"][key], *value, "{key}"));
     assert_eq!([&definition["lan"]["network"], &definition["lan"]["restart"]], ["host", "on-failure"]);
 
-    let left = imported
-        .stderr
-        .lines()
-        .filter_map(|line| line.split_once(": not carried over")?.0.rsplit(' ').next());
+    let left =
+        imported.stderr.lines().filter_map(|line| line.split_once(": not carried over")?.0.split_once(": "));
+    let mut left = Vec::from_iter(left.flat_map(|(_, subjects)| subjects.split(", ")));
+    left.sort_unstable();
     assert_eq!(
-        left.map(|path| path.trim_start_matches("services.")).collect::<Vec<_>>().join(" "),
-        "debug web.build.ssh web.privileged web.enviroment web.devices web.logging.options.max-file \
-         web.deploy.replicas web.deploy.resources.limits.pids web.healthcheck.start_interval web.volumes \
-         web.volumes.volume.nocopy web.secrets.mode configs.inline lan.ports include volumes.rows.external \
-         volumes.unused"
+        left.join(" "),
+        "configs.inline debug lan.ports volumes.rows.external volumes.unused web.build.ssh web.deploy.replicas \
+         web.devices web.enviroment web.healthcheck.start_interval web.logging.options.max-file web.secrets.mode \
+         web.volumes.volume.nocopy"
     );
     assert_notes(
         &imported,
         &[
-            "compose.override.yaml is not read",
+            "web.privileged: the node must allow this",
+            "/dev/ttyUSB0: the node must allow this",
             "did you mean \"environment\"?",
             "\"$TLS_KEY\" | mcp secret set my-shop-key",
         ],
@@ -290,9 +297,10 @@ configs: { inline: { content: hello } }
 }
 
 #[test]
-fn passwords_former_names_and_web_ports_are_pointed_out() {
+fn former_names_become_aliases_and_passwords_and_web_ports_are_pointed_out() {
     let imported = import_text(
         "
+name: shop
 services:
   web:
     image: x
@@ -309,16 +317,17 @@ services:
     assert_notes(
         &imported,
         &[
-            "my_db becomes my-db",
-            "URL mentions my_db; if that is a host name, change it to my-db",
-            "CACHE mentions pg",
-            "ALSO mentions store",
-            "command: this seems to hold a password",
-            "URL looks like a password",
+            "my_db: renamed",
+            "command: seems to hold a password",
+            "web.environment.URL, my_db.environment.POSTGRES_PASSWORD: looks like a password",
             "mcp secret set shop-postgres-password",
         ],
     );
-    assert_eq!(imported.stderr.matches("looks like a password").count(), 2);
+    assert_eq!(checked(&imported)["my-db"]["aliases"], json!(["my_db", "pg", "store"]));
+    let shared = import_text(
+        "services: {a: {image: x, links: ['b:db']}, b: {image: x}, c: {image: x, links: ['a:db']}}",
+    );
+    assert_notes(&shared, &["db would be several components"]);
     assert!(!imported.stderr.contains("hunter2"));
 
     assert_eq!(checked(&imported)["web"]["routes"], json!([]));
@@ -350,10 +359,10 @@ services:
   cache: { image: x }
 ",
     ));
-    assert_eq!(definition["web"]["depends_on"], json!(["migrate", "queue", "cache"]));
+    assert_eq!(definition["web"]["depends_on"], json!(["cache", "migrate", "queue"]));
     assert_eq!(definition["migrate"]["ports"], json!([]));
     let policies = ["web", "migrate", "queue", "cache"].map(|name| text(&definition[name]["restart"]));
-    assert_eq!(policies, ["no", "no", "on-failure", "unless-stopped"]);
+    assert_eq!(policies, ["no", "no", "on-failure", "on-failure"]);
 }
 
 #[test]
@@ -380,14 +389,87 @@ volumes: { data: }
     assert_eq!(
         component["volumes"],
         json!([
-            "./data:/data",
-            "data-2:/named",
-            "./data-3:/up",
-            "./acme.json:/acme.json",
-            "./big:/big:ro",
+            "./project/data:/data",
+            "data:/named",
+            "./data-2:/up",
+            "./project/acme.json:/acme.json",
+            "./project/big:/big:ro",
             "./project:/code"
         ])
     );
-    assert_eq!(imported.stderr.matches("in the data folder on the node").count(), 5);
-    assert_notes(&imported, &["./a.ini becomes `files`, which are read-only"]);
+    assert_notes(
+        &imported,
+        &["./data, ./acme.json, ./big", "starts empty", "./a.ini: becomes `files`, which are read-only"],
+    );
+}
+
+#[test]
+fn mounts_that_overlap_still_do_and_what_is_written_to_stays_writable() {
+    let compose = "
+services:
+  a: { image: x, volumes: [../media/downloads:/d, ./conf:/conf:rw, ./spool:/out, ../other/media:/o] }
+  b: { image: x, volumes: ['../media:/m:ro', './conf/app.ini:/app.ini:ro', './spool:/in:ro', './own.ini:/own.ini:ro'] }
+";
+    let files = [
+        ("p/compose.yaml", compose),
+        ("p/conf/app.ini", "a"),
+        ("p/spool/README", "r"),
+        ("p/own.ini", "o"),
+        ("media/list.txt", "l"),
+    ];
+    let project = folder(&files);
+    let definition = checked(&import(&project.path().join("p"), &[]));
+    assert_eq!(
+        definition["a"]["volumes"],
+        json!(["./media/downloads:/d", "./conf:/conf", "./spool:/out", "./media-2:/o"])
+    );
+    assert_eq!(
+        definition["b"]["volumes"],
+        json!(["./media:/m:ro", "./conf/app.ini:/app.ini:ro", "./spool:/in:ro"])
+    );
+    assert!(definition["b"]["files"]["/own.ini"].is_string());
+}
+
+#[test]
+fn notes_come_once_each_the_blocking_first_and_fit_on_a_screen() {
+    let bare: String = (0..422).map(|number| format!("      V{number}:\n")).collect();
+    let odd: String = (0..30)
+        .map(|number| format!("  s{number}: {{ image: x, environment: *env, devices: [odd{number}] }}\n"))
+        .collect();
+    let summary = |services: &str| {
+        let project = folder(&[(
+            "compose.yaml",
+            &format!("name: shop\nx-a:\n  b:\n    c: &env\n{bare}services:\n{services}"),
+        )]);
+        let imported = run(Command::new(program("mcp")).env_clear().arg("import").arg(project.path()));
+        assert!(
+            imported.clone().ok().contains("V421") && imported.stderr.lines().count() < 24,
+            "{}",
+            imported.stderr
+        );
+        imported.stderr
+    };
+    let lines = summary(
+        "  a: { image: x, restart: always, environment: *env, pid: host }\n  b: { image: x, restart: always, environment: *env }",
+    );
+    assert_eq!(
+        lines,
+        "To do before it works:\n  compose.yaml:428: a.pid: not carried over\nWorth knowing:\n  compose.yaml:5: a.environment.V0, \
+         b.environment.V0, a.environment.V1 and 841 more: no value here, in the environment or in .env, so left out as in compose\n"
+    );
+    assert!(summary(&odd).contains("of them to do first, are in the definition's comments"));
+}
+
+#[test]
+fn placement_is_carried_over_when_the_whole_stack_agrees() {
+    let global = "{ image: x, platform: linux/arm64/v8, deploy: { mode: global, placement: { constraints: [node.labels.disk == ssd] } } }";
+    let definition = checked(&import_text(&format!("services: {{ a: {global} }}")));
+    assert_eq!(
+        [&definition["replicas"], &definition["require"]],
+        [&json!("all"), &json!({ "arch": "arm64", "disk": "ssd" })]
+    );
+    let mixed =
+        import_text(&format!("services: {{ a: {global}, b: {{ image: x, platform: linux/amd64 }} }}"));
+    assert_eq!(checked(&mixed)["replicas"], 1);
+    assert_notes(&mixed, &["a.deploy.mode: not carried over", "b.platform: not carried over"]);
 }

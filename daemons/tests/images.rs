@@ -264,3 +264,31 @@ fn what_a_node_saves_can_be_loaded_but_only_whole() {
     let copy = podman.run(&["images", "--quiet", "--no-trunc", "localhost/copy:v1"]).ok();
     assert!(!copy.is_empty() && original.contains(&copy) && !before.contains(&copy), "{copy} {original}");
 }
+
+/// The master's record of a node that is down stands in for a machine of another architecture.
+#[test]
+#[ignore = "needs root and podman"]
+fn in_a_mixed_fleet_no_node_is_chosen_that_cannot_run_the_image() {
+    let shop = Workshop::open();
+    ["edge/agent", "master"].into_iter().for_each(|daemon| shop.fleet.kill(daemon));
+    let database = shop.fleet.dir().join("master/state/master.db");
+    run(Command::new("sqlite3")
+        .arg(database)
+        .arg(format!("UPDATE nodes SET arch = '{OTHER_ARCHITECTURE}' WHERE name = 'edge'")))
+    .ok();
+    let _master = Background::start(
+        shop.fleet
+            .command("mcp-master")
+            .arg("-c")
+            .arg(shop.fleet.dir().join("master/mcp-master.toml"))
+            .arg("server"),
+    );
+    shop.make_foreign("localhost/wiki:v1");
+    shop.define("wiki", "wiki:v1", "");
+    let refused = until(|| shop.mcp(&["deploy", "wiki"]), |ran| ran.stderr.contains("has no build for that"));
+    assert!(refused.stderr.contains("no node can take wiki") && !shop.node_has("wiki:v1"), "{refused:#?}");
+
+    shop.operator.import("localhost/wiki:v1", "native");
+    shop.mcp(&["deploy", "wiki"]).ok();
+    assert_eq!(shop.page("wiki"), "native");
+}

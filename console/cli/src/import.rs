@@ -28,7 +28,10 @@ pub enum Command {
     },
 }
 
-pub async fn run(_globals: &Globals, Command::Import { files, name, all_notes }: Command) -> Result<ExitCode> {
+pub async fn run(
+    _globals: &Globals,
+    Command::Import { files, name, all_notes }: Command,
+) -> Result<ExitCode> {
     let imported = mcp_compose::import(&files, name, mcp_compose::environment())?;
     output::line(imported.definition)?;
     let screen = rustix::termios::tcgetwinsize(io::stderr()).ok().filter(|size| size.ws_col > 0);

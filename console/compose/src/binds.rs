@@ -16,7 +16,8 @@ pub const FILE_ROOM: usize = 1 << 20;
 const MOST_BINDS: usize = 1000;
 /// A path with one of these words in it is probably written to.
 const DATA_WORDS: [&str; 14] = [
-    "data", "db", "database", "lib", "log", "logs", "cache", "uploads", "storage", "backup", "backups", "media", "tmp", "run",
+    "data", "db", "database", "lib", "log", "logs", "cache", "uploads", "storage", "backup", "backups",
+    "media", "tmp", "run",
 ];
 
 /// All of a project's.
@@ -43,11 +44,14 @@ impl<'a> Binds<'a> {
         let (absolute, local): (Vec<_>, Vec<_>) = all.into_iter().partition(|(path, request)| {
             request.source.starts_with('/') && (folder.parent().is_none() || !path.starts_with(folder))
         });
-        let mut binds = Self { folder, on_node: absolute.into_iter().map(|it| it.0).collect(), data: Vec::new() };
-        let is_read_elsewhere =
-            |path: &Path| path.is_dir() && local.iter().any(|(other, it)| it.is_read_only() && other.starts_with(path));
+        let mut binds =
+            Self { folder, on_node: absolute.into_iter().map(|it| it.0).collect(), data: Vec::new() };
+        let is_read_elsewhere = |path: &Path| {
+            path.is_dir() && local.iter().any(|(other, it)| it.is_read_only() && other.starts_with(path))
+        };
         let data = local.iter().filter(|(path, request)| {
-            binds.as_configuration(path, request, FILE_ROOM).is_err() || (!request.is_read_only() && is_read_elsewhere(path))
+            binds.as_configuration(path, request, FILE_ROOM).is_err()
+                || (!request.is_read_only() && is_read_elsewhere(path))
         });
         binds.data = data.map(|(path, _)| path.clone()).collect();
         Ok(binds)
@@ -66,7 +70,12 @@ impl<'a> Binds<'a> {
         if is_shared { Err("it shares its data with another mount") } else { Ok(contents) }
     }
 
-    fn as_configuration(&self, path: &Path, request: &Request, room: usize) -> Result<Contents, &'static str> {
+    fn as_configuration(
+        &self,
+        path: &Path,
+        request: &Request,
+        room: usize,
+    ) -> Result<Contents, &'static str> {
         if !path.exists() {
             return Err("it does not exist here");
         }
@@ -79,7 +88,8 @@ impl<'a> Binds<'a> {
         let contents = Contents::of(path, room).ok_or("it is too large for `files`, or unreadable")?;
         let target = &request.target;
         let words = format!("{}/{target}", path.file_name().unwrap_or_default().display()).to_lowercase();
-        let is_named_as_data = target == "/config" || words.split(['/', '-', '_', '.']).any(|it| DATA_WORDS.contains(&it));
+        let is_named_as_data =
+            target == "/config" || words.split(['/', '-', '_', '.']).any(|it| DATA_WORDS.contains(&it));
         let is_binary = contents.texts.iter().any(|(_, text)| text.contains('\0'));
         let is_data = contents.texts.is_empty() || is_binary || (path.is_dir() && is_named_as_data);
         if is_data && !request.is_read_only() { Err("it looks like data") } else { Ok(contents) }

@@ -87,7 +87,9 @@ impl<'a> Stack<'a> {
             text += &format!("\n[components.health]\n{}", health.under("components.health"));
         }
         if let Some(port) = ports.web {
-            service.require("ports")?.remark("looks like a web port; to serve it with TLS, use the route that is there as a comment");
+            service.require("ports")?.remark(
+                "looks like a web port; to serve it with TLS, use the route that is there as a comment",
+            );
             text += &self.route(name, port);
         }
         Ok(text)
@@ -140,7 +142,9 @@ impl<'a> Stack<'a> {
 fn command(service: &Key, name: &str) -> Result<Vec<String>> {
     let words = command::read(service, name)?;
     if has_password(&words) {
-        service.require(name)?.remark("seems to hold a password; pass it through `secrets` or `secret_files`");
+        service
+            .require(name)?
+            .remark("seems to hold a password; pass it through `secrets` or `secret_files`");
     }
     Ok(words)
 }

@@ -19,7 +19,8 @@ pub fn read(service: &Key, cap_add: &[String], has_check: bool) -> Result<Contai
         service.require("privileged")?.warn(NEEDS_CONSENT);
     }
     // To Docker, what is added wins, and a privileged container drops nothing.
-    let mut cap_drop = capabilities(service, "cap_drop")?.into_iter().map(|(name, _)| name).collect::<Vec<_>>();
+    let mut cap_drop =
+        capabilities(service, "cap_drop")?.into_iter().map(|(name, _)| name).collect::<Vec<_>>();
     cap_drop.retain(|name| !privileged && !cap_add.contains(name));
     let shm_size = service.get("shm_size")?.map(limits::size).transpose()?.flatten();
     Ok(Container {
@@ -86,7 +87,11 @@ fn extra_hosts(service: &Key) -> Result<Vec<ExtraHost>> {
 
 fn ulimits(service: &Key) -> Result<Vec<Ulimit>> {
     let read = |(name, key): (&str, Key)| match key.is_map() {
-        true => key.parse(&format!("{name}={}:{}", key.require("soft")?.number()?, key.require("hard")?.number()?)),
+        true => key.parse(&format!(
+            "{name}={}:{}",
+            key.require("soft")?.number()?,
+            key.require("hard")?.number()?
+        )),
         false => key.parse(&format!("{name}={}", key.number()?)),
     };
     service.get("ulimits")?.map(|all| all.entries()).transpose()?.into_iter().flatten().map(read).collect()
@@ -128,13 +133,18 @@ pub fn devices(service: &Key) -> Result<Vec<Device>> {
     let mut devices: Vec<Device> = Vec::new();
     for key in service.list("devices")? {
         let parts = match key.is_map() {
-            true => vec![Some(key.require("source")?.text()?), key.text_of("target")?, key.text_of("permissions")?],
+            true => vec![
+                Some(key.require("source")?.text()?),
+                key.text_of("target")?,
+                key.text_of("permissions")?,
+            ],
             false => vec![Some(key.text()?)],
         };
         match Vec::from_iter(parts.into_iter().flatten()).join(":").parse::<Device>() {
             Ok(device) => {
                 if !is_safe_device(&device.host) {
-                    key.about(device.host.display()).warn("the node must allow this: add it to allowed_devices under [agent]");
+                    key.about(device.host.display())
+                        .warn("the node must allow this: add it to allowed_devices under [agent]");
                 }
                 devices.retain(|earlier| earlier.container != device.container);
                 devices.push(device);

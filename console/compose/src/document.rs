@@ -48,7 +48,10 @@ impl Document {
     }
 
     pub fn read(&mut self, source: Source) -> Result<Node> {
-        ensure!(self.sources.len() < MOST_FILES, "the project reads more than the limit of {MOST_FILES} files");
+        ensure!(
+            self.sources.len() < MOST_FILES,
+            "the project reads more than the limit of {MOST_FILES} files"
+        );
         let text = files::read_text(&source.file)?;
         let root = yaml::parse(source.variables.spend(&text)?, self.sources.len())
             .map_err(|mistake| anyhow!("{}:{}: {}", source.file.display(), mistake.line, mistake.message))?;
@@ -59,7 +62,10 @@ impl Document {
 
     pub fn spend(&mut self, copy: &Node) -> Result<()> {
         self.values += copy.count();
-        ensure!(self.values <= MOST_VALUES, "with all that it includes and extends, the project is larger than the limit of {MOST_VALUES} values");
+        ensure!(
+            self.values <= MOST_VALUES,
+            "with all that it includes and extends, the project is larger than the limit of {MOST_VALUES} values"
+        );
         Ok(())
     }
 
@@ -317,7 +323,12 @@ impl<'a> Key<'a> {
 
     /// The keys of this mapping that nobody has asked for.
     pub fn unasked(&self) -> Result<Vec<Self>> {
-        Ok(self.map()?.iter().filter(|entry| !entry.asked_for.replace(true)).map(|entry| self.child(entry)).collect())
+        Ok(self
+            .map()?
+            .iter()
+            .filter(|entry| !entry.asked_for.replace(true))
+            .map(|entry| self.child(entry))
+            .collect())
     }
 
     /// The outermost keys below this one that nobody asked for. Each is returned once.

@@ -33,7 +33,11 @@ pub fn read(file: &Path, format: Format, variables: &Variables, values: &mut Val
         let place = || format!("{}:{number}", file.display());
         let mut line = Line { text: line, variables, values, warnings: Vec::new() };
         line.assign(format, &mut lines.by_ref().map(|(_, line)| line)).with_context(place)?;
-        warnings.extend(line.warnings.into_iter().map(|(subject, it)| Warning { line: number, subject, message: it.into() }));
+        warnings.extend(line.warnings.into_iter().map(|(subject, it)| Warning {
+            line: number,
+            subject,
+            message: it.into(),
+        }));
     }
     Ok(warnings)
 }
@@ -78,7 +82,12 @@ impl<'a> Line<'a> {
         Ok(())
     }
 
-    fn value(&mut self, name: &str, text: &'a str, following: &mut dyn Iterator<Item = &'a str>) -> Result<String> {
+    fn value(
+        &mut self,
+        name: &str,
+        text: &'a str,
+        following: &mut dyn Iterator<Item = &'a str>,
+    ) -> Result<String> {
         let template = match text.split_at_checked(1) {
             Some(("'", rest)) => return quoted('\'', rest, following),
             Some(("\"", rest)) => unescape(&quoted('"', rest, following)?),

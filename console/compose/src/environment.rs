@@ -68,7 +68,8 @@ fn assign_layer<'a>(layer: &Key<'a>, all: &mut Assignments<'a>) -> Result<()> {
         match value.or(outside.transpose().map_err(|error| key.error(error))?.map(Into::into)) {
             Some(value) => drop(all.insert(name.into(), (value, key))),
             None => {
-                key.named(name).remark("no value here, in the environment or in .env, so left out as in compose");
+                key.named(name)
+                    .remark("no value here, in the environment or in .env, so left out as in compose");
                 all.remove(name);
             }
         }

@@ -14,7 +14,9 @@ pub type Builds = BTreeMap<String, Table>;
 pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) -> Result<ImageRef> {
     let image = service.parsed::<ImageRef>("image")?;
     let Some(build) = service.get("build")? else {
-        return image.ok_or_else(|| service.error("this has neither `image` nor `build`; add one, and check the indentation"));
+        return image.ok_or_else(|| {
+            service.error("this has neither `image` nor `build`; add one, and check the indentation")
+        });
     };
     let image = image.map_or_else(|| service.parse(&format!("{unnamed}:latest")), Ok)?;
     let Some(table) = recipe(&build, folder)? else { return Ok(image) };

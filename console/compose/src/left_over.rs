@@ -6,16 +6,50 @@ use crate::{document::Key, notes::Weight};
 
 /// Those that are read, for telling a slip in one.
 const READ: &[&str] = &[
-    "aliases", "build", "cap_add", "cap_drop", "command", "condition", "configs", "container_name", "depends_on", "deploy",
-    "devices", "entrypoint", "env_file", "environment", "extends", "extra_hosts", "group_add", "healthcheck", "hostname",
-    "image", "include", "interval", "networks", "pids_limit", "platform", "ports", "privileged", "read_only", "restart",
-    "secrets", "security_opt", "services", "shm_size", "tmpfs", "ulimits", "volumes", "working_dir",
+    "aliases",
+    "build",
+    "cap_add",
+    "cap_drop",
+    "command",
+    "condition",
+    "configs",
+    "container_name",
+    "depends_on",
+    "deploy",
+    "devices",
+    "entrypoint",
+    "env_file",
+    "environment",
+    "extends",
+    "extra_hosts",
+    "group_add",
+    "healthcheck",
+    "hostname",
+    "image",
+    "include",
+    "interval",
+    "networks",
+    "pids_limit",
+    "platform",
+    "ports",
+    "privileged",
+    "read_only",
+    "restart",
+    "secrets",
+    "security_opt",
+    "services",
+    "shm_size",
+    "tmpfs",
+    "ulimits",
+    "volumes",
+    "working_dir",
 ];
 
 /// `x-` keys are the file's own, and mean nothing to compose either.
 pub fn name_all(below: &Key) {
     for (name, key) in below.left_over().into_iter().filter(|(name, _)| !name.starts_with("x-")) {
-        let (weight, advice) = advice(name).map_or_else(|| (Weight::Blocking, slip(name)), |(weight, it)| (weight, it.into()));
+        let (weight, advice) =
+            advice(name).map_or_else(|| (Weight::Blocking, slip(name)), |(weight, it)| (weight, it.into()));
         key.tell(weight, format!("not carried over{}{advice}", if advice.is_empty() { "" } else { "; " }));
     }
 }
@@ -23,27 +57,32 @@ pub fn name_all(below: &Key) {
 /// `None` for a key that the stack may well need.
 fn advice(name: &str) -> Option<(Weight, &'static str)> {
     Some(match name {
-        "version" | "expose" | "attach" | "develop" | "name" | "app_protocol" | "consistency" | "attachable" | "max-file"
-        | "start_interval" | "cache_from" | "cache_to" | "update_config" | "rollback_config" | "compress" => {
-            (Weight::Remark, "it is not needed")
-        }
+        "version" | "expose" | "attach" | "develop" | "name" | "app_protocol" | "consistency"
+        | "attachable" | "max-file" | "start_interval" | "cache_from" | "cache_to" | "update_config"
+        | "rollback_config" | "compress" => (Weight::Remark, "it is not needed"),
         "labels" | "label_file" | "annotations" => (Weight::Change, "if they set up a proxy, add a route"),
         "pull_policy" => (Weight::Change, "`mcp deploy --pull` pulls again"),
-        "tty" | "stdin_open" => (Weight::Change, "it has no terminal, so a bare shell ends at once; see `mcp run`"),
-        "cpu_shares" | "cpuset" | "mem_reservation" | "mem_swappiness" | "memswap_limit" | "oom_kill_disable"
-        | "oom_score_adj" | "blkio_config" | "delay" | "max_attempts" | "window" | "nocopy" | "mode" | "uid" | "gid"
-        | "dns_opt" | "dns_search" | "domainname" | "ipam" | "enable_ipv6" | "priority" | "preferences" | "cpus"
-        | "memory" | "tags" | "pull" | "no_cache" | "propagation" => (Weight::Change, ""),
+        "tty" | "stdin_open" => {
+            (Weight::Change, "it has no terminal, so a bare shell ends at once; see `mcp run`")
+        }
+        "cpu_shares" | "cpuset" | "mem_reservation" | "mem_swappiness" | "memswap_limit"
+        | "oom_kill_disable" | "oom_score_adj" | "blkio_config" | "delay" | "max_attempts" | "window"
+        | "nocopy" | "mode" | "uid" | "gid" | "dns_opt" | "dns_search" | "domainname" | "ipam"
+        | "enable_ipv6" | "priority" | "preferences" | "cpus" | "memory" | "tags" | "pull" | "no_cache"
+        | "propagation" => (Weight::Change, ""),
         "dns" => (Weight::Change, "it uses the node's name servers; `extra_hosts` can add a name"),
         "volumes_from" => (Weight::Blocking, "name the same volume in both components"),
         "driver_opts" => (Weight::Blocking, "for data that is on the node already, mount its path"),
-        "ipv4_address" | "ipv6_address" | "mac_address" => (Weight::Blocking, "addresses change, so reach it by name"),
+        "ipv4_address" | "ipv6_address" | "mac_address" => {
+            (Weight::Blocking, "addresses change, so reach it by name")
+        }
         "post_start" | "pre_stop" => (Weight::Blocking, "run it from the command, or as a job"),
         _ => return None,
     })
 }
 
 fn slip(name: &str) -> String {
-    let near = nearest(name, READ.iter().copied()).filter(|near| *near != name && near.len().abs_diff(name.len()) < 3);
+    let near = nearest(name, READ.iter().copied())
+        .filter(|near| *near != name && near.len().abs_diff(name.len()) < 3);
     near.map(|near| format!("did you mean {near:?}?")).unwrap_or_default()
 }

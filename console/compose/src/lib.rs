@@ -3,14 +3,8 @@
 
 mod binds;
 mod command;
-mod container;
-mod merge;
-mod network;
-mod notes;
-mod numbers;
-mod placement;
-mod project;
 mod component;
+mod container;
 mod document;
 mod env_file;
 mod environment;
@@ -18,12 +12,18 @@ mod images;
 mod left_over;
 mod limits;
 mod lookalikes;
+mod merge;
 mod mount_forms;
 mod mounts;
 mod names;
+mod network;
+mod notes;
+mod numbers;
 mod passwords;
 mod paths;
+mod placement;
 mod ports;
+mod project;
 mod startup;
 mod variables;
 mod writer;
@@ -58,14 +58,23 @@ pub struct Imported {
 
 /// This process's, as compose would see it.
 pub fn environment() -> BTreeMap<String, String> {
-    std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        .collect()
 }
 
 /// `files` is a project's folder, or its files in order. `shell` is the environment that compose would be run in.
-pub fn import(files: &[PathBuf], name: Option<ServiceName>, shell: BTreeMap<String, String>) -> Result<Imported> {
+pub fn import(
+    files: &[PathBuf],
+    name: Option<ServiceName>,
+    shell: BTreeMap<String, String>,
+) -> Result<Imported> {
     let project = Project::read(files, shell)?;
     let file = project.document.first_file().display();
-    ensure!(project.root.get("services").is_some(), "{file} has no `services`; is it a compose file of version 2 or later?");
+    ensure!(
+        project.root.get("services").is_some(),
+        "{file} has no `services`; is it a compose file of version 2 or later?"
+    );
     let name = match name {
         Some(name) => name,
         None => label(&project.name)
@@ -144,7 +153,9 @@ fn chosen_services<'a>(all: &Key<'a>) -> Result<(Services<'a>, Vec<&'a str>)> {
                 service.leave(format!("it has `profiles`, so to import it set COMPOSE_PROFILES={profile}"));
                 left_out.push(name);
             }
-            None if placement::copies(&service)?.is_some_and(|count| count.number().is_ok_and(|it| it == 0)) => {
+            None if placement::copies(&service)?
+                .is_some_and(|count| count.number().is_ok_and(|it| it == 0)) =>
+            {
                 service.leave("compose starts no copy of it");
                 left_out.push(name);
             }

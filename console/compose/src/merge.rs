@@ -19,11 +19,17 @@ pub fn merge(base: Node, over: Node, path: &[&str]) -> Node {
     let are_maps = matches!((&base.value, &over.value), (Value::Map(_), Value::Map(_)));
     let value = match (within, &base.value, &over.value) {
         (_, _, Value::Null) => return base,
-        (_, Value::Null, _) | (["command" | "entrypoint"] | ["healthcheck", "test"] | ["ulimits", _], ..) => return over,
+        (_, Value::Null, _) | (["command" | "entrypoint"] | ["healthcheck", "test"] | ["ulimits", _], ..) => {
+            return over;
+        }
         (["logging"], ..) if driver(&base).zip(driver(&over)).is_some_and(|(a, b)| a != b) => return over,
-        (["environment" | "labels" | "sysctls" | "extra_hosts"] | ["build", "args"], ..) => layers(base, over.clone()),
+        (["environment" | "labels" | "sysctls" | "extra_hosts"] | ["build", "args"], ..) => {
+            layers(base, over.clone())
+        }
         (["depends_on" | "networks"], ..) if !are_maps => layers(base, over.clone()),
-        (["env_file" | "tmpfs" | "dns" | "dns_search"], ..) => Value::List([items(base), items(over.clone())].concat()),
+        (["env_file" | "tmpfs" | "dns" | "dns_search"], ..) => {
+            Value::List([items(base), items(over.clone())].concat())
+        }
         (["build"], ..) => join(long_build(base), long_build(over.clone()), path),
         _ => join(base.value, over.value.clone(), path),
     };
@@ -34,7 +40,8 @@ fn join(base: Value, over: Value, path: &[&str]) -> Value {
     match (base, over) {
         (Value::List(base), Value::List(over)) => Value::List([base, over].concat()),
         (Value::Map(mut base), Value::Map(over)) => {
-            let places: HashMap<_, _> = base.iter().zip(0..).map(|(it, index)| (it.name.clone(), index)).collect();
+            let places: HashMap<_, _> =
+                base.iter().zip(0..).map(|(it, index)| (it.name.clone(), index)).collect();
             for entry in over {
                 match places.get(&entry.name).and_then(|index: &usize| base.get_mut(*index)) {
                     Some(earlier) => {
@@ -68,7 +75,9 @@ fn items(node: Node) -> Vec<Node> {
 
 fn long_build(node: Node) -> Value {
     match node.value {
-        Value::Text { .. } => Value::Map(vec![Entry { name: "context".into(), node, asked_for: false.into() }]),
+        Value::Text { .. } => {
+            Value::Map(vec![Entry { name: "context".into(), node, asked_for: false.into() }])
+        }
         other => other,
     }
 }

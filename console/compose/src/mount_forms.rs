@@ -76,7 +76,14 @@ fn long_form(key: Key) -> Result<Request> {
     } else {
         key.text_of("source")?.unwrap_or_default()
     };
-    Ok(Request { is_marked_writable: key.flag("read_only")? == Some(false), key, kind, source, target, options })
+    Ok(Request {
+        is_marked_writable: key.flag("read_only")? == Some(false),
+        key,
+        kind,
+        source,
+        target,
+        options,
+    })
 }
 
 fn short_form(key: Key) -> Result<Request> {
@@ -97,10 +104,20 @@ fn short_form(key: Key) -> Result<Request> {
     let is_marked_writable = options.split(',').any(|option| option == "rw");
     let (options, others): (Vec<_>, _) =
         options.split(',').partition(|option| ["ro", "z", "Z"].contains(option));
-    for option in others.into_iter().filter(|option: &&str| !["", "rw", "cached", "delegated", "consistent"].contains(option)) {
+    for option in others
+        .into_iter()
+        .filter(|option: &&str| !["", "rw", "cached", "delegated", "consistent"].contains(option))
+    {
         key.note(format!("the option {option:?} is not carried over"));
     }
     let kind = if has_drive || source.starts_with(['.', '/', '~']) { "bind" } else { "volume" };
     let options = options.into_iter().map(Into::into).collect();
-    Ok(Request { kind: kind.into(), source: format!("{drive}{source}"), target: target.into(), options, is_marked_writable, key })
+    Ok(Request {
+        kind: kind.into(),
+        source: format!("{drive}{source}"),
+        target: target.into(),
+        options,
+        is_marked_writable,
+        key,
+    })
 }

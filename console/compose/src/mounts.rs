@@ -6,7 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use mcp_proto::{names::SecretName, spec::{Tmpfs, Volume}};
+use mcp_proto::{
+    names::SecretName,
+    spec::{Tmpfs, Volume},
+};
 
 use crate::{
     binds::{Binds, FILE_ROOM},
@@ -114,7 +117,11 @@ impl<'a> Storage<'a> {
             Err(why) => why,
         };
         let top = self.binds.top_of(&path);
-        let wanted = if self.binds.is_project(top) { "project".into() } else { top.file_name().unwrap_or("root".as_ref()).to_string_lossy() };
+        let wanted = if self.binds.is_project(top) {
+            "project".into()
+        } else {
+            top.file_name().unwrap_or("root".as_ref()).to_string_lossy()
+        };
         let mut host = Path::new(".").join(self.place(Origin::Local(top.into()), &wanted));
         host.extend(path.strip_prefix(top).unwrap_or(&path));
         if path.is_file() || path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
@@ -153,7 +160,10 @@ impl<'a> Storage<'a> {
             |text: &str| shlex::try_quote(text).map(String::from).map_err(|error| declared.error(error));
         let command = match (declared.text_of("file")?, declared.text_of("environment")?) {
             (Some(file), _) => {
-                format!("mcp secret set {name} < {}", quote(&declared.require("file")?.resolve(&file).to_string_lossy())?)
+                format!(
+                    "mcp secret set {name} < {}",
+                    quote(&declared.require("file")?.resolve(&file).to_string_lossy())?
+                )
             }
             (None, Some(variable)) => format!("printf %s \"${}\" | mcp secret set {name}", quote(&variable)?),
             (None, None) => format!("mcp secret set {name} < FILE"),
@@ -206,7 +216,8 @@ impl<'a> Storage<'a> {
         }
         let declared = self.declaration("volumes", source, key)?;
         declared.get("name")?;
-        if declared.get("external")?.is_some_and(|it| it.is_map()) || declared.flag("external")? == Some(true) {
+        if declared.get("external")?.is_some_and(|it| it.is_map()) || declared.flag("external")? == Some(true)
+        {
             declared.require("external")?.lose("for data that is on the node already, mount its path");
         }
         if let Some(driver) = declared.get("driver")?

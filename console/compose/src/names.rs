@@ -47,11 +47,15 @@ impl Names {
         }
         let claims = claims(project, services)?;
         for Claim { name, service, key } in &claims {
-            let Some(component) = names.components.get(service).filter(|component| *component != name) else { continue };
+            let Some(component) = names.components.get(service).filter(|component| *component != name) else {
+                continue;
+            };
             let is_shared = claims.iter().any(|other| other.name == *name && other.service != *service)
                 || names.components.values().any(|other| other == name);
             match name.parse() {
-                _ if is_shared => key.lose(format!("on the one network, {name} would be several components; call this one {component}")),
+                _ if is_shared => key.lose(format!(
+                    "on the one network, {name} would be several components; call this one {component}"
+                )),
                 Ok(alias) => names.aliases.entry(service.clone()).or_default().push(alias),
                 Err(error) => key.lose(error),
             }

@@ -40,14 +40,18 @@ pub fn review(root: &Key, services: &[(&str, Key)]) -> Result<()> {
         joined.extend(joined.is_empty().then(|| "default".into()));
         memberships.extend((Network::of(service)? == Network::Own).then_some(joined));
     }
-    let are_apart = |a: &Vec<String>| memberships.iter().any(|b| !a.iter().any(|network| b.contains(network)));
+    let are_apart =
+        |a: &Vec<String>| memberships.iter().any(|b| !a.iter().any(|network| b.contains(network)));
     let Some(networks) = root.get("networks")? else { return Ok(()) };
     if memberships.iter().any(are_apart) {
         networks.note("components that were kept apart now share one network, and reach each other");
     }
     for (_, network) in networks.entries()? {
         network.get("name")?;
-        if let Some(external) = network.get("external")?.filter(|it| it.is_map() || network.flag("external").is_ok_and(|it| it == Some(true))) {
+        if let Some(external) = network
+            .get("external")?
+            .filter(|it| it.is_map() || network.flag("external").is_ok_and(|it| it == Some(true)))
+        {
             external.lose("to share a network with another service, set `network` in the components of both");
         }
         if network.flag("internal")? == Some(true) {

@@ -95,8 +95,12 @@ impl Notes {
     /// A line for each that stops the stack from working. The definition has the rest.
     pub fn headlines(&self) -> String {
         let (groups, is_blocking) = (self.groups(), |group: &&Group| group.first.weight == Weight::Blocking);
-        let mut lines = Vec::from_iter(groups.iter().filter(is_blocking).map(|group| group.told(NAMED, false)));
-        lines.extend((!lines.is_empty()).then(|| "Each is marked TODO in the definition, among the other notes.".into()));
+        let mut lines =
+            Vec::from_iter(groups.iter().filter(is_blocking).map(|group| group.told(NAMED, false)));
+        lines.extend(
+            (!lines.is_empty())
+                .then(|| "Each is marked TODO in the definition, among the other notes.".into()),
+        );
         lines.join("\n")
     }
 
@@ -105,24 +109,35 @@ impl Notes {
         let groups = self.groups();
         let section = |groups: &[Group]| {
             let notes = groups.iter().map(|group| group.placed(usize::MAX, true));
-            groups.first().map(|first| first.heading().to_owned()).into_iter().chain(notes).collect::<String>()
+            groups
+                .first()
+                .map(|first| first.heading().to_owned())
+                .into_iter()
+                .chain(notes)
+                .collect::<String>()
         };
         groups.chunk_by(|a, b| a.heading() == b.heading()).map(section).collect()
     }
 
     /// As many as fit on a screen of this size, and how many of each kind do not.
     pub fn summary(&self, columns: usize, rows: usize) -> String {
-        let height = |text: &str| text.lines().map(|it| it.chars().count().div_ceil(columns.max(1))).sum::<usize>();
+        let height =
+            |text: &str| text.lines().map(|it| it.chars().count().div_ceil(columns.max(1))).sum::<usize>();
         let (groups, mut text, mut heading) = (self.groups(), String::new(), "");
         for (index, group) in groups.iter().enumerate() {
             let above = if group.heading() == heading { "" } else { group.heading() };
-            let forms = [group.first.weight == Weight::Blocking, false].map(|it| above.to_owned() + &group.placed(NAMED, it));
+            let forms = [group.first.weight == Weight::Blocking, false]
+                .map(|it| above.to_owned() + &group.placed(NAMED, it));
             // The last rows are for the count of the rest, and for the prompt.
             let Some(form) = forms.iter().find(|form| height(&text) + height(form) + 3 <= rows) else {
                 let rest = &groups[index..];
                 let blocking = rest.iter().filter(|it| it.first.weight == Weight::Blocking).count();
-                let grave = if blocking > 0 { format!(", {blocking} of them to do first,") } else { String::new() };
-                return format!("{text}{} more{grave} are in the definition's comments; --all-notes prints all.\n", rest.len());
+                let grave =
+                    if blocking > 0 { format!(", {blocking} of them to do first,") } else { String::new() };
+                return format!(
+                    "{text}{} more{grave} are in the definition's comments; --all-notes prints all.\n",
+                    rest.len()
+                );
             };
             text += form;
             heading = group.heading();

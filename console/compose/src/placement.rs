@@ -11,7 +11,9 @@ pub fn write(services: &[(&str, Key)], head: &mut Table) -> Result<()> {
         for (label, key) in requirements(service)? {
             match label.filter(|(name, value)| check_label(name, value).is_ok()) {
                 Some((name, value)) if *required.entry(name.clone()).or_insert(value.clone()) != value => {
-                    key.lose("components share a node, and another asks for a different one; split the service");
+                    key.lose(
+                        "components share a node, and another asks for a different one; split the service",
+                    );
                 }
                 Some(_) => {}
                 None => key.leave("`require` takes labels and the architecture, and `node` a node's name"),
@@ -49,9 +51,12 @@ type Requirement<'a> = (Option<(String, String)>, Key<'a>);
 fn requirements<'a>(service: &Key<'a>) -> Result<Vec<Requirement<'a>>> {
     let mut all = Vec::new();
     if let Some(key) = service.get("platform")? {
-        all.extend(key.text()?.split('/').find(|part| !["linux", ""].contains(part)).map(|arch| {
-            (Some((ARCH.to_owned(), architecture(arch))), key.clone())
-        }));
+        all.extend(
+            key.text()?
+                .split('/')
+                .find(|part| !["linux", ""].contains(part))
+                .map(|arch| (Some((ARCH.to_owned(), architecture(arch))), key.clone())),
+        );
     }
     let constraints = service.below(&["deploy", "placement", "constraints"])?;
     for key in constraints.map(|list| list.items()).transpose()?.unwrap_or_default() {

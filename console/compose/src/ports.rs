@@ -42,7 +42,9 @@ pub fn read(service: &Key, is_mapped: bool) -> Result<Ports> {
         served.extend((protocol == Protocol::Tcp).then_some(first));
         match host {
             _ if !is_mapped => key.leave("with this `network_mode` no port is mapped"),
-            None => key.named(first).leave("no host port is picked for you; choose one, as in \"8080:80\", or add a route"),
+            None => key
+                .named(first)
+                .leave("no host port is picked for you; choose one, as in \"8080:80\", or add a route"),
             Some(host) if container.len() > 1 && host.len() != container.len() => {
                 return Err(key.error("the two ranges differ in length"));
             }

@@ -15,8 +15,12 @@ use crate::{
 
 /// Both in the order in which compose looks for them.
 const USUAL: [&str; 4] = ["compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml"];
-const OVERRIDES: [&str; 4] =
-    ["compose.override.yml", "compose.override.yaml", "docker-compose.override.yml", "docker-compose.override.yaml"];
+const OVERRIDES: [&str; 4] = [
+    "compose.override.yml",
+    "compose.override.yaml",
+    "docker-compose.override.yml",
+    "docker-compose.override.yaml",
+];
 /// Of files that include each other, and of services that extend each other. A circle ends here.
 const LONGEST_CHAIN: usize = 16;
 
@@ -36,15 +40,21 @@ impl Project {
         add_env_files(&document, &mut variables, &Vec::from_iter(dot_env(&folder)))?;
 
         let files = files(given, &variables)?;
-        let read = |file: &PathBuf| document.read(Source { file: file.clone(), folder: folder.clone(), variables: variables.clone() });
+        let read = |file: &PathBuf| {
+            document.read(Source { file: file.clone(), folder: folder.clone(), variables: variables.clone() })
+        };
         let trees = files.iter().map(read).collect::<Result<Vec<_>>>()?;
         let name = name(&document, &trees, &folder, &variables)?;
         document.define("COMPOSE_PROJECT_NAME", &name);
         for tree in trees.iter().skip(given.len()) {
             document.key(tree, "").remark("this file is laid over the first, as compose does");
         }
-        if let ([file], Some(_), Some(tree)) = (given, variables.get("COMPOSE_FILE"), trees.first()) && !file.is_dir() {
-            document.key(tree, "").note("$COMPOSE_FILE names the project's files; to follow it, import the folder");
+        if let ([file], Some(_), Some(tree)) = (given, variables.get("COMPOSE_FILE"), trees.first())
+            && !file.is_dir()
+        {
+            document
+                .key(tree, "")
+                .note("$COMPOSE_FILE names the project's files; to follow it, import the folder");
         }
         let mut root = join(&mut document, trees, 0)?;
         drop_resets(&mut root);
@@ -61,10 +71,12 @@ fn folder_of(given: &Path) -> Result<PathBuf> {
 
 fn files(given: &[PathBuf], variables: &Variables) -> Result<Vec<PathBuf>> {
     let [only] = given else { return Ok(given.into()) };
-    let first_of = |names: [&str; 4], folder: &Path| names.iter().map(|it| folder.join(it)).find(|it| it.is_file());
+    let first_of =
+        |names: [&str; 4], folder: &Path| names.iter().map(|it| folder.join(it)).find(|it| it.is_file());
     let file = match (only.is_dir(), variables.get("COMPOSE_FILE").filter(|it| !it.is_empty())) {
         (true, Some(list)) => {
-            let separator = variables.get("COMPOSE_PATH_SEPARATOR").filter(|it| !it.is_empty()).unwrap_or(":");
+            let separator =
+                variables.get("COMPOSE_PATH_SEPARATOR").filter(|it| !it.is_empty()).unwrap_or(":");
             return Ok(list.split(separator).map(|file| only.join(file)).collect());
         }
         (true, None) => first_of(USUAL, only)
@@ -123,7 +135,9 @@ fn join(document: &mut Document, trees: Vec<Node>, depth: usize) -> Result<Node>
         }
         if let Some(services) = tree.get_mut("services") {
             let as_written = services.clone();
-            let names = Vec::from_iter(document.key(&as_written, "services").entries()?.into_iter().map(|it| it.0.to_owned()));
+            let names = Vec::from_iter(
+                document.key(&as_written, "services").entries()?.into_iter().map(|it| it.0.to_owned()),
+            );
             ensure!(names.len() <= 1000, "there are more than the limit of 1000 services");
             for name in names {
                 let service = extended(document, &as_written, &name, 0)?;
@@ -143,7 +157,9 @@ fn join(document: &mut Document, trees: Vec<Node>, depth: usize) -> Result<Node>
 /// The files of one item of `include`. They are a project of their own, with its folder and its `.env`.
 fn included(item: &Key, depth: usize) -> Result<Vec<Source>> {
     if depth >= LONGEST_CHAIN {
-        return Err(item.error(format!("files include each other in a circle, or deeper than the limit of {LONGEST_CHAIN}")));
+        return Err(item.error(format!(
+            "files include each other in a circle, or deeper than the limit of {LONGEST_CHAIN}"
+        )));
     }
     let long = |name| if item.is_map() { item.one_or_more(name) } else { Ok(Vec::new()) };
     let files = if item.is_map() { long("path")? } else { vec![item.clone()] };
@@ -160,7 +176,10 @@ fn included(item: &Key, depth: usize) -> Result<Vec<Source>> {
     if let Some((_, unknown)) = item.left_over().first() {
         return Err(unknown.error("`include` takes path, project_directory and env_file"));
     }
-    Ok(files.into_iter().map(|file| Source { file, folder: folder.clone(), variables: variables.clone() }).collect())
+    Ok(files
+        .into_iter()
+        .map(|file| Source { file, folder: folder.clone(), variables: variables.clone() })
+        .collect())
 }
 
 fn local_file(key: &Key) -> Result<PathBuf> {
@@ -183,7 +202,9 @@ fn extended(document: &mut Document, services: &Node, name: &str, depth: usize) 
     let path = format!("services.{name}.extends");
     let key = document.key(&extends, &path);
     if depth >= LONGEST_CHAIN {
-        bail!(key.error(format!("services extend each other in a circle, or deeper than the limit of {LONGEST_CHAIN}")));
+        bail!(key.error(format!(
+            "services extend each other in a circle, or deeper than the limit of {LONGEST_CHAIN}"
+        )));
     }
     let (base, file) = match key.is_map() {
         true => (key.require("service")?.text()?, key.get("file")?.as_ref().map(local_file).transpose()?),
@@ -197,6 +218,8 @@ fn extended(document: &mut Document, services: &Node, name: &str, depth: usize) 
         }
         None => extended(document, services, &base, depth + 1)?,
     };
-    let found = found.ok_or_else(|| document.key(&extends, &path).error(format!("there is no service {base:?} to extend")))?;
+    let found = found.ok_or_else(|| {
+        document.key(&extends, &path).error(format!("there is no service {base:?} to extend"))
+    })?;
     Ok(Some(merge(found, service, &["services", name])))
 }

@@ -54,7 +54,9 @@ pub fn dependencies(service: &Key, names: &Names, left_out: &[&str]) -> Result<V
                 all.retain(|earlier| earlier.component != component);
                 all.push(Dependency { component: component.into(), condition });
             }
-            None if !is_required || left_out.contains(&name) => key.named(name).leave("that service is not imported"),
+            None if !is_required || left_out.contains(&name) => {
+                key.named(name).leave("that service is not imported")
+            }
             None => {
                 let hint = suggest(name, names.services(), "add it, or remove this");
                 return Err(key.error(format!("there is no service {name:?}; {hint}")));
@@ -65,7 +67,12 @@ pub fn dependencies(service: &Key, names: &Names, left_out: &[&str]) -> Result<V
 }
 
 /// `awaited`: what others wait for.
-pub fn restart(service: &Key, awaited: &[Condition], has_check: bool, has_ports: bool) -> Result<RestartPolicy> {
+pub fn restart(
+    service: &Key,
+    awaited: &[Condition],
+    has_check: bool,
+    has_ports: bool,
+) -> Result<RestartPolicy> {
     let (policy, written) = written_policy(service)?;
     let key = written.as_ref().unwrap_or(service);
     if awaited.contains(&Condition::Completed) {
@@ -76,7 +83,9 @@ pub fn restart(service: &Key, awaited: &[Condition], has_check: bool, has_ports:
     }
     if policy != RestartPolicy::No {
         if has_check {
-            service.require("healthcheck")?.note("unlike compose, MCP restarts a component that turns unhealthy");
+            service
+                .require("healthcheck")?
+                .note("unlike compose, MCP restarts a component that turns unhealthy");
         }
         return Ok(policy);
     }
@@ -97,7 +106,9 @@ fn written_policy<'a>(service: &Key<'a>) -> Result<(RestartPolicy, Option<Key<'a
         "false" | "none" | "" => RestartPolicy::No,
         "any" => RestartPolicy::default(),
         text if text.starts_with("on-failure:") => {
-            key.note("the number of tries is not carried over; it is tried again with longer and longer pauses");
+            key.note(
+                "the number of tries is not carried over; it is tried again with longer and longer pauses",
+            );
             RestartPolicy::OnFailure
         }
         text => key.parse(text)?,
@@ -123,11 +134,14 @@ pub fn check(service: &Key) -> Result<Check> {
         return Ok(Check::Off);
     }
     let Some(exec) = Health::command_of(&test) else {
-        return Err(check.require("test")?.error("start the list with CMD or CMD-SHELL and a command, or NONE"));
+        return Err(check
+            .require("test")?
+            .error("start the list with CMD or CMD-SHELL and a command, or NONE"));
     };
     let period = |name| check.parsed::<Period>(name).map(|it| it.map(|it| it.0).unwrap_or_default());
     let periods = [period("interval")?, period("timeout")?, period("start_period")?];
-    let health = Health::of_engine(exec.clone(), periods, check.parsed::<u16>("retries")?.unwrap_or_default().into());
+    let health =
+        Health::of_engine(exec.clone(), periods, check.parsed::<u16>("retries")?.unwrap_or_default().into());
 
     let mut table = Table::default();
     table.list("exec", &exec);

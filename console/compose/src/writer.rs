@@ -2,7 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use mcp_proto::{spec::Container, text::{is_unprintable, printable}};
+use mcp_proto::{
+    spec::Container,
+    text::{is_unprintable, printable},
+};
 
 use crate::variables::Values;
 

@@ -62,7 +62,9 @@ impl Node {
             Value::Null => 0,
             Value::Text { text, .. } => text.len() / 64,
             Value::List(items) | Value::Layers(items) => items.iter().map(Self::count).sum(),
-            Value::Map(entries) => entries.iter().map(|entry| entry.name.len() / 64 + entry.node.count()).sum(),
+            Value::Map(entries) => {
+                entries.iter().map(|entry| entry.name.len() / 64 + entry.node.count()).sum()
+            }
         }
     }
 
@@ -110,7 +112,12 @@ pub fn parse(text: &str, source: usize) -> Result<Node, Mistake> {
             match (&root.value, &document.value) {
                 (Value::Null, _) => root = document,
                 (_, Value::Null) => {}
-                _ => return mistake(document.line, "a second document starts here; give it a file of its own, and name both"),
+                _ => {
+                    return mistake(
+                        document.line,
+                        "a second document starts here; give it a file of its own, and name both",
+                    );
+                }
             }
         }
     }
@@ -149,11 +156,18 @@ impl<'a, Events: Iterator<Item = ParseResult<'a>>> Builder<'a, Events> {
 
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node, Mistake> {
         let (line, anchor) = (span.start.line(), event.anchor_id());
-        let mut rule = match event.tag().filter(|tag| !is_plain_tag(tag)).map(|tag| tag.original().to_string()).as_deref() {
+        let mut rule = match event
+            .tag()
+            .filter(|tag| !is_plain_tag(tag))
+            .map(|tag| tag.original().to_string())
+            .as_deref()
+        {
             None => Rule::Merge,
             Some("!override") => Rule::Override,
             Some("!reset") => Rule::Reset,
-            Some(tag) => return mistake(line, format!("there is no tag {tag}; compose has !reset and !override")),
+            Some(tag) => {
+                return mistake(line, format!("there is no tag {tag}; compose has !reset and !override"));
+            }
         };
         self.count(line, depth, event.scalar().map_or(0, |(text, _)| text.len()))?;
         let value = match event {
@@ -229,8 +243,7 @@ fn is_plain_tag(tag: &Tag) -> bool {
 fn entries(children: Vec<Node>) -> Result<Vec<Entry>, Mistake> {
     let (mut own, mut merged, mut names) = (Vec::new(), Vec::new(), HashSet::new());
     let mut children = children.into_iter();
-    while let (Some(Node { line, value: key, .. }), Some(node)) = (children.next(), children.next())
-    {
+    while let (Some(Node { line, value: key, .. }), Some(node)) = (children.next(), children.next()) {
         let Value::Text { text: name, bare } = key else {
             return mistake(line, "a key must be text; if this is one value, put it in quotes");
         };

@@ -12,8 +12,8 @@ use mcp_proto::{
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
     v1::{
-        Operation, OperationKind, Plan, Revision, Run, SecretInfo, ServiceMove, SetAside, SetAsideList, Silence,
-        SnapshotInfo,
+        Operation, OperationKind, Plan, Revision, Run, SecretInfo, ServiceMove, SetAside, SetAsideList,
+        Silence, SnapshotInfo,
     },
 };
 

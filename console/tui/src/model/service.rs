@@ -245,8 +245,12 @@ impl<'a> ServiceRow<'a> {
         }
         // One that is scheduled is down most of the time, as it should be.
         let is_kept_up = |component: &&Component| component.job.is_none();
-        let running = self.observed().heard().filter(is_kept_up).filter(|it| it.state == ComponentState::Running);
-        self.observed().heard().find(is_kept_up).map(|_| (running.count(), self.components().filter(is_kept_up).count()))
+        let running =
+            self.observed().heard().filter(is_kept_up).filter(|it| it.state == ComponentState::Running);
+        self.observed()
+            .heard()
+            .find(is_kept_up)
+            .map(|_| (running.count(), self.components().filter(is_kept_up).count()))
     }
 
     /// As a share of one core.

@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, env, fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mcp_client::{Client, workspace::{editor, folder::Folder}};
+use mcp_client::{
+    Client,
+    workspace::{editor, folder::Folder},
+};
 use mcp_proto::{files, names::ServiceName};
 
 use crate::model::DefinitionFile;
@@ -32,9 +35,14 @@ container_port = 80     # where the image listens
 }
 
 /// Saves the definition that a compose file makes, and returns its name and the notes on it.
-pub fn import(folder: &Folder, typed: &str, deployed: BTreeSet<ServiceName>) -> Result<(ServiceName, String)> {
+pub fn import(
+    folder: &Folder,
+    typed: &str,
+    deployed: BTreeSet<ServiceName>,
+) -> Result<(ServiceName, String)> {
     let at_home = typed.strip_prefix("~/").zip(env::home_dir()).map(|(rest, home)| home.join(rest));
-    let imported = mcp_compose::import(&[at_home.unwrap_or(PathBuf::from(typed))], None, mcp_compose::environment())?;
+    let imported =
+        mcp_compose::import(&[at_home.unwrap_or(PathBuf::from(typed))], None, mcp_compose::environment())?;
     let (name, file) = (&imported.name, folder.file(&imported.name));
     ensure!(
         file.symlink_metadata().is_err() && !deployed.contains(name),

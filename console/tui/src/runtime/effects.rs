@@ -160,7 +160,10 @@ pub async fn label(client: Client, node: NodeName, labels: Labels) -> Event {
 }
 
 pub async fn run_now(client: Client, target: Target) -> Event {
-    settled(client.run_now(&target).await.map(|()| format!("a run of {target} has begun")), format!("run {target}"))
+    settled(
+        client.run_now(&target).await.map(|()| format!("a run of {target} has begun")),
+        format!("run {target}"),
+    )
 }
 
 pub async fn remove_aside(client: Client, folder: SetAside) -> Event {

@@ -20,11 +20,13 @@ pub fn wiki(last: Outcome) -> Service {
         ..Run::default()
     };
     let runs = vec![run(1, 27, Outcome::Ok), run(2, 3, last)];
-    let job = Job { schedule: "12 0 * * *".into(), next_run: ago(-21 * 3600).to_string(), runs, ..Job::default() };
+    let job =
+        Job { schedule: "12 0 * * *".into(), next_run: ago(-21 * 3600).to_string(), runs, ..Job::default() };
     let mut wiki = fleet::service("wiki", "oak", &["cleanup", "web"]);
     let cleanup = &mut wiki.placements[0].components[0];
     (cleanup.state, cleanup.detail) = (ComponentState::Waiting, job.trouble().unwrap_or_default());
-    (cleanup.job, cleanup.started_at, cleanup.cpu_millicores, cleanup.memory_bytes) = (Some(job.into()), None, None, None);
+    (cleanup.job, cleanup.started_at, cleanup.cpu_millicores, cleanup.memory_bytes) =
+        (Some(job.into()), None, None, None);
     wiki
 }
 
@@ -43,7 +45,12 @@ fn a_row_has_the_last_and_the_next_run_and_a_failure_is_a_problem() {
 fn the_list_of_runs_follows_the_fleet_starts_a_run_and_opens_a_log() {
     let mut console = Console::busy(80, 24);
     console.press("J").shows("nothing of wiki has a `schedule`");
-    console.change(wiki(Outcome::Ok)).press("J").hides("status 3").change(wiki(Outcome::Failed)).shows("status 3");
+    console
+        .change(wiki(Outcome::Ok))
+        .press("J")
+        .hides("status 3")
+        .change(wiki(Outcome::Failed))
+        .shows("status 3");
     console.press("enter").shows("Run wiki/cleanup now?").press("y");
     assert!(matches!(console.effects.last(), Some(Effect::RunNow(it)) if it.to_string() == "wiki/cleanup"));
     console.press("J j j enter");
@@ -65,7 +72,10 @@ fn a_command_is_run_once_and_a_node_is_labelled() {
     console.press(": run enter migrate space --all enter y");
     let wanted = Program::Mcp(["run", "wiki", "--", "migrate", "--all"].map(Into::into).into());
     assert!(matches!(console.effects.last(), Some(Effect::Run(program)) if *program == wanted));
-    console.press(": label space oak enter disk enter").shows("write KEY=VALUE").press("=ssd space gpu- enter y");
+    console
+        .press(": label space oak enter disk enter")
+        .shows("write KEY=VALUE")
+        .press("=ssd space gpu- enter y");
     let wanted = [("disk".into(), "ssd".into()), ("gpu".into(), String::new())].into();
     assert!(matches!(console.effects.last(), Some(Effect::Label(_, labels)) if *labels == wanted));
 }
@@ -75,6 +85,8 @@ fn a_path_in_place_of_a_new_name_is_imported_and_then_edited() {
     let mut console = Console::busy(80, 24);
     console.press("n shop/compose.yaml enter");
     assert!(matches!(console.effects.last(), Some(Effect::Import(path)) if path == "shop/compose.yaml"));
-    console.send(Event::Imported(Ok(("shop".parse().unwrap(), "secrets.key: store it".into())))).shows("store it");
+    console
+        .send(Event::Imported(Ok(("shop".parse().unwrap(), "secrets.key: store it".into()))))
+        .shows("store it");
     assert!(console.effects.iter().any(|it| matches!(it, Effect::Edit(name) if name.as_str() == "shop")));
 }

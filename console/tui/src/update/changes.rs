@@ -208,9 +208,14 @@ pub fn carry_out(model: &mut Model, confirmation: Confirmation) -> Vec<Effect> {
 }
 
 pub fn after_import(model: &mut Model, result: Result<(ServiceName, String), String>) -> Option<Effect> {
-    let (service, notes) = result.map_err(|why| model.report(Report::new(Health::Bad, "cannot import", why))).ok()?;
+    let (service, notes) =
+        result.map_err(|why| model.report(Report::new(Health::Bad, "cannot import", why))).ok()?;
     if !notes.is_empty() {
-        let report = Report::new(Health::Warning, format!("{service}.toml is imported; see to these before it works"), notes);
+        let report = Report::new(
+            Health::Warning,
+            format!("{service}.toml is imported; see to these before it works"),
+            notes,
+        );
         model.report(Report { service: Some(service.clone()), ..report });
     }
     Some(Effect::Edit(service))

@@ -76,7 +76,9 @@ pub fn offer_actions(model: &mut Model) {
     let Some(row) = model.current_row() else { return model.notify(Health::Warning, "select a row first") };
     let service = model.current_target().map(|target| model.service_row(&target).deployed.is_some());
     let mut commands = match service {
-        _ if matches!(row, Row::Node(_)) => vec![Timeline, Details, Drain, Resume, Label, Silence, InviteNode],
+        _ if matches!(row, Row::Node(_)) => {
+            vec![Timeline, Details, Drain, Resume, Label, Silence, InviteNode]
+        }
         Some(true) => vec![
             Timeline,
             Logs,

@@ -11,8 +11,14 @@ use crate::{
 /// The next run of each component, and then those that were, newest first.
 fn choices(model: &Model, target: &Target) -> Vec<RunChoice> {
     let jobs = model.service_row(target).jobs();
-    let targets = jobs.iter().map(|it| Target { component: Some(it.component.name.clone()), ..target.clone() });
-    let mut runs = Vec::from_iter(targets.clone().zip(&jobs).flat_map(|(target, it)| it.job.runs.iter().map(move |run| (target.clone(), run))));
+    let targets =
+        jobs.iter().map(|it| Target { component: Some(it.component.name.clone()), ..target.clone() });
+    let mut runs = Vec::from_iter(
+        targets
+            .clone()
+            .zip(&jobs)
+            .flat_map(|(target, it)| it.job.runs.iter().map(move |run| (target.clone(), run))),
+    );
     runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.started_at.parse::<jiff::Timestamp>().ok()));
     let begun = runs.into_iter().map(|(target, run)| RunChoice::Begun(target, run.clone().into()));
     targets.map(RunChoice::Next).chain(begun).collect()
@@ -21,13 +27,17 @@ fn choices(model: &Model, target: &Target) -> Vec<RunChoice> {
 pub fn open(model: &mut Model) {
     let Some(target) = navigate::need_target(model) else { return };
     match choices(model, &target) {
-        choices if choices.is_empty() => model.notify(Health::Idle, format!("nothing of {target} has a `schedule`")),
+        choices if choices.is_empty() => {
+            model.notify(Health::Idle, format!("nothing of {target} has a `schedule`"))
+        }
         choices => model.dialog = Some(Confirmation::Choose(Menu::Runs(target, choices)).into()),
     }
 }
 
 pub fn keep(model: &mut Model) {
-    let Some(Dialog { confirmation: Confirmation::Choose(Menu::Runs(target, _)), .. }) = &model.dialog else { return };
+    let Some(Dialog { confirmation: Confirmation::Choose(Menu::Runs(target, _)), .. }) = &model.dialog else {
+        return;
+    };
     let menu = Menu::Runs(target.clone(), choices(model, target));
     if let Some(dialog) = &mut model.dialog {
         dialog.position = dialog.position.min(menu.last_entry());
@@ -39,7 +49,11 @@ pub fn show_log(model: &mut Model, target: Target, run: &Run) {
     (model.dialog, model.page, model.focus) = (None, None, Pane::Services);
     model.marks.clear();
     let is_alone = model.whole_service(&target.service).component_names().len() == 1;
-    navigate::reveal(model, Pane::Services, &Row::Service(if is_alone { target.service.into() } else { target }));
+    navigate::reveal(
+        model,
+        Pane::Services,
+        &Row::Service(if is_alone { target.service.into() } else { target }),
+    );
     if let Ok(start) = run.started_at.parse() {
         navigate::go_to_time(model, start);
     }

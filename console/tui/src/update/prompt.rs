@@ -190,7 +190,8 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
         Purpose::Run(target) => return jobs::propose_command(model, target, text),
         Purpose::Label(_) if text.is_empty() => return Err("type KEY=VALUE, or KEY- to remove one".into()),
         Purpose::Label(node) => {
-            let labels = text.split_whitespace().map(parse_change).collect::<Result<_, _>>().map_err(|bad| bad.0)?;
+            let labels =
+                text.split_whitespace().map(parse_change).collect::<Result<_, _>>().map_err(|bad| bad.0)?;
             changes::offer(model, Confirmation::Label(node.clone(), labels));
         }
         Purpose::NewService => {

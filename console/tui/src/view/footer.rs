@@ -51,7 +51,9 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         Some(state) if state.health() == Health::Idle => vec![Operate(Start), Operate(Deploy), Logs, Why],
         Some(State::Maintenance) => vec![Actions, Logs, Operate(Restart)],
         Some(State::Failing) => vec![Rollback, Requests, Logs, Why, Operate(Restart)],
-        Some(_) if row.is_some_and(|it| !it.jobs().is_empty()) => vec![Jobs, Operate(Deploy), Operate(Stop), Logs, Why],
+        Some(_) if row.is_some_and(|it| !it.jobs().is_empty()) => {
+            vec![Jobs, Operate(Deploy), Operate(Stop), Logs, Why]
+        }
         Some(_) => vec![Operate(Deploy), Operate(Stop), Operate(Restart), Logs, Why],
     };
     match (model.page.as_ref().map(|page| &page.topic), model.focus) {

@@ -30,9 +30,12 @@ pub fn began(model: &Model, run: &Run) -> String {
 /// For each of the row's, as in `cleanup ✓ 3h ago, next in 21h`.
 pub fn glances(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
     let glance = |job: &Scheduled| {
-        let whose = if row.component_names().len() > 1 { format!("{} ", job.component.name) } else { String::new() };
+        let whose =
+            if row.component_names().len() > 1 { format!("{} ", job.component.name) } else { String::new() };
         let last = match job.job.runs.last() {
-            Some(run) if run.is_under_way() => format!("running for {}, ", run_length(run, model.master_now())),
+            Some(run) if run.is_under_way() => {
+                format!("running for {}, ", run_length(run, model.master_now()))
+            }
             Some(run) => format!("{} {} ago, ", run_health(run).tick(), model.age_of(&run.started_at)),
             None => String::new(),
         };
@@ -44,7 +47,11 @@ pub fn glances(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
 pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     for job in row.jobs() {
         sheet.heading(&format!("Runs of {}", job.component.name));
-        sheet.field("schedule", Role::Text, format!("{}, on {}; {}", job.schedule(), job.placement.node, next(model, &job)));
+        sheet.field(
+            "schedule",
+            Role::Text,
+            format!("{}, on {}; {}", job.schedule(), job.placement.node, next(model, &job)),
+        );
         for run in job.job.runs.iter().rev().take(RUNS_IN_DETAILS) {
             let health = run_health(run);
             let lead = sheet.theme.span(health.role(), format!("{} {}  ", health.tick(), began(model, run)));

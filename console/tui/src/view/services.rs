@@ -105,8 +105,11 @@ pub fn draw(canvas: &mut Canvas, model: &Model, area: Rect) {
         Some(entry(model, target, area.width))
     });
     // A comment is not worth repeating.
-    let is_news =
-        |row: ServiceRow| matches!(row.state(), State::Changing(_)) || !remarks(model, &row).is_empty() || !row.jobs().is_empty();
+    let is_news = |row: ServiceRow| {
+        matches!(row.state(), State::Changing(_))
+            || !remarks(model, &row).is_empty()
+            || !row.jobs().is_empty()
+    };
     if matches!(model.list(Pane::Services).selected(), Some(Row::Service(it)) if is_news(model.service_row(it)))
     {
         canvas.caption(area, cut_note);

@@ -1,9 +1,9 @@
-use mcp_proto::spec::Replicas;
+use mcp_proto::{spec::Replicas, v1::NodeResources};
 
 use super::*;
 use crate::{
     model::rollout::TaskState,
-    testing::{Rig, fleet, pinned, spec},
+    testing::{NOW, Rig, fleet, pinned, spec},
 };
 
 fn refusal(fleet: &Rig, change: Change, target: &str) -> String {
@@ -74,12 +74,7 @@ fn a_failover_that_is_not_confirmed_leaves_one_copy_even_if_the_service_holds() 
         ..spec("wiki", "")
     });
     fleet.lose("ash");
-    let intent = intend(
-        &fleet,
-        &Request::Failover("ash".parse().unwrap()),
-        &"wiki".parse().unwrap(),
-        crate::testing::NOW,
-    );
+    let intent = intend(&fleet, &Request::Failover("ash".parse().unwrap()), &"wiki".parse().unwrap(), NOW);
     let begun = fleet.launch(intent.unwrap());
     fleet.end(&begun, &[TaskState::Unconfirmed]);
     assert_eq!(Vec::from_iter(fleet.services["wiki"].deployed().map(|(node, _)| node.as_str())), ["ash"]);
@@ -105,4 +100,44 @@ fn with_its_node_down_a_stop_is_refused_and_an_undeploy_is_kept() {
     let begun = fleet.start(Change::Undeploy, "wiki");
     fleet.end(&begun, &[TaskState::Unconfirmed]);
     assert!(fleet.service_views()[0].placements[0].removing);
+}
+
+fn label(fleet: &mut Rig, node: &str, key: &str, value: &str) {
+    let writes =
+        labels::change(fleet, &node.parse().unwrap(), &[(key.into(), value.into())].into(), "ada", NOW);
+    fleet.commit(writes.unwrap());
+}
+
+#[test]
+fn a_service_goes_where_its_labels_and_its_images_architecture_allow() {
+    let mut fleet = fleet(&["ash", "elm", "oak"]);
+    let requiring = |key: &str, value: &str| ServiceSpec {
+        require: [(key.into(), value.into())].into(),
+        ..spec("db", "")
+    };
+    assert!(refusal(&fleet, deploy(requiring("disk", "ssd")), "db").contains("lacks the label disk=ssd"));
+    assert!(
+        refusal(&fleet, deploy(requiring("arch", "arm64")), "db")
+            .contains("has arch=amd64, and it requires arm64")
+    );
+    label(&mut fleet, "oak", "disk", "ssd");
+    assert_eq!(fleet.deploy(requiring("disk", "ssd")), "oak");
+
+    fleet.nodes.get_mut("ash").unwrap().record.arch = "arm64".into();
+    fleet.misfits.insert(("web:v1".into(), "arm64".into()));
+    assert_eq!(fleet.deploy(spec("wiki", "")), "elm");
+}
+
+#[test]
+fn free_memory_and_then_free_disk_break_a_tie() {
+    for (free, chosen) in
+        [([(4, 9), (8, 1), (2, 9)], "elm"), ([(100, 1), (95, 1), (99, 5)], "oak"), ([(99, 99); 3], "ash")]
+    {
+        let mut fleet = fleet(&["ash", "elm", "oak"]);
+        for (node, (memory, disk)) in fleet.nodes.values_mut().zip(free) {
+            let (memory_free_bytes, disk_free_bytes) = (memory << 30, disk << 30);
+            node.resources = Some(NodeResources { memory_free_bytes, disk_free_bytes, ..Default::default() });
+        }
+        assert_eq!(fleet.deploy(spec("wiki", "")), chosen);
+    }
 }

@@ -141,6 +141,25 @@ impl Engine {
         run(&mut self.command(arguments))
     }
 
+    /// Docker Compose, on this engine.
+    pub fn compose(&self, folder: &Path, arguments: &[&str]) -> Ran {
+        let mut compose = Command::new(Path::new(crate::CACHE).join("docker-compose/bin/docker-compose"));
+        run(compose.args(arguments).current_dir(folder).env_clear().envs(self.environment()))
+    }
+
+    /// [`IMAGE`] under another name, with these lines of a Dockerfile.
+    pub fn derive(&self, name: &str, lines: &str) {
+        let source = tempfile::tempdir().unwrap();
+        fs::write(source.path().join("Dockerfile"), format!("FROM {IMAGE}\n{lines}")).unwrap();
+        // Podman's own format has no HEALTHCHECK.
+        let format = (self.brand == Brand::Podman).then_some("--format=docker");
+        let words = ["build", "--network=none", "--tag", name]
+            .into_iter()
+            .chain(format)
+            .chain(source.path().to_str());
+        self.run(&Vec::from_iter(words)).ok();
+    }
+
     pub fn start_service(&mut self) {
         let address = format!("unix://{}", self.socket().display());
         let mut command = match self.brand {

@@ -19,7 +19,6 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use privileges::{is_safe_capability, is_safe_device};
 pub use container::{Container, DEFAULT_SHM_SIZE, ExtraHost, NetworkName, SecurityOption, Tmpfs, Ulimit};
 pub use device::Device;
 pub use field::{FieldPath, InvalidField, PathStep};
@@ -27,6 +26,7 @@ pub use health::{Health, Probe};
 pub use image::ImageRef;
 pub use logs::LogRetention;
 pub use port::{PortMapping, Protocol};
+pub use privileges::{is_safe_capability, is_safe_device};
 use prost::Message;
 pub use rollout::{OnFailure, Replicas, Strategy};
 pub use route::{Backend, Route, RouteMode, ServedName};

@@ -53,7 +53,8 @@ impl Privileges {
             };
             is_safe_capability(name, shares_network) || self.capabilities.iter().any(is_it)
         };
-        let has_device = |path: &&Path| is_safe_device(path) || self.devices.iter().any(|it| path.starts_with(it));
+        let has_device =
+            |path: &&Path| is_safe_device(path) || self.devices.iter().any(|it| path.starts_with(it));
         let capability = spec.cap_add.iter().find(|name| !has_capability(name));
         let device = spec.devices.iter().map(|device| device.host.as_path()).find(|path| !has_device(path));
         let (what, key) = match (capability, device) {

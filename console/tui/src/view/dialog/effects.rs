@@ -160,11 +160,15 @@ pub fn drain(sheet: &mut Sheet, model: &Model, node: &NodeName, moves: &[Service
     staying
         .iter()
         .for_each(|it| sheet.field("stays", Role::Warning, format!("{}: {}", it.service, it.error)));
-    let (removed, moving): (Vec<_>, Vec<&ServiceMove>) = moving.into_iter().partition(|it| it.node.is_empty());
+    let (removed, moving): (Vec<_>, Vec<&ServiceMove>) =
+        moving.into_iter().partition(|it| it.node.is_empty());
     if !removed.is_empty() {
         sheet.gap();
         sheet.text(Role::Heading, &some_of(removed.iter().map(|it| &it.service)));
-        sheet.text(Role::Text, "These have a copy on every node. The one here is removed, and its data stays.");
+        sheet.text(
+            Role::Text,
+            "These have a copy on every node. The one here is removed, and its data stays.",
+        );
     }
     let names = some_of(moving.iter().map(|it| &it.service));
     if !names.is_empty() {

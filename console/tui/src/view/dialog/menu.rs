@@ -250,13 +250,25 @@ fn run(model: &Model, choice: &RunChoice) -> Entry {
     match choice {
         RunChoice::Next(target) => {
             let job = model.service_row(target).jobs().pop();
-            let cells = vec![String::new(), or_empty(target.component.as_ref()), or_empty(job.map(|it| jobs::next(model, &it))), String::new()];
+            let cells = vec![
+                String::new(),
+                or_empty(target.component.as_ref()),
+                or_empty(job.map(|it| jobs::next(model, &it))),
+                String::new(),
+            ];
             Entry { cells, role: Role::Muted, note: or_empty(job.map(|it| it.schedule())) }
         }
         RunChoice::Begun(target, run) => {
-            let (health, name) = (run_health(run), format!("{} {}", or_empty(target.component.as_ref()), run.number));
-            let by = if run.caller.is_empty() { String::new() } else { format!("; {} asked for it", run.caller) };
-            let cells = vec![health.tick().into(), name, jobs::began(model, run), run_length(run, model.master_now())];
+            let (health, name) =
+                (run_health(run), format!("{} {}", or_empty(target.component.as_ref()), run.number));
+            let by =
+                if run.caller.is_empty() { String::new() } else { format!("; {} asked for it", run.caller) };
+            let cells = vec![
+                health.tick().into(),
+                name,
+                jobs::began(model, run),
+                run_length(run, model.master_now()),
+            ];
             Entry { cells, role: health.text_role(), note: format!("{}{by}", run.result()) }
         }
     }

@@ -15,14 +15,14 @@ use mcp_proto::{
 use tokio::time::Instant;
 
 use super::{
-    Action, Failure, FailureKind, HealthWatch, Job, News, Output, Prepared, Reconciler, Restarts, Terms,
+    Action, Failure, FailureKind, Job, News, Output, Prepared, Reconciler, Restarts, Terms,
+    candidate::{Candidate, Proof, Standing},
     jobs::{Reason, Subject},
-    restarts::restarts_after,
     task::Phase,
     wanted::{Wanted, age_images, overlaps},
 };
 use crate::{
-    runtime::{self, Exit, Instance, InstanceId, Purpose},
+    runtime::{self, Instance, InstanceId, Purpose},
     service::{
         health::{Check, Readiness},
         redaction::without_secrets,
@@ -32,8 +32,6 @@ use crate::{
 
 /// Catches the end of a candidate that its runtime failed to announce.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// A command that is not restarted is watched for this long, since it may be meant to end, or to run on.
-const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 /// The master does not know how long an image's own check may take, so it is told this often that the wait goes on.
 const STILL_WAITING: Duration = Duration::from_secs(30);
 /// A master that is restarted sends its order again, so the trial need not outwait it.
@@ -62,81 +60,6 @@ pub struct Deploy {
     /// It was given up for want of a master, so the same order may be tried again.
     pub is_abandoned: bool,
     pub next_look: Option<Instant>,
-}
-
-/// An instance that must prove itself.
-pub struct Candidate {
-    spec: ComponentSpec,
-    proof: Proof,
-    pub watch: HealthWatch,
-    /// False if it was running already.
-    was_started: bool,
-    since: Instant,
-    told_at: Instant,
-    is_proven: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Proof {
-    /// It passes its health check.
-    Health,
-    /// It has no check, and stays up for a moment.
-    StaysUp,
-    /// Others depend on it, and it ends with status 0.
-    Job,
-    /// It is not restarted, and ends with status 0 or runs on.
-    Command,
-}
-
-impl Proof {
-    /// The step that it ends.
-    fn step(self) -> &'static str {
-        match self {
-            Self::Health => "health",
-            Self::StaysUp | Self::Command => "start",
-            Self::Job => "job",
-        }
-    }
-}
-
-enum Standing {
-    Waiting,
-    Proven,
-    Failed(String),
-}
-
-impl Candidate {
-    /// `phase` is `None` if its instance is gone.
-    fn standing(&self, phase: Option<runtime::Phase>, patience: Duration, now: Instant) -> Standing {
-        use runtime::Phase::{Created, Exited, Paused, Running};
-        let (age, may_end) = (
-            now - self.since,
-            !restarts_after(self.spec.restart, Exit::Status(0)) && self.spec.routes.is_empty(),
-        );
-        Standing::Failed(match (phase, self.proof, &self.watch.readiness) {
-            (Some(Exited(Exit::Status(0))), ..) if may_end => return Standing::Proven,
-            (Some(Exited(Exit::Status(0))), Proof::StaysUp, _) => {
-                "ended as soon as it started; for a job that runs once, set restart = \"on-failure\"".into()
-            }
-            (Some(Exited(exit)), Proof::Job | Proof::Command, _) => exit.to_string(),
-            (Some(Exited(exit)), Proof::StaysUp, _) => format!("{exit} as soon as it started"),
-            (Some(Exited(exit)), Proof::Health, _) => format!("{exit} while starting"),
-            (Some(Created) | None, ..) => "was removed as soon as it started".into(),
-            (Some(Running { .. } | Paused), Proof::Job, _) if age > patience => {
-                "is a job that did not end in time; raise [timeouts] deploy".into()
-            }
-            (Some(Running { .. } | Paused), Proof::Health | Proof::StaysUp, Readiness::Failing(why)) => {
-                format!("is not healthy: {why}")
-            }
-            (Some(Running { .. } | Paused), Proof::Health | Proof::StaysUp, Readiness::Ready) => {
-                return Standing::Proven;
-            }
-            (Some(Running { .. } | Paused), Proof::Command, _) if age >= COMMAND_PATIENCE => {
-                return Standing::Proven;
-            }
-            (Some(Running { .. } | Paused), ..) => return Standing::Waiting,
-        })
-    }
 }
 
 impl Deploy {

@@ -4,6 +4,7 @@
 //! one request, such as a deploy, and claims only the components that it has to stop or start itself. All slow
 //! work is a [`Job`] that the caller runs and reports back, so neither waits for the other.
 
+mod candidate;
 mod deploy;
 mod gates;
 mod jobs;

@@ -1,5 +1,7 @@
 //! The reconciler against an engine that does each job at once, on a clock that the test moves.
 
+mod schedules;
+
 use mcp_definition::Definition;
 use mcp_proto::assignment::Assignment;
 
@@ -12,6 +14,8 @@ struct Rig {
     instances: Vec<Instance>,
     made: u32,
     now: Instant,
+    /// The wall clock.
+    time: Timestamp,
     /// "start v1", "stop v1" and so on.
     log: Vec<String>,
     outcomes: Vec<Result<(), FailureKind>>,
@@ -26,7 +30,11 @@ fn order(strategy: &str, version: &str, generation: u64, replaces: &[u64]) -> Re
     let text = format!(
         "name = 'app'\nstrategy = '{strategy}'\n[[components]]\nname = 'web'\nruntime = 'process'\ncmd = ['{version}']\nhealth.exec = ['true']\nroutes = [{{ port = 443 }}]"
     );
-    let spec = Some(Definition::parse("app.toml".as_ref(), &text).unwrap().spec.into());
+    order_of(&text, generation, replaces)
+}
+
+fn order_of(text: &str, generation: u64, replaces: &[u64]) -> Request {
+    let spec = Some(Definition::parse("app.toml".as_ref(), text).unwrap().spec.into());
     let (replaces, nothing) =
         (replaces.iter().copied().collect(), Assignment::nothing("app".parse().unwrap()));
     let trial =
@@ -35,19 +43,24 @@ fn order(strategy: &str, version: &str, generation: u64, replaces: &[u64]) -> Re
 }
 
 impl Rig {
-    /// With v1 running, under generation 10.
-    fn serving(strategy: &str) -> Self {
+    fn new() -> Self {
         let disk = ServiceRecord::nothing("app".parse().unwrap());
-        let (instances, log, outcomes) = Default::default();
-        let mut rig = Self {
+        let (instances, log, outcomes, time) = Default::default();
+        Self {
             reconciler: reconciler(&disk),
             disk,
             instances,
             made: 0,
             now: Instant::now(),
+            time,
             log,
             outcomes,
-        };
+        }
+    }
+
+    /// With v1 running, under generation 10.
+    fn serving(strategy: &str) -> Self {
+        let mut rig = Self::new();
         rig.request(order(strategy, "v1", 10, &[])).judge("v1", Readiness::Ready);
         assert_eq!((rig.outcomes.remove(0), rig.log.remove(0)), (Ok(()), "start v1".into()));
         rig
@@ -74,10 +87,12 @@ impl Rig {
 
     fn wait(&mut self, seconds: u64) -> &mut Self {
         self.now += Duration::from_secs(seconds);
+        self.time += Duration::from_secs(seconds);
         self.settle()
     }
 
     fn settle(&mut self) -> &mut Self {
+        self.reconciler.set_time(self.time);
         while let actions = self.reconciler.step(self.now)
             && !actions.is_empty()
         {
@@ -106,6 +121,24 @@ impl Rig {
         self.instances.iter_mut().filter(|it| it.id == *id).for_each(|it| it.phase = phase);
     }
 
+    fn create(&mut self, record: &ServiceRecord, component: ComponentName, purpose: Purpose) -> InstanceId {
+        self.made += 1;
+        let spec = record.spec_of(&component).unwrap();
+        let id = InstanceId::from(format!("{} {}", spec.cmd[0], self.made));
+        self.instances.push(Instance {
+            id: id.clone(),
+            runtime: spec.runtime,
+            name: "app-web".into(),
+            fingerprint: wanted::fingerprint(spec, record.component(&component)),
+            component,
+            image_id: String::new(),
+            purpose,
+            phase: Phase::Created,
+            ended_at: None,
+        });
+        id
+    }
+
     fn run(&mut self, job: Job) -> Output {
         match job {
             Job::List(_) => return Output::Listed(self.instances.clone()),
@@ -114,25 +147,13 @@ impl Rig {
                 return Output::Prepared(Box::new(Prepared { next, listening: BTreeSet::new() }));
             }
             Job::Start { record, component, existing, .. } => {
-                let spec = record.spec_of(&component).unwrap();
-                let id = existing.unwrap_or_else(|| {
-                    self.made += 1;
-                    let id = InstanceId::from(format!("{} {}", spec.cmd[0], self.made));
-                    self.instances.push(Instance {
-                        id: id.clone(),
-                        runtime: spec.runtime,
-                        name: "app-web".into(),
-                        fingerprint: wanted::fingerprint(spec, record.component(&component)),
-                        component: component.clone(),
-                        image_id: String::new(),
-                        purpose: Purpose::Service,
-                        phase: Phase::Created,
-                        ended_at: None,
-                    });
-                    id
-                });
+                let id = existing.unwrap_or_else(|| self.create(&record, component, Purpose::Service));
                 self.set("start", &id, Phase::Running { since: jiff::Timestamp::UNIX_EPOCH });
                 return Output::Started(id);
+            }
+            Job::Run { record, component, number } => {
+                let id = self.create(&record, component, Purpose::Run(number));
+                self.set("run", &id, Phase::Running { since: self.time });
             }
             Job::Stop { instance, .. } => self.set("stop", &instance.id, Phase::Exited(Exit::Status(0))),
             Job::Remove { instance, .. } => {

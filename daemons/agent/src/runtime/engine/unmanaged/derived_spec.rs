@@ -5,17 +5,17 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     path::Path,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use mcp_proto::{
-    duration::Period,
     size::Size,
     v1::{ComponentSpec, HealthSpec},
 };
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::runtime::engine::images::health_in;
 
 /// Podman sets these in every container.
 const ENGINE_VARIABLES: [&str; 6] = [
@@ -40,17 +40,9 @@ const SIGNALS: [(&str, &str); 8] = [
 ];
 
 /// Settings that a definition has no key for, and the option of `run` that makes each.
-const INEXPRESSIBLE: [(&str, &str); 21] = [
-    ("/HostConfig/Privileged", "--privileged"),
-    ("/HostConfig/ReadonlyRootfs", "--read-only"),
-    ("/HostConfig/CapDrop", "--cap-drop"),
-    ("/HostConfig/SecurityOpt", "--security-opt"),
-    ("/HostConfig/Tmpfs", "--tmpfs"),
-    ("/HostConfig/ExtraHosts", "--add-host"),
+const INEXPRESSIBLE: [(&str, &str); 13] = [
     ("/HostConfig/Dns", "--dns"),
     ("/HostConfig/DnsSearch", "--dns-search"),
-    ("/HostConfig/GroupAdd", "--group-add"),
-    ("/HostConfig/Init", "--init"),
     ("/HostConfig/AutoRemove", "--rm"),
     ("/HostConfig/Links", "--link"),
     ("/HostConfig/UsernsMode", "--userns"),
@@ -93,23 +85,23 @@ pub struct DerivedSpec {
     pub warnings: Vec<String>,
 }
 
-fn text(value: &Value) -> &str {
+pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn texts(value: &Value) -> Vec<String> {
+pub(super) fn texts(value: &Value) -> Vec<String> {
     Vec::deserialize(value).unwrap_or_default()
 }
 
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
-fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+pub(super) fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-fn positive(value: &Value) -> Option<u64> {
+pub(super) fn positive(value: &Value) -> Option<u64> {
     value.as_u64().filter(|number| *number > 0)
 }
 
@@ -136,7 +128,8 @@ impl DerivedSpec {
         name: &str,
         check_mount: &dyn Fn(&Path) -> Result<()>,
     ) -> Result<(ComponentSpec, Vec<String>)> {
-        let (volumes, network, ports) = (self.volumes(check_mount)?, self.network(name), self.ports());
+        let (volumes, network, ports) = (self.volumes(check_mount)?, self.network(), self.ports());
+        let surroundings = self.surroundings(name, &network);
         self.warn_of_settings();
         self.warn_of_files();
         let (config, host, usual) =
@@ -179,7 +172,7 @@ impl DerivedSpec {
             sysctls,
             volumes,
             network,
-            ..ComponentSpec::default()
+            ..surroundings
         };
         Ok((spec, self.warnings))
     }
@@ -195,7 +188,7 @@ impl DerivedSpec {
     }
 
     /// The `name=value` pairs that were given to an option which podman reports in no other way.
-    fn typed(&self, option: &str) -> BTreeMap<String, String> {
+    pub(super) fn typed(&self, option: &str) -> BTreeMap<String, String> {
         let words = self.run_words();
         let apart = words.windows(2).filter(|pair| pair[0] == option).map(|pair| pair[1].as_str());
         let joined = words.iter().filter_map(|word| word.strip_prefix(option)?.strip_prefix('='));
@@ -240,26 +233,9 @@ impl DerivedSpec {
 
     fn health(&self) -> Option<HealthSpec> {
         let check = &self.container["Config"]["Healthcheck"];
-        let test = texts(&check["Test"]);
-        let exec = match test
-            .split_first()
-            .filter(|_| check["Test"] != self.image["Config"]["Healthcheck"]["Test"])?
-        {
-            (kind, words) if kind == "CMD" => words.to_vec(),
-            (kind, words) if kind == "CMD-SHELL" => vec!["/bin/sh".into(), "-c".into(), words.join(" ")],
-            _ => return None,
-        };
-        let period =
-            |key, default| Period(Duration::from_nanos(positive(&check[key]).unwrap_or(default))).to_string();
-        let half_a_minute = 30_000_000_000;
-        Some(HealthSpec {
-            exec,
-            interval: period("Interval", half_a_minute),
-            timeout: period("Timeout", half_a_minute),
-            retries: u32::deserialize(&check["Retries"]).unwrap_or_default(),
-            start_within: period("StartPeriod", 2 * half_a_minute),
-            ..HealthSpec::default()
-        })
+        let own = health_in(check)
+            .filter(|own| health_in(&self.image["Config"]["Healthcheck"]).as_ref() != Some(own));
+        own.as_ref().map(Into::into)
     }
 
     fn ports(&mut self) -> Vec<String> {
@@ -281,7 +257,7 @@ impl DerivedSpec {
         ports
     }
 
-    fn network(&mut self, component: &str) -> String {
+    fn network(&mut self) -> String {
         let mode = text(&self.container["HostConfig"]["NetworkMode"]);
         if ["host", "none"].contains(&mode) {
             return mode.into();
@@ -293,17 +269,9 @@ impl DerivedSpec {
         let networks = entries(&self.container["NetworkSettings"]["Networks"]);
         let mut own = networks
             .filter(|(name, _)| !["bridge", "podman", "pasta", "slirp4netns"].contains(&name.as_str()));
-        let Some((first, settings)) = own.next() else { return String::new() };
+        let Some((first, _)) = own.next() else { return String::new() };
         self.warnings
             .extend(own.map(|(other, _)| format!("it is on the network {other} too; a component has one")));
-        let is_given = |alias: &String| {
-            alias != component
-                && !text(&self.container["Id"]).starts_with(alias)
-                && !text(&self.container["Name"]).ends_with(alias)
-        };
-        let aliases = texts(&settings["Aliases"]).into_iter().filter(is_given);
-        self.warnings
-            .extend(aliases.map(|alias| format!("a definition cannot keep its network alias {alias}")));
         first.clone()
     }
 
@@ -332,6 +300,7 @@ impl DerivedSpec {
                         "{inside} is the engine's volume {name}, mounted by its path from now on; pruning volumes would delete it"
                     ));
                 }
+                "tmpfs" if self.container["HostConfig"]["Tmpfs"].get(inside).is_some() => continue,
                 kind => {
                     self.warnings.push(format!("a definition cannot express its {kind} mount at {inside}"));
                     continue;
@@ -348,24 +317,13 @@ impl DerivedSpec {
     fn warn_of_settings(&mut self) {
         let (config, host, usual) =
             (&self.container["Config"], &self.container["HostConfig"], &self.image["Config"]);
-        let folder = |config: &Value| text(&config["WorkingDir"]).trim_end_matches('/').to_owned();
-        let has_own_hostname = !text(&self.container["Id"]).starts_with(text(&config["Hostname"]))
-            && host["NetworkMode"] != "host"
-            && host["UTSMode"] != "host";
         let is_shared = |key: &str| text(&host[key]) == "host" || text(&host[key]).starts_with("container:");
         let words = self.run_words();
         let was_typed = |option: &str| words.iter().any(|word| word.split('=').next() == Some(option));
         let judged = [
-            (folder(config) != folder(usual), "--workdir"),
-            (has_own_hostname, "--hostname"),
             (entries(&config["Labels"]).any(|(key, value)| usual["Labels"][key] != *value), "--label"),
             (is_shared("PidMode"), "--pid"),
             (is_shared("IpcMode"), "--ipc"),
-            (
-                positive(&host["ShmSize"]).is_some_and(|size| ![64 << 20, 65_536_000].contains(&size)),
-                "--shm-size",
-            ),
-            (was_typed("--ulimit") || (self.native.is_null() && is_set(&host["Ulimits"])), "--ulimit"),
             (is_set(&self.native["Config"]["Secrets"]) || was_typed("--secret"), "--secret"),
             (was_typed("--ip"), "--ip"),
         ];

@@ -1,6 +1,7 @@
 //! Containers that this agent does not manage.
 
 pub mod derived_spec;
+mod surroundings;
 
 use std::path::Path;
 

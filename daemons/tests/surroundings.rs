@@ -1,0 +1,137 @@
+//! The keys that set up a container, each as seen from inside one.
+
+use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
+
+use crate::{IDLE, visitor::reconfigure};
+
+#[track_caller]
+fn inside(fleet: &Fleet, target: &str, script: &str) -> String {
+    let ran = fleet.mcp(&["exec", target, "--", "sh", "-c", script]);
+    (ran.stdout + &ran.stderr).trim().into()
+}
+
+/// A field of the shell's /proc/self/status.
+fn status(field: &str) -> String {
+    format!("awk '/^{field}:/ {{ $1 = \"\"; print }}' /proc/self/status")
+}
+
+const SHM_KIB: &str = "df -k /dev/shm | awk 'END { print $2 }'";
+
+on_each_engine!(each_key_takes_effect_in_the_container);
+fn each_key_takes_effect_in_the_container(engine: &mut Engine) {
+    let fleet = Fleet::on(engine);
+    let keys = r#"
+hostname = "rabbit"
+aliases = ["shop_db", "db.example.test"]
+extra_hosts = ["nas:192.0.2.7", "node:host-gateway"]
+working_dir = "/www"
+init = true
+shm_size = "256MiB"
+tmpfs = ["/www", "/run/app:size=8m,mode=750,uid=7,gid=8,exec"]
+ulimits = { nofile = "512:1024", core = 0 }
+pids_limit = 40
+read_only = true
+cap_drop = ["ALL"]
+cap_add = ["CHOWN"]
+group_add = ["77"]
+security_opt = ["no-new-privileges"]
+"#;
+    let serving = format!("httpd -p 80 -h /bin; {IDLE}");
+    let plain = fleet.component("plain", &serving) + "user = '1000'\n";
+    fleet.deploy("app", &(fleet.component("set", &serving) + keys + &plain));
+    for (script, wanted) in [
+        ("hostname", "rabbit"),
+        ("awk '$2 == \"nas\" { print $1 }' /etc/hosts", "192.0.2.7"),
+        ("grep -cE '^[0-9.]+\\s+node$' /etc/hosts", "1"),
+        ("pwd", "/www"),
+        ("grep -c init /proc/1/comm", "1"),
+        (SHM_KIB, "262144"),
+        ("ls /www; cp /bin/busybox /www/true; /www/true; echo $?", "sh: /www/true: Permission denied\n126"),
+        ("stat -c '%a %u %g' /run/app; df -k /run/app | awk 'END { print $2 }'", "750 7 8\n8192"),
+        ("grep ' /run/app ' /proc/mounts | grep -c noexec", "0"),
+        ("ulimit -Sn; ulimit -Hn; ulimit -Hc", "512\n1024\n0"),
+        ("cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max 2>/dev/null", "40"),
+        ("for it in /bin /tmp; do touch $it/new; done 2>&1 | grep -c Read-only", "2"),
+        (&status("CapBnd"), "0000000000000001"),
+        ("id -G | grep -cw 77", "1"),
+        (&status("NoNewPrivs"), "1"),
+    ] {
+        assert_eq!(inside(&fleet, "app/set", &format!("exec 2>&1; {script}")), wanted, "{script}");
+    }
+    for name in ["set", "rabbit", "shop_db", "db.example.test", "plain"] {
+        until_eq(
+            || inside(&fleet, "app/plain", &format!("nc {name} 80 </dev/null && echo reached")),
+            "reached",
+        );
+    }
+
+    let defaults = format!("hostname; {SHM_KIB}; cat /proc/1/comm; {}", status("NoNewPrivs"));
+    assert_eq!(inside(&fleet, "app/plain", &defaults), "plain\n1048576\nsh\n 0");
+    fleet.deploy("app", &(plain + "env = ['NEW=1']"));
+    assert_eq!(inside(&fleet, "app/plain", "echo $NEW; hostname"), "1\nplain");
+}
+
+on_each_engine!(what_loosens_a_container_needs_its_nodes_consent);
+fn what_loosens_a_container_needs_its_nodes_consent(engine: &mut Engine) {
+    let mut fleet = Fleet::on(engine);
+    let keys = [
+        "privileged = true",
+        "security_opt = ['seccomp=unconfined']",
+        "security_opt = ['apparmor=unconfined']",
+        "security_opt = ['label=disable']",
+    ];
+    for key in keys {
+        fleet.define("app", &format!("node = 'worker'\n{}{key}", fleet.component("web", IDLE)));
+        fleet.mcp(&["deploy", "app"]).fails_with("allow_privileged");
+        fleet.mcp(&["--direct", "deploy", "app"]).fails_with("allow_privileged");
+    }
+    assert_eq!(engine.containers("app"), [""; 0]);
+
+    reconfigure(&mut fleet, "worker/agent", |config| {
+        config.replace("[agent]\n", "[agent]\nallow_privileged = true\n")
+    });
+    let components = [("all", keys[0]), ("open", keys[1]), ("usual", "")];
+    fleet.define("app", &components.map(|(name, key)| fleet.component(name, IDLE) + key).concat());
+    until(|| fleet.mcp(&["deploy", "app"]), |ran| ran.code == Some(0));
+    assert_eq!(fleet.row("app", "all")["node"], "worker");
+    let seen = |name: &str| {
+        inside(
+            &fleet,
+            &format!("app/{name}"),
+            &format!("mount -t tmpfs none /www 2>/dev/null; echo $?; {}", status("Seccomp")),
+        )
+    };
+    assert_eq!([seen("all"), seen("open"), seen("usual")], ["0\n 0", "1\n 0", "1\n 2"]);
+}
+
+on_each_engine!(an_images_own_check_gates_a_deploy_and_leaves_no_zombies);
+fn an_images_own_check_gates_a_deploy_and_leaves_no_zombies(engine: &mut Engine) {
+    let check = "(true &); echo >> /tmp/checks; test -e /tmp/well";
+    engine.derive("localhost/checked:v1", &format!("HEALTHCHECK --interval=1s --retries=2 CMD {check}"));
+    let fleet = Fleet::on(engine);
+    let web = |script: &str| fleet.component("web", script).replace(IMAGE, "localhost/checked:v1");
+    fleet.define("app", &web("exec sleep 600"));
+    let deploy = fleet.mcp_in_background(&["deploy", "app"]);
+    until(|| deploy.stderr(), |said| said.contains("health"));
+    let id = until(|| engine.containers("app"), |all| all.len() == 1).remove(0);
+    until(
+        || engine.run(&["exec", &id, "wc", "-l", "/tmp/checks"]).stdout,
+        |count| count.split(' ').next().unwrap().parse().is_ok_and(|it: u32| it > 2),
+    );
+    assert!(mcp_testkit::is_alive(deploy.pid()), "{}", deploy.stderr());
+    engine.run(&["exec", &id, "touch", "/tmp/well"]).ok();
+    deploy.finish().ok();
+    until_eq(|| inside(&fleet, "app", "ps -o stat | grep -c Z"), "0");
+    inside(&fleet, "app", "rm /tmp/well");
+    until(|| fleet.row("app", "web"), |row| row["restarts"] != 0 || row["state"] == "unhealthy");
+
+    fleet.deploy("app", &(web("exec sleep 601") + "health = false"));
+    assert_eq!(inside(&fleet, "app", "ls /tmp"), "");
+    fleet.deploy(
+        "app",
+        &(web("exec sleep 602")
+            + "health = { exec = ['sh', '-c', '(true &); echo >> /tmp/own'], interval = '1s' }"),
+    );
+    until(|| inside(&fleet, "app", "wc -l < /tmp/own"), |count| count.parse().is_ok_and(|it: u32| it > 2));
+    until_eq(|| inside(&fleet, "app", "ls /tmp; ps -o stat | grep -c Z"), "own\n0");
+}
