@@ -68,7 +68,7 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
              --stop-signal=INT --stop-timeout=3 --restart=on-failure --health-cmd=true --health-interval=5s \
              --log-opt=max-size=5m --entrypoint=env --tmpfs=/scratch:noexec,size=1m --workdir=/bin --dns=192.0.2.53 \
              --hostname=pg --network-alias=store --add-host=nas:192.0.2.7 --shm-size=128m --ulimit=nofile=512:1024 \
-             --pids-limit=99 --cap-drop=CHOWN --group-add=7 --security-opt=no-new-privileges --init",
+             --ulimit=nproc=4096 --pids-limit=99 --cap-drop=CHOWN --group-add=7 --security-opt=no-new-privileges --init",
             data.display()
         ),
     );
@@ -96,7 +96,7 @@ fn a_description_has_every_setting_that_was_chosen_and_warns_of_the_rest(engine:
         "cap_add": ["NET_ADMIN"], "sysctls": { "net.core.somaxconn": "99" }, "devices": ["/dev/zero:/dev/z:rwm"],
         "stop_signal": "SIGINT", "stop_timeout": "3s", "restart": "on-failure", "log_max_size": "5MiB",
         "tmpfs": ["/scratch:size=1m"], "working_dir": "/bin", "hostname": "pg", "aliases": ["store"],
-        "extra_hosts": ["nas:192.0.2.7"], "shm_size": "128MiB", "ulimits": ["nofile=512:1024"], "pids_limit": 99,
+        "extra_hosts": ["nas:192.0.2.7"], "shm_size": "128MiB", "ulimits": ["nofile=512:1024", "nproc=4096"], "pids_limit": 99,
         "cap_drop": ["CHOWN"], "group_add": ["7"], "security_opt": ["no-new-privileges"], "init": true,
         "health": {
             "exec": ["/bin/sh", "-c", "true"], "port": null, "interval": "5s", "timeout": "30s", "retries": 3,

@@ -399,7 +399,7 @@ volumes: { data: }
     );
     assert_notes(
         &imported,
-        &["./data, ./acme.json, ./big", "starts empty", "./a.ini: becomes `files`, which are read-only"],
+        &["./acme.json, ./big, ./data", "starts empty", "./a.ini: becomes `files`, which are read-only"],
     );
 }
 

@@ -17,7 +17,7 @@ done
 grep -E 'nas|gateway' /etc/hosts | sed 's/^172\.[0-9.]*/node/' | sort
 awk '$2 !~ "^/run/mcp" { print $2, ($3 == "tmpfs" ? $4 : substr($4, 1, 2)) }' /proc/mounts | sort
 stat -c '%n %a %u %g' /scratch /cache 2>/dev/null
-ls /sys/class/net; ls /media /media/* /downloads /shared 2>/dev/null; cat /etc/app.conf 2>/dev/null
+ls /dev /sys/class/net; ls /media /media/* /downloads /shared 2>/dev/null; cat /etc/app.conf 2>/dev/null
 for name in $NAMES; do echo $name $(wget -qO- http://$name/ 2>/dev/null || echo unknown); done"#;
 
 #[test]

@@ -76,7 +76,8 @@ fn of_several_copies_one_runs_it_and_a_move_waits_for_a_run_and_repeats_none() {
     until(|| runs(&fleet, "outcome"), |runs| runs.last().unwrap() == "running");
     let to = if job(&fleet)["node"] == "hub" { "worker" } else { "hub" };
     let moving = fleet.mcp_in_background(&["migrate", "app", "--to", to]);
-    until(|| moving.stderr(), |said| said.contains("run"));
+    until(|| job(&fleet), |job| job["next_run"].is_null());
+    assert_eq!(runs(&fleet, "outcome").last().unwrap(), "running");
     fs::write(&gate, "").unwrap();
     moving.finish().ok();
     until(|| job(&fleet), |job| job["node"] == to && job["next_run"].is_string());
@@ -151,7 +152,7 @@ fn a_one_off_has_its_components_setting_and_ends_with_its_status(fleet: &Fleet, 
     terminal.until_line(&["23 91"]);
     assert_eq!(terminal.until_exit(), 3);
     assert_eq!(fleet.row("app", "web")["state"], "stopped");
-    assert!(fleet.mcp(&["audit"]).ok().lines().any(|line| line.contains("Run") && line.contains("app")));
+    assert!(fleet.mcp(&["audit"]).ok().contains("ran wc in a one-off instance of app/web"));
 }
 
 #[test]

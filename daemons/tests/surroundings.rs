@@ -1,12 +1,18 @@
 //! The keys that set up a container, each as seen from inside one.
 
-use mcp_testkit::{Engine, Fleet, IMAGE, on_each_engine, until, until_eq};
+use mcp_testkit::{Brand, Engine, Fleet, IMAGE, Ran, on_each_engine, until, until_eq};
 
 use crate::{IDLE, visitor::reconfigure};
 
-#[track_caller]
+type Mcp<'a> = &'a dyn Fn(&[&str]) -> Ran;
+
 fn inside(fleet: &Fleet, target: &str, script: &str) -> String {
-    let ran = fleet.mcp(&["exec", target, "--", "sh", "-c", script]);
+    seen_by(&|it| fleet.mcp(it), target, script)
+}
+
+#[track_caller]
+fn seen_by(mcp: Mcp, target: &str, script: &str) -> String {
+    let ran = mcp(&["exec", target, "--", "sh", "-c", script]);
     (ran.stdout + &ran.stderr).trim().into()
 }
 
@@ -20,15 +26,32 @@ const SHM_KIB: &str = "df -k /dev/shm | awk 'END { print $2 }'";
 on_each_engine!(each_key_takes_effect_in_the_container);
 fn each_key_takes_effect_in_the_container(engine: &mut Engine) {
     let fleet = Fleet::on(engine);
+    assert_each_key_takes_effect(
+        &|it| fleet.mcp(it),
+        |name, rest| drop(fleet.deploy(name, rest)),
+        |name, it| fleet.component(name, it),
+    );
+    if engine.brand == Brand::Podman {
+        fleet.define("other", &(fleet.component("web", IDLE) + "tmpfs = ['/a:uid=7']"));
+        fleet.mcp(&["deploy", "other"]).fails_with("set `user` to its uid:gid");
+    }
+}
+
+pub fn assert_each_key_takes_effect(
+    mcp: Mcp,
+    deploy: impl Fn(&str, &str),
+    component: impl Fn(&str, &str) -> String,
+) {
     let keys = r#"
 hostname = "rabbit"
+user = "7:8"
 aliases = ["shop_db", "db.example.test"]
 extra_hosts = ["nas:192.0.2.7", "node:host-gateway"]
 working_dir = "/www"
 init = true
 shm_size = "256MiB"
-tmpfs = ["/www", "/run/app:size=8m,mode=750,uid=7,gid=8,exec"]
-ulimits = { nofile = "512:1024", core = 0 }
+tmpfs = ["/www:mode=1777", "/run/app:size=8m,mode=750,uid=7,gid=8,exec"]
+ulimits = { nofile = "512:1024", core = 0, nproc = 4096 }
 pids_limit = 40
 read_only = true
 cap_drop = ["ALL"]
@@ -37,8 +60,8 @@ group_add = ["77"]
 security_opt = ["no-new-privileges"]
 "#;
     let serving = format!("httpd -p 80 -h /bin; {IDLE}");
-    let plain = fleet.component("plain", &serving) + "user = '1000'\n";
-    fleet.deploy("app", &(fleet.component("set", &serving) + keys + &plain));
+    let plain = component("plain", &serving) + "user = '1000'\n";
+    deploy("app", &(component("set", &serving) + keys + &plain));
     for (script, wanted) in [
         ("hostname", "rabbit"),
         ("awk '$2 == \"nas\" { print $1 }' /etc/hosts", "192.0.2.7"),
@@ -56,21 +79,24 @@ security_opt = ["no-new-privileges"]
         ("id -G | grep -cw 77", "1"),
         (&status("NoNewPrivs"), "1"),
     ] {
-        assert_eq!(inside(&fleet, "app/set", &format!("exec 2>&1; {script}")), wanted, "{script}");
+        assert_eq!(seen_by(mcp, "app/set", &format!("exec 2>&1; {script}")), wanted, "{script}");
     }
     for name in ["set", "rabbit", "shop_db", "db.example.test", "plain"] {
         until_eq(
-            || inside(&fleet, "app/plain", &format!("nc {name} 80 </dev/null && echo reached")),
+            || seen_by(mcp, "app/plain", &format!("nc {name} 80 </dev/null && echo reached")),
             "reached",
         );
     }
 
+    assert_eq!(mcp(&["run", "app/set", "--", "sh", "-c", "id -u; ulimit -Sn; exit 4"]).stdout, "7\n512\n");
+
     let defaults = format!("hostname; {SHM_KIB}; cat /proc/1/comm; {}", status("NoNewPrivs"));
-    assert_eq!(inside(&fleet, "app/plain", &defaults), "plain\n1048576\nsh\n 0");
-    fleet.deploy("app", &(plain + "env = ['NEW=1']"));
-    assert_eq!(inside(&fleet, "app/plain", "echo $NEW; hostname"), "1\nplain");
+    assert_eq!(seen_by(mcp, "app/plain", &defaults), "plain\n1048576\nsh\n 0");
+    deploy("app", &(plain + "env = ['NEW=1']"));
+    assert_eq!(seen_by(mcp, "app/plain", "echo $NEW; hostname"), "1\nplain");
 }
 
+// `privileged` itself needs capabilities that a test machine may lack, and is tried on the rig's machines.
 on_each_engine!(what_loosens_a_container_needs_its_nodes_consent);
 fn what_loosens_a_container_needs_its_nodes_consent(engine: &mut Engine) {
     let mut fleet = Fleet::on(engine);
@@ -90,10 +116,10 @@ fn what_loosens_a_container_needs_its_nodes_consent(engine: &mut Engine) {
     reconfigure(&mut fleet, "worker/agent", |config| {
         config.replace("[agent]\n", "[agent]\nallow_privileged = true\n")
     });
-    let components = [("all", keys[0]), ("open", keys[1]), ("usual", "")];
+    let components = [("open", keys[1]), ("usual", "")];
     fleet.define("app", &components.map(|(name, key)| fleet.component(name, IDLE) + key).concat());
     until(|| fleet.mcp(&["deploy", "app"]), |ran| ran.code == Some(0));
-    assert_eq!(fleet.row("app", "all")["node"], "worker");
+    assert_eq!(fleet.row("app", "open")["node"], "worker");
     let seen = |name: &str| {
         inside(
             &fleet,
@@ -101,7 +127,7 @@ fn what_loosens_a_container_needs_its_nodes_consent(engine: &mut Engine) {
             &format!("mount -t tmpfs none /www 2>/dev/null; echo $?; {}", status("Seccomp")),
         )
     };
-    assert_eq!([seen("all"), seen("open"), seen("usual")], ["0\n 0", "1\n 0", "1\n 2"]);
+    assert_eq!([seen("open"), seen("usual")], ["1\n 0", "1\n 2"]);
 }
 
 on_each_engine!(an_images_own_check_gates_a_deploy_and_leaves_no_zombies);
@@ -112,7 +138,6 @@ fn an_images_own_check_gates_a_deploy_and_leaves_no_zombies(engine: &mut Engine)
     let web = |script: &str| fleet.component("web", script).replace(IMAGE, "localhost/checked:v1");
     fleet.define("app", &web("exec sleep 600"));
     let deploy = fleet.mcp_in_background(&["deploy", "app"]);
-    until(|| deploy.stderr(), |said| said.contains("health"));
     let id = until(|| engine.containers("app"), |all| all.len() == 1).remove(0);
     until(
         || engine.run(&["exec", &id, "wc", "-l", "/tmp/checks"]).stdout,

@@ -54,6 +54,8 @@ impl<'a> Binds<'a> {
                 || (!request.is_read_only() && is_read_elsewhere(path))
         });
         binds.data = data.map(|(path, _)| path.clone()).collect();
+        let shared = Vec::from_iter(local.iter().map(|it| it.0.clone()).filter(|path| binds.is_shared(path)));
+        binds.data.extend(shared);
         Ok(binds)
     }
 
@@ -63,11 +65,14 @@ impl<'a> Binds<'a> {
         self.on_node.iter().any(|other| other == path || is_beside(other))
     }
 
+    fn is_shared(&self, path: &Path) -> bool {
+        self.data.iter().any(|data| !self.folder.starts_with(data) && overlap(data, path))
+    }
+
     /// What `files` would hold, or why the mount can't be that.
     pub fn as_files(&self, path: &Path, request: &Request, room: usize) -> Result<Contents, &'static str> {
         let contents = self.as_configuration(path, request, room)?;
-        let is_shared = self.data.iter().any(|data| !self.folder.starts_with(data) && overlap(data, path));
-        if is_shared { Err("it shares its data with another mount") } else { Ok(contents) }
+        if self.is_shared(path) { Err("it shares its data with another mount") } else { Ok(contents) }
     }
 
     fn as_configuration(

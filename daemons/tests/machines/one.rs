@@ -9,6 +9,7 @@ use crate::{
     IDLE,
     isolation::{assert_apart, listener},
     load::{Load, serving, site},
+    surroundings::assert_each_key_takes_effect,
     visitor::NameServer,
 };
 
@@ -101,6 +102,22 @@ fn health_checks_leave_no_processes(rig: &Rig, oak: &Machine) {
     rig.mcp(&["undeploy", "checked"]).ok();
 }
 
+fn container_keys_take_effect_and_privileged_with_consent(rig: &Rig, oak: &Machine) {
+    assert_each_key_takes_effect(&|it| rig.mcp(it), |name, rest| rig.deploy(name, rest), component);
+    let mount = ["exec", "app", "--", "mount", "-t", "tmpfs", "none", "/tmp"];
+    rig.deploy("app", &component("web", IDLE));
+    assert_ne!(rig.mcp(&mount).code, Some(0));
+    rig.define("app", &(component("web", IDLE) + "privileged = true"));
+    rig.mcp(&["deploy", "app"]).fails_with("allow_privileged");
+    oak.sh(
+        "sed -i '/^.agent.$/a allow_privileged = true' /etc/mcp/mcp-agent.toml; systemctl restart mcp-agent",
+    )
+    .ok();
+    until(|| rig.mcp(&["deploy", "app"]), |ran| ran.code == Some(0));
+    rig.mcp(&mount).ok();
+    rig.mcp(&["undeploy", "app"]).ok();
+}
+
 fn one_rootless_machine(debian: Debian) {
     let rig = Rig::new(Wiring::Overlay);
     let mut oak = rig.machine("oak", 1, debian);
@@ -115,6 +132,7 @@ fn one_rootless_machine(debian: Debian) {
 
     an_idle_node_writes_nothing_to_the_journal(&rig, &oak);
     health_checks_leave_no_processes(&rig, &oak);
+    container_keys_take_effect_and_privileged_with_consent(&rig, &oak);
     a_data_root_that_is_closed_is_shown_everywhere(&rig, &oak);
     a_hung_engine_is_reported_with_a_fix_that_works(&rig, &oak, "podman");
     a_shutdown_keeps_to_each_components_order_signal_and_timeout(&rig, &mut oak);
@@ -197,6 +215,7 @@ fn rootless_with_systemd_resolved() {
 fn docker() {
     let (oak, rig) = &mut names_resolve_with_systemd_resolved(Debian::Trixie, "--engine docker");
     a_hung_engine_is_reported_with_a_fix_that_works(rig, oak, "dockerd");
+    container_keys_take_effect_and_privileged_with_consent(rig, oak);
 
     // Docker cuts a line every 16 KiB, here in the middle of a character, and each release ends the pieces in its own way.
     let line = format!("x{}", "é".repeat(20_000));

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use http::Method;
 use mcp_proto::{
     names::or_empty,
@@ -46,7 +46,7 @@ impl Engine {
         {
             launch.image_id = None;
         }
-        let mut request = request(&launch, &attachment, &self.owner, self.api.ping().await?);
+        let mut request = request(&launch, &attachment, &self.owner, self.api.ping().await?)?;
         amend.as_object().into_iter().flatten().for_each(|(key, value)| request[key] = value.clone());
         let asked_for_init = launch.spec.container.init;
         let needs_init = asked_for_init.is_none() && self.would_keep_zombies(&launch).await?;
@@ -71,7 +71,11 @@ impl Engine {
     /// What a health check's command leaves behind passes to the first process, and few programs reap that.
     async fn would_keep_zombies(&self, launch: &Launch) -> Result<bool> {
         let spec = &launch.spec;
-        if !spec.health.as_ref().is_some_and(|it| matches!(it.probe, Probe::Exec(_))) {
+        let runs_commands = match &spec.health {
+            Some(own) => matches!(own.probe, Probe::Exec(_)),
+            None => spec.takes_image_health() && self.image_health(&image_of(launch)).await?.is_some(),
+        };
+        if !runs_commands {
             return Ok(false);
         }
         let image = self.image_document(&image_of(launch)).await?.unwrap_or_default();
@@ -147,11 +151,26 @@ fn sysctls(spec: &ComponentSpec, product: Product) -> BTreeMap<String, String> {
 }
 
 /// Podman would fill it from the image, and let its files be run.
-fn tmpfs_options(tmpfs: &Tmpfs, product: Product) -> String {
-    let mut options = tmpfs.options();
-    options.extend((!tmpfs.is_executable).then(|| "noexec".into()));
-    options.extend((product != Product::Docker).then(|| "notmpcopyup".into()));
-    options.join(",")
+fn tmpfs_options(tmpfs: &Tmpfs, spec: &ComponentSpec, product: Product) -> Result<String> {
+    let mut options = Vec::from_iter((!tmpfs.is_executable).then(|| "noexec".to_owned()));
+    if product == Product::Docker {
+        return Ok([options, tmpfs.options()].concat().join(","));
+    }
+    options.extend(Tmpfs { uid: None, gid: None, ..tmpfs.clone() }.options());
+    options.push("notmpcopyup".into());
+    if tmpfs.uid.unwrap_or(0) != 0 || tmpfs.gid.unwrap_or(0) != 0 {
+        // It takes no owner, but with U it gives the mount to the container's user.
+        let user = or_empty(spec.user.as_ref());
+        let (uid, gid) = user.split_once(':').unwrap_or((&user, ""));
+        let fits = |wanted: Option<u32>, id: &str| wanted.is_none_or(|it| it.to_string() == id);
+        ensure!(
+            fits(tmpfs.uid, uid) && fits(tmpfs.gid, gid),
+            "podman gives the tmpfs {} to root or to the component's own user; set `user` to its uid:gid, or use mode=1777",
+            tmpfs.path.display()
+        );
+        options.push("U".into());
+    }
+    Ok(options.join(","))
 }
 
 fn log_config(most: Size, product: Product) -> Value {
@@ -176,7 +195,7 @@ fn binds(Launch { spec, root_certificate, .. }: &Launch) -> Vec<String> {
     spec.volumes.iter().map(ToString::to_string).chain(root).collect()
 }
 
-fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Product) -> Value {
+fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Product) -> Result<Value> {
     let (spec, container) = (&launch.spec, &launch.spec.container);
     let mut labels = model::labels(launch, owner, launch.purpose);
     labels.extend(spec.network.clone().map(|network| (NETWORK.into(), network)));
@@ -189,7 +208,10 @@ fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Pro
     let exposed: BTreeMap<_, _> = bindings.keys().map(|port| (port, json!({}))).collect();
     let device = |it: &Device| json!({ "PathOnHost": it.host, "PathInContainer": it.container, "CgroupPermissions": it.permissions });
     let limit = |it: &Ulimit| json!({ "Name": it.name, "Soft": it.soft, "Hard": it.hard });
-    let tmpfs = container.tmpfs.iter().map(|it| (it.path.display().to_string(), tmpfs_options(it, product)));
+    let tmpfs = container
+        .tmpfs
+        .iter()
+        .map(|it| Ok((it.path.display().to_string(), tmpfs_options(it, spec, product)?)));
     let host = json!({
         "Memory": spec.memory.map_or(0, |size| size.0),
         "CpuPeriod": spec.millicores.map_or(0, |_| 100_000),
@@ -206,7 +228,7 @@ fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Pro
         "Sysctls": sysctls(spec, product),
         "Devices": spec.devices.iter().map(device).collect::<Vec<_>>(),
         "Binds": binds(launch),
-        "Tmpfs": BTreeMap::from_iter(tmpfs),
+        "Tmpfs": tmpfs.collect::<Result<BTreeMap<_, _>>>()?,
         "PortBindings": bindings,
         "ExtraHosts": extra_hosts(launch, attachment),
         "Dns": attachment.name_servers,
@@ -215,7 +237,7 @@ fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Pro
         "RestartPolicy": { "Name": "no" },
         "LogConfig": log_config(spec.log_max_size, product),
     });
-    json!({
+    Ok(json!({
         "Image": image_of(launch),
         "Entrypoint": (!spec.entrypoint.is_empty()).then_some(&spec.entrypoint),
         "Cmd": (!spec.cmd.is_empty()).then_some(&spec.cmd),
@@ -231,5 +253,5 @@ fn request(launch: &Launch, attachment: &Attachment, owner: &Owner, product: Pro
         "Healthcheck": { "Test": ["NONE"] },
         "NetworkingConfig": { "EndpointsConfig": endpoints(launch, attachment, owner) },
         "HostConfig": host,
-    })
+    }))
 }

@@ -110,7 +110,14 @@ impl Engine {
     /// The image's own HEALTHCHECK.
     pub(crate) async fn image_health(&self, id: &str) -> Result<Option<Health>> {
         let image = self.image_document(id).await?.unwrap_or_default();
-        Ok(health_in(&image["Config"]["Healthcheck"]))
+        let Some(id) = image["Id"].as_str() else { return Ok(None) };
+        if self.api.ping().await? == Product::Docker {
+            return Ok(health_in(&image["Config"]["Healthcheck"]));
+        }
+        // Podman leaves it out of the answer that it gives in Docker's form.
+        let path = format!("/v4.0.0/libpod/images/{}/json", bare_id(id));
+        let native: Value = self.api.call(Method::GET, &path, &[]).json().await?;
+        Ok(health_in(&native["Healthcheck"]))
     }
 
     /// Gets the image from its registry, whether or not the engine has it. One that has no registry stays

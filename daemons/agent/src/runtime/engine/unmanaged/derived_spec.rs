@@ -57,8 +57,10 @@ const INEXPRESSIBLE: [(&str, &str); 13] = [
 ];
 
 /// What is written here is not data.
-const SCRATCH: [&str; 15] = [
+const SCRATCH: [&str; 17] = [
     "/tmp",
+    "/sbin/docker-init",
+    "/usr/sbin/docker-init",
     "/run",
     "/dev",
     "/proc",
