@@ -291,7 +291,7 @@ configs: { inline: { content: hello } }
             "web.privileged: the node must allow this",
             "/dev/ttyUSB0: the node must allow this",
             "did you mean \"environment\"?",
-            "\"$TLS_KEY\" | mcp secret set my-shop-key",
+            "\"${TLS_KEY:?}\" | mcp secret set my-shop-key",
         ],
     );
 }
@@ -327,7 +327,7 @@ services:
     let shared = import_text(
         "services: {a: {image: x, links: ['b:db']}, b: {image: x}, c: {image: x, links: ['a:db']}}",
     );
-    assert_notes(&shared, &["db would be several components"]);
+    assert_notes(&shared, &["db: not carried over; on the one network it would be several"]);
     assert!(!imported.stderr.contains("hunter2"));
 
     assert_eq!(checked(&imported)["web"]["routes"], json!([]));
@@ -472,4 +472,43 @@ fn placement_is_carried_over_when_the_whole_stack_agrees() {
         import_text(&format!("services: {{ a: {global}, b: {{ image: x, platform: linux/amd64 }} }}"));
     assert_eq!(checked(&mixed)["replicas"], 1);
     assert_notes(&mixed, &["a.deploy.mode: not carried over", "b.platform: not carried over"]);
+}
+
+#[test]
+fn what_compose_accepts_is_imported_with_a_note_for_each_change() {
+    let imported = import_text(
+        "
+services:
+  a:
+    image: me/postgres:dev
+    build: .
+    ports: ['80:80', '0.0.0.0:80:80', '[::]:80:80', '8000-8010:81']
+    volumes: [one:/one, './absent.conf:/etc/a.conf:ro']
+    stop_grace_period: 99h
+    group_add: ['${DOCKER_GID}']
+    environment: ['${EXTRA:-}']
+    healthcheck: { test: 'true' }
+  b: { image: 'postgres:17', ports: ['8000-8010:81'], volumes: [two:/two], depends_on: [a], healthcheck: { test: [] } }
+  c: { image: x, network_mode: 'service:a', entrypoint: [/x], command: [], runtime: runc }
+volumes: { one: { name: shared }, two: { name: shared } }
+networks: { unused: { external: true } }
+",
+    );
+    let definition = checked(&imported);
+    assert_eq!(
+        [&definition["a"]["ports"], &definition["b"]["ports"]],
+        [&json!(["0.0.0.0:80:80", "8000:81"]), &json!(["8001:81"])]
+    );
+    assert_eq!(definition["b"]["volumes"], json!(["one:/two"]));
+    let (blocking, rest) = imported.stderr.split_once("Worth knowing:").unwrap();
+    let subjects = blocking.lines().filter_map(|line| line.split(": ").nth(1));
+    assert_eq!(Vec::from_iter(subjects), ["./absent.conf", "a.group_add", "b.image", "c.network_mode"]);
+    for note in [
+        "$DOCKER_GID: not set",
+        "a stop waits at most",
+        "wait until it is healthy",
+        "[::]:80:80: not carried",
+    ] {
+        assert!(rest.contains(note), "{note} in {rest}");
+    }
 }

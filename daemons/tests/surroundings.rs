@@ -21,6 +21,7 @@ fn status(field: &str) -> String {
     format!("awk '/^{field}:/ {{ $1 = \"\"; print }}' /proc/self/status")
 }
 
+pub const PIDS_LIMIT: &str = "cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max 2>/dev/null";
 const SHM_KIB: &str = "df -k /dev/shm | awk 'END { print $2 }'";
 
 on_each_engine!(each_key_takes_effect_in_the_container);
@@ -31,12 +32,15 @@ fn each_key_takes_effect_in_the_container(engine: &mut Engine) {
         |name, rest| drop(fleet.deploy(name, rest)),
         |name, it| fleet.component(name, it),
     );
+    fleet.deploy("few", &(fleet.component("web", IDLE) + "pids_limit = 40"));
+    assert_eq!(inside(&fleet, "few", PIDS_LIMIT), "40");
     if engine.brand == Brand::Podman {
         fleet.define("other", &(fleet.component("web", IDLE) + "tmpfs = ['/a:uid=7']"));
         fleet.mcp(&["deploy", "other"]).fails_with("set `user` to its uid:gid");
     }
 }
 
+/// But `pids_limit`, for which the rig's machines may have no cgroup.
 pub fn assert_each_key_takes_effect(
     mcp: Mcp,
     deploy: impl Fn(&str, &str),
@@ -50,9 +54,8 @@ extra_hosts = ["nas:192.0.2.7", "node:host-gateway"]
 working_dir = "/www"
 init = true
 shm_size = "256MiB"
-tmpfs = ["/www:mode=1777", "/run/app:size=8m,mode=750,uid=7,gid=8,exec"]
+tmpfs = ["/www", "/scratch", "/run/app:size=8m,mode=750,uid=7,gid=8,exec"]
 ulimits = { nofile = "512:1024", core = 0, nproc = 4096 }
-pids_limit = 40
 read_only = true
 cap_drop = ["ALL"]
 cap_add = ["CHOWN"]
@@ -69,11 +72,13 @@ security_opt = ["no-new-privileges"]
         ("pwd", "/www"),
         ("grep -c init /proc/1/comm", "1"),
         (SHM_KIB, "262144"),
-        ("ls /www; cp /bin/busybox /www/true; /www/true; echo $?", "sh: /www/true: Permission denied\n126"),
+        (
+            "ls /www; cp /bin/busybox /scratch/true; /scratch/true; echo $?",
+            "sh: /scratch/true: Permission denied\n126",
+        ),
         ("stat -c '%a %u %g' /run/app; df -k /run/app | awk 'END { print $2 }'", "750 7 8\n8192"),
         ("grep ' /run/app ' /proc/mounts | grep -c noexec", "0"),
-        ("ulimit -Sn; ulimit -Hn; ulimit -Hc", "512\n1024\n0"),
-        ("cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max 2>/dev/null", "40"),
+        ("awk '/core file|open files/ { print $(NF - 2), $(NF - 1) }' /proc/1/limits", "0 0\n512 1024"),
         ("for it in /bin /tmp; do touch $it/new; done 2>&1 | grep -c Read-only", "2"),
         (&status("CapBnd"), "0000000000000001"),
         ("id -G | grep -cw 77", "1"),

@@ -8,7 +8,8 @@ use crate::document::Key;
 pub fn read(service: &Key, name: &str) -> Result<Vec<String>> {
     let Some(key) = service.get(name)? else { return Ok(Vec::new()) };
     let words = if key.is_list() { key.texts()? } else { split(&key)? };
-    if words.is_empty() {
+    // An entrypoint drops the image's command by itself.
+    if words.is_empty() && !(name == "command" && service.get("entrypoint")?.is_some()) {
         key.lose(format!("the image's {name} cannot be cleared, so put the whole command in `entrypoint`"));
     }
     Ok(words)

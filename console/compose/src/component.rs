@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use mcp_proto::{
     duration::Period,
-    spec::{Container, RestartPolicy},
+    spec::{Container, LONGEST_STOP, PortMapping, RestartPolicy},
 };
 
 use crate::{
@@ -32,6 +32,7 @@ pub struct Stack<'a> {
     pub dependencies: Vec<(&'a str, Dependency)>,
     pub storage: Storage<'a>,
     pub builds: Builds,
+    pub taken_ports: Vec<PortMapping>,
     pub has_route: bool,
 }
 
@@ -42,7 +43,7 @@ impl<'a> Stack<'a> {
         let env = environment::read(service)?;
         let mounts = self.storage.mounts(service, name)?;
         let network = Network::of(service)?;
-        let mut ports = ports::read(service, network == Network::Own)?;
+        let mut ports = ports::read(service, network == Network::Own, &mut self.taken_ports)?;
         let mut check = startup::check(service)?;
         let restart = self.startup(name, service, &mut ports, &mut check)?;
         let cap_add = container::cap_add(service, network == Network::Host)?;
@@ -70,7 +71,7 @@ impl<'a> Stack<'a> {
         table.map("secret_files", &mounts.secret_files);
         table.map("env", &environment::values(&env));
         table.text("stop_signal", service.text_of("stop_signal")?);
-        table.text("stop_timeout", service.parsed::<Period>("stop_grace_period")?);
+        table.text("stop_timeout", stop_timeout(service)?);
         limits::write(service, &mut table)?;
         table.list("cap_add", &cap_add);
         table.map(
@@ -137,6 +138,14 @@ impl<'a> Stack<'a> {
              # hostname = \"{host}.example.net\"\n# public = true\n"
         )
     }
+}
+
+fn stop_timeout(service: &Key) -> Result<Option<Period>> {
+    let wanted = service.parsed::<Period>("stop_grace_period")?;
+    if wanted > Some(LONGEST_STOP) {
+        service.require("stop_grace_period")?.note(format!("a stop waits at most {LONGEST_STOP}"));
+    }
+    Ok(wanted.map(|it| it.min(LONGEST_STOP)))
 }
 
 fn command(service: &Key, name: &str) -> Result<Vec<String>> {

@@ -32,7 +32,7 @@ pub fn read(service: &Key, cap_add: &[String], has_check: bool) -> Result<Contai
         pids_limit: limits::limit(service, "pids_limit", "pids")?.map(pids).transpose()?.flatten(),
         read_only: service.flag("read_only")? == Some(true),
         cap_drop,
-        group_add: once_each(service.list("group_add")?.iter().map(Key::text).collect::<Result<_>>()?),
+        group_add: groups(service)?,
         security_opt: security_options(service)?,
         privileged,
         ..Container::default()
@@ -62,6 +62,17 @@ pub fn cap_add(service: &Key, shares_network: bool) -> Result<Vec<String>> {
         key.named(name).warn("the node must allow this: add it to allowed_capabilities under [agent]");
     }
     Ok(added.into_iter().map(|(name, _)| name).collect())
+}
+
+fn groups(service: &Key) -> Result<Vec<String>> {
+    let mut groups = Vec::new();
+    for key in service.list("group_add")? {
+        match key.text()? {
+            name if name.is_empty() => key.lose("it is empty"),
+            name => groups.push(name),
+        }
+    }
+    Ok(once_each(groups))
 }
 
 fn pids(key: Key) -> Result<Option<u32>> {
@@ -130,7 +141,7 @@ pub fn tmpfs(service: &Key) -> Result<Vec<Tmpfs>> {
 }
 
 pub fn devices(service: &Key) -> Result<Vec<Device>> {
-    let mut devices: Vec<Device> = Vec::new();
+    let mut devices: Vec<(Device, Key)> = Vec::new();
     for key in service.list("devices")? {
         let parts = match key.is_map() {
             true => vec![
@@ -142,15 +153,15 @@ pub fn devices(service: &Key) -> Result<Vec<Device>> {
         };
         match Vec::from_iter(parts.into_iter().flatten()).join(":").parse::<Device>() {
             Ok(device) => {
-                if !is_safe_device(&device.host) {
-                    key.about(device.host.display())
-                        .warn("the node must allow this: add it to allowed_devices under [agent]");
-                }
-                devices.retain(|earlier| earlier.container != device.container);
-                devices.push(device);
+                devices.retain(|(earlier, _)| earlier.container != device.container);
+                devices.push((device, key));
             }
             Err(error) => key.lose(error),
         }
     }
-    Ok(devices)
+    for (device, key) in devices.iter().filter(|(device, _)| !is_safe_device(&device.host)) {
+        key.about(device.host.display())
+            .warn("the node must allow this: add it to allowed_devices under [agent]");
+    }
+    Ok(devices.into_iter().map(|(device, _)| device).collect())
 }

@@ -259,7 +259,7 @@ impl<'a> Key<'a> {
         }
         let filled = self.variables().fill(text, &Default::default());
         let (text, unset) = filled.map_err(|error| self.error(error))?;
-        unset.into_iter().for_each(|name| self.about(format!("${name}")).remark(UNSET));
+        unset.into_iter().for_each(|name| self.about(format!("${name}")).note(UNSET));
         Ok(text)
     }
 
@@ -311,6 +311,9 @@ impl<'a> Key<'a> {
     /// The names in this list, or the keys of this mapping with what is below each.
     pub fn members(&self) -> Result<Vec<(String, Self)>> {
         match self.is_map() {
+            true if self.map()?.len() > LONGEST_LIST => {
+                Err(self.error(format!("this has more than the limit of {LONGEST_LIST} keys")))
+            }
             true => Ok(self.entries()?.into_iter().map(|(name, key)| (name.into(), key)).collect()),
             false => self.items()?.into_iter().map(|item| Ok((item.text()?, item))).collect(),
         }

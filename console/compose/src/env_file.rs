@@ -7,6 +7,7 @@ use mcp_proto::files;
 
 use crate::{
     lookalikes,
+    notes::Weight,
     variables::{UNSET, Values, Variables},
 };
 
@@ -18,6 +19,7 @@ pub enum Format {
 }
 
 pub struct Warning {
+    pub weight: Weight,
     pub line: usize,
     pub subject: String,
     pub message: String,
@@ -33,7 +35,8 @@ pub fn read(file: &Path, format: Format, variables: &Variables, values: &mut Val
         let place = || format!("{}:{number}", file.display());
         let mut line = Line { text: line, variables, values, warnings: Vec::new() };
         line.assign(format, &mut lines.by_ref().map(|(_, line)| line)).with_context(place)?;
-        warnings.extend(line.warnings.into_iter().map(|(subject, it)| Warning {
+        warnings.extend(line.warnings.into_iter().map(|(weight, subject, it)| Warning {
+            weight,
             line: number,
             subject,
             message: it.into(),
@@ -47,7 +50,7 @@ struct Line<'a> {
     variables: &'a Variables,
     values: &'a mut Values,
     /// Each with its subject.
-    warnings: Vec<(String, &'static str)>,
+    warnings: Vec<(Weight, String, &'static str)>,
 }
 
 impl<'a> Line<'a> {
@@ -73,10 +76,10 @@ impl<'a> Line<'a> {
             (Some(value), Format::Compose) => Some(self.value(name, value.trim_start(), following)?),
         };
         if value.as_deref().is_some_and(lookalikes::are_in) {
-            self.warnings.push((name.into(), lookalikes::NOTE));
+            self.warnings.push((Weight::Remark, name.into(), lookalikes::NOTE));
         }
         if value.as_ref().is_some_and(|value| value.contains("\r\n")) {
-            self.warnings.push((name.into(), "keeps its Windows line breaks, as in compose"));
+            self.warnings.push((Weight::Remark, name.into(), "keeps its Windows line breaks, as in compose"));
         }
         self.values.extend(value.map(|value| (name.to_owned(), value)));
         Ok(())
@@ -93,14 +96,17 @@ impl<'a> Line<'a> {
             Some(("\"", rest)) => unescape(&quoted('"', rest, following)?),
             _ => {
                 if text.starts_with("# ") || text.contains("\t#") {
-                    self.warnings
-                        .push((name.into(), "what looks like a comment is part of the value, as in compose"));
+                    self.warnings.push((
+                        Weight::Remark,
+                        name.into(),
+                        "what looks like a comment is part of the value, as in compose",
+                    ));
                 }
                 text.split(" #").next().unwrap_or(text).trim_end().to_owned()
             }
         };
         let (value, unset) = self.variables.fill(&template, self.values)?;
-        self.warnings.extend(unset.iter().map(|name| (format!("${name}"), UNSET)));
+        self.warnings.extend(unset.iter().map(|name| (Weight::Change, format!("${name}"), UNSET)));
         Ok(value)
     }
 }

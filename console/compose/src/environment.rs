@@ -1,13 +1,12 @@
 //! `environment` and `env_file`, and the other keys that take `NAME=value`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
 
 use crate::{
     document::Key,
     env_file::{self, Format},
-    notes::Weight,
     numbers,
     variables::Values,
 };
@@ -18,16 +17,18 @@ pub type Assignments<'a> = BTreeMap<String, (String, Key<'a>)>;
 pub fn read<'a>(service: &Key<'a>) -> Result<Assignments<'a>> {
     let mut from_files = Assignments::new();
     if let Some(key) = service.get("env_file")? {
-        let mut values = Values::new();
+        let own = self::values(&assign(service, "environment", Assignments::new())?);
+        let (mut values, mut seen) = (Values::new(), Vec::new());
         for item in service.one_or_more("env_file")? {
-            read_file(&item, &mut values)?;
+            read_file(&item, &own, &mut values, &mut seen)?;
         }
         from_files.extend(values.into_iter().map(|(name, value)| (name, (value, key.clone()))));
     }
     assign(service, "environment", from_files)
 }
 
-fn read_file(item: &Key, values: &mut Values) -> Result<()> {
+/// The file's lines may use `own`, the service's other variables. A file counts where it is first named.
+fn read_file(item: &Key, own: &Values, values: &mut Values, seen: &mut Vec<PathBuf>) -> Result<()> {
     let (path, required, format) = match item.is_map() {
         true => (item.require("path")?.text()?, item.flag("required")?, item.text_of("format")?),
         false => (item.text()?, None, None),
@@ -38,10 +39,13 @@ fn read_file(item: &Key, values: &mut Values) -> Result<()> {
         Some(other) => return Err(item.error(format!("the only `format` is raw, not {other:?}"))),
     };
     let file = item.resolve(&path);
-    if required != Some(false) || file.exists() {
-        let warnings = env_file::read(&file, format, item.variables(), values);
+    if !seen.contains(&file) && (required != Some(false) || file.exists()) {
+        seen.push(file.clone());
+        let mut variables = item.variables().clone();
+        variables.add(own.clone());
+        let warnings = env_file::read(&file, format, &variables, values);
         for it in warnings.map_err(|error| item.error(format!("{error:#}")))? {
-            item.document.add_note(Weight::Remark, &file, it.line, it.subject, it.message);
+            item.document.add_note(it.weight, &file, it.line, it.subject, it.message);
         }
     }
     Ok(())
@@ -55,7 +59,7 @@ pub fn assign<'a>(parent: &Key<'a>, name: &str, mut all: Assignments<'a>) -> Res
 
 fn assign_layer<'a>(layer: &Key<'a>, all: &mut Assignments<'a>) -> Result<()> {
     let is_map = layer.is_map();
-    for (text, key) in layer.members()? {
+    for (text, key) in layer.members()?.into_iter().filter(|(text, _)| !text.is_empty()) {
         let (name, value) = match text.split_once('=') {
             Some((name, value)) if !is_map => (name, Some(value.to_owned())),
             _ => (&*text, (is_map && !key.is_null()).then(|| scalar(&key)).transpose()?),

@@ -19,7 +19,7 @@ pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) ->
         });
     };
     let image = image.map_or_else(|| service.parse(&format!("{unnamed}:latest")), Ok)?;
-    let Some(table) = recipe(&build, folder)? else { return Ok(image) };
+    let Some(table) = recipe(service, &build, folder)? else { return Ok(image) };
     let name = image.repository().rsplit('/').next().unwrap_or_default();
     if *builds.entry(name.into()).or_insert_with(|| table.clone()) != table {
         build.lose(format!("another image called {name} is built in another way; rename one"));
@@ -29,10 +29,26 @@ pub fn read(service: &Key, folder: &Path, unnamed: &str, builds: &mut Builds) ->
     Ok(image)
 }
 
-fn recipe(build: &Key, folder: &Path) -> Result<Option<Table>> {
+/// A build is for every image of its name, whatever the registry and the tag.
+pub fn review(services: &[(&str, Key)], builds: &Builds) -> Result<()> {
+    let (mut built, mut pulled) = (Vec::new(), Vec::new());
+    for (_, service) in services {
+        let Some(image) = service.parsed::<ImageRef>("image")? else { continue };
+        if service.get("build")?.is_some() { &mut built } else { &mut pulled }.push((image, service));
+    }
+    for (image, service) in pulled.iter().filter(|(image, _)| built.iter().all(|it| it.0 != *image)) {
+        if builds.contains_key(image.repository().rsplit('/').next().unwrap_or_default()) {
+            service.require("image")?.warn("`mcp build` would build this too, since an image that is built has its name; rename that one");
+        }
+    }
+    Ok(())
+}
+
+fn recipe(service: &Key, build: &Key, folder: &Path) -> Result<Option<Table>> {
     let long = |name| if build.is_map() { build.text_of(name) } else { Ok(None) };
     let context = if build.is_map() { long("context")?.unwrap_or_default() } else { build.text()? };
-    let written = if build.is_map() { build.get("context")? } else { None }.unwrap_or(build.clone());
+    let written =
+        if build.is_map() { build.get("context")?.unwrap_or(service.clone()) } else { build.clone() };
     if context.contains("://") || context.starts_with("git@") {
         build.lose("the source must be a folder here; clone it, and add it to [build.images]");
         return Ok(None);

@@ -45,9 +45,21 @@ const READ: &[&str] = &[
     "working_dir",
 ];
 
+/// These say what would be so without them.
+const DEFAULTS: [(&str, &str); 5] = [
+    ("ipc", "private"),
+    ("isolation", "default"),
+    ("runtime", "runc"),
+    ("stdin_open", "false"),
+    ("tty", "false"),
+];
+
 /// `x-` keys are the file's own, and mean nothing to compose either.
 pub fn name_all(below: &Key) {
     for (name, key) in below.left_over().into_iter().filter(|(name, _)| !name.starts_with("x-")) {
+        if key.bare().is_some_and(|value| DEFAULTS.contains(&(name, value))) {
+            continue;
+        }
         let (weight, advice) =
             advice(name).map_or_else(|| (Weight::Blocking, slip(name)), |(weight, it)| (weight, it.into()));
         key.tell(weight, format!("not carried over{}{advice}", if advice.is_empty() { "" } else { "; " }));
@@ -59,8 +71,10 @@ fn advice(name: &str) -> Option<(Weight, &'static str)> {
     Some(match name {
         "version" | "expose" | "attach" | "develop" | "name" | "app_protocol" | "consistency"
         | "attachable" | "max-file" | "start_interval" | "cache_from" | "cache_to" | "update_config"
-        | "rollback_config" | "compress" => (Weight::Remark, "it is not needed"),
-        "labels" | "label_file" | "annotations" => (Weight::Change, "if they set up a proxy, add a route"),
+        | "rollback_config" | "compress" | "tag" => (Weight::Remark, "it is not needed"),
+        "labels" | "label_file" | "annotations" => {
+            (Weight::Change, "MCP reads no labels; for a proxy's, add a route")
+        }
         "pull_policy" => (Weight::Change, "`mcp deploy --pull` pulls again"),
         "tty" | "stdin_open" => {
             (Weight::Change, "it has no terminal, so a bare shell ends at once; see `mcp run`")
@@ -69,10 +83,10 @@ fn advice(name: &str) -> Option<(Weight, &'static str)> {
         | "oom_kill_disable" | "oom_score_adj" | "blkio_config" | "delay" | "max_attempts" | "window"
         | "nocopy" | "mode" | "uid" | "gid" | "dns_opt" | "dns_search" | "domainname" | "ipam"
         | "enable_ipv6" | "priority" | "preferences" | "cpus" | "memory" | "tags" | "pull" | "no_cache"
-        | "propagation" => (Weight::Change, ""),
+        | "propagation" | "driver_opts" | "cpu_quota" | "cpu_period" | "cpu_count" | "cpu_percent"
+        | "network" | "isolation" | "platforms" => (Weight::Change, ""),
         "dns" => (Weight::Change, "it uses the node's name servers; `extra_hosts` can add a name"),
         "volumes_from" => (Weight::Blocking, "name the same volume in both components"),
-        "driver_opts" => (Weight::Blocking, "for data that is on the node already, mount its path"),
         "ipv4_address" | "ipv6_address" | "mac_address" => {
             (Weight::Blocking, "addresses change, so reach it by name")
         }

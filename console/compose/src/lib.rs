@@ -113,6 +113,7 @@ fn convert(project: &Project, name: &str, notes: &mut Notes) -> Result<String> {
         dependencies,
         storage,
         builds: BTreeMap::new(),
+        taken_ports: Vec::new(),
         has_route: false,
     };
 
@@ -126,6 +127,7 @@ fn convert(project: &Project, name: &str, notes: &mut Notes) -> Result<String> {
         let keys = stack.component(component, service, key)?;
         components += &format!("\n{}[[components]]\n{keys}", comments(service));
     }
+    images::review(&services, &stack.builds)?;
     leave_the_unused(root)?;
     remarks += &comments("");
 

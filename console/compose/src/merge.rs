@@ -16,17 +16,20 @@ pub fn merge(base: Node, over: Node, path: &[&str]) -> Node {
         [section, _, within @ ..] if SECTIONS.contains(section) => within,
         _ => &[],
     };
+    let is_of_names = matches!(within, ["depends_on" | "networks"]);
+    let (base, over) = if is_of_names { (as_mapping(base), as_mapping(over)) } else { (base, over) };
     let are_maps = matches!((&base.value, &over.value), (Value::Map(_), Value::Map(_)));
     let value = match (within, &base.value, &over.value) {
+        (["command" | "entrypoint"] | ["healthcheck", "test"], ..) => return over,
         (_, _, Value::Null) => return base,
-        (_, Value::Null, _) | (["command" | "entrypoint"] | ["healthcheck", "test"] | ["ulimits", _], ..) => {
+        (_, Value::Null, _) | (["ulimits", _], ..) => {
             return over;
         }
         (["logging"], ..) if driver(&base).zip(driver(&over)).is_some_and(|(a, b)| a != b) => return over,
         (["environment" | "labels" | "sysctls" | "extra_hosts"] | ["build", "args"], ..) => {
             layers(base, over.clone())
         }
-        (["depends_on" | "networks"], ..) if !are_maps => layers(base, over.clone()),
+        _ if is_of_names && !are_maps => layers(base, over.clone()),
         (["env_file" | "tmpfs" | "dns" | "dns_search"], ..) => {
             Value::List([items(base), items(over.clone())].concat())
         }
@@ -69,6 +72,23 @@ fn layers(base: Node, over: Node) -> Value {
     Value::Layers([layers, over].concat())
 }
 
+/// So that `!reset` finds a name in it. One with a variable in its names stays a list, as keys are never filled in.
+fn as_mapping(node: Node) -> Node {
+    let Value::List(items) = &node.value else { return node };
+    let entry = |item: &Node| match &item.value {
+        Value::Text { text, .. } if !text.contains('$') => Some(Entry {
+            name: text.clone(),
+            node: Node { value: Value::Null, ..*item },
+            asked_for: false.into(),
+        }),
+        _ => None,
+    };
+    match items.iter().map(entry).collect() {
+        Some(entries) => Node { value: Value::Map(entries), ..node },
+        None => node,
+    }
+}
+
 fn items(node: Node) -> Vec<Node> {
     if let Value::List(items) = node.value { items } else { vec![node] }
 }
@@ -89,17 +109,18 @@ fn driver(logging: &Node) -> Option<&str> {
     }
 }
 
-/// For when all is merged: a `!reset` has then done its work.
-pub fn drop_resets(node: &mut Node) {
+/// For a tree whose tags have done their work, and must not act on the next that it meets.
+pub fn drop_tags(node: &mut Node) {
+    node.rule = Rule::Merge;
     match &mut node.value {
         Value::Null | Value::Text { .. } => {}
         Value::List(items) | Value::Layers(items) => {
             items.retain(|item| item.rule != Rule::Reset);
-            items.iter_mut().for_each(drop_resets);
+            items.iter_mut().for_each(drop_tags);
         }
         Value::Map(entries) => {
             entries.retain(|entry| entry.node.rule != Rule::Reset);
-            entries.iter_mut().for_each(|entry| drop_resets(&mut entry.node));
+            entries.iter_mut().for_each(|entry| drop_tags(&mut entry.node));
         }
     }
 }

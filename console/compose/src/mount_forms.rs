@@ -101,7 +101,7 @@ fn short_form(key: Key) -> Result<Request> {
             )));
         }
     };
-    let is_marked_writable = options.split(',').any(|option| option == "rw");
+    let is_marked_writable = options.split(',').rfind(|option| ["ro", "rw"].contains(option)) == Some("rw");
     let (options, others): (Vec<_>, _) =
         options.split(',').partition(|option| ["ro", "z", "Z"].contains(option));
     for option in others
@@ -111,7 +111,8 @@ fn short_form(key: Key) -> Result<Request> {
         key.note(format!("the option {option:?} is not carried over"));
     }
     let kind = if has_drive || source.starts_with(['.', '/', '~']) { "bind" } else { "volume" };
-    let options = options.into_iter().map(Into::into).collect();
+    let options =
+        options.into_iter().filter(|it| !is_marked_writable || *it != "ro").map(Into::into).collect();
     Ok(Request {
         kind: kind.into(),
         source: format!("{drive}{source}"),

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use mcp_proto::{
     names::SecretName,
-    spec::{Tmpfs, Volume},
+    spec::{Tmpfs, Volume, is_named_as_a_file},
 };
 
 use crate::{
@@ -41,8 +41,12 @@ pub struct Storage<'a> {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Origin {
+    /// By its key or, after a slash, by its name in the engine.
     Named(String),
-    Anonymous { component: String, target: String },
+    Anonymous {
+        component: String,
+        target: String,
+    },
     Local(PathBuf),
 }
 
@@ -54,8 +58,12 @@ impl<'a> Storage<'a> {
     pub fn mounts(&mut self, service: &Key<'a>, component: &str) -> Result<Mounts> {
         let mut mounts = Mounts::default();
         let mut targets = Vec::new();
+        let mut secrets = BTreeMap::new();
         for item in service.list("secrets")? {
             let (name, declared, target) = self.reference(&item, "secrets", "/run/secrets")?;
+            secrets.insert(target, (name, declared)).iter().for_each(|(_, replaced)| replaced.pass_over());
+        }
+        for (target, (name, declared)) in secrets {
             mounts.secret_files.insert(target.clone(), self.secret(&name, &declared)?);
             targets.push(target);
         }
@@ -124,10 +132,12 @@ impl<'a> Storage<'a> {
         };
         let mut host = Path::new(".").join(self.place(Origin::Local(top.into()), &wanted));
         host.extend(path.strip_prefix(top).unwrap_or(&path));
-        if path.is_file() || path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        let is_file = path.is_file()
+            || (!path.exists() && [&path, Path::new(target)].into_iter().any(is_named_as_a_file));
+        if is_file || path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
             key.warn(format!(
                 "not copied; it starts empty in the data folder on the node, so send what it needs with `mcp push`\n\
-                 # {source} is {}, and not `files`, since {why}",
+                 # {source} is a volume ({}) and not `files`, since {why}",
                 host.display()
             ));
         } else {
@@ -165,7 +175,9 @@ impl<'a> Storage<'a> {
                     quote(&declared.require("file")?.resolve(&file).to_string_lossy())?
                 )
             }
-            (None, Some(variable)) => format!("printf %s \"${}\" | mcp secret set {name}", quote(&variable)?),
+            (None, Some(variable)) => {
+                format!("printf %s \"${{{}:?}}\" | mcp secret set {name}", quote(&variable)?)
+            }
             (None, None) => format!("mcp secret set {name} < FILE"),
         };
         declared.get("name")?.iter().chain(&declared.get("external")?).for_each(Key::pass_over);
@@ -176,7 +188,7 @@ impl<'a> Storage<'a> {
     fn config(&self, declared: &Key, target: &str) -> Result<Option<(PathBuf, Contents)>> {
         declared.get("name")?;
         let Some(file) = declared.text_of("file")? else {
-            declared.lose(format!("save its content in a file, and add that to `files` at {target:?}"));
+            declared.lose(format!("save its content in a file, and add that to `files`\n# at {target}"));
             return Ok(None);
         };
         let path = declared.require("file")?.resolve(&file);
@@ -215,18 +227,22 @@ impl<'a> Storage<'a> {
             return Err(key.error(format!("{source:?} is not a volume's name; start a path with ./ or /")));
         }
         let declared = self.declaration("volumes", source, key)?;
-        declared.get("name")?;
+        let shared_name = declared.text_of("name")?.map(|name| format!("/{name}"));
         if declared.get("external")?.is_some_and(|it| it.is_map()) || declared.flag("external")? == Some(true)
         {
             declared.require("external")?.lose("for data that is on the node already, mount its path");
         }
+        declared
+            .get("driver_opts")?
+            .iter()
+            .for_each(|it| it.lose("for data that is on the node already, mount its path"));
         if let Some(driver) = declared.get("driver")?
             && driver.text()? != "local"
         {
             driver.lose("a volume is a folder in the service's data folder");
         }
         declared.note("starts with the image's contents; data that compose holds is not copied");
-        Ok(self.place(Origin::Named(source.clone()), source))
+        Ok(self.place(Origin::Named(shared_name.unwrap_or(source.clone())), source))
     }
 
     fn place(&mut self, origin: Origin, wanted: &str) -> String {

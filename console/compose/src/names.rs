@@ -47,15 +47,15 @@ impl Names {
         }
         let claims = claims(project, services)?;
         for Claim { name, service, key } in &claims {
-            let Some(component) = names.components.get(service).filter(|component| *component != name) else {
+            if names.components.get(service).is_none_or(|component| component == name) {
                 continue;
-            };
+            }
             let is_shared = claims.iter().any(|other| other.name == *name && other.service != *service)
                 || names.components.values().any(|other| other == name);
             match name.parse() {
-                _ if is_shared => key.lose(format!(
-                    "on the one network, {name} would be several components; call this one {component}"
-                )),
+                _ if is_shared => key
+                    .about(name)
+                    .lose("on the one network it would be several components; call each by its own name"),
                 Ok(alias) => names.aliases.entry(service.clone()).or_default().push(alias),
                 Err(error) => key.lose(error),
             }

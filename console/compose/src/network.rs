@@ -18,7 +18,7 @@ impl Network {
             "host" => return Ok(Self::Host),
             "none" => return Ok(Self::None),
             "" | "bridge" | "default" => mode.leave("it is on the service's own network"),
-            _ => mode.lose("it has an address of its own on the service's network, and uses no other's"),
+            _ => mode.lose("it gets a network of its own, so its traffic bypasses any VPN in the other, whose ports and localhost no longer reach it"),
         }
         Ok(Self::Own)
     }
@@ -46,8 +46,14 @@ pub fn review(root: &Key, services: &[(&str, Key)]) -> Result<()> {
     if memberships.iter().any(are_apart) {
         networks.note("components that were kept apart now share one network, and reach each other");
     }
-    for (_, network) in networks.entries()? {
-        network.get("name")?;
+    for (name, network) in networks.entries()? {
+        if !memberships.iter().flatten().any(|joined| joined == name) {
+            network.pass_over();
+            continue;
+        }
+        if let Some(given) = network.get("name")? {
+            given.leave("if other stacks join it, set `network` in the components of both");
+        }
         if let Some(external) = network
             .get("external")?
             .filter(|it| it.is_map() || network.flag("external").is_ok_and(|it| it == Some(true)))

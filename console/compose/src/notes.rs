@@ -11,7 +11,7 @@ const NAMED: usize = 3;
 pub enum Weight {
     /// The stack is not likely to work until it is seen to.
     Blocking,
-    /// It works, and not quite as under compose.
+    /// It works, and not quite as under compose or as the file means it to.
     Change,
     /// It is as under compose, or of no effect.
     Remark,
@@ -24,7 +24,7 @@ pub struct Note {
     pub line: usize,
     /// Such as `web.ports`. Empty for a whole file.
     pub subject: String,
-    /// Lines after the first are commands for this subject.
+    /// Lines after the first are for this subject alone, as in a shell: commands, and comments after #.
     pub message: String,
 }
 
@@ -42,21 +42,34 @@ struct Group<'a> {
     first: &'a Note,
     subjects: Vec<&'a str>,
     commands: BTreeSet<&'a str>,
+    reasons: BTreeSet<&'a str>,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Detail {
+    None,
+    Commands,
+    All,
 }
 
 impl Group<'_> {
-    fn told(&self, most: usize, with_commands: bool) -> String {
+    fn told(&self, most: usize, detail: Detail) -> String {
         let (named, others) = self.subjects.split_at(self.subjects.len().min(most));
         let mut text = named.join(", ");
         text.extend((!others.is_empty()).then(|| format!(" and {} more", others.len())));
         text.extend([if text.is_empty() { "" } else { ": " }, self.first.text()]);
-        text.extend(self.commands.iter().filter(|_| with_commands).flat_map(|command| ["\n", command]));
+        let commands = self.commands.iter().filter(|_| detail >= Detail::Commands);
+        text.extend(
+            commands
+                .chain(self.reasons.iter().filter(|_| detail == Detail::All))
+                .flat_map(|command| ["\n", command]),
+        );
         text
     }
 
-    fn placed(&self, most: usize, with_commands: bool) -> String {
+    fn placed(&self, most: usize, detail: Detail) -> String {
         let Note { file, line, .. } = self.first;
-        format!("  {file}:{line}: {}\n", self.told(most, with_commands).replace('\n', "\n      "))
+        format!("  {file}:{line}: {}\n", self.told(most, detail).replace('\n', "\n      "))
     }
 
     fn heading(&self) -> &'static str {
@@ -74,18 +87,28 @@ impl Notes {
             new.0.insert(Note { subject, ..note });
         }
         let mark = |group: &Group| if group.first.weight == Weight::Blocking { "TODO: " } else { "" };
-        new.groups().iter().map(|it| comment(&format!("{}{}", mark(it), it.told(usize::MAX, true)))).collect()
+        new.groups()
+            .iter()
+            .map(|it| comment(&format!("{}{}", mark(it), it.told(usize::MAX, Detail::All))))
+            .collect()
     }
 
     fn groups(&self) -> Vec<Group<'_>> {
         let (mut groups, mut seen) = (BTreeMap::new(), BTreeSet::new());
         for note in &self.0 {
-            let new = || Group { first: note, subjects: Vec::new(), commands: BTreeSet::new() };
+            let new = || Group {
+                first: note,
+                subjects: Vec::new(),
+                commands: BTreeSet::new(),
+                reasons: BTreeSet::new(),
+            };
             let group = groups.entry((note.weight, note.text())).or_insert_with(new);
             if !note.subject.is_empty() && seen.insert((note.text(), &note.subject)) {
                 group.subjects.push(&note.subject);
             }
-            group.commands.extend(note.message.lines().skip(1));
+            for line in note.message.lines().skip(1) {
+                if line.starts_with('#') { &mut group.reasons } else { &mut group.commands }.insert(line);
+            }
         }
         let mut groups = Vec::from_iter(groups.into_values());
         groups.sort_by_key(|group| group.first);
@@ -96,7 +119,7 @@ impl Notes {
     pub fn headlines(&self) -> String {
         let (groups, is_blocking) = (self.groups(), |group: &&Group| group.first.weight == Weight::Blocking);
         let mut lines =
-            Vec::from_iter(groups.iter().filter(is_blocking).map(|group| group.told(NAMED, false)));
+            Vec::from_iter(groups.iter().filter(is_blocking).map(|group| group.told(NAMED, Detail::None)));
         lines.extend(
             (!lines.is_empty())
                 .then(|| "Each is marked TODO in the definition, among the other notes.".into()),
@@ -108,7 +131,7 @@ impl Notes {
     pub fn in_full(&self) -> String {
         let groups = self.groups();
         let section = |groups: &[Group]| {
-            let notes = groups.iter().map(|group| group.placed(usize::MAX, true));
+            let notes = groups.iter().map(|group| group.placed(usize::MAX, Detail::All));
             groups
                 .first()
                 .map(|first| first.heading().to_owned())
@@ -124,12 +147,20 @@ impl Notes {
         let height =
             |text: &str| text.lines().map(|it| it.chars().count().div_ceil(columns.max(1))).sum::<usize>();
         let (groups, mut text, mut heading) = (self.groups(), String::new(), "");
+        let blocking = || groups.iter().filter(|it| it.first.weight == Weight::Blocking);
+        // Commands may push out only what is merely worth knowing.
+        let has_room =
+            blocking().map(|it| height(&it.placed(NAMED, Detail::Commands))).sum::<usize>() + 4 <= rows;
         for (index, group) in groups.iter().enumerate() {
             let above = if group.heading() == heading { "" } else { group.heading() };
-            let forms = [group.first.weight == Weight::Blocking, false]
-                .map(|it| above.to_owned() + &group.placed(NAMED, it));
+            let detail = if has_room && group.first.weight == Weight::Blocking {
+                Detail::Commands
+            } else {
+                Detail::None
+            };
+            let form = above.to_owned() + &group.placed(NAMED, detail);
             // The last rows are for the count of the rest, and for the prompt.
-            let Some(form) = forms.iter().find(|form| height(&text) + height(form) + 3 <= rows) else {
+            if height(&text) + height(&form) + 3 > rows {
                 let rest = &groups[index..];
                 let blocking = rest.iter().filter(|it| it.first.weight == Weight::Blocking).count();
                 let grave =
@@ -138,8 +169,8 @@ impl Notes {
                     "{text}{} more{grave} are in the definition's comments; --all-notes prints all.\n",
                     rest.len()
                 );
-            };
-            text += form;
+            }
+            text += &form;
             heading = group.heading();
         }
         text

@@ -29,8 +29,8 @@ struct Request {
     protocol: String,
 }
 
-/// `is_mapped`: it is on a network from which ports can be published.
-pub fn read(service: &Key, is_mapped: bool) -> Result<Ports> {
+/// `is_mapped`: it is on a network from which ports can be published. `taken` has the earlier components'.
+pub fn read(service: &Key, is_mapped: bool, taken: &mut Vec<PortMapping>) -> Result<Ports> {
     let (mut published, mut served) = (Vec::new(), Vec::new());
     for key in service.list("ports")? {
         let Request { address, host, container, protocol } = request(&key)?;
@@ -51,23 +51,39 @@ pub fn read(service: &Key, is_mapped: bool) -> Result<Ports> {
             Some(_) if published.len() + container.len() > MOST_PORTS => {
                 key.lose(format!("for more than {MOST_PORTS} ports, set network = \"host\""));
             }
-            Some(host) => {
+            Some(mut host) => {
                 if host.len() > container.len() {
                     key.note("compose takes any free port of this range; here it is the first");
+                    let is_free =
+                        |host: &u16| !taken.iter().chain(&published).any(|it: &PortMapping| it.host == *host);
+                    host = host.clone().find(is_free).map_or(host, |free| free..=free);
                 }
                 if address.is_none() && published.iter().all(|it: &PortMapping| it.address.is_some()) {
                     key.note("a port with no address is private here; for the internet, add a public route, or put \"0.0.0.0:\" before it");
                 }
                 for (host, container) in host.zip(container) {
                     let mapping = PortMapping { address, host, container, protocol };
-                    if !published.contains(&mapping) {
-                        published.push(mapping);
-                    }
+                    add(&mut published, mapping, &key);
                 }
             }
         }
     }
+    taken.extend(published.iter().cloned());
     Ok(Ports { published, web: WEB.into_iter().find(|port| served.contains(port)) })
+}
+
+/// Compose takes a port with no address and one on 0.0.0.0 for the same.
+fn add(published: &mut Vec<PortMapping>, mapping: PortMapping, key: &Key) {
+    match published.iter_mut().find(|it| it.clashes_with(&mapping) && it.container == mapping.container) {
+        None => published.push(mapping),
+        Some(earlier) if earlier.address.is_none() => {
+            earlier.address = mapping.address.filter(IpAddr::is_unspecified)
+        }
+        Some(earlier) if mapping.address.is_none_or(|it| Some(it) == earlier.address) => {}
+        Some(_) => key
+            .named(mapping)
+            .leave("a host port is published on one wildcard address, and the first is kept"),
+    }
 }
 
 fn request(key: &Key) -> Result<Request> {

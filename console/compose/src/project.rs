@@ -7,8 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::{
     document::{Document, Key, Source},
     env_file::{self, Format},
-    merge::{drop_resets, merge},
-    notes::Weight,
+    merge::{drop_tags, merge},
     variables::{Values, Variables},
     yaml::Node,
 };
@@ -57,7 +56,7 @@ impl Project {
                 .note("$COMPOSE_FILE names the project's files; to follow it, import the folder");
         }
         let mut root = join(&mut document, trees, 0)?;
-        drop_resets(&mut root);
+        drop_tags(&mut root);
         Ok(Self { document, root, name, folder })
     }
 }
@@ -96,7 +95,7 @@ fn add_env_files(document: &Document, variables: &mut Variables, files: &[PathBu
     let mut values = Values::new();
     for file in files {
         for warning in env_file::read(file, Format::Compose, variables, &mut values)? {
-            document.add_note(Weight::Remark, file, warning.line, warning.subject, warning.message);
+            document.add_note(warning.weight, file, warning.line, warning.subject, warning.message);
         }
     }
     variables.add(values);
@@ -125,11 +124,11 @@ fn join(document: &mut Document, trees: Vec<Node>, depth: usize) -> Result<Node>
         if let Some(list) = tree.remove("include") {
             let listed = document.key(&list, "include").items()?;
             let sources = listed.iter().map(|item| included(item, depth)).collect::<Result<Vec<_>>>()?;
-            for sources in sources.into_iter().rev() {
+            for sources in sources {
                 let trees = sources.into_iter().map(|source| document.read(source)).collect::<Result<_>>()?;
                 let mut other = join(document, trees, depth + 1)?;
                 other.remove("name");
-                drop_resets(&mut other);
+                drop_tags(&mut other);
                 tree = merge(other, tree, &[]);
             }
         }
@@ -218,8 +217,9 @@ fn extended(document: &mut Document, services: &Node, name: &str, depth: usize) 
         }
         None => extended(document, services, &base, depth + 1)?,
     };
-    let found = found.ok_or_else(|| {
+    let mut found = found.ok_or_else(|| {
         document.key(&extends, &path).error(format!("there is no service {base:?} to extend"))
     })?;
+    drop_tags(&mut found);
     Ok(Some(merge(found, service, &["services", name])))
 }

@@ -81,6 +81,11 @@ pub fn restart(
         }
         return Ok(RestartPolicy::No);
     }
+    if has_check && awaited.contains(&Condition::Started) {
+        service
+            .require("healthcheck")?
+            .note("unlike compose, all that depend on it wait until it is healthy");
+    }
     if policy != RestartPolicy::No {
         if has_check {
             service
@@ -118,7 +123,7 @@ fn written_policy<'a>(service: &Key<'a>) -> Result<(RestartPolicy, Option<Key<'a
 
 pub fn check(service: &Key) -> Result<Check> {
     let Some(check) = service.get("healthcheck")? else { return Ok(Check::OfImage) };
-    let test = match check.get("test")? {
+    let test = match check.get("test")?.filter(|test| !test.items().is_ok_and(|words| words.is_empty())) {
         _ if check.flag("disable")? == Some(true) => vec!["NONE".into()],
         Some(test) if test.is_list() => test.texts()?,
         Some(test) => vec!["CMD-SHELL".into(), test.text()?],
@@ -141,7 +146,7 @@ pub fn check(service: &Key) -> Result<Check> {
     let period = |name| check.parsed::<Period>(name).map(|it| it.map(|it| it.0).unwrap_or_default());
     let periods = [period("interval")?, period("timeout")?, period("start_period")?];
     let health =
-        Health::of_engine(exec.clone(), periods, check.parsed::<u16>("retries")?.unwrap_or_default().into());
+        Health::of_engine(exec.clone(), periods, check.parsed::<u32>("retries")?.unwrap_or_default());
 
     let mut table = Table::default();
     table.list("exec", &exec);

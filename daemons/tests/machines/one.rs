@@ -9,7 +9,7 @@ use crate::{
     IDLE,
     isolation::{assert_apart, listener},
     load::{Load, serving, site},
-    surroundings::assert_each_key_takes_effect,
+    surroundings::{PIDS_LIMIT, assert_each_key_takes_effect},
     visitor::NameServer,
 };
 
@@ -104,6 +104,14 @@ fn health_checks_leave_no_processes(rig: &Rig, oak: &Machine) {
 
 fn container_keys_take_effect_and_privileged_with_consent(rig: &Rig, oak: &Machine) {
     assert_each_key_takes_effect(&|it| rig.mcp(it), |name, rest| rig.deploy(name, rest), component);
+    // Whether a machine has the cgroup depends on the one that the tests run on.
+    rig.define("app", &(component("web", IDLE) + "pids_limit = 40"));
+    match rig.mcp(&["deploy", "app"]) {
+        ran if ran.code == Some(0) => {
+            assert_eq!(rig.mcp(&["exec", "app", "--", "sh", "-c", PIDS_LIMIT]).stdout, "40\n")
+        }
+        refused => drop(refused.fails_with("pids")),
+    }
     let mount = ["exec", "app", "--", "mount", "-t", "tmpfs", "none", "/tmp"];
     rig.deploy("app", &component("web", IDLE));
     assert_ne!(rig.mcp(&mount).code, Some(0));

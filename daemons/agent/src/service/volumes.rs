@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use mcp_proto::spec::is_named_as_a_file;
 use mcp_proto::{
     files,
     names::{SecretName, ServiceName},
@@ -44,49 +45,6 @@ pub fn secret<'a>(record: &'a ComponentRecord, name: &SecretName) -> Result<&'a 
     Ok(&secret
         .with_context(|| format!("this node was not given the secret {name}; deploy through the master"))?
         .value)
-}
-
-/// Endings of what is mounted as one file. A folder's name with a dot, such as `conf.d` or `example.com`, has none.
-const FILE_ENDINGS: &[&str] = &[
-    "cfg",
-    "cnf",
-    "conf",
-    "config",
-    "crt",
-    "csv",
-    "db",
-    "env",
-    "hcl",
-    "htm",
-    "html",
-    "ini",
-    "js",
-    "json",
-    "key",
-    "list",
-    "log",
-    "pem",
-    "php",
-    "properties",
-    "py",
-    "rb",
-    "sh",
-    "sock",
-    "sql",
-    "sqlite",
-    "sqlite3",
-    "toml",
-    "txt",
-    "xml",
-    "yaml",
-    "yml",
-];
-
-fn is_named_as_a_file(path: &Path) -> bool {
-    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    let ending = path.extension().and_then(|ending| ending.to_str()).unwrap_or_default();
-    FILE_ENDINGS.contains(&ending.to_ascii_lowercase().as_str())
-        || [".env", ".htpasswd", "Caddyfile", "Corefile"].contains(&name)
 }
 
 pub fn is_a_file(volume: &Volume) -> bool {

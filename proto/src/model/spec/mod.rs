@@ -36,6 +36,7 @@ use serde::{Serialize, Serializer};
 pub use snapshot::{Snapshot, SnapshotMethod};
 pub use validate::{MOST_FILE_BYTES, TOO_MANY_FILES};
 pub use volume::Volume;
+pub use volume::is_named_as_a_file;
 
 use crate::{
     duration::Period,
@@ -46,6 +47,7 @@ use crate::{
 };
 
 pub const DEFAULT_STOP_TIMEOUT: Period = Period::seconds(10);
+pub const LONGEST_STOP: Period = Period::seconds(3600);
 pub const DEFAULT_LOG_SIZE: Size = Size(50 << 20);
 
 crate::keywords! {

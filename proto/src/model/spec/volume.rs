@@ -79,6 +79,49 @@ impl fmt::Display for Volume {
 
 crate::serde_as_text!(Volume);
 
+/// Endings of what is mounted as one file. A folder's name with a dot, such as `conf.d` or `example.com`, has none.
+const FILE_ENDINGS: &[&str] = &[
+    "cfg",
+    "cnf",
+    "conf",
+    "config",
+    "crt",
+    "csv",
+    "db",
+    "env",
+    "hcl",
+    "htm",
+    "html",
+    "ini",
+    "js",
+    "json",
+    "key",
+    "list",
+    "log",
+    "pem",
+    "php",
+    "properties",
+    "py",
+    "rb",
+    "sh",
+    "sock",
+    "sql",
+    "sqlite",
+    "sqlite3",
+    "toml",
+    "txt",
+    "xml",
+    "yaml",
+    "yml",
+];
+
+pub fn is_named_as_a_file(path: &std::path::Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let ending = path.extension().and_then(|ending| ending.to_str()).unwrap_or_default();
+    FILE_ENDINGS.contains(&ending.to_ascii_lowercase().as_str())
+        || [".env", ".htpasswd", "Caddyfile", "Corefile"].contains(&name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

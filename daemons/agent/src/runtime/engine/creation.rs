@@ -46,7 +46,16 @@ impl Engine {
         {
             launch.image_id = None;
         }
-        let mut request = request(&launch, &attachment, &self.owner, self.api.ping().await?)?;
+        let product = self.api.ping().await?;
+        // Podman refuses it by itself, and Docker would go on without the limit.
+        if product == Product::Docker && launch.spec.container.pids_limit.is_some() {
+            let info: Value = self.api.call(Method::GET, "/info", &[]).json().await?;
+            ensure!(
+                info["PidsLimit"] != false,
+                "this node has no cgroup for `pids_limit`; enable its pids controller, or remove the key"
+            );
+        }
+        let mut request = request(&launch, &attachment, &self.owner, product)?;
         amend.as_object().into_iter().flatten().for_each(|(key, value)| request[key] = value.clone());
         let asked_for_init = launch.spec.container.init;
         let needs_init = asked_for_init.is_none() && self.would_keep_zombies(&launch).await?;

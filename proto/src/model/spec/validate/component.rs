@@ -7,6 +7,7 @@ use crate::{
     duration::Period,
     names::SecretName,
     size::Size,
+    spec::LONGEST_STOP,
     spec::{
         ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, InvalidField, Probe,
         RestartPolicy, Route, RuntimeKind, Schedule, Volume, field::Checked,
@@ -16,7 +17,6 @@ use crate::{
 
 /// Of the lists whose items are checked against each other.
 pub const LONGEST_LIST: usize = 256;
-const LONGEST_STOP: Period = Period::seconds(3600);
 /// Engines refuse less.
 const LEAST_MEMORY: Size = Size(6 << 20);
 const LEAST_LOG: Size = Size(64 << 10);
