@@ -60,7 +60,7 @@ fn a_run_happens_with_the_master_dead_and_its_failure_is_shown_when_it_returns()
 fn of_several_copies_one_runs_it_and_a_move_waits_for_a_run_and_repeats_none() {
     let fleet = Fleet::of_processes();
     let (tally, gate) = (fleet.home().join("tally"), fleet.home().join("gate"));
-    let script = format!("echo $PWD >> {tally:?}; until test -e {gate:?}; do sleep 0.1; done");
+    let script = format!("echo $PWD | tee -a {tally:?}; until test -e {gate:?}; do sleep 0.1; done");
     let lines = || fs::read_to_string(&tally).unwrap_or_default().lines().count();
     let app = fleet.component("web", IDLE) + &fleet.component("sweep", &script) + "schedule = '* * * * *'";
     fleet.deploy("app", &format!("replicas = 2\n{app}"));
@@ -75,8 +75,16 @@ fn of_several_copies_one_runs_it_and_a_move_waits_for_a_run_and_repeats_none() {
     let _asked = fleet.mcp_in_background(&["run", "app/sweep"]);
     until(|| runs(&fleet, "outcome"), |runs| runs.last().unwrap() == "running");
     let to = if job(&fleet)["node"] == "hub" { "worker" } else { "hub" };
-    let moving = fleet.mcp_in_background(&["migrate", "app", "--to", to]);
-    until(|| job(&fleet), |job| job["next_run"].is_null());
+    let begin_move = || {
+        let moving = fleet.mcp_in_background(&["migrate", "app", "--to", to]);
+        until(|| fleet.mcp(&["list", "--json"]).json()[0]["operation"].clone(), Value::is_string);
+        moving
+    };
+    let cancelled = begin_move();
+    fleet.mcp(&["cancel", "app"]).ok();
+    assert_ne!(cancelled.finish().code, Some(0));
+    assert!(job(&fleet)["next_run"].is_string());
+    let moving = begin_move();
     assert_eq!(runs(&fleet, "outcome").last().unwrap(), "running");
     fs::write(&gate, "").unwrap();
     moving.finish().ok();
@@ -85,6 +93,7 @@ fn of_several_copies_one_runs_it_and_a_move_waits_for_a_run_and_repeats_none() {
         || (runs(&fleet, "exit_code"), lines()),
         |(codes, lines)| codes.len() == *lines && codes.iter().all(|it| it == 0),
     );
+    assert!(fleet.mcp(&["logs", "app/sweep", "--run", "1"]).ok().ends_with("/data/app\n"));
     let due = Vec::from_iter(runs(&fleet, "due_at").into_iter().filter(Value::is_string));
     assert!(due.windows(2).all(|pair| pair[0].as_str() < pair[1].as_str()), "{due:?}");
 }
@@ -156,13 +165,23 @@ fn a_one_off_has_its_components_setting_and_ends_with_its_status(fleet: &Fleet, 
 }
 
 #[test]
-fn a_one_off_runs_as_a_process_and_ends_with_its_client() {
-    let fleet = Fleet::of_processes();
+fn a_one_off_runs_as_a_process_and_leaves_nothing_whoever_dies() {
+    let mut fleet = Fleet::of_processes();
     a_one_off_has_its_components_setting_and_ends_with_its_status(&fleet, "");
-    let client = fleet.mcp_in_background(&["run", "app/web", "--", "sh", "-c", "echo $$; exec sleep 600"]);
-    let pid = until(|| client.stdout(), |said| said.ends_with('\n')).trim().parse().unwrap();
-    signal(client.pid(), Signal::KILL);
-    until_eq(|| mcp_testkit::is_alive(pid), false);
+    for victim in ["command", "client", "hub/agent"] {
+        let script = format!("sleep 600 & echo $!; {}", if victim == "command" { "exit 3" } else { "wait" });
+        let client = fleet.mcp_in_background(&["run", "app/web", "--", "sh", "-c", &script]);
+        let child = until(|| client.stdout(), |said| said.ends_with('\n')).trim().parse().unwrap();
+        match victim {
+            "command" => assert_eq!(client.finish().code, Some(3)),
+            "client" => signal(client.pid(), Signal::KILL),
+            agent => {
+                fleet.kill(agent);
+                fleet.up();
+            }
+        }
+        until_eq(|| mcp_testkit::is_alive(child), false);
+    }
 }
 
 on_each_engine!(a_one_off_runs_in_a_container_and_leaves_nothing_whoever_dies);

@@ -79,7 +79,7 @@ security_opt = ["no-new-privileges"]
         ("stat -c '%a %u %g' /run/app; df -k /run/app | awk 'END { print $2 }'", "750 7 8\n8192"),
         ("grep ' /run/app ' /proc/mounts | grep -c noexec", "0"),
         ("awk '/core file|open files/ { print $(NF - 2), $(NF - 1) }' /proc/1/limits", "0 0\n512 1024"),
-        ("for it in /bin /tmp; do touch $it/new; done 2>&1 | grep -c Read-only", "2"),
+        ("awk '$2 == \"/\" { print substr($4, 1, 2) }' /proc/mounts", "ro"),
         (&status("CapBnd"), "0000000000000001"),
         ("id -G | grep -cw 77", "1"),
         (&status("NoNewPrivs"), "1"),
@@ -94,6 +94,9 @@ security_opt = ["no-new-privileges"]
     }
 
     assert_eq!(mcp(&["run", "app/set", "--", "sh", "-c", "id -u; ulimit -Sn; exit 4"]).stdout, "7\n512\n");
+
+    mcp(&["restart", "app/set"]).ok();
+    assert_eq!(seen_by(mcp, "app/set", "grep -c 'open files *512 ' /proc/1/limits"), "1");
 
     let defaults = format!("hostname; {SHM_KIB}; cat /proc/1/comm; {}", status("NoNewPrivs"));
     assert_eq!(seen_by(mcp, "app/plain", &defaults), "plain\n1048576\nsh\n 0");

@@ -77,8 +77,10 @@ impl LogsArguments {
         let (since, until) = scheduled.period_of(number).with_context(|| {
             format!("there is no log of a run {number}; `mcp jobs {service}` lists the runs")
         })?;
+        let node =
+            scheduled.job.runs.iter().find(|run| run.number == number).and_then(|run| run.node.parse().ok());
         let target = Target { service: service.clone(), component: Some(scheduled.component.name.clone()) };
-        Ok(Self { target, since: Some(since), until, node: Some(scheduled.placement.node.clone()), ..self })
+        Ok(Self { target, since: Some(since), until, node, ..self })
     }
 }
 

@@ -240,7 +240,7 @@ impl Node {
                     record.map_or_else(|| ServiceRecord::nothing(world.service.clone()), |it| *it),
                 );
                 self.work(world).await;
-                self.agent().reconciler.stored(Ok(()));
+                self.agent().reconciler.stored(Ok(()), tokio::time::Instant::now());
             }
             Action::Run(id, job) => {
                 let (node, own_world) = (self.clone(), world.clone());

@@ -50,6 +50,10 @@ impl ProcessId {
         Some(Self { pid, start_ticks: ProcessStat::of(pid)?.start_ticks, boot: boot_id() })
     }
 
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot == boot_id()
+    }
+
     pub fn is_alive(&self) -> bool {
         ProcessStat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks && !stat.is_zombie)
             && self.boot == boot_id()

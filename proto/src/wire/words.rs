@@ -305,7 +305,7 @@ impl crate::v1::ExecStart {
     pub fn describe_run(&self) -> Result<String, crate::BadValue> {
         let target = crate::names::Target::from_wire(&self.service, &self.component)?;
         Ok(match self.cmd[..] {
-            [] => format!("began a run of {target}"),
+            [] => format!("asked for a run of {target}"),
             _ => format!("ran {} in a one-off instance of {target}", self.program()),
         })
     }

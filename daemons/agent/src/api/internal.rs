@@ -122,7 +122,7 @@ impl node_server::Node for Api {
     async fn set_schedules(&self, request: Request<SetSchedulesRequest>) -> Reply<ServiceReport> {
         let SetSchedulesRequest { service, schedules } = request.into_inner();
         let service = self.node.service(&service.parse()?);
-        service.set_schedules(schedules).await;
+        service.set_schedules(schedules).await.map_err(|error| Status::internal(error.to_string()))?;
         Ok(Response::new(service.status().report()))
     }
 

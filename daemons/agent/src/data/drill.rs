@@ -164,6 +164,7 @@ impl Drill<'_> {
         for spec in wanted {
             let launch = self.plan(spec, &names)?;
             let id = self.engine.create(&launch, &launch.name).await?;
+            self.engine.prepare_start(&id, &launch).await?;
             self.engine.start(&id).await.with_context(|| format!("cannot start {}", spec.name))?;
             self.started.push((spec.clone(), id.clone()));
             self.until_healthy(spec, &id).await?;

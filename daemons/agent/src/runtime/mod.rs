@@ -249,6 +249,11 @@ pub trait Runtime: Send + Sync {
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId>;
 
+    /// Before each start, for what the runtime does not keep with the instance.
+    async fn prepare_start(&self, _: &InstanceId, _: &Launch) -> Result<()> {
+        Ok(())
+    }
+
     /// Does nothing if it is running.
     async fn start(&self, id: &InstanceId) -> Result<()>;
 

@@ -201,6 +201,7 @@ impl Service {
             version: spec.version(),
             purpose: *purpose,
         });
+        runtime.prepare_start(id, launch).await?;
         runtime.start(id).await?;
         drop(self.log.tell(id, Command::Started(began)));
         Ok(())

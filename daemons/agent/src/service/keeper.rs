@@ -153,7 +153,7 @@ impl Keeper {
                 if let Err(error) = &stored {
                     warn!(service = %name, error, "cannot store its record");
                 }
-                lock(core).reconciler.stored(stored);
+                lock(core).reconciler.stored(stored, Instant::now());
             }
             Action::Run(id, job) => {
                 let (service, scope) = (self.service.clone(), self.scope.clone());

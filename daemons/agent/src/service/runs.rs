@@ -133,8 +133,10 @@ impl Service {
         self.run_numbered(component, number)
     }
 
-    pub async fn set_schedules(&self, given: Option<Schedules>) {
+    pub async fn set_schedules(&self, given: Option<Schedules>) -> Result<()> {
         self.tell(|reconciler| reconciler.set_schedules(given));
-        self.until(|reconciler| reconciler.is_stored().then_some(())).await
+        self.until(super::Reconciler::storage)
+            .await
+            .map_err(|why| anyhow!("cannot record who has the schedules: {why}"))
     }
 }

@@ -69,12 +69,21 @@ impl Running<'_> {
         if !master.read(is_busy) {
             return Ok(());
         }
+        // The node keeps its schedules during the wait, so that they go on if this master does not.
+        self.until_no_run(node).await?;
         apply::set_schedules(master, node, service, None).await?;
-        if master.read(is_busy) {
+        self.until_no_run(node).await
+    }
+
+    async fn until_no_run(&self, node: &NodeName) -> Result<()> {
+        let Self { master, service, .. } = *self;
+        let has_runs =
+            |fleet: &Fleet| fleet.nodes.get(node).is_some_and(|it| schedules::has_runs(it, service));
+        if master.read(has_runs) {
             self.report(Step::new("wait", None, Outcome::Running, format!("for a run on {node} to end")));
             let ended = timeout(
                 master.config.timeouts.deploy.0,
-                master.wait_for(|fleet| (!is_busy(fleet)).then_some(())),
+                master.wait_for(|fleet| (!has_runs(fleet)).then_some(())),
             );
             ended
                 .await

@@ -50,9 +50,13 @@ pub fn is_unheld(fleet: &Fleet, service: &ServiceName) -> bool {
     deployed_with_schedules(fleet, service).is_some() && holder(fleet, service).is_none()
 }
 
+pub fn has_runs(node: &NodeState, service: &ServiceName) -> bool {
+    node.link == Link::Up && node.reports.get(service).is_some_and(|it| it.has_runs)
+}
+
 /// Whether the node may start a run, or has one under way.
 pub fn is_busy(node: &NodeState, service: &ServiceName) -> bool {
-    node.link == Link::Up && (holds(node, service) || node.reports.get(service).is_some_and(|it| it.has_runs))
+    (node.link == Link::Up && holds(node, service)) || has_runs(node, service)
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -73,7 +77,7 @@ pub fn owed(fleet: &Fleet, service: &ServiceName, node: &NodeState) -> Option<Ha
     };
     // A copy that has said nothing since the master started may well be the holder.
     if copies.iter().any(|it| it.link != Link::Up && !it.reports.contains_key(service))
-        || fleet.nodes_concerned(service).any(is_running)
+        || fleet.nodes_concerned(service).filter(|it| it.record.name != *name).any(is_running)
     {
         return None;
     }

@@ -16,6 +16,7 @@ mod one_off;
 mod seeding;
 mod subnets;
 mod tracker;
+mod ulimits;
 pub mod unmanaged;
 mod users;
 mod watching;
@@ -183,6 +184,10 @@ impl Runtime for Engine {
 
     async fn create(&self, launch: &Launch, name: &str) -> Result<InstanceId> {
         self.create_with(launch, name, Value::Null).await
+    }
+
+    async fn prepare_start(&self, id: &InstanceId, launch: &Launch) -> Result<()> {
+        self.set_dropped_ulimits(id, &launch.spec.container.ulimits).await
     }
 
     async fn start(&self, id: &InstanceId) -> Result<()> {

@@ -38,6 +38,7 @@ impl Engine {
         let query = ["stream", "stdin", "stdout", "stderr"].map(|key| (key, "true"));
         let attached =
             self.on(Method::POST, &id, "/attach", &query).hijack().await.context("cannot attach to it")?;
+        self.prepare_start(&id, launch).await?;
         self.start(&id).await?;
         let (api, path) = (self.api.clone(), format!("/containers/{id}"));
         if let Some(size) = terminal {

@@ -9,7 +9,7 @@ use std::{
         unix::process::{CommandExt, ExitStatusExt},
     },
     path::Path,
-    process::Stdio,
+    process::{ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result};
@@ -21,7 +21,7 @@ use rustix::{
     termios::{self, Winsize},
 };
 use tokio::{io::AsyncRead, net::unix::pipe, process::Child};
-use tokio_util::io::ReaderStream;
+use tokio_util::{io::ReaderStream, task::AbortOnDropHandle};
 
 use super::{
     folder::Recipe,
@@ -61,6 +61,10 @@ impl Line {
     fn new(child: Child, ending: Ending) -> Self {
         Self { group: child.id(), child, ending }
     }
+
+    async fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.child.wait().await
+    }
 }
 
 impl Drop for Line {
@@ -87,14 +91,22 @@ fn pieces(from: impl AsyncRead, wrap: fn(Vec<u8>) -> Output) -> impl Stream<Item
         .filter_map(move |read| ready(read.ok().map(|bytes| Ok(wrap(bytes.into())))))
 }
 
+/// The wait begins at once, so that what the command leaves running is ended, and lets go of its output.
 fn exit_code(mut line: Line) -> impl Stream<Item = Result<Output>> {
+    let ended = AbortOnDropHandle::new(tokio::spawn(async move { line.wait().await }));
     stream::once(async move {
-        let status = line.child.wait().await?;
+        let status = ended.await??;
         Ok(Output::ExitCode(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)))
     })
 }
 
-pub fn start(agent: &Path, recipe: &Recipe, command: Command, ending: Ending) -> Result<Session> {
+/// Also returns the command's process, which leads its group.
+pub fn start(
+    agent: &Path,
+    recipe: &Recipe,
+    command: Command,
+    ending: Ending,
+) -> Result<(Session, Option<u32>)> {
     let mut child = tokio::process::Command::new(agent);
     child.args(["attach", "--"]).args(&command.cmd).current_dir(&recipe.workdir);
     child.env_clear().envs(&recipe.env).envs(command.term.map(|term| ("TERM", term)));
@@ -103,8 +115,12 @@ pub fn start(agent: &Path, recipe: &Recipe, command: Command, ending: Ending) ->
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((input, stdout), stderr) = pipes.context("no pipe")?;
         let output = stream::select(pieces(stdout, Output::Stdout), pieces(stderr, Output::Stderr));
+        let leader = child.id();
         let output = output.chain(exit_code(Line::new(child, ending))).boxed();
-        return Ok(Session { input: Box::new(input), output, resize: Box::new(|_| ready(()).boxed()) });
+        return Ok((
+            Session { input: Box::new(input), output, resize: Box::new(|_| ready(()).boxed()) },
+            leader,
+        ));
     };
 
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -118,12 +134,14 @@ pub fn start(agent: &Path, recipe: &Recipe, command: Command, ending: Ending) ->
         ending,
     );
     let output = pieces(pipe::Receiver::from_owned_fd_unchecked(ours.try_clone()?)?, Output::Stdout);
-    Ok(Session {
+    let leader = line.group;
+    let session = Session {
         input: Box::new(pipe::Sender::from_owned_fd_unchecked(ours.try_clone()?)?),
         output: output.chain(exit_code(line)).boxed(),
         resize: Box::new(move |size| {
             let _ = set_size(&ours, size);
             ready(()).boxed()
         }),
-    })
+    };
+    Ok((session, leader))
 }

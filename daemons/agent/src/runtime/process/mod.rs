@@ -20,7 +20,15 @@ use anyhow::{Context, Result, bail, ensure};
 use exec::Ending;
 pub(crate) use exec::attach;
 use folder::{Folder, Recipe, Run};
-use mcp_proto::{files, names::ServiceName, pid::ProcessStat, spec::RuntimeKind, text, v1::TerminalSize};
+use jiff::Timestamp;
+use mcp_proto::{
+    files,
+    names::ServiceName,
+    pid::{ProcessId, ProcessStat},
+    spec::RuntimeKind,
+    text,
+    v1::TerminalSize,
+};
 use rustix::process::Signal;
 pub(crate) use supervisor::supervise;
 use tokio::{
@@ -80,6 +88,17 @@ fn recipe(launch: &Launch, name: &str) -> Recipe {
         env: environment(launch),
         workdir: launch.data_folder.clone(),
         purpose: launch.purpose,
+    }
+}
+
+/// Of a one-off whose agent died. While a group has members, no process gets its number.
+fn end_leftovers(folder: &Folder) {
+    let Ok(Some(Run { supervisor, leader, .. })) = folder.run() else { return };
+    if supervisor == leader
+        && leader.is_of_this_boot()
+        && ProcessId::of(leader.pid).is_none_or(|it| it == leader)
+    {
+        supervisor::signal_group(leader.pid, Signal::KILL);
     }
 }
 
@@ -174,6 +193,7 @@ impl Runtime for Processes {
 
     async fn remove(&self, id: &InstanceId) -> Result<()> {
         self.stop(id, Duration::ZERO).await?;
+        end_leftovers(&self.folder(id));
         let folder = self.folder(id).0;
         if folder.exists() {
             fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
@@ -267,11 +287,22 @@ impl Runtime for Processes {
             command,
             Ending::HangUp,
         )
+        .map(|(session, _)| session)
     }
 
     async fn run(&self, launch: &Launch, terminal: Option<TerminalSize>) -> Result<super::Session> {
         let command = super::Command { cmd: launch.spec.cmd.clone(), terminal, term: None };
-        exec::start(&self.supervisor, &recipe(launch, &launch.name), command, Ending::KillAll)
+        let folder = self.folder(&self.create(launch, &launch.name).await?);
+        let (session, leader) =
+            exec::start(&self.supervisor, &recipe(launch, &launch.name), command, Ending::KillAll)?;
+        // It has no supervisor. With this record a snapshot freezes it, and the next agent finds it.
+        if let Some(leader) = leader.and_then(ProcessId::of) {
+            let run =
+                Run { supervisor: leader.clone(), leader, started_at: Timestamp::now(), exit_code: None };
+            folder.write_run(&run)?;
+            self.report_end(launch.service.clone(), run);
+        }
+        Ok(session)
     }
 
     async fn networks(&self) -> Result<Vec<ipnet::IpNet>> {

@@ -46,6 +46,7 @@ use crate::{
 
 /// After the runtime has failed to list, stop or remove.
 const RETRY: Duration = Duration::from_secs(2);
+const STORE_AGAIN: Duration = Duration::from_secs(5);
 
 /// Names a request, so that its caller gets its outcome.
 pub type Ticket = u64;
@@ -169,6 +170,8 @@ pub struct Reconciler {
     wanted: Wanted,
     /// The record has a restart, an exit or the like that is not on disk yet.
     has_notes: bool,
+    /// Why the last notes could not be written, and when to try again.
+    unstored: Option<(String, Instant)>,
     /// What the runtimes said last, or why they didn't.
     instances: Result<Vec<Instance>, String>,
     components: BTreeMap<ComponentName, Component>,
@@ -198,6 +201,7 @@ impl Reconciler {
             kept_revisions,
             wanted: Wanted::new(record),
             has_notes: false,
+            unstored: None,
             instances: Err("not looked at yet".into()),
             components: BTreeMap::new(),
             gates: BTreeMap::new(),
@@ -220,6 +224,8 @@ impl Reconciler {
         if self.trouble.take_if(|(_, retry)| *retry <= now).is_some() {
             self.look_again();
         }
+        self.has_notes |=
+            self.unstored.as_ref().is_some_and(|(_, retry)| *retry <= now) && !self.jobs.is_storing;
         // A task judges by what supervision has just done, so each of its moves follows a pass of that.
         loop {
             self.supervise(now);
@@ -242,8 +248,12 @@ impl Reconciler {
     pub fn next_step(&self, now: Instant) -> Option<Instant> {
         let restarts =
             self.components.values().flat_map(|it| [it.restarts.next_look(), it.run.deadline]).flatten();
-        let others =
-            self.trouble.iter().map(|(_, retry)| *retry).chain(self.task.iter().flat_map(Task::next_step));
+        let others = self
+            .trouble
+            .iter()
+            .chain(&self.unstored)
+            .map(|(_, retry)| *retry)
+            .chain(self.task.iter().flat_map(Task::next_step));
         restarts.chain(others).filter(|when| *when > now).min()
     }
 
@@ -288,8 +298,11 @@ impl Reconciler {
     }
 
     /// A restart or an exit that can't be recorded is kept in memory: a full disk must not stop restarts.
-    pub fn stored(&mut self, outcome: Result<(), String>) {
+    pub fn stored(&mut self, outcome: Result<(), String>, now: Instant) {
         self.jobs.is_storing = false;
+        // Only a record with runs is worth trying again.
+        let has_runs = !self.wanted.schedules.jobs.is_empty();
+        self.unstored = outcome.clone().err().filter(|_| has_runs).map(|why| (why, now + STORE_AGAIN));
         let Some((task, record)) =
             self.task.as_mut().and_then(|task| task.storing.take().map(|it| (task, it)))
         else {

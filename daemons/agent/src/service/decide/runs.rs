@@ -36,6 +36,14 @@ pub struct Progress {
     ending: Option<(Outcome, String)>,
 }
 
+fn length(run: &Run, until: Timestamp) -> Option<Duration> {
+    until.duration_since(run.started_at.parse().ok()?).try_into().ok()
+}
+
+fn overrun(limit: Option<Period>) -> (Outcome, String) {
+    (Outcome::Failed, format!("took over its timeout of {}", or_empty(limit)))
+}
+
 impl Reconciler {
     /// The wall clock, which may step. Call it before each step.
     pub fn set_time(&mut self, now: Timestamp) {
@@ -70,15 +78,24 @@ impl Reconciler {
     pub fn set_schedules(&mut self, given: Option<Schedules>) {
         match given {
             None => self.note(|record| record.schedules.held = false),
-            Some(given) if given.term > self.wanted.schedules.term && self.runs_under_way().is_empty() => {
+            Some(mut given) if given.term > self.wanted.schedules.term => {
+                // They come back to a node whose own record is the latest.
+                if !self.runs_under_way().is_empty() {
+                    given.jobs = self.wanted.schedules.jobs.clone();
+                }
                 self.note(|record| record.schedules = Schedules { held: true, ..given })
             }
             Some(_) => {}
         }
     }
 
-    pub fn is_stored(&self) -> bool {
+    fn has_tried_to_store(&self) -> bool {
         !self.has_notes && !self.jobs.is_storing
+    }
+
+    /// Whether the record is on disk as it stands, or why not. `None` until that is known.
+    pub fn storage(&self) -> Option<Result<(), String>> {
+        self.has_tried_to_store().then(|| self.unstored.as_ref().map_or(Ok(()), |(why, _)| Err(why.clone())))
     }
 
     /// Of the scheduled components.
@@ -182,7 +199,8 @@ impl Reconciler {
             ..Progress::default()
         };
         self.note(|record| record.component_mut(name).interrupted = false);
-        let number = self.note_job(name, |job| timetable::begin(job, run, now));
+        let timeout = self.wanted.spec_of(name).and_then(|it| it.schedule.as_ref()?.timeout);
+        let number = self.note_job(name, |job| timetable::begin(job, run, timeout, now));
         info!(service = %self.wanted.assignment.service, component = %name, number, "a run begins");
         number
     }
@@ -270,8 +288,17 @@ impl Reconciler {
             Some(instance) if instance.phase.is_alive() => self.watch_run(&run, instance, now),
             Some(Instance { phase: Phase::Exited(exit), ended_at, .. }) => {
                 let was_cut = self.wanted.component(name).interrupted || exit == Exit::Unseen;
+                // No agent was there to stop it, or the one that did has gone.
+                let limit = self
+                    .job(name)
+                    .and_then(timetable::timeout)
+                    .filter(|_| self.component(name).run.deadline.is_none());
+                let is_over = limit
+                    .zip(ended_at.and_then(|end| length(&run, end)))
+                    .is_some_and(|(limit, took)| took > limit.0);
                 let (outcome, error) = self.component(name).run.ending.take().unwrap_or(match exit {
                     _ if was_cut => (Outcome::Failed, "was cut short when its node went down".into()),
+                    _ if is_over => overrun(limit),
                     Exit::Status(0) => (Outcome::Ok, String::new()),
                     _ => (Outcome::Failed, exit.to_string()),
                 });
@@ -284,7 +311,11 @@ impl Reconciler {
             _ if self.must_stop_run(name) => {
                 self.end_run(name, Outcome::Warning, None, "was stopped".into(), None)
             }
-            _ if self.is_stored() => {
+            _ if let (true, Some((why, _))) = (self.has_tried_to_store(), &self.unstored) => {
+                let error = format!("could not start, since the node can't record it: {why}");
+                self.end_run(name, Outcome::Failed, None, error, None)
+            }
+            _ if self.has_tried_to_store() => {
                 self.component(name).run.is_new = false;
                 let job = Job::Run {
                     record: Box::new(self.wanted.record().clone()),
@@ -306,9 +337,7 @@ impl Reconciler {
     fn watch_run(&mut self, run: &Run, instance: Instance, now: Instant) {
         let (name, time) = (&instance.component.clone(), self.time);
         self.skip_due(name, time);
-        let limit = self.wanted.spec_of(name).and_then(|it| it.schedule.as_ref()?.timeout);
-        let taken =
-            run.started_at.parse().ok().and_then(|began| Duration::try_from(time.duration_since(began)).ok());
+        let (limit, taken) = (self.job(name).and_then(timetable::timeout), length(run, time));
         let is_unwanted = self.must_stop_run(name);
         let progress = &mut self.component(name).run;
         progress.deadline = limit.map(|Period(limit)| {
@@ -316,9 +345,7 @@ impl Reconciler {
         });
         let ending = match progress.deadline {
             _ if is_unwanted => (Outcome::Warning, "was stopped".into()),
-            Some(deadline) if deadline <= now => {
-                (Outcome::Failed, format!("took over its timeout of {}", or_empty(limit)))
-            }
+            Some(deadline) if deadline <= now => overrun(limit),
             _ => return,
         };
         if self.trouble.is_none() {

@@ -12,6 +12,7 @@ struct Rig {
     reconciler: Reconciler,
     disk: ServiceRecord,
     instances: Vec<Instance>,
+    is_full: bool,
     made: u32,
     now: Instant,
     /// The wall clock.
@@ -50,6 +51,7 @@ impl Rig {
             reconciler: reconciler(&disk),
             disk,
             instances,
+            is_full: false,
             made: 0,
             now: Instant::now(),
             time,
@@ -98,9 +100,12 @@ impl Rig {
         {
             for action in actions {
                 match action {
+                    Action::Store(_) if self.is_full => {
+                        self.reconciler.stored(Err("the disk is full".into()), self.now)
+                    }
                     Action::Store(record) => {
                         self.disk = *record.unwrap();
-                        self.reconciler.stored(Ok(()));
+                        self.reconciler.stored(Ok(()), self.now);
                     }
                     Action::Run(id, job) => {
                         let output = self.run(job);

@@ -1,7 +1,10 @@
 //! When a scheduled component is due, and the record of its runs. No I/O, and no clock of its own.
 
+use std::time::Duration;
+
 use jiff::{SignedDuration, Timestamp};
 use mcp_proto::{
+    duration::Period,
     spec::Schedule,
     store::JobRecord,
     v1::{MissedRuns, Outcome, Run},
@@ -10,8 +13,6 @@ use mcp_proto::{
 const KEPT_RUNS: usize = 30;
 /// After a long downtime, or a clock's leap, no more than these are counted one by one.
 const MOST_COUNTED: usize = 10_000;
-/// A run that begins later than this makes up for a downtime, which its success does not undo.
-const ON_TIME: SignedDuration = SignedDuration::from_secs(30);
 
 fn time(text: &str) -> Option<Timestamp> {
     text.parse().ok()
@@ -36,6 +37,7 @@ pub fn next_due(job: &JobRecord, schedule: &Schedule) -> Option<Timestamp> {
 fn miss(job: &mut JobRecord, count: usize, last: Timestamp, why: &str) {
     let count = job.missed.as_ref().map_or(0, |it| it.count).saturating_add(count as u32);
     job.missed = Some(MissedRuns { count, last_due_at: last.to_string(), why: why.into() });
+    job.missed_with_run = job.runs.last().map_or(0, |run| run.number);
 }
 
 /// Deals with every time up to `now`, and returns the last, which one run is to stand for. The others are missed.
@@ -46,6 +48,7 @@ pub fn take_due(job: &mut JobRecord, schedule: &Schedule, now: Timestamp, why: &
     let earlier = times.take_while(|due| *due < last).take(MOST_COUNTED).count();
     if let Some(before) = schedule.last_by(last - SignedDuration::from_secs(1)).filter(|_| earlier > 0) {
         miss(job, earlier, before, why);
+        job.missed_with_run += 1;
     }
     job.due_after = last.as_second();
     Some(last).filter(|due| job.runs.iter().all(|run| time(&run.due_at) != Some(*due)))
@@ -58,13 +61,18 @@ pub fn skip_due(job: &mut JobRecord, schedule: &Schedule, now: Timestamp, why: &
     }
 }
 
+pub fn timeout(job: &JobRecord) -> Option<Period> {
+    (job.timeout_millis > 0).then(|| Period(Duration::from_millis(job.timeout_millis)))
+}
+
 pub fn under_way(job: &JobRecord) -> Option<&Run> {
     job.runs.last().filter(|run| run.is_under_way())
 }
 
 /// Returns its number.
-pub fn begin(job: &mut JobRecord, run: Run, now: Timestamp) -> u64 {
+pub fn begin(job: &mut JobRecord, run: Run, timeout: Option<Period>, now: Timestamp) -> u64 {
     let number = job.runs.last().map_or(1, |last| last.number + 1);
+    job.timeout_millis = timeout.map_or(0, |it| it.0.as_millis().try_into().unwrap_or(u64::MAX));
     job.runs.drain(..job.runs.len().saturating_sub(KEPT_RUNS - 1));
     job.runs.push(Run { number, started_at: format!("{now:.3}"), outcome: Outcome::Running.into(), ..run });
     number
@@ -74,9 +82,5 @@ pub fn end(job: &mut JobRecord, outcome: Outcome, exit_code: Option<i32>, error:
     let Some(run) = job.runs.last_mut() else { return };
     (run.outcome, run.exit_code, run.error, run.finished_at) =
         (outcome.into(), exit_code, error, format!("{at:.3}"));
-    let began = time(&run.started_at);
-    let is_late =
-        began.zip(time(&run.due_at)).is_some_and(|(began, due)| began.duration_since(due) > ON_TIME);
-    // Times that passed as it ran are missed only once it has ended.
-    job.missed.take_if(|missed| outcome == Outcome::Ok && !is_late && time(&missed.last_due_at) < began);
+    job.missed.take_if(|_| outcome == Outcome::Ok && run.number > job.missed_with_run);
 }

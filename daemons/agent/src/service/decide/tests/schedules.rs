@@ -183,3 +183,32 @@ fn what_is_stopped_or_is_another_nodes_runs_nothing_and_misses_nothing() {
     next.request(order_of(&definition("v1", HOURLY), 10, &[])).reconciler.set_schedules(Some(record));
     assert_eq!(next.settle().pass(50).starts(), ["01 01:00", "01 05:00", "01 06:15", "01 07:00"]);
 }
+
+#[test]
+fn a_run_that_cannot_be_recorded_is_not_started() {
+    let mut rig = Rig { is_full: true, ..Rig::scheduled(HOURLY, "2026-05-01T00:59:00Z") };
+    assert!(rig.pass(2).job().trouble().unwrap().ends_with("can't record it: the disk is full"));
+    rig.is_full = false;
+    assert_eq!(rig.pass(1).restart(1).starts(), ["01 01:00"]);
+    assert_eq!(rig.log, [""; 0]);
+}
+
+#[test]
+fn a_catch_up_that_happens_to_be_on_time_does_not_hide_what_was_missed() {
+    let mut rig = Rig::scheduled(HOURLY, "2026-05-01T00:59:00Z");
+    assert!(rig.restart(121).pass(1).job().trouble().unwrap().starts_with("missed 2 runs"));
+    assert_eq!(rig.pass(59).job().trouble(), None);
+}
+
+#[test]
+fn a_run_has_the_timeout_that_it_began_with_whether_or_not_an_agent_sees_it_pass() {
+    let mut rig = Rig::scheduled(HOURLY, "2026-05-01T00:59:00Z");
+    let hasty = definition("v1", &format!("{HOURLY}\ntimeout = '1m'"));
+    assert_eq!(rig.wait(60).request(order_of(&hasty, 20, &[10])).wait(600).alive(), 1);
+    assert_eq!(rig.exit(Exit::Status(0)).job().trouble(), None);
+
+    let ended_at = Some(rig.wait(3000).time + Duration::from_secs(90));
+    rig.instances[0] =
+        Instance { phase: Phase::Exited(Exit::Status(0)), ended_at, ..rig.instances[0].clone() };
+    assert_eq!(rig.restart(5).job().trouble().unwrap(), "run 2 took over its timeout of 1m");
+}
