@@ -115,11 +115,12 @@ impl Notes {
         groups
     }
 
-    /// A line for each that stops the stack from working. The definition has the rest.
+    /// Those that stop the stack from working. The definition has the rest.
     pub fn headlines(&self) -> String {
         let (groups, is_blocking) = (self.groups(), |group: &&Group| group.first.weight == Weight::Blocking);
-        let mut lines =
-            Vec::from_iter(groups.iter().filter(is_blocking).map(|group| group.told(NAMED, Detail::None)));
+        let mut lines = Vec::from_iter(
+            groups.iter().filter(is_blocking).map(|group| group.told(NAMED, Detail::Commands)),
+        );
         lines.extend(
             (!lines.is_empty())
                 .then(|| "Each is marked TODO in the definition, among the other notes.".into()),

@@ -74,7 +74,10 @@ impl Model {
             && !self.fleet.public_routes().into_iter().any(|route| self.route_health(route).is_problem());
         for name in self.fleet.services.keys() {
             match self.whole_service(name).observed_state() {
-                State::Running | State::Partial | State::Degraded => {
+                State::Running
+                | State::Partial
+                | State::Degraded
+                | State::NotRunning(mcp_proto::v1::ComponentState::Waiting) => {
                     tally.running += 1;
                     tally.meant_to_run += 1;
                 }

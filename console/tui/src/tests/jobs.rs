@@ -39,6 +39,10 @@ fn a_row_has_the_last_and_the_next_run_and_a_failure_is_a_problem() {
     assert_eq!(console.model.whole_service(&"wiki".parse().unwrap()).ready(), Some((1, 1)));
     console.change(wiki(Outcome::Failed)).shows("run 2 exited with status 3");
     assert!(health(&console).is_problem());
+
+    let (before, mut only_a_job) = (console.model.tally.running, wiki(Outcome::Ok));
+    only_a_job.placements[0].components.pop();
+    assert_eq!(console.change(only_a_job).model.tally.running, before);
 }
 
 #[test]

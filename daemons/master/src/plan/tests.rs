@@ -141,3 +141,19 @@ fn free_memory_and_then_free_disk_break_a_tie() {
         assert_eq!(fleet.deploy(spec("wiki", "")), chosen);
     }
 }
+
+#[test]
+fn a_node_that_joins_gets_a_copy_of_what_runs_everywhere_unless_it_is_an_edge() {
+    let mut fleet = fleet(&["oak"]);
+    fleet.deploy(ServiceSpec { replicas: Replicas::All, ..spec("probe", "") });
+    ["ash", "edge-1"].into_iter().for_each(|name| fleet.join(name));
+    let [(service, node)] = &spread::uneven(&fleet)[..] else { panic!() };
+    let begun =
+        spread::intend(&fleet, node, &service.clone().into(), NOW).map(|it| fleet.launch(it)).unwrap();
+    fleet.end(&begun, &[]);
+    assert_eq!(
+        Vec::from_iter(fleet.services["probe"].deployed().map(|(node, _)| node.as_str())),
+        ["ash", "oak"]
+    );
+    assert_eq!(spread::uneven(&fleet), []);
+}
