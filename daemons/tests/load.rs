@@ -22,10 +22,10 @@ pub const SITE: &str = "site.example.test";
 /// Between one visitor's requests. It leaves the machine to the other tests.
 const PACE: Duration = Duration::from_millis(20);
 
-/// Serves `$VERSION` and its host's name at /, and the same after half a second at /cgi-bin/slow.
+/// Serves `$VERSION` and a name for this start of it at /, and the same after half a second at /cgi-bin/slow.
 pub fn serving() -> String {
     format!(
-        "mkdir -p /www/cgi-bin; echo $VERSION $(hostname) >/www/index.html; \
+        "mkdir -p /www/cgi-bin; echo $VERSION $(cut -c1-8 /proc/sys/kernel/random/uuid) >/www/index.html; \
          printf '#!/bin/sh\\nsleep 0.5; echo; cat /www/index.html' >/www/cgi-bin/slow; chmod +x /www/cgi-bin/slow; \
          httpd -p 80 -h /www; {IDLE}"
     )

@@ -24,26 +24,26 @@ const WANTED: [(&str, &str); 7] = [
         "Deploy Undeploy SubmitOperation ChangeRoute McpMasterService/Exec UndeployService StopService StartService RestartService \
          PlanOperation CancelOperation McpMasterService/GetDefinition SetSecret RemoveSecret Purge SetDraining DrainNode PlanDrain \
          TakeSnapshot RestoreSnapshot TestAlerts SilenceAlerts SetMaintenance McpMasterService/Forward \
-         DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside",
+         DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside McpMasterService/Run LabelNode",
     ),
     (
         "oam",
         "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute McpAgentService/GetDefinition \
-         PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers",
+         PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers McpAgentService/Run",
     ),
     ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate ShareChallenge ReportAudit"),
     (
         "m",
         "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment \
-         Data/Snapshot Drill HoldRequests RemoveAside Node/Forward",
+         Data/Snapshot Drill HoldRequests RemoveAside Node/Forward SetSchedules",
     ),
 ];
 
 /// Of an operator's calls, those that are open to one with rights on some services.
 const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit Diagnose CheckDNS McpMasterService/ListDNSRecords ListServices \
     GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans GetFigures ListRequests \
-    McpMasterService/Deploy Undeploy SubmitOperation Exec UndeployService StopService StartService RestartService PlanOperation \
+    McpMasterService/Deploy Undeploy SubmitOperation Exec Run UndeployService StopService StartService RestartService PlanOperation \
     CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile \
     DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside SetMaintenance McpMasterService/Forward";
 
