@@ -87,8 +87,11 @@ fn a_master_whose_newest_backup_is_damaged_is_restored_from_the_one_before() {
     configure(&mut fleet, &format!("remote = {remote:?}"));
     let back_up_with = |secret| {
         set_secret(&fleet, secret, "value");
-        fleet.mcp(&["snapshot", "app"]).ok();
-        until_copied(&fleet);
+        // The first may go out in a round that backed the master up before the secret was set.
+        for _ in 0..2 {
+            fleet.mcp(&["snapshot", "app"]).ok();
+            until_copied(&fleet);
+        }
         packs(&remote.join("_master"))
     };
     let (sound, all) = (back_up_with("older"), back_up_with("newer"));

@@ -99,7 +99,14 @@ impl Engine {
     }
 
     async fn container(&self, id_or_name: &str) -> Result<Option<Container>> {
-        found(self.api.call(Method::GET, &format!("/containers/{id_or_name}/json"), &[]).json().await)
+        let path = format!("/containers/{id_or_name}/json");
+        match found(self.api.call(Method::GET, &path, &[]).json().await) {
+            // Podman fails if the process ends just as it reads its cgroup.
+            Err(error) if error.is::<api::Refusal>() => {
+                found(self.api.call(Method::GET, &path, &[]).json().await)
+            }
+            answer => answer,
+        }
     }
 
     async fn labelled(&self, labels: model::Labels, also_stopped: bool) -> Result<Vec<InstanceId>> {
