@@ -279,9 +279,10 @@ impl<'a> ServiceRow<'a> {
         self.observed().heard().map(|component| component.restarts).reduce(u32::saturating_add)
     }
 
-    /// Of the component that started last.
+    /// Of the component that started last. A run counts only in its own component's row.
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.observed().heard().filter_map(|component| component.started_at).max()
+        let counted = self.observed().heard().filter(|it| it.job.is_none() || self.component.is_some());
+        counted.filter_map(|component| component.started_at).max()
     }
 
     /// The component that is least well among those that have something to say.

@@ -40,6 +40,11 @@ fn a_row_has_the_last_and_the_next_run_and_a_failure_is_a_problem() {
     console.change(wiki(Outcome::Failed)).shows("run 2 exited with status 3");
     assert!(health(&console).is_problem());
 
+    let mut under_way = wiki(Outcome::Running);
+    under_way.placements[0].components[0].started_at = Some(ago(1));
+    let up_since = console.change(under_way).model.whole_service(&"wiki".parse().unwrap()).started_at();
+    assert_eq!(up_since, Some(ago(7300)));
+
     let (before, mut only_a_job) = (console.model.tally.running, wiki(Outcome::Ok));
     only_a_job.placements[0].components.pop();
     assert_eq!(console.change(only_a_job).model.tally.running, before);
