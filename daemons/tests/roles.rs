@@ -31,7 +31,7 @@ const WANTED: [(&str, &str); 7] = [
         "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute McpAgentService/GetDefinition \
          PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers McpAgentService/Run",
     ),
-    ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey"),
+    ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey GetSetup AddPeer"),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate ShareChallenge ReportAudit"),
     (
         "m",

@@ -9,11 +9,11 @@ mod wire;
 pub use model::{
     assignment, duration, htpasswd,
     keyword::BadValue,
-    labels, names, network, node, publication,
+    labels, names, network, node, peers, publication,
     refusal::{Refusal, RefusalKind},
-    size, spec, traffic,
+    release, size, spec, traffic,
 };
-pub use net::{dial, holder, invite, tls, user_token};
+pub use net::{dial, holder, invite, ssh, tls, user_token};
 pub use support::{config, diagnostic::Diagnostic, files, pid, prompt, text};
 pub use wire::{internal, store, unix_nanos, v1};
 

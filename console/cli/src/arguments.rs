@@ -18,7 +18,8 @@ use crate::{
     events::EventsArguments,
     fleets::FleetCommand,
     logs::LogsArguments,
-    members::{NodeCommand, UserCommand},
+    members::UserCommand,
+    nodes::NodeCommand,
     output,
     requests::RequestsArguments,
     route::RouteCommand,
@@ -34,7 +35,7 @@ const TARGET: &str = "SERVICE[/COMPONENT]";
 #[command(
     name = "mcp",
     version,
-    after_help = "Examples:\n  mcp local up\n  mcp deploy wiki\n  mcp status\n  mcp help sync"
+    after_help = "Examples:\n  mcp up root@203.0.113.1\n  mcp deploy wiki\n  mcp status\n  mcp help sync"
 )]
 pub struct Arguments {
     /// The configuration file [default: the chosen fleet's, else mcp/mcp.toml in your config folder, else the running local fleet's]
@@ -272,6 +273,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    #[command(flatten)]
+    Machines(crate::machines::Command),
     /// The fleet's machines
     Node(NodeCommand),
     /// Who may use the fleet
@@ -281,6 +284,9 @@ pub enum Command {
     Login {
         /// Without it, standard input is read, which keeps it out of your shell's history
         invite: Option<String>,
+        /// Reach the master through this machine of the fleet, now and from now on
+        #[arg(long, value_name = "USER@HOST")]
+        ssh: Option<mcp_proto::ssh::Destination>,
         #[command(flatten)]
         format: Format,
     },

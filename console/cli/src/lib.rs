@@ -19,9 +19,11 @@ mod jobs;
 mod listings;
 mod local;
 mod logs;
+mod machines;
 mod manual;
 mod members;
 mod moves;
+mod nodes;
 mod output;
 mod progress;
 mod releases;
@@ -74,7 +76,8 @@ pub fn main() -> ExitCode {
     let is_deploy = matches!(command, Command::Deploy { .. });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let locate = if matches!(command, Command::Login { .. }) {
+        let locate = if matches!(command, Command::Login { .. } | Command::Machines(machines::Command::Up(_)))
+        {
             workspace::fleets::file_of
         } else {
             workspace::fleets::existing
@@ -128,7 +131,7 @@ impl Globals {
         warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
         config.direct |= self.direct;
         ensure!(config.direct || node.is_none(), NodeNeedsDirect);
-        config.only_node = node;
+        (config.only_node, config.login) = (node, members::ssh_login());
         Ok(Client::new(config))
     }
 }
@@ -192,10 +195,11 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Man { dir } => manual::man_pages(&dir)?,
         Command::Ps { format, on } => listings::ps(&client_on(on)?, format).await?,
-        Command::Node(command) => members::node(globals, command).await?,
+        Command::Node(command) => nodes::run(globals, command).await?,
+        Command::Machines(command) => machines::run(globals, command).await?,
         Command::User(command) => members::user(&client()?, command).await?,
-        Command::Login { invite, format } => {
-            members::log_in(globals.config.as_deref(), invite, format).await?
+        Command::Login { invite, ssh, format } => {
+            members::log_in(globals.config.as_deref(), invite, ssh, format).await?
         }
         Command::Logs(arguments) => {
             logs::run(&globals.client_on(arguments.node.clone().filter(|_| globals.direct))?, arguments)

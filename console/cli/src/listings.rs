@@ -114,6 +114,8 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
                 "services": node.services,
                 "last_heartbeat": node.last_heartbeat,
                 "version": node.version,
+                "build": output::or_null(&node.build),
+                "behind": node.behind,
                 "problems": node.problems.iter().map(problem).collect::<Value>(),
             })
         };
@@ -134,7 +136,7 @@ pub async fn nodes(client: &Client, format: Format) -> Result<()> {
             figure(node.disk_used()),
             node.services.to_string(),
             node.containers.to_string(),
-            or_dash(Some(&node.version)),
+            or_dash(Some(&node.version)) + if node.behind { ", behind" } else { "" },
             or_dash(Some(mcp_proto::labels::in_one_line(&node.labels))),
         ]
     };

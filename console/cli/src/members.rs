@@ -1,44 +1,29 @@
-//! `login`, `user`, and `node`.
+//! `login` and `user`, invites, and asking for consent.
 
 use std::{
     io::{self, IsTerminal},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, ensure};
 use mcp_client::{
     Client,
     actions::members::{self, Invitee},
-    workspace::{
-        config::{self, OperatorConfig},
-        fleets, node_entries,
-    },
+    workspace::{config, fleets},
 };
 use mcp_proto::{
-    dial::Address,
     duration::Period,
-    labels,
-    names::{NodeName, ServiceName},
+    names::ServiceName,
     node::NodeRole,
-    text::suggest,
+    ssh::{Destination, Login},
     v1::User,
 };
 use serde_json::{Value, json};
 
 use crate::{
-    Globals,
     arguments::Format,
-    listings, moves,
     output::{self, or_dash, or_null},
 };
-
-#[derive(clap::Args)]
-pub struct NodeCommand {
-    #[command(flatten)]
-    format: Format,
-    #[command(subcommand)]
-    verb: NodeVerb,
-}
 
 #[derive(clap::Args)]
 pub struct UserCommand {
@@ -46,56 +31,6 @@ pub struct UserCommand {
     format: Format,
     #[command(subcommand)]
     verb: UserVerb,
-}
-
-#[derive(clap::Subcommand)]
-enum NodeVerb {
-    /// List the nodes and their health
-    #[command(after_help = "Example:\n  mcp node list")]
-    List,
-    /// Add an agent's address to your own configuration, for --direct
-    #[command(after_help = "Example:\n  mcp node add oak 100.64.0.1:9444")]
-    Add {
-        name: NodeName,
-        /// host:port
-        address: Address,
-    },
-    /// Print the command that joins a machine to the fleet, once
-    #[command(after_help = "Example:\n  mcp node invite elm --role edge")]
-    Invite {
-        name: NodeName,
-        /// worker, master (the master's own machine) or edge
-        #[arg(long, default_value = "worker")]
-        role: NodeRole,
-        #[command(flatten)]
-        valid: Validity,
-    },
-    /// Set or remove labels, which a definition can `require`
-    #[command(after_help = "Examples:\n  mcp node label oak disk=ssd zone=home\n  mcp node label oak zone-")]
-    Label {
-        name: NodeName,
-        /// KEY- removes one
-        #[arg(required = true, value_name = "KEY=VALUE", value_parser = labels::parse_change)]
-        changes: Vec<(String, String)>,
-    },
-    /// Move a node's services elsewhere, and give it no new ones
-    #[command(after_help = "Example:\n  mcp node drain oak")]
-    Drain { name: NodeName },
-    /// Let a drained node take services again
-    #[command(after_help = "Example:\n  mcp node resume oak")]
-    Resume { name: NodeName },
-    /// Forget a node, and refuse its credentials. Its containers and data are left as they are
-    ///
-    /// Its entry in your own configuration is dropped too. With --direct, only that is done.
-    #[command(after_help = "Example:\n  mcp node remove elm")]
-    Remove {
-        name: NodeName,
-        /// Also forget the services that are on it
-        #[arg(long)]
-        force: bool,
-        #[command(flatten)]
-        consent: Consent,
-    },
 }
 
 #[derive(clap::Subcommand)]
@@ -160,16 +95,30 @@ impl Consent {
     }
 }
 
-pub async fn log_in(config: Option<&Path>, invite: Option<String>, format: Format) -> Result<()> {
+pub fn ssh_login() -> Login {
+    if io::stdin().is_terminal() { Login::MayAsk } else { Login::Unattended }
+}
+
+/// The configuration that a login goes into.
+pub fn login_file(config: Option<&Path>) -> Result<PathBuf> {
     let chosen = || fleets::chosen()?.map_or_else(config::default_file, |name| fleets::file_of(&name));
-    let file = config.map_or_else(chosen, |file| Ok(std::path::absolute(file)?))?;
+    config.map_or_else(chosen, |file| Ok(std::path::absolute(file)?))
+}
+
+pub async fn log_in(
+    config: Option<&Path>,
+    invite: Option<String>,
+    ssh: Option<Destination>,
+    format: Format,
+) -> Result<()> {
+    let file = login_file(config)?;
     let secret =
         invite.map_or_else(|| ask("Paste an invite, or a token of your fleet's outside issuer:"), Ok)?;
-    let said = members::log_in(&file, &secret).await?;
+    let said = members::log_in(&file, &secret, ssh.as_ref(), ssh_login()).await?;
     format.print(json!({ "config": file.to_string_lossy() }), said)
 }
 
-async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, format: Format) -> Result<()> {
+pub async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, format: Format) -> Result<()> {
     let command = if matches!(invitee, Invitee::Node(..)) { "mcp-agent join" } else { "mcp login" };
     let engine = match invitee {
         Invitee::Node(_, NodeRole::Edge) => Some(" --engine none"),
@@ -190,69 +139,13 @@ async fn invite(client: &Client, invitee: Invitee<'_>, valid: Validity, format: 
     if around.is_some() {
         output::note(format_args!("systemctl enable --now mcp-proxy mcp-agent"));
     }
+    if let Some(ssh) = client.config().master.ssh.as_ref().filter(|_| engine.is_none()) {
+        output::note(format_args!(
+            "From outside the fleet's network, add `--ssh USER@{}`, with an account there.",
+            ssh.host()
+        ));
+    }
     Ok(())
-}
-
-fn add_node(globals: &Globals, name: &NodeName, address: &Address, format: Format) -> Result<()> {
-    let file = OperatorConfig::locate(globals.config.as_deref())?.map_or_else(config::default_file, Ok)?;
-    let how = if node_entries::add(&file, name, address)? { "now" } else { "already" };
-    let object = json!({ "name": name, "address": address, "config": file.to_string_lossy() });
-    format.print(object, format_args!("{name} is {how} in {}, at {address}", file.display()))
-}
-
-async fn remove_node(
-    client: &Client,
-    name: &NodeName,
-    force: bool,
-    consent: Consent,
-    format: Format,
-) -> Result<()> {
-    let OperatorConfig { file, nodes, direct, .. } = client.config();
-    let is_listed = nodes.iter().any(|node| node.name == *name);
-    let mut lines = Vec::new();
-    if *direct {
-        let hint = suggest(
-            name.as_str(),
-            nodes.iter().map(|node| node.name.as_str()),
-            "only the master can do more",
-        );
-        ensure!(is_listed, "{name} is not among the [[nodes]] of {}; {hint}", file.display());
-    } else {
-        consent.obtain(&format!("put {name} out of the fleet"))?;
-        match client.remove_node(name, force).await {
-            Ok(()) => lines.push(format!("{name} is removed. Stop mcp-agent and mcp-proxy on it.")),
-            Err(error) if is_listed && members::is_unknown(&error) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    let object = json!({ "name": name, "from_fleet": !lines.is_empty(), "from_config": is_listed });
-    if is_listed && node_entries::remove(file, name)? {
-        lines.push(format!("{name} is no longer in {}", file.display()));
-    }
-    format.print(object, lines.join("\n"))
-}
-
-pub async fn node(globals: &Globals, NodeCommand { format, verb }: NodeCommand) -> Result<()> {
-    match verb {
-        NodeVerb::List => listings::nodes(&globals.client()?, format).await,
-        NodeVerb::Add { name, address } => add_node(globals, &name, &address, format),
-        NodeVerb::Invite { name, role, valid } => {
-            invite(&globals.client()?, Invitee::Node(&name, role), valid, format).await
-        }
-        NodeVerb::Label { name, changes } => {
-            let all = globals.client()?.label_node(&name, changes.into_iter().collect()).await?;
-            let listed = or_null(&labels::in_one_line(&all)).unwrap_or("no label").to_owned();
-            format.print(json!({ "name": name, "labels": all }), format_args!("{name} has {listed}"))
-        }
-        NodeVerb::Drain { name } => moves::drain(&globals.client()?, &name, format).await,
-        NodeVerb::Resume { name } => {
-            globals.client()?.set_draining(&name, false).await?;
-            format.print(json!({ "name": name }), format_args!("{name} takes services again"))
-        }
-        NodeVerb::Remove { name, force, consent } => {
-            remove_node(&globals.client()?, &name, force, consent, format).await
-        }
-    }
 }
 
 pub async fn user(client: &Client, UserCommand { format, verb }: UserCommand) -> Result<()> {

@@ -88,6 +88,9 @@ pub enum Command {
     Aside,
     InviteUser,
     InviteNode,
+    AddNode,
+    RemoveNode,
+    Upgrade,
     Mcp,
     /// By its place in `[[console.commands]]`.
     User(usize),
@@ -138,6 +141,8 @@ impl Command {
                     | Self::Aside
                     | Self::InviteUser
                     | Self::InviteNode
+                    | Self::AddNode
+                    | Self::Upgrade
                     | Self::Mcp
                     | Self::User(_)
             )
@@ -190,13 +195,16 @@ impl Command {
                 | Maintenance
                 | InviteUser
                 | InviteNode
+                | AddNode
+                | RemoveNode
+                | Upgrade
                 | Label
         )
     }
 
     /// On the command line, a node may follow these.
     pub fn takes_node(self) -> bool {
-        matches!(self, Self::Drain | Self::Resume | Self::Label)
+        matches!(self, Self::Drain | Self::Resume | Self::Label | Self::RemoveNode)
     }
 
     /// On the command line, a service may follow these.
@@ -278,6 +286,9 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(Aside, "aside", "", "list the data that was set aside, and delete some"),
                 action(InviteUser, "invite-user", "", "make an invite for a person"),
                 action(InviteNode, "invite-node", "", "make an invite for a machine"),
+                action(AddNode, "add-node", "", "set a machine up over SSH, as a node"),
+                action(RemoveNode, "remove-node", "", "put the node out of the fleet"),
+                action(Upgrade, "upgrade", "", "give every machine this console's release"),
                 action(Mcp, "mcp", "", "run any mcp command on this fleet"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),
                 action(New, "new", "n", "write a new definition, or import a compose file"),

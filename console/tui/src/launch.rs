@@ -60,7 +60,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 fn offer_local_fleet() -> Result<()> {
     let file = default_file()?;
     say(&format!("There is no fleet to talk to: {} does not exist.", file.display()));
-    say("To use a real fleet, run `mcp login` with an invite from its admin.");
+    say("For a real fleet, run `mcp up USER@HOST`, or `mcp login` with an invite from its admin.");
     say("The local fleet is three real nodes on this machine, with example services. It needs no root.");
     write!(io::stderr(), "Start the local fleet? [Y/n] ")?;
     let mut answer = String::new();

@@ -9,6 +9,7 @@ mod host;
 mod logs;
 mod machine;
 mod master;
+mod network;
 mod node;
 mod routing;
 pub mod runtime;
@@ -50,7 +51,16 @@ enum Command {
     /// Check that this machine can be a node, and say how to mend what is wrong
     Doctor,
     /// Stop this node's services in order, if the machine is going down. The unit runs it
-    Shutdown,
+    Shutdown {
+        /// Remove them too, and whether or not it is going down. Their data stays
+        #[arg(long, hide = true)]
+        for_good: bool,
+    },
+    /// Keep the private network up. Its unit runs it
+    Network,
+    /// Add the peer table on standard input to this node's
+    #[command(hide = true)]
+    TakePeers,
     /// Print the version
     Version,
     #[command(hide = true)]
@@ -75,7 +85,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Arguments { config, command } = Arguments::parse();
-    if matches!(command, Command::Join(_) | Command::Doctor)
+    if matches!(command, Command::Join(_) | Command::Doctor | Command::Shutdown { for_good: true })
         && config == Path::new(USUAL_CONFIG)
         && let Some(unit) = as_unit::Unit::of_another_user()
     {
@@ -90,7 +100,10 @@ pub fn main() -> ExitCode {
             println!("mcp-agent {}", mcp_proto::VERSION);
             Ok(())
         }
-        Command::Shutdown => daemon::run(shutdown::run(&config)),
+        Command::Shutdown { for_good: false } => daemon::run(shutdown::run(&config)),
+        Command::Shutdown { for_good: true } => daemon::run(shutdown::remove_all(&config)),
+        Command::Network => daemon::run(network::keeper::run()),
+        Command::TakePeers => network::files::take_from_stdin(),
         Command::Join(join) => daemon::run(join.run(&config)),
         Command::Doctor => daemon::run(async {
             anyhow::ensure!(

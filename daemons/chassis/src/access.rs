@@ -67,6 +67,7 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
         &["Survey", "Archive", "Stage", "Swap", "Discard", "SetAside", "Erase"],
     ),
     ("mcp.v1.McpMasterService", &[Admin], &["CreateInvite", "ListUsers", "RevokeUser", "RemoveNode"]),
+    ("mcp.v1.McpMasterService", &[Admin], &["GetSetup", "AddPeer"]),
     ("mcp.v1.McpMasterService", &[Invitee], &["Join"]),
     ("mcp.internal.v1.Authority", &[NodeKey], &["Renew"]),
     ("mcp.v1.McpMasterService", &[Agent], &["Register", "Heartbeat"]),

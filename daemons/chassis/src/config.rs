@@ -7,8 +7,10 @@ use std::{
     str::FromStr,
 };
 
-use mcp_proto::{BadValue, dial::ListenAddress};
+use mcp_proto::{BadValue, dial::ListenAddress, names::or_empty};
 use serde::{Deserialize, Serialize};
+
+use crate::web::Url;
 
 /// As a TOML string, for writing a configuration.
 pub fn quoted(value: impl ToString) -> String {
@@ -76,3 +78,24 @@ impl fmt::Display for ControlAddress {
 }
 
 mcp_proto::serde_as_text!(ControlAddress);
+
+/// The options of `init` and `join` that become an `[acme]` section.
+#[derive(clap::Args)]
+pub struct AcmeOptions {
+    /// Get public names' certificates from this ACME authority, whose terms you accept
+    #[arg(long, value_name = "URL")]
+    acme_directory: Option<Url>,
+    /// For that authority to write to
+    #[arg(long, value_name = "ADDRESS", requires = "acme_directory")]
+    acme_email: Option<String>,
+}
+
+impl AcmeOptions {
+    /// Empty if there is no authority.
+    pub fn section(&self) -> String {
+        let email = or_empty(self.acme_email.as_ref().map(|email| format!("email = {}\n", quoted(email))));
+        or_empty(
+            self.acme_directory.as_ref().map(|url| format!("\n[acme]\ndirectory = {}\n{email}", quoted(url))),
+        )
+    }
+}

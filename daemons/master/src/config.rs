@@ -23,6 +23,7 @@ use mcp_proto::{
     duration::Period,
     names::{Hostname, NodeName},
     node::NodeEntry,
+    peers::Range,
     size::Size,
     traffic::DEFAULT_ERROR_RATE,
 };
@@ -63,6 +64,21 @@ pub struct MasterConfig {
     pub alerts: AlertsSection,
     #[serde(default)]
     pub snapshots: SnapshotsSection,
+    /// `None`: the fleet is on an overlay of its own.
+    pub network: Option<NetworkSection>,
+    pub acme: Option<AcmeSection>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NetworkSection {
+    pub range: Range,
+}
+
+/// What `mcp node add` writes in a new edge's configuration. The master orders no certificate itself.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AcmeSection {
+    pub directory: Url,
+    pub email: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -366,6 +382,10 @@ impl MasterConfig {
             .clone()
             .or_else(|| self.mcns.as_ref().and_then(of_mcns))
             .unwrap_or_else(Hostname::default_zone)
+    }
+
+    pub fn range(&self) -> Option<Range> {
+        self.network.as_ref().map(|network| network.range)
     }
 
     pub fn keys_folder(&self) -> PathBuf {

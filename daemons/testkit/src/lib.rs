@@ -19,7 +19,7 @@ pub use engine::{Brand, Engine, IMAGE};
 pub use fleet::Fleet;
 pub use hosts::{Host, Hosts};
 pub use process::{Background, Ran, free_port, is_alive, program, run, signal};
-pub use rig::{Debian, Machine, Rig, Wiring};
+pub use rig::{Debian, Machine, Rig, Uplink, Wiring};
 pub use rustix::process::Signal;
 pub use terminal::Terminal;
 

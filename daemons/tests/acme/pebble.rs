@@ -3,7 +3,7 @@
 use std::{
     fs,
     net::{SocketAddr, TcpStream},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -25,22 +25,33 @@ pub struct Pebble {
 
 impl Pebble {
     pub fn for_fleet(fleet: &mut Fleet, section: &str, life_seconds: u32) -> Self {
-        let (address, tls_root) = (format!("{}9", ip(fleet, "hub")), fleet.home().join("pebble-tls.pem"));
-        let [certificate, key] = Authority::new(&tls_root).issue(fleet.home(), &address, 2999);
+        let address = format!("{}9", ip(fleet, "hub"));
+        let pebble = Self::new(fleet.home(), &address, 4080, life_seconds, NameServer::start());
+        reconfigure(fleet, "edge/agent", |agent| {
+            format!("{agent}\n{section} = '{}'\nca_cert = {:?}\n", pebble.directory(), pebble.tls_root)
+        });
+        pebble
+    }
+
+    /// It asks for the answers to its challenges at `http_port`.
+    pub fn new(home: &Path, address: &str, http_port: u16, life_seconds: u32, names: NameServer) -> Self {
+        let tls_root = home.join("pebble-tls.pem");
+        let [certificate, key] = Authority::new(&tls_root).issue(home, address, 2999);
         let settings = json!({ "pebble": {
             "listenAddress": format!("{address}:14000"), "managementListenAddress": format!("{address}:15000"),
-            "certificate": certificate, "privateKey": key, "httpPort": 4080, "tlsPort": 4443,
+            "certificate": certificate, "privateKey": key, "httpPort": http_port, "tlsPort": 4443,
             "certificateValidityPeriod": life_seconds,
         }});
-        let config = fleet.home().join("pebble.json");
+        let config = home.join("pebble.json");
         fs::write(&config, settings.to_string()).unwrap();
-        reconfigure(fleet, "edge/agent", |agent| {
-            format!("{agent}\n{section} = 'https://{address}:14000/dir'\nca_cert = {tls_root:?}\n")
-        });
-        let names = NameServer::start();
-        let mut pebble = Self { address, config, tls_root, resolver: names.address, names, process: None };
+        let mut pebble =
+            Self { address: address.into(), config, tls_root, resolver: names.address, names, process: None };
         pebble.start();
         pebble
+    }
+
+    pub fn directory(&self) -> String {
+        format!("https://{}:14000/dir", self.address)
     }
 
     /// It forgets everything between runs, its root and its accounts too.

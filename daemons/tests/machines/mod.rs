@@ -1,10 +1,14 @@
 //! The package, the units and the manual's commands, on Debian machines that boot systemd.
 
+mod bare;
 mod disaster;
 mod fleets;
+mod homes;
 mod one;
 mod routes;
 mod scan;
+mod up;
+mod upgrade;
 
 use mcp_testkit::{Machine, Ran, Rig, until};
 use serde_json::Value;
@@ -24,6 +28,18 @@ fn component(name: &str, script: &str) -> String {
 
 fn on(machine: &Machine) -> String {
     format!("node = '{}'\n", machine.name)
+}
+
+fn root_at(machine: &Machine) -> String {
+    format!("root@{}", machine.public_address())
+}
+
+/// How `node` reaches `peer`, as a row of `mcp node peers`, or null.
+fn link(rig: &Rig, node: &str, peer: &str) -> Value {
+    rig.list(&["node", "peers"])
+        .into_iter()
+        .find(|it| it["node"] == node && it["peer"] == peer)
+        .unwrap_or_default()
 }
 
 fn ask(rig: &Rig, address: &str, hostname: &str, options: &[&str]) -> Ran {

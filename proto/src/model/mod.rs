@@ -9,10 +9,12 @@ pub mod labels;
 pub mod names;
 pub mod network;
 pub mod node;
+pub mod peers;
 #[cfg(test)]
 mod properties;
 pub mod publication;
 pub mod refusal;
+pub mod release;
 pub mod size;
 pub mod spec;
 pub mod traffic;

@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
 use tonic::{
     Code, Request, Status,
     metadata::AsciiMetadataValue,
@@ -23,7 +24,7 @@ use tonic::{
 };
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
-use super::holder::Revocations;
+use super::{holder::Revocations, ssh::Tunnel};
 use crate::{BadValue, files, names::NodeName};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -162,6 +163,7 @@ pub struct Peer {
     name: String,
     roots: Arc<RootCertStore>,
     revoked: Revocations,
+    tunnel: Option<Tunnel>,
 }
 
 impl Peer {
@@ -177,7 +179,7 @@ impl Peer {
     }
 
     pub fn master(addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
-        Self { addresses, name: Self::MASTER_NAME.into(), roots, revoked: Revocations::new() }
+        Self { addresses, name: Self::MASTER_NAME.into(), roots, revoked: Revocations::new(), tunnel: None }
     }
 
     pub fn node(
@@ -186,7 +188,11 @@ impl Peer {
         roots: Arc<RootCertStore>,
         revoked: Revocations,
     ) -> Self {
-        Self { addresses, name: Self::name_of_node(node), roots, revoked }
+        Self { addresses, name: Self::name_of_node(node), roots, revoked, tunnel: None }
+    }
+
+    pub fn through(self, tunnel: Option<Tunnel>) -> Self {
+        Self { tunnel, ..self }
     }
 
     /// Tries each address in turn, and returns the first that answers a real call. The connection stays
@@ -201,7 +207,7 @@ impl Peer {
         let mut failures = Vec::new();
         for address in &self.addresses {
             let attempt = async {
-                let connection = dial(address, tls.clone(), bearer.clone()).await?;
+                let connection = dial(address, self.tunnel.clone(), tls.clone(), bearer.clone()).await?;
                 // With nowhere else to go, the caller's own first call is the proof.
                 if self.addresses.len() > 1
                     && let Err(status) =
@@ -211,10 +217,7 @@ impl Peer {
                 }
                 Ok(connection)
             };
-            match tokio::time::timeout(CONNECT_TIMEOUT, attempt)
-                .await
-                .unwrap_or_else(|_| Err(anyhow!("no answer within 3 s")))
-            {
+            match in_time(self.tunnel.as_ref(), attempt).await.unwrap_or_else(|silent| Err(silent.into())) {
                 Ok(connection) => return Ok((connection, address.clone())),
                 Err(error) if self.addresses.len() == 1 => return Err(error),
                 Err(error) => failures.push(format!("{address}: {error:#}")),
@@ -235,18 +238,33 @@ pub fn in_order<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<Add
     distinct
 }
 
-async fn dial(address: &Address, tls: Arc<ClientConfig>, bearer: Bearer) -> anyhow::Result<Connection> {
-    let (host, port) = (address.host.clone(), address.port);
+async fn in_time<T>(tunnel: Option<&Tunnel>, work: impl Future<Output = T>) -> io::Result<T> {
+    let patience = tunnel.map_or(CONNECT_TIMEOUT, Tunnel::patience);
+    let silent =
+        |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", patience.as_secs()));
+    tokio::time::timeout(patience, work).await.map_err(silent)
+}
+
+async fn dial(
+    address: &Address,
+    tunnel: Option<Tunnel>,
+    tls: Arc<ClientConfig>,
+    bearer: Bearer,
+) -> anyhow::Result<Connection> {
+    let target = address.clone();
     let connector = tower::service_fn(move |_| {
-        let (host, tls) = (host.clone(), TlsConnector::from(tls.clone()));
-        let connect = async move {
-            let tcp = TcpStream::connect((&*host.to_str(), port)).await?;
-            tcp.set_nodelay(true)?;
-            tls.connect(host, tcp).await.map(TokioIo::new)
-        };
+        let (address, tunnel, tls) = (target.clone(), tunnel.clone(), TlsConnector::from(tls.clone()));
         async move {
-            let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 3 s");
-            tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(silent)?
+            let greet = |stream| tls.connect(address.host.clone(), stream);
+            let connect = async {
+                if let Some(tunnel) = &tunnel {
+                    return tunnel.open(&address, |stream| greet(Either::Right(stream))).await;
+                }
+                let tcp = TcpStream::connect((&*address.host.to_str(), address.port)).await?;
+                tcp.set_nodelay(true)?;
+                greet(Either::Left(tcp)).await
+            };
+            in_time(tunnel.as_ref(), connect).await?.map(TokioIo::new)
         }
     });
     // tonic would add TLS of its own to an https URI.

@@ -10,6 +10,7 @@ use crate::{
     BadValue,
     dial::{self, Address, Bearer, Peer},
     names::NodeName,
+    ssh::Tunnel,
     v1::{self, Credentials, JoinRequest, mcp_master_service_client::McpMasterServiceClient},
 };
 
@@ -32,9 +33,9 @@ impl Invite {
     }
 
     /// Uses it up. The token goes only to a master that the invite's own authority vouches for.
-    pub async fn redeem(&self, request: JoinRequest) -> anyhow::Result<Credentials> {
+    pub async fn redeem(&self, request: JoinRequest, tunnel: Option<Tunnel>) -> anyhow::Result<Credentials> {
         let token = self.token.clone();
-        let master = Peer::master(self.addresses.clone(), self.roots.clone().into());
+        let master = Peer::master(self.addresses.clone(), self.roots.clone().into()).through(tunnel);
         let dialled = master.dial(Bearer::minted_by(move || Ok(token.clone()))).await;
         let (connection, _) =
             dialled.map_err(|error| anyhow::anyhow!("cannot reach the master: {error:#}"))?;

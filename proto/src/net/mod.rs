@@ -3,5 +3,6 @@
 pub mod dial;
 pub mod holder;
 pub mod invite;
+pub mod ssh;
 pub mod tls;
 pub mod user_token;

@@ -38,6 +38,13 @@ pub fn roots_in(pem: &str) -> anyhow::Result<RootCertStore> {
     Ok(found)
 }
 
+/// Whether they have an authority in common, as two copies of one fleet's do.
+pub fn share_a_root(one: &RootCertStore, other: &RootCertStore) -> bool {
+    one.roots
+        .iter()
+        .any(|root| other.roots.iter().any(|it| it.subject_public_key_info == root.subject_public_key_info))
+}
+
 pub fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(crate::files::read_text(path)?.as_bytes())
         .with_context(|| format!("{} holds no PEM private key", path.display()))

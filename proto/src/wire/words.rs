@@ -227,6 +227,7 @@ impl fmt::Display for NodeCheck {
             Self::Names => "names",
             Self::Isolation => "isolation",
             Self::Records => "records",
+            Self::Network => "network",
         })
     }
 }

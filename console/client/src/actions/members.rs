@@ -9,10 +9,14 @@ use mcp_proto::{
     labels::Labels,
     names::{NodeName, ServiceName},
     node::NodeRole,
+    ssh::{Destination, Login, Tunnel},
     v1::{self, InviteRequest, InviteResponse, JoinRequest},
 };
 
-use crate::{Client, Error, Result, workspace::config::OperatorConfig};
+use crate::{
+    Client, Error, Result,
+    workspace::{config::OperatorConfig, ssh_entries},
+};
 
 pub enum Invitee<'a> {
     Node(&'a NodeName, NodeRole),
@@ -25,26 +29,37 @@ pub enum Invitee<'a> {
 }
 
 /// Takes an invite, or an outside issuer's token, and returns a sentence that says what came of it.
-/// The configuration is written if there is none, and is otherwise kept as it is.
-pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
+/// The configuration is written if there is none, and is otherwise kept as it is, but for `ssh`.
+pub async fn log_in(
+    file: &Path,
+    secret: &str,
+    ssh: Option<&Destination>,
+    login: Login,
+) -> anyhow::Result<String> {
     let existing = file.exists().then(|| OperatorConfig::load(file)).transpose()?.map(|loaded| loaded.config);
+    let way = ssh.cloned().or_else(|| existing.as_ref()?.master.ssh.clone());
+    let note_way = || ssh.map_or(Ok(()), |destination| ssh_entries::set_for_master(file, destination));
     if !secret.contains(invite::PREFIX) && secret.split('.').count() == 3 {
         let config =
             existing.with_context(|| format!("a token needs [master] address in {}", file.display()))?;
         // It is tried from a file of its own, so that a bad one does not replace a good one.
-        let (kept, mut trial) = (config.token_path(), config);
+        let (kept, mut trial) = (config.token_path(), OperatorConfig { login, ..config });
+        trial.master.ssh = way;
         let offered = trial.auth.token_path.insert(kept.with_added_extension("new")).clone();
         files::write_atomically(&offered, secret.trim(), PRIVATE)?;
         let tried = Client::new(trial).fleet().await.inspect_err(|_| drop(std::fs::remove_file(&offered)));
         let fleet = tried.context("the token was not saved")?;
         std::fs::rename(&offered, kept)?;
+        note_way()?;
         return Ok(format!("Logged in as {} ({}).", fleet.caller, fleet.role));
     }
     let invite: Invite = secret.trim().trim_start_matches("mcp login").parse()?;
     ensure!(invite.node().is_none(), "this invite is for a node; use it with `mcp-agent join`");
-    let is_same_fleet = existing
-        .as_ref()
-        .is_none_or(|it| it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it)));
+    // Behind SSH, the address does not tell one fleet from another.
+    let is_same_fleet = existing.as_ref().is_none_or(|it| {
+        let has_address = it.master.address.as_ref().is_some_and(|it| invite.addresses.contains(it));
+        has_address && (way.is_none() || it.trusts(&invite.roots))
+    });
     ensure!(is_same_fleet, "{} is for another master; give this fleet a name with --fleet", file.display());
     let (token, ca) = (file.with_extension("token"), file.with_extension("ca.pem"));
     let token_path = existing.as_ref().map_or(token.clone(), OperatorConfig::token_path);
@@ -52,7 +67,8 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
     files::write_atomically(&token_path.with_added_extension("new"), "", PRIVATE)?;
     std::fs::remove_file(token_path.with_added_extension("new"))?;
 
-    let granted = invite.redeem(JoinRequest::default()).await?;
+    let granted =
+        invite.redeem(JoinRequest::default(), way.map(|destination| Tunnel { destination, login })).await?;
     files::write_atomically(&token_path, &granted.token, PRIVATE)?;
     // A file of the operator's own choosing is theirs to keep up to date.
     if existing.as_ref().is_none_or(|config| config.ca_cert() == Some(&ca)) {
@@ -71,6 +87,7 @@ pub async fn log_in(file: &Path, secret: &str) -> anyhow::Result<String> {
         files::write_atomically(file, text, PUBLIC)?;
         std::fs::create_dir_all(file.with_file_name("services"))?;
     }
+    note_way()?;
     Ok(format!("Logged in as {} ({}). Your configuration is {}.", granted.name, granted.role, file.display()))
 }
 
@@ -93,6 +110,14 @@ impl Client {
             valid_seconds: valid.as_secs().max(1).try_into().unwrap_or(u32::MAX),
         };
         self.call(async move |mut master| master.create_invite(request).await).await
+    }
+
+    pub async fn setup(&self) -> Result<v1::Setup> {
+        self.call(async |mut master| master.get_setup(v1::GetSetupRequest {}).await).await
+    }
+
+    pub async fn add_peer(&self, request: v1::AddPeerRequest) -> Result<v1::AddPeerResponse> {
+        self.call(async move |mut master| master.add_peer(request).await).await
     }
 
     pub async fn users(&self) -> Result<Vec<v1::User>> {

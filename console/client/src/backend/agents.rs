@@ -25,7 +25,12 @@ use tonic::{Code, Status, Streaming};
 use super::{Backend, Begun, FleetWatch};
 use crate::{Client, Error, Result};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+impl Client {
+    /// For a node's answer, so that one which is down holds up no other.
+    fn patience(&self) -> Duration {
+        self.config().tunnel(None).map_or(Duration::from_secs(2), |tunnel| tunnel.patience())
+    }
+}
 
 pub(super) type Agent = McpAgentServiceClient<Connection>;
 
@@ -46,8 +51,10 @@ impl Client {
         user_token::for_agent(&token, &node)?;
         // Made for each call, since a console outlives any one proof.
         let bearer = Bearer::minted_by(move || user_token::for_agent(&token, &node));
-        let dialled =
-            Peer::node(&entry.name, entry.all_addresses(), roots, self.revoked_nodes()).dial(bearer).await;
+        let dialled = Peer::node(&entry.name, entry.all_addresses(), roots, self.revoked_nodes())
+            .through(self.config().tunnel(Some(&entry.name)))
+            .dial(bearer)
+            .await;
         Ok(dialled.with_context(|| format!("cannot reach {} at {}", entry.name, entry.address))?)
     }
 
@@ -108,13 +115,17 @@ impl Agents<'_> {
         F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
     {
         let nodes = self.0.known_nodes(only.as_ref().or(self.0.config().only_node.as_ref()))?;
+        let patience = self.0.patience();
         let ask = async |entry: &NodeEntry| {
             let answer = call(self.0.dial_node(entry).await?.0).await;
             Ok::<_, Error>(answer.map_err(|status| from_agent(&entry.name, status))?.into_inner())
         };
-        let answers = join_all(nodes.iter().map(|entry| timeout(PATIENCE, ask(entry)))).await.into_iter();
+        let answers = join_all(nodes.iter().map(|entry| timeout(patience, ask(entry)))).await.into_iter();
         let answers = answers.map(|it| {
-            it.map_or_else(|_| Err("no answer within 2 s".into()), |it| it.map_err(|error| error.to_string()))
+            it.map_or_else(
+                |_| Err(format!("no answer within {} s", patience.as_secs())),
+                |it| it.map_err(|error| error.to_string()),
+            )
         });
         Ok(nodes.iter().map(|entry| entry.name.clone()).zip(answers).collect())
     }

@@ -21,7 +21,8 @@ const REVOKED: &str = "revoked";
 
 impl Client {
     fn state_file(&self, subject: &str) -> anyhow::Result<PathBuf> {
-        let master = spec::digest(or_empty(self.config().master.address.as_ref()).as_bytes());
+        let config::MasterSection { address, ssh, .. } = &self.config().master;
+        let master = spec::digest((or_empty(address.as_ref()) + &or_empty(ssh.as_ref())).as_bytes());
         Ok(config::state_folder()?.join(format!("{subject}-{master}.json")))
     }
 

@@ -25,7 +25,7 @@ const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Client {
     fn unreachable(&self, why: String) -> Error {
-        Error::Unreachable { address: or_empty(self.config().master.address.as_ref()), why }
+        Error::Unreachable { address: self.config().place(), why }
     }
 
     /// The connection to the master, and the address that it is to.
@@ -44,6 +44,7 @@ impl Client {
         let (roots, token) = self.credentials()?;
         let is_due = user_token::is_due_for_renewal(&token, Timestamp::now());
         let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
+            .through(self.config().tunnel(None))
             .dial(Bearer::of(token))
             .await;
         let link = dialled.map_err(|error| self.unreachable(format!("{error:#}")))?;

@@ -51,6 +51,11 @@ pub struct Node {
     /// Nothing new is placed on it.
     pub draining: bool,
     pub labels: Labels,
+    /// Its paths to the other nodes, on a private network of the fleet's own.
+    pub peers: Vec<v1::PeerLink>,
+    pub build: String,
+    /// The master runs newer programs.
+    pub behind: bool,
 }
 
 impl Node {
@@ -323,6 +328,9 @@ fn node(wire: v1::NodeInfo) -> Option<Node> {
         problems: wire.problems,
         draining: wire.draining,
         labels: wire.labels,
+        peers: wire.peers,
+        build: wire.build,
+        behind: wire.behind,
     })
 }
 

@@ -12,7 +12,10 @@ use mcp_proto::{
     dial::Address,
     names::{NodeName, or_empty},
     node::NodeEntry,
+    ssh::{Destination, Login, Tunnel},
+    tls,
 };
+use rustls::RootCertStore;
 use serde::{Deserialize, Serialize};
 
 use super::fleets;
@@ -28,6 +31,10 @@ pub struct OperatorConfig {
     pub mcias: MciasSection,
     pub console: ConsoleSection,
     pub nodes: Vec<NodeEntry>,
+    /// How each node's machine is reached.
+    pub ssh: BTreeMap<NodeName, Destination>,
+    #[serde(skip)]
+    pub login: Login,
     /// `--direct`: go to the agents, not to the master.
     #[serde(skip)]
     pub direct: bool,
@@ -45,6 +52,8 @@ pub struct MasterSection {
     pub address: Option<Address>,
     /// Fallbacks.
     pub addresses: Vec<Address>,
+    /// A machine on the fleet's network, for an operator who is not.
+    pub ssh: Option<Destination>,
     pub ca_cert: Option<PathBuf>,
 }
 
@@ -160,7 +169,7 @@ impl OperatorConfig {
         match Self::locate(named)? {
             Some(file) => Self::load(&file),
             None => bail!(
-                "there is no fleet to talk to; run `mcp local up` to start one here, `mcp login` with an invite, or write {}",
+                "there is no fleet to talk to; run `mcp up USER@HOST` to make one, `mcp local up` to try one here, `mcp login` with an invite, or write {}",
                 default_file()?.display()
             ),
         }
@@ -170,7 +179,25 @@ impl OperatorConfig {
     pub fn title(&self) -> String {
         let named =
             self.console.title.clone().or_else(|| fleets::name_of(&self.file).map(|name| name.to_string()));
-        named.unwrap_or_else(|| or_empty(self.master.address.as_ref()))
+        named.unwrap_or_else(|| self.place())
+    }
+
+    /// Where the master is. Fleets on private networks of their own all have the same address.
+    pub fn place(&self) -> String {
+        self.master.ssh.as_ref().map_or_else(|| or_empty(self.master.address.as_ref()), |it| it.host().into())
+    }
+
+    /// The way to the master, or to one node, which then needs no other machine to be up.
+    pub fn tunnel(&self, to: Option<&NodeName>) -> Option<Tunnel> {
+        let usual = self.master.ssh.as_ref()?;
+        let destination = to.and_then(|node| self.ssh.get(node)).unwrap_or(usual).clone();
+        Some(Tunnel { destination, login: self.login.clone() })
+    }
+
+    /// Whether one of these is the authority that this file names.
+    pub fn trusts(&self, roots: &RootCertStore) -> bool {
+        let own = self.ca_cert().and_then(|file| tls::roots(Some(file)).ok());
+        own.is_some_and(|own| tls::share_a_root(&own, roots))
     }
 
     /// `None`: the system's roots.

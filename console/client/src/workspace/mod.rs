@@ -7,3 +7,4 @@ pub mod fleets;
 pub mod folder;
 pub mod node_entries;
 pub mod settings;
+pub mod ssh_entries;

@@ -77,6 +77,8 @@ pub enum Purpose {
     RestorePath(ServiceName, Box<mcp_proto::v1::SnapshotInfo>),
     InviteUser,
     InviteNode,
+    AddNode,
+    RemoveNode(NodeName),
     SecretName,
     /// It is never shown.
     SecretValue(SecretName),

@@ -46,6 +46,9 @@ pub fn node(name: &str, role: NodeRole, percent_used: i64) -> Node {
         problems: Vec::new(),
         draining: false,
         labels: Default::default(),
+        peers: Vec::new(),
+        build: String::new(),
+        behind: false,
     }
 }
 

@@ -51,6 +51,13 @@ pub fn propose_mcp(model: &mut Model, text: &str) {
     }
 }
 
+/// `mcp` gets the terminal, on which `ssh` and `sudo` may have questions.
+pub fn propose_mcp_with(model: &mut Model, first: &[&str], typed: &str) -> Result<Option<Effect>, String> {
+    let words = shlex::split(typed).ok_or("a quote is not closed")?;
+    changes::offer(model, Confirmation::Mcp(first.iter().map(|it| it.to_string()).chain(words).collect()));
+    Ok(None)
+}
+
 pub fn offer_invite(
     model: &mut Model,
     invitation: Result<Invitation, String>,
@@ -77,7 +84,7 @@ pub fn offer_actions(model: &mut Model) {
     let service = model.current_target().map(|target| model.service_row(&target).deployed.is_some());
     let mut commands = match service {
         _ if matches!(row, Row::Node(_)) => {
-            vec![Timeline, Details, Drain, Resume, Label, Silence, InviteNode]
+            vec![Timeline, Details, Drain, Resume, Label, Silence, AddNode, RemoveNode, Upgrade]
         }
         Some(true) => vec![
             Timeline,

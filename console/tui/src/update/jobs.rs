@@ -75,8 +75,5 @@ pub fn propose_run(model: &mut Model) {
 
 /// `mcp run` gets the terminal, so that the command's output stays to be read.
 pub fn propose_command(model: &mut Model, target: &Target, text: &str) -> Result<Option<Effect>, String> {
-    let words = shlex::split(text).ok_or("a quote is not closed")?;
-    let arguments = ["run".into(), target.to_string(), "--".into()].into_iter().chain(words);
-    changes::offer(model, Confirmation::Mcp(arguments.collect()));
-    Ok(None)
+    super::everyday::propose_mcp_with(model, &["run", &target.to_string(), "--"], text)
 }

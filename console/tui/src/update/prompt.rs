@@ -68,6 +68,12 @@ pub fn open_label(model: &mut Model) {
     }
 }
 
+pub fn open_remove_node(model: &mut Model) {
+    if let Some(node) = changes::need_node(model) {
+        open(model, Purpose::RemoveNode(node), String::new());
+    }
+}
+
 pub fn open_new_service(model: &mut Model) {
     open(model, Purpose::NewService, String::new());
 }
@@ -206,6 +212,11 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
         Purpose::RestorePath(..) if text.is_empty() => return Err("type the file or folder".into()),
         Purpose::RestorePath(service, snapshot) => {
             changes::offer(model, Confirmation::Restore(service.clone(), snapshot.clone(), Some(text.into())))
+        }
+        Purpose::AddNode if text.is_empty() => return Err("type the machine as you would for ssh".into()),
+        Purpose::AddNode => return everyday::propose_mcp_with(model, &["node", "add"], text),
+        Purpose::RemoveNode(node) => {
+            return everyday::propose_mcp_with(model, &["node", "remove", node.as_str()], text);
         }
         Purpose::InviteUser => return everyday::offer_invite(model, Invitation::of_user(text)),
         Purpose::InviteNode => return everyday::offer_invite(model, Invitation::of_node(text)),

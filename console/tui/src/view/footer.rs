@@ -199,6 +199,8 @@ fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) 
             own_label = format!("Restore in {service}: ");
             (own_label.as_str(), "a path from the top of its data folder")
         }
+        Purpose::AddNode => ("Add the machine: ", "USER@HOST [--role edge] [--name NAME]"),
+        Purpose::RemoveNode(_) => ("Remove the node: ", "[--clean] [--force]"),
         Purpose::InviteUser => ("Invite: ", "NAME [viewer|operator|admin [SERVICE...]]"),
         Purpose::InviteNode => ("Invite the node: ", "NAME [worker|edge]"),
         Purpose::NewService => ("New service: ", "its name, or the path of a compose file"),

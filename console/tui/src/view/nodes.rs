@@ -75,6 +75,7 @@ fn entry(model: &Model, node: &Node, spark_width: usize) -> Entry {
             0 => "drained".into(),
             left => format!("draining, {left} left"),
         },
+        NodeStatus::Healthy if node.behind && node.problem.is_empty() => "behind; :upgrade".into(),
         NodeStatus::Healthy => node.problem.clone(),
         NodeStatus::Unknown => "not heard from yet".into(),
         NodeStatus::Unhealthy => format!("unreachable: {}", node.problem),

@@ -94,9 +94,19 @@ impl node_server::Node for Api {
     }
 
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<RoutingReport> {
-        let PublishRequest { publications, await_certificates, revocations, node_addresses, challenge } =
-            request.into_inner();
+        let PublishRequest {
+            publications,
+            await_certificates,
+            revocations,
+            node_addresses,
+            challenge,
+            peers,
+        } = request.into_inner();
         challenge.into_iter().for_each(|challenge| self.node.router.answer_for_another_edge(challenge));
+        if let Some(table) = peers.map(TryInto::try_into).transpose()? {
+            let stored = tokio::task::spawn_blocking(|| crate::network::files::take(table)).await;
+            stored.map_err(|error| internal(error.into()))?.map_err(internal)?;
+        }
         self.node.revoke(revocations.unwrap_or_default()).await.map_err(internal)?;
         let publications: Vec<_> =
             publications.into_iter().map(Publication::try_from).collect::<Result<_, _>>()?;
@@ -178,7 +188,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
     let mut routing = node.router.report.subscribe();
     let mut findings = node.findings.subscribe();
     let mut traffic = node.traffic.subscribe();
-    let (mut has_rerouted, mut has_counted) = (true, true);
+    let mut network = node.network.subscribe();
+    let (mut has_rerouted, mut has_counted, mut has_relinked) = (true, true, true);
     // The master places by what the runtimes can do, so they get a moment to say.
     let tried = problems.wait_for(|problems| problems.len() == RuntimeKind::ALL.len());
     let _ = tokio::time::timeout(Duration::from_secs(2), tried).await;
@@ -198,6 +209,9 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             problems: node.problems(),
             traffic: (std::mem::take(&mut has_counted) || changed.is_none())
                 .then(|| traffic.borrow_and_update().clone()),
+            network: (std::mem::take(&mut has_relinked) || changed.is_none())
+                .then(|| network.borrow_and_update().clone()),
+            build: or_empty(changed.is_none().then(mcp_proto::release::own_build)),
             data_root: or_empty(changed.is_none().then(|| node.host.config.agent.data_root.display())),
             privileges: changed.is_none().then(|| node.host.config.privileges()),
             resources: changed.is_none().then(|| node.machine.resources()),
@@ -214,6 +228,10 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
             _ = findings.changed() => Some(BTreeSet::new()),
             _ = traffic.changed() => {
                 has_counted = true;
+                Some(BTreeSet::new())
+            }
+            _ = network.changed() => {
+                has_relinked = true;
                 Some(BTreeSet::new())
             }
             _ = routing.changed() => {

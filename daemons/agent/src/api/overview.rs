@@ -15,7 +15,7 @@ use mcp_proto::{
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
 
-use crate::{machine, node::Node, service::ServiceStatus};
+use crate::{node::Node, service::ServiceStatus};
 
 const FIGURES_EVERY: Duration = Duration::from_secs(5);
 /// Each update is a whole snapshot, so changes that come close together share one.
@@ -55,7 +55,7 @@ fn overview(node: &Node, caller: &Caller, (measured, resources): (Timestamp, Nod
     let info = NodeInfo {
         name: name.clone(),
         role: node.host.config.master.role.to_string(),
-        arch: machine::architecture().into(),
+        arch: mcp_proto::release::architecture().into(),
         status: NodeStatus::Healthy.to_string(),
         containers: node.running_instances(),
         last_heartbeat: measured.to_string(),

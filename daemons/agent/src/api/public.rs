@@ -21,7 +21,7 @@ use tonic::{Request, Response, Status};
 
 use super::Api;
 use crate::{
-    logs, machine,
+    logs,
     node::{Node, exec},
     service,
 };
@@ -194,7 +194,7 @@ impl McpAgentService for Api {
         Ok(Response::new(v1::NodeStatusResponse {
             node_name: self.node.host.owner.node.to_string(),
             version: mcp_proto::VERSION.into(),
-            arch: machine::architecture().into(),
+            arch: mcp_proto::release::architecture().into(),
             containers: self.node.running_instances(),
             resources: Some(self.node.machine.resources()),
         }))

@@ -11,7 +11,7 @@ use mcp_proto::{
     node::NodeRole,
     spec::RuntimeKind,
     text::printable,
-    v1::NodeProblem,
+    v1::{NodeProblem, PeerLink, PeerPath},
 };
 use rustix::process::getuid;
 
@@ -19,7 +19,7 @@ use crate::{
     config::AgentConfig,
     host,
     machine::address::{Found, OwnAddress},
-    master,
+    master, network,
     node::checks,
     runtime::{Owner, engine::Engine},
     store::Store,
@@ -161,6 +161,22 @@ async fn clock(config: &AgentConfig) -> Finding {
     }
 }
 
+/// The unit, and then each peer.
+fn private_network() -> Vec<(&'static str, Finding)> {
+    let report = match network::files::report() {
+        None => return Vec::new(),
+        Some(Err(problem)) => return vec![("network", Err(problem.into()))],
+        Some(Ok(report)) => report,
+    };
+    let unit = Ok(format!("WireGuard runs in {}", if report.in_kernel { "the kernel" } else { "userspace" }));
+    let peer = |link: &PeerLink| {
+        let said = format!("{}: {}", link.peer, link.describe(Timestamp::now()));
+        let fix = "start that node, or let both reach the WireGuard port of a node with a public address";
+        ("peer", if link.path() == PeerPath::None { wrong(said, fix) } else { Ok(said) })
+    };
+    [("network", unit)].into_iter().chain(report.links.iter().map(peer)).collect()
+}
+
 /// Prints each finding. True if nothing is wrong.
 pub async fn examine(config: &AgentConfig) -> bool {
     let own = OwnAddress::open(config);
@@ -169,7 +185,7 @@ pub async fn examine(config: &AgentConfig) -> bool {
     let ip = found.as_ref().ok().copied().flatten();
     let owner = Owner { fleet: config.agent.fleet.clone(), node: config.agent.node_name.clone() };
     let containers = host::engine_of(config, &owner);
-    let findings = [
+    let mut findings = vec![
         ("engine", engine(config, &containers).await),
         ("low ports", low_ports(config, ip)),
         ("lingering", lingering(&containers).await),
@@ -179,6 +195,7 @@ pub async fn examine(config: &AgentConfig) -> bool {
         ("names", names(config, &containers, ip).await),
         ("clock", clock(config).await),
     ];
+    findings.extend(private_network());
     for (check, finding) in &findings {
         match finding {
             Ok(well) => println!("ok       {check:9}  {}", printable(well)),

@@ -1,13 +1,18 @@
 //! `mcp-agent join`: from an invite to a node that is ready to start.
 
 use std::{
+    net::IpAddr,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use mcp_chassis::{config::quoted, sockets, tls_key, token::Issuer};
+use mcp_chassis::{
+    config::{AcmeOptions, quoted},
+    sockets, tls_key,
+    token::Issuer,
+};
 use mcp_proto::{
     dial::Address,
     files::{self, PRIVATE, PUBLIC},
@@ -39,6 +44,11 @@ pub struct Join {
     /// For services' data
     #[arg(long, value_name = "DIR", default_value = "/srv")]
     data_root: PathBuf,
+    /// An address that leads here and is on none of this machine's interfaces, as behind NAT
+    #[arg(long = "public-address", value_name = "IP")]
+    public_addresses: Vec<IpAddr>,
+    #[command(flatten)]
+    acme: AcmeOptions,
 }
 
 /// The keys `address` and `addresses`.
@@ -56,8 +66,8 @@ fn behind_link(file: &Path) -> PathBuf {
     file.read_link().map_or_else(|_| file.to_owned(), |target| file.with_file_name(target))
 }
 
-/// For a node on a private network that is not Tailscale's, the section that names that network.
-async fn overlay_section(own: Option<&Address>, invite: &Invite) -> Option<String> {
+/// For a node on a private network that is not Tailscale's, the key that names that network.
+async fn overlay_key(own: Option<&Address>, invite: &Invite) -> Option<String> {
     let ip = match own {
         Some(address) => sockets::resolve(address).await.ok()?,
         None => address::route_to(invite.addresses.first()?).await.ok()?.0,
@@ -71,7 +81,7 @@ async fn overlay_section(own: Option<&Address>, invite: &Invite) -> Option<Strin
     let link = machine::networks()
         .into_iter()
         .find(|link| link.addr() == ip && link.prefix_len() < link.max_prefix_len());
-    Some(format!("\n[edge]\noverlay_networks = [\"{}\"]\n", link.map_or(range, |link| link.trunc())))
+    Some(format!("overlay_networks = [\"{}\"]\n", link.map_or(range, |link| link.trunc())))
 }
 
 impl Join {
@@ -90,11 +100,17 @@ impl Join {
             address_keys(&invite.addresses),
             self.addresses.first().map_or(9444, |it| it.port),
         );
-        let overlay = overlay_section(self.addresses.first(), invite).await.unwrap_or_default();
+        let mut edge = overlay_key(self.addresses.first(), invite).await.unwrap_or_default();
+        if !self.public_addresses.is_empty() {
+            let all = Vec::from_iter(self.public_addresses.iter().map(quoted));
+            edge += &format!("public_addresses = [{}]\n", all.join(", "));
+        }
+        let (edge, acme) =
+            (if edge.is_empty() { edge } else { format!("\n[edge]\n{edge}") }, self.acme.section());
         let agent = format!(
             "[server]\ngrpc_addr = \":{port}\"\ntls_cert = {cert}\ntls_key = {key}\n\n[database]\npath = {database}\n\n\
              [agent]\nnode_name = {name}\n{own}data_root = {data_root}\n\n\
-             [master]\n{masters}ca_cert = {ca}\ntoken_path = {token}\nkey_path = {node_key}\nrole = {role}\n{overlay}"
+             [master]\n{masters}ca_cert = {ca}\ntoken_path = {token}\nkey_path = {node_key}\nrole = {role}\n{edge}{acme}"
         );
         let proxy = behind_link(&file.with_file_name("mcp-proxy.toml"));
         if !proxy.exists() {
@@ -138,10 +154,13 @@ impl Join {
         let (node_key, tls_key) = (KeyPair::generate_for(&PKCS_ED25519)?, tls_key::generate()?);
         let public_key = Issuer::from_pkcs8(node_key.serialized_der())?.public_key().to_vec();
         let granted = invite
-            .redeem(JoinRequest {
-                node_key: public_key,
-                signing_request: credentials::signing_request(&tls_key)?,
-            })
+            .redeem(
+                JoinRequest {
+                    node_key: public_key,
+                    signing_request: credentials::signing_request(&tls_key)?,
+                },
+                None,
+            )
             .await?;
         let config = match existing {
             Some(config) => config,

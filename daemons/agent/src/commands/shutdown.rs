@@ -17,13 +17,31 @@ pub async fn run(config: &Path) -> Result<()> {
     if state.stdout.trim_ascii() != b"stopping" {
         return Ok(());
     }
+    stop_all(&Host::open(AgentConfig::load(config)?)?).await
+}
+
+/// For a machine that leaves its fleet.
+pub async fn remove_all(config: &Path) -> Result<()> {
     let host = Host::open(AgentConfig::load(config)?)?;
+    stop_all(&host).await?;
+    for holding in host.store.services().await?.into_values().flatten() {
+        for kind in &holding.runtimes {
+            let runtime = host.runtime(*kind)?;
+            for instance in runtime.list(&holding.assignment.service).await? {
+                runtime.remove(&instance.id).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn stop_all(host: &Host) -> Result<()> {
     let (holdings, boot) =
         (Vec::from_iter(host.store.services().await?.into_values().flatten()), &host.config.boot);
     for stage in (0..=boot.sequence.len()).rev() {
         let due = holdings.iter().filter(|holding| boot.stage_of(&holding.assignment.service) == stage);
         join_all(due.map(async |holding| {
-            if let Err(error) = stop_service(&host, holding.clone()).await {
+            if let Err(error) = stop_service(host, holding.clone()).await {
                 warn!(service = %holding.assignment.service, error = format!("{error:#}"), "cannot stop it in order");
             }
         }))

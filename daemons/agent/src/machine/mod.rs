@@ -18,15 +18,6 @@ pub struct Machine {
     data_root: PathBuf,
 }
 
-/// As container images name it.
-pub fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
-
 /// Each address of each interface, with its prefix.
 pub fn networks() -> Vec<IpNet> {
     let interfaces = Networks::new_with_refreshed_list().into_iter();

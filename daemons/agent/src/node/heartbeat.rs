@@ -16,7 +16,6 @@ use tracing::{info, warn};
 use super::{Node, credentials};
 use crate::{
     config::AgentConfig,
-    machine,
     master::{call, connect_as, own_token},
 };
 
@@ -101,7 +100,7 @@ impl Uplink {
             name: config.agent.node_name.to_string(),
             role: config.master.role.to_string(),
             address: own.advertised(config)?.to_string(),
-            arch: machine::architecture().into(),
+            arch: mcp_proto::release::architecture().into(),
             version: mcp_proto::VERSION.into(),
             labels: config.agent.labels.clone(),
             addresses: config.agent.addresses.iter().map(ToString::to_string).collect(),

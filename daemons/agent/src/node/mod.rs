@@ -29,7 +29,7 @@ use mcp_chassis::{
     trust::Trust,
 };
 use mcp_proto::{
-    internal::TrafficReport,
+    internal::{NetworkReport, TrafficReport},
     names::ServiceName,
     spec::{RuntimeKind, ServiceSpec},
     store,
@@ -79,6 +79,7 @@ pub struct Node {
     pub standby: standby::Watchdog,
     pub meter: Mutex<traffic::Meter>,
     pub traffic: watch::Sender<TrafficReport>,
+    pub network: watch::Sender<NetworkReport>,
     /// The engine has come back, perhaps from a reboot of its own.
     pub engine_returned: Notify,
 }
@@ -110,6 +111,7 @@ impl Node {
             standby: standby::Watchdog::open(host.clone()).await?,
             meter: Mutex::default(),
             traffic: watch::Sender::default(),
+            network: watch::Sender::default(),
             engine_returned: Notify::new(),
             host,
         });

@@ -170,6 +170,6 @@ async fn dial(invite: &Invite, token: String) -> Result<Connection> {
 }
 
 async fn log_in(invite: Invite) -> Result<Master> {
-    let granted = invite.redeem(JoinRequest::default()).await?;
+    let granted = invite.redeem(JoinRequest::default(), None).await?;
     Ok(Master::new(dial(&invite, granted.token).await?))
 }

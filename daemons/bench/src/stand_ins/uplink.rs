@@ -41,7 +41,7 @@ pub async fn join(invite: Invite, address: &str, phase: f64) -> Result<Arc<Agent
     let node_key =
         Issuer::from_pkcs8(KeyPair::generate_for(&PKCS_ED25519)?.serialized_der())?.public_key().to_vec();
     let signing_request = CertificateParams::default().serialize_request(&tls_key)?.der().to_vec();
-    let granted = invite.redeem(JoinRequest { node_key: node_key.clone(), signing_request }).await?;
+    let granted = invite.redeem(JoinRequest { node_key: node_key.clone(), signing_request }, None).await?;
 
     let connection = dial(&invite, granted.token).await?;
     let key =

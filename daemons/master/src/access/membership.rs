@@ -29,7 +29,7 @@ use crate::{
         records::{Identity, Write},
         view,
     },
-    plan::spread,
+    plan::{peers, spread},
     state::Master,
 };
 
@@ -88,6 +88,13 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
     if !scope.is_whole() && (invited.role > Role::Operator || scope.0.len() > MOST_SERVICES) {
         return Err(Refusal::invalid(format!(
             "only a viewer or an operator can be limited to services, and to {MOST_SERVICES} at most"
+        )));
+    }
+    if let Some(node) = invited.node().filter(|_| master.config.network.is_some())
+        && master.read(|fleet| fleet.peers.member(&node).is_none())
+    {
+        return Err(Refusal::unmet(format!(
+            "{node} is not on this fleet's private network, so it could not use an invite; run `mcp node add USER@HOST`"
         )));
     }
     let limit = if scope.is_whole() { String::new() } else { format!(" of {}", scope.names().join(", ")) };
@@ -270,7 +277,8 @@ pub async fn revoke_user(master: &Master, by: &str, name: &str) -> Result<(), Re
 pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool) -> Result<(), Refusal> {
     let decide = |fleet: &Fleet| {
         let identity = format!("{AGENT_PREFIX}{name}");
-        if !fleet.nodes.contains_key(name) && !fleet.identities.contains_key(&identity) {
+        let is_known = fleet.identities.contains_key(&identity) || fleet.peers.member(name).is_some();
+        if !fleet.nodes.contains_key(name) && !is_known {
             fleet.node(name)?;
         }
         if master.config.node(name).is_some() {
@@ -300,6 +308,9 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
             Write::Identity(revoked(fleet, &identity)),
             events::recorded(by, format!("removed the node {name}"), Timestamp::now()),
         ];
+        if let Some(range) = master.config.range() {
+            writes.extend(peers::remove(fleet, range, name, force, Timestamp::now())?);
+        }
         for (index, record) in held.into_iter().enumerate() {
             let mut record = record.clone();
             record.placements.remove(name);
@@ -312,5 +323,6 @@ pub async fn remove_node(master: &Master, by: &str, name: &NodeName, force: bool
         Ok(((), writes))
     };
     master.commit(decide).await?;
+    master.resync_nodes();
     Ok(())
 }

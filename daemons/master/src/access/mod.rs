@@ -2,4 +2,5 @@
 
 pub mod identity;
 pub mod membership;
+pub mod peers;
 pub mod secrets;

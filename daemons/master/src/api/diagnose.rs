@@ -11,14 +11,14 @@ use mcp_proto::{
     internal::{ProbeRequest, ProbeResult, node_client::NodeClient},
     names::{ComponentName, Hostname, NodeName, ServiceName},
     spec::ServedName,
-    v1::{ComponentState, Diagnosis, Hop, NextStep, NodeCheck, NodeProblem, Outcome, RequestPath},
+    v1::{ComponentState, Diagnosis, Hop, NextStep, NodeCheck, NodeProblem, Outcome, PeerPath, RequestPath},
 };
 use tokio::{net::TcpStream, time::timeout};
 use tonic::Status;
 
 use crate::{
     agents::{pool, public_dns},
-    model::node::NodeState,
+    model::{fleet::Fleet, node::NodeState},
     state::Master,
 };
 
@@ -67,10 +67,29 @@ pub async fn diagnose(master: &Master, service: &ServiceName) -> Result<Diagnosi
             .flat_map(|it| it.deployed())
             .map(|(node, _)| node.clone());
         let edges = Vec::from_iter(fleet.published(service).edges().into_iter().cloned());
-        let involved = BTreeSet::from_iter(placed.chain(edges));
-        Vec::from_iter(involved.iter().filter_map(|name| own_findings(fleet.nodes.get(name)?)))
+        let placed = Vec::from_iter(placed);
+        let involved = BTreeSet::from_iter(placed.iter().chain(&edges));
+        let findings = involved.iter().filter_map(|name| own_findings(fleet.nodes.get(*name)?));
+        Vec::from_iter(private_network(fleet, &edges, &placed).into_iter().chain(findings))
     }));
     Ok(Diagnosis { paths })
+}
+
+/// The paths to the service's nodes from its edges or, if it has none, from every node.
+fn private_network(fleet: &Fleet, edges: &[NodeName], placed: &[NodeName]) -> Option<RequestPath> {
+    let (now, mut hops) = (jiff::Timestamp::now(), Vec::new());
+    for from in fleet.nodes.values().filter(|it| edges.is_empty() || edges.contains(&it.record.name)) {
+        for link in placed.iter().filter_map(|to| from.link_to(to.as_str())) {
+            let (name, detail) =
+                ("peer", format!("{} to {}: {}", from.record.name, link.peer, link.describe(now)));
+            let advice = "see `mcp node peers`; both must reach one node's WireGuard port";
+            hops.push(match link.path() {
+                PeerPath::None => Hop::warning(name, detail, advice),
+                PeerPath::Direct | PeerPath::Relayed => Hop::ok(name, detail),
+            });
+        }
+    }
+    (!hops.is_empty()).then(|| RequestPath { title: "the private network".into(), hops })
 }
 
 /// What the node has found wrong with itself, other than with its proxy, which is a hop of each route.
@@ -84,6 +103,7 @@ fn own_findings(node: &NodeState) -> Option<RequestPath> {
             | NodeCheck::DataRoot
             | NodeCheck::Isolation
             | NodeCheck::Records
+            | NodeCheck::Network
             | NodeCheck::Unknown => Some(Hop::warning(&name, what, fix)),
         }
     };

@@ -39,7 +39,7 @@ use prost::Message;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    access::{membership, secrets},
+    access::{membership, peers, secrets},
     agents::{pool, public_dns},
     leader::alerts::{deliver, silences, standby},
     model::{fleet::Fleet, operation::Drain},
@@ -203,6 +203,15 @@ impl McpMasterService for Api {
     async fn create_invite(&self, request: Request<v1::InviteRequest>) -> Reply<v1::InviteResponse> {
         let by = access::caller(&request)?.name;
         Ok(Response::new(membership::invite(&self.master, &by, request.into_inner()).await?))
+    }
+
+    async fn get_setup(&self, _: Request<v1::GetSetupRequest>) -> Reply<v1::Setup> {
+        Ok(Response::new(peers::setup(&self.master.config)))
+    }
+
+    async fn add_peer(&self, request: Request<v1::AddPeerRequest>) -> Reply<v1::AddPeerResponse> {
+        let by = access::caller(&request)?.name;
+        Ok(Response::new(peers::add(&self.master, &by, request.into_inner()).await?))
     }
 
     async fn join(&self, request: Request<v1::JoinRequest>) -> Reply<v1::Credentials> {

@@ -4,11 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use mcp_chassis::{config::quoted, token::Role};
+use mcp_chassis::{
+    config::{AcmeOptions, quoted},
+    token::Role,
+};
 use mcp_proto::{
     dial::Address,
     files::{self, PUBLIC},
-    names::Hostname,
+    names::{Hostname, or_empty},
+    peers::Range,
 };
 
 use crate::{
@@ -31,6 +35,11 @@ pub struct Init {
     /// A domain that public hostnames may be in [default: any]
     #[arg(long = "allowed-domain", value_name = "DOMAIN")]
     allowed_domains: Vec<Hostname>,
+    /// The range of the private network that `mcp up` makes
+    #[arg(long, value_name = "CIDR", hide = true)]
+    network: Option<Range>,
+    #[command(flatten)]
+    acme: AcmeOptions,
     /// For the database and the keys
     #[arg(long, value_name = "DIR", default_value = "/var/lib/mcp-master")]
     state_dir: PathBuf,
@@ -49,9 +58,11 @@ impl Init {
         let (port, domains) =
             (first.port, self.allowed_domains.iter().map(quoted).collect::<Vec<_>>().join(", "));
         files::create_private_dir(&state)?;
+        let network = or_empty(self.network.map(|range| format!("\n[network]\nrange = \"{range}\"\n")));
+        let acme = self.acme.section();
         let text = format!(
             "[server]\ngrpc_addr = \":{port}\"\ntls_cert = {cert}\ntls_key = {key}\n\n[database]\npath = {database}\n\n\
-             [master]\naddresses = [{addresses}]\n\n[edge]\nallowed_domains = [{domains}]\n"
+             [master]\naddresses = [{addresses}]\n\n[edge]\nallowed_domains = [{domains}]\n{network}{acme}"
         );
         files::write_atomically(file, text, PUBLIC)
     }

@@ -13,6 +13,7 @@ use mcp_proto::{
     dial,
     internal::{NodeUpdate, ServiceReport, WatchRequest, node_client::NodeClient},
     names::{NodeName, ServiceName},
+    peers::Peer,
     store::FleetSettings,
     v1::{HealthCheckRequest, mcp_agent_service_client::McpAgentServiceClient},
 };
@@ -23,6 +24,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
+    access::peers,
     agents::pool::{self, Dialled, FIRST_ANSWER, LARGEST_REPORT},
     model::{fleet::Fleet, node::Link, records::Write},
     operations::{publish, upkeep},
@@ -118,9 +120,15 @@ async fn open(
     };
     let (snapshot, updates) = timeout(FIRST_ANSWER, first).await.context("it does not answer")??;
     lock(&master.connections).insert(node.clone(), connection.clone());
+    let own = own_peer(&snapshot);
     master.observe(|fleet| fleet.mark_up(node, in_use.clone(), ip, snapshot));
+    peers::learn(master, node, own).await;
     info!(%node, address = %in_use, "watching");
     Ok(updates)
+}
+
+fn own_peer(update: &NodeUpdate) -> Option<Peer> {
+    update.network.as_ref()?.own.clone()?.try_into().ok()
 }
 
 /// Whether the update has a service at another generation than before, or has removed one.
@@ -150,7 +158,9 @@ async fn watch(
             if master.read(|fleet| calls_for_upkeep(fleet, node, &update)) {
                 has_news.notify_one();
             }
+            let own = own_peer(&update);
             master.observe(|fleet| fleet.absorb(node, update));
+            peers::learn(master, node, own).await;
         }
     };
     let catch_up = async {

@@ -15,7 +15,7 @@ use mcp_proto::{
     names::ServiceName,
     node::NodeStatus,
     spec::RuntimeKind,
-    v1::{NodeCheck, NodeProblem, NodeResources},
+    v1::{NodeCheck, NodeProblem, NodeResources, PeerLink},
 };
 
 use super::records::NodeRecord;
@@ -62,6 +62,10 @@ pub struct NodeState {
     pub published_through: u64,
     /// The digest of the nodes' addresses that it was sent last.
     pub told_addresses: u64,
+    /// The stamp of the peer table that it was sent last.
+    pub told_peers: u64,
+    pub(super) links: Vec<PeerLink>,
+    pub build: String,
     pub resources: Option<NodeResources>,
     /// By runtime, why the node can't use it. Empty if it can.
     pub runtimes: BTreeMap<RuntimeKind, String>,
@@ -92,6 +96,9 @@ impl NodeState {
             traffic: Vec::new(),
             published_through: 0,
             told_addresses: 0,
+            told_peers: 0,
+            links: Vec::new(),
+            build: String::new(),
             resources: None,
             runtimes: BTreeMap::new(),
             privileges: None,
@@ -112,6 +119,15 @@ impl NodeState {
     /// What keeps a node that answers from doing all its work.
     pub fn ailments(&self) -> &[NodeProblem] {
         if self.link == Link::Up { &self.problems } else { &[] }
+    }
+
+    /// Its paths to the other nodes, while it can be asked.
+    pub fn links(&self) -> &[PeerLink] {
+        if self.link == Link::Up { &self.links } else { &[] }
+    }
+
+    pub fn link_to(&self, peer: &str) -> Option<&PeerLink> {
+        self.links().iter().find(|link| link.peer == peer)
     }
 
     pub fn ailment(&self, check: NodeCheck) -> Option<&NodeProblem> {

@@ -7,6 +7,7 @@ use mcp_proto::{
     assignment::Assignment,
     names::{ServiceName, or_empty},
     publication::Publication,
+    release::{self, Release},
     spec::{Replicas, RouteMode},
     v1::{
         self, AlertList, ComponentInfo, ComponentState, ComponentUsage, EdgeRouteStatus, FleetUpdate,
@@ -41,6 +42,13 @@ fn unheard_of(assignment: &Assignment) -> Vec<ComponentInfo> {
     info.collect()
 }
 
+/// A node's build is known only once it has been watched.
+fn is_behind(node: &NodeState) -> bool {
+    let build = if node.link == Link::Up { release::own_build() } else { String::new() };
+    let master = Release { version: mcp_proto::VERSION, arch: release::architecture(), build: &build };
+    Release { version: &node.record.version, arch: &node.record.arch, build: &node.build }.is_behind(master)
+}
+
 impl Fleet {
     pub fn node_info(&self, node: &NodeState) -> NodeInfo {
         let record = &node.record;
@@ -65,6 +73,9 @@ impl Fleet {
                 Link::Up | Link::Untried => NodeProblem::summary(node.ailments()),
             },
             problems: node.ailments().to_vec(),
+            peers: node.links().to_vec(),
+            build: node.build.clone(),
+            behind: is_behind(node),
             labels: record.labels.own.clone().into_iter().chain(record.labels.given.clone()).collect(),
         }
     }

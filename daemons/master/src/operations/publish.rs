@@ -290,8 +290,28 @@ pub async fn refresh(
     Ok(())
 }
 
-/// Sends the node the revocations, and every publication that it has yet to get.
+async fn send_peers(master: &Master, node: &NodeName) {
+    let untold = |fleet: &Fleet| {
+        let stamp = fleet.peers.stamp();
+        (fleet.nodes.get(node)?.told_peers != stamp).then(|| (stamp, store::PeerTable::from(&fleet.peers)))
+    };
+    let Some((stamp, table)) = master.read(untold) else { return };
+    match send(
+        master,
+        node,
+        PublishRequest { peers: Some(table), ..PublishRequest::default() },
+        NAMES_PATIENCE,
+    )
+    .await
+    {
+        Ok(_) => _ = master.observe(|fleet| fleet.nodes.get_mut(node).map(|node| node.told_peers = stamp)),
+        Err(why) => warn!(why, "cannot send the peer table"),
+    }
+}
+
+/// Sends the node its peers, the revocations, and every publication that it has yet to get.
 pub async fn catch_up(master: &Master, node: &NodeName) {
+    send_peers(master, node).await;
     let until = master.trust.revocations();
     if !until.is_empty() {
         let request =

@@ -12,6 +12,7 @@ mod generations;
 pub mod labels;
 pub mod machine;
 mod moves;
+pub mod peers;
 mod placement;
 mod ports;
 mod preview;

@@ -23,12 +23,19 @@ pub enum Debian {
     Trixie,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Uplink {
+    Direct,
+    /// Through a router of its own, which forwards only SSH to it.
+    Nat,
+}
+
 /// The package's name and its file, made once from the programs under test. The file is open and deleted, so that it
 /// goes when the tests end.
 static PACKAGE: LazyLock<(PathBuf, File)> = LazyLock::new(|| {
     let output = tempfile::tempdir().unwrap();
     let mut package = Command::new(repository().join("deploy/package"));
-    package.arg("--programs").arg(program("")).arg("--output").arg(output.path());
+    package.args(["--deb", "--programs"]).arg(program("")).arg("--output").arg(output.path());
     package.env("DPKG_DEB_COMPRESSOR_TYPE", "none");
     let path = PathBuf::from(Background::start(&mut package).finish_within(LONG_DEADLINE).ok().trim());
     (path.file_name().unwrap().into(), File::open(path).unwrap())
@@ -55,7 +62,7 @@ exec nsenter --target "$2" --all env -i -C /root HOME=/root TERM=xterm-256color 
 struct Booted {
     init: u32,
     _nspawn: Background,
-    _namespace: Namespace,
+    namespace: Namespace,
 }
 
 pub struct Machine {
@@ -63,22 +70,20 @@ pub struct Machine {
     number: u8,
     base: PathBuf,
     wiring: Wiring,
+    uplink: Uplink,
     booted: Option<Booted>,
     dir: TempDir,
 }
 
 impl Machine {
-    pub(super) fn new(name: &str, number: u8, debian: Debian, wiring: Wiring) -> Self {
+    pub(super) fn new(name: &str, number: u8, debian: Debian, wiring: Wiring, uplink: Uplink) -> Self {
         let base = Path::new(CACHE).join(format!("{debian:?}").to_lowercase());
         assert!(base.exists(), "{} is missing; run deploy/test", base.display());
         // Not in /tmp, which may be a tmpfs, where overlay storage does not work.
         let dir = tempfile::Builder::new().prefix("mcp-machine-").tempdir_in("/var/tmp").unwrap();
-        let mut machine = Self { name: name.into(), number, base, wiring, booted: None, dir };
+        let mut machine = Self { name: name.into(), number, base, wiring, uplink, booted: None, dir };
         run(Command::new("cp").args(["-a", "--reflink=auto"]).arg(&machine.base).arg(machine.path("/"))).ok();
 
-        let (package, file) = &*PACKAGE;
-        let source = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
-        fs::copy(source, machine.path("/root").join(package)).unwrap();
         machine.write("/etc/hostname", name);
         machine.write("/etc/hosts", &format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n"));
         machine.write("/etc/resolv.conf", &format!("nameserver {}\n", wiring.gateway()));
@@ -98,6 +103,17 @@ impl Machine {
         machine
     }
 
+    pub(super) fn bring_package(&self) {
+        let (package, file) = &*PACKAGE;
+        let source = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+        fs::copy(source, self.path("/root").join(package)).unwrap();
+    }
+
+    /// Its router gets a public address that ends in `number`, until the next boot.
+    pub fn renumber_router(&self, number: u8) {
+        self.booted.as_ref().unwrap().namespace.renumber_router(number);
+    }
+
     /// On the overlay, or on the LAN if that is all there is.
     pub fn address(&self) -> Ipv4Addr {
         self.wiring.private().address(self.number)
@@ -112,6 +128,11 @@ impl Machine {
         self.dir.path().join("root").join(inside.trim_start_matches('/'))
     }
 
+    /// Its /run, which is not among those files.
+    pub fn runtime_path(&self) -> PathBuf {
+        format!("/proc/{}/root/run", self.booted.as_ref().unwrap().init).into()
+    }
+
     pub fn write(&self, inside: &str, text: &str) {
         fs::create_dir_all(self.path(inside).parent().unwrap()).unwrap();
         fs::write(self.path(inside), text).unwrap();
@@ -123,7 +144,10 @@ impl Machine {
 
     /// Returns when systemd has started all that is enabled.
     pub fn boot(&mut self) {
-        let mut namespace = Namespace::new(self.wiring, self.number);
+        let mut namespace = match self.uplink {
+            Uplink::Direct => Namespace::new(self.wiring, self.number),
+            Uplink::Nat => Namespace::behind_nat(self.wiring, self.number),
+        };
         if self.wiring != Wiring::LateOverlay {
             namespace.plug(self.wiring.private());
         }
@@ -143,7 +167,7 @@ impl Machine {
             || run(&mut self.enter(init, "systemctl is-system-running || systemctl list-jobs")).stdout;
         until(state, |state| state.starts_with("running") || state.starts_with("degraded"));
         namespace.plug(self.wiring.private());
-        self.booted = Some(Booted { init, _nspawn: nspawn, _namespace: namespace });
+        self.booted = Some(Booted { init, _nspawn: nspawn, namespace });
     }
 
     /// In good order, as `poweroff` does.

@@ -3,6 +3,7 @@
 mod machine;
 mod manual;
 mod network;
+mod ssh;
 
 use std::{
     fs,
@@ -15,7 +16,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub use machine::{Debian, Machine};
+pub use machine::{Debian, Machine, Uplink};
 pub use network::Wiring;
 
 use crate::{Background, Engine, IMAGE, Ran, program, run, until};
@@ -49,7 +50,9 @@ impl Rig {
 
     /// Boots a fresh machine, which has the package in root's home. Its addresses end in `number`.
     pub fn machine(&self, name: &str, number: u8, debian: Debian) -> Machine {
-        Machine::new(name, number, debian, self.wiring)
+        let machine = Machine::new(name, number, debian, self.wiring, Uplink::Direct);
+        machine.bring_package();
+        machine
     }
 
     /// Where the machines find their resolver and their mirror of Docker Hub.
@@ -73,7 +76,8 @@ impl Rig {
 
     /// A program on the operator's machine.
     pub fn command(&self, name: impl AsRef<std::ffi::OsStr>) -> Command {
-        let path = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", program("").display());
+        let path =
+            format!("{}/bin:{}:/usr/sbin:/usr/bin:/sbin:/bin", self.home().display(), program("").display());
         let mut command = Command::new(name);
         command.current_dir(self.home());
         // One by one, since a `Terminal` can't see `env_clear`.

@@ -21,6 +21,8 @@ pub enum Wiring {
     LateOverlay,
     /// One interface on a private LAN.
     OneNic,
+    /// One public interface, and no overlay.
+    Internet,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +34,17 @@ pub(super) struct Lan {
 const PUBLIC: Lan = Lan { interface: "eth0", prefix: [203, 0, 113] };
 const OVERLAY: Lan = Lan { interface: "ov0", prefix: [100, 64, 0] };
 const OFFICE: Lan = Lan { interface: "eth0", prefix: [192, 168, 1] };
+
+/// Behind each router.
+const HOME: Lan = Lan { interface: "eth0", prefix: [192, 168, 7] };
+
+/// A router that is no help: it takes nothing in but SSH, picks its ports at random, and drops large datagrams in silence.
+const ROUTER: &str = "table ip router {
+    chain input { type filter hook input priority 0; drop; }
+    chain forward { type filter hook forward priority 0; ip protocol udp ip length > 1280 drop; }
+    chain inward { type nat hook prerouting priority -100; iifname eth0 tcp dport 22 dnat to MACHINE; }
+    chain outward { type nat hook postrouting priority 100; oifname eth0 masquerade fully-random; }
+}";
 
 /// The operator's number on each network.
 const GATEWAY: u8 = 254;
@@ -49,7 +62,11 @@ impl Lan {
 
 impl Wiring {
     pub(super) fn private(self) -> Lan {
-        if self == Self::OneNic { OFFICE } else { OVERLAY }
+        match self {
+            Self::OneNic => OFFICE,
+            Self::Internet => PUBLIC,
+            Self::Overlay | Self::LateOverlay => OVERLAY,
+        }
     }
 
     pub(super) fn public(self) -> Lan {
@@ -62,7 +79,7 @@ impl Wiring {
 
     pub(super) fn make_switch(self) {
         fs::write("/proc/sys/net/ipv4/ip_forward", "0").unwrap();
-        let overlay = (self != Self::OneNic).then_some(OVERLAY);
+        let overlay = (self.private() == OVERLAY).then_some(OVERLAY);
         for lan in overlay.into_iter().chain([self.public()]) {
             // A bridge with no MAC address of its own takes another whenever a port comes or goes.
             ip(&format!("link add {} address 02:00:00:00:00:fe up type bridge", lan.interface));
@@ -82,18 +99,45 @@ pub(super) struct Namespace {
     file: File,
     number: u8,
     lans: Vec<Lan>,
+    /// It has the public address in the machine's place.
+    router: Option<Box<Self>>,
 }
 
 impl Namespace {
-    pub(super) fn new(wiring: Wiring, number: u8) -> Self {
+    fn empty(number: u8) -> Self {
         let made = thread::spawn(|| {
             unshare(CloneFlags::CLONE_NEWNET).unwrap();
             File::open("/proc/thread-self/ns/net").unwrap()
         });
-        let mut namespace = Self { file: made.join().unwrap(), number, lans: Vec::new() };
+        Self { file: made.join().unwrap(), number, lans: Vec::new(), router: None }
+    }
+
+    pub(super) fn new(wiring: Wiring, number: u8) -> Self {
+        let mut namespace = Self::empty(number);
         namespace.plug(wiring.public());
         namespace.ip(&format!("route add default via {}", wiring.gateway()));
         namespace
+    }
+
+    pub(super) fn behind_nat(wiring: Wiring, number: u8) -> Self {
+        let (router, mut namespace) = (Self::new(wiring, number), Self::empty(number));
+        let (own, gateway) = (HOME.address(number), HOME.address(GATEWAY));
+        router.ip(&format!("link add lan up type veth peer eth0 netns {}", namespace.path()));
+        router.ip(&format!("address add {gateway}/24 dev lan"));
+        router.run(&["sysctl", "-w", "net.ipv4.ip_forward=1"]);
+        router.run(&["nft", &ROUTER.replace("MACHINE", &own.to_string())]);
+        namespace.ip(&format!("address add {own}/24 dev eth0"));
+        namespace.ip("link set eth0 up");
+        namespace.ip(&format!("route add default via {gateway}"));
+        namespace.router = Some(router.into());
+        namespace
+    }
+
+    /// As a provider does to a home.
+    pub(super) fn renumber_router(&self, number: u8) {
+        let router = self.router.as_ref().unwrap();
+        router.ip("address flush dev eth0");
+        router.ip(&format!("address add {}/24 dev eth0", PUBLIC.address(number)));
     }
 
     pub(super) fn path(&self) -> String {
@@ -101,7 +145,7 @@ impl Namespace {
     }
 
     pub(super) fn plug(&mut self, lan: Lan) {
-        if self.lans.contains(&lan) {
+        if self.lans.contains(&lan) || self.router.is_some() {
             return;
         }
         let (name, number, path) = (lan.interface, self.number, self.path());
@@ -115,11 +159,11 @@ impl Namespace {
     }
 
     fn ip(&self, arguments: &str) {
-        run(Command::new("nsenter")
-            .arg(format!("--net={}", self.path()))
-            .arg("ip")
-            .args(arguments.split(' ')))
-        .ok();
+        self.run(&Vec::from_iter(["ip"].into_iter().chain(arguments.split(' '))));
+    }
+
+    fn run(&self, command: &[&str]) {
+        run(Command::new("nsenter").arg(format!("--net={}", self.path())).args(command)).ok();
     }
 }
 

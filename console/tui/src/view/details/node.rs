@@ -4,7 +4,7 @@ use mcp_client::{
     format::{bytes, percent},
     model::fleet::Node,
 };
-use mcp_proto::{names::or_empty, node::NodeStatus};
+use mcp_proto::{names::or_empty, node::NodeStatus, v1::PeerPath};
 
 use super::{moment, write_history};
 use crate::{
@@ -37,9 +37,18 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         sheet.field("problem", health.role(), &problem.what);
         sheet.field("to mend", Role::Text, &problem.fix);
     }
+    sheet.field(
+        "behind",
+        Role::Warning,
+        if node.behind { "the master runs newer programs; :upgrade" } else { "" },
+    );
     sheet.field("draining", Role::Warning, if node.draining { "nothing new is placed on it" } else { "" });
     sheet.field("labels", Role::Text, mcp_proto::labels::in_one_line(&node.labels));
     sheet.field("heartbeat", Role::Text, or_empty(node.last_heartbeat.map(|beat| moment(model, beat))));
+    for link in &node.peers {
+        let role = if link.path() == PeerPath::None { Role::Warning } else { Role::Text };
+        sheet.field("peer", role, format!("{}: {}", link.peer, link.describe(model.master_now())));
+    }
 
     let size = |count: i64| bytes(count.try_into().unwrap_or(0));
     let resources = &node.resources;

@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 use mcp_proto::{
     node::NodeRole,
-    v1::{NodeCheck, NodeProblem},
+    v1::{NodeCheck, NodeProblem, PeerPath},
 };
 use rustix::{
     fs::{Access, AtFlags, CWD, accessat},
@@ -24,11 +24,13 @@ use super::Node;
 use crate::{
     config::AgentConfig,
     machine::{self, address::is_private},
+    network,
     runtime::engine::usual_sockets,
 };
 
 const DATA_ROOT_EVERY: Duration = Duration::from_secs(5);
 const ADDRESS_EVERY: Duration = Duration::from_secs(15);
+const NETWORK_EVERY: Duration = Duration::from_secs(2);
 const AGAIN_IF_WRONG: Duration = Duration::from_secs(2);
 
 fn user() -> String {
@@ -131,6 +133,22 @@ async fn keep_address(node: &Node) -> Infallible {
     }
 }
 
+async fn keep_network(node: &Node) -> Infallible {
+    let mut is_reachable = false;
+    // A local fleet may run on a machine that is another fleet's node.
+    while let Some(outcome) = network::files::report().filter(|_| node.host.owner.fleet.is_none()) {
+        node.set_finding(NodeCheck::Network, outcome.clone().err());
+        let report = outcome.unwrap_or_default();
+        let has_path = report.links.iter().any(|link| link.path() != PeerPath::None);
+        if !std::mem::replace(&mut is_reachable, has_path) && has_path {
+            node.overlay_returned.notify_one();
+        }
+        node.network.send_if_modified(|known| std::mem::replace(known, report) != *known);
+        sleep(NETWORK_EVERY).await;
+    }
+    std::future::pending().await
+}
+
 pub async fn keep(node: &Node) -> Infallible {
-    tokio::join!(keep_data_root(node), keep_address(node), names::keep(node)).0
+    tokio::join!(keep_data_root(node), keep_address(node), keep_network(node), names::keep(node)).0
 }

@@ -10,6 +10,7 @@ use mcp_proto::{
     Refusal,
     assignment::{Assignment, Precedence, Trial},
     names::{NodeName, SecretName, ServiceName},
+    peers::PeerTable,
     publication::Publication,
     spec::ServiceSpec,
     store::AlertBoard,
@@ -75,6 +76,7 @@ pub struct Fleet {
     pub policy: Policy,
     pub secrets: BTreeMap<SecretName, SecretRecord>,
     pub identities: BTreeMap<String, Identity>,
+    pub peers: PeerTable,
     pub alerts: Vec<Alert>,
     pub stored_alerts: AlertBoard,
     pub silences: Vec<Silence>,
@@ -149,6 +151,7 @@ impl Fleet {
                 self.touched.everything = self.nodes.remove(&name).is_some();
             }
             Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
+            Write::Peer(peer) => self.peers.take(peer),
             Write::Event(..) | Write::Action(..) => self.events_written += 1,
             Write::DirectAction(..) => {}
             Write::Alerts(board) => self.stored_alerts = board,

@@ -12,6 +12,7 @@ use mcp_proto::{
     dial::Address,
     internal::{NodeUpdate, RoutingReport, ServiceReport},
     names::{NodeName, ServiceName},
+    text::printable,
     v1::NodeResources,
 };
 
@@ -65,7 +66,7 @@ impl Fleet {
     pub fn mark_up(&mut self, name: &NodeName, address: Address, ip: Option<IpAddr>, snapshot: NodeUpdate) {
         if let Some(node) = self.nodes.get_mut(name) {
             (node.ip, node.address_in_use, node.published_through) = (ip.or(node.ip), Some(address), 0);
-            node.told_addresses = 0;
+            (node.told_addresses, node.told_peers) = (0, 0);
         }
         self.absorb(name, snapshot);
         self.set_link(name, Link::Up);
@@ -123,6 +124,7 @@ impl Fleet {
             node.reports.values_mut().for_each(|report| report.sequence = 0);
             self.touched.nodes.insert(name.clone());
             (node.routing.sequence, node.privileges) = (0, update.privileges);
+            node.build = printable(&update.build).chars().take(32).collect();
             (node.resources, node.data_root) = (update.resources.or(node.resources), update.data_root.into());
         }
         let runtimes =
@@ -130,6 +132,10 @@ impl Fleet {
         node.runtimes = runtimes.collect();
         if node.problems != update.problems {
             node.problems = update.problems;
+            self.touched.nodes.insert(name.clone());
+        }
+        if let Some(report) = update.network {
+            node.links = report.links;
             self.touched.nodes.insert(name.clone());
         }
         update.services.into_iter().for_each(|report| self.report(name, report));

@@ -30,6 +30,7 @@ pub fn state(db: &Transaction) -> Result<Vec<Write>> {
         load_running,
         load_publications,
         load_identities,
+        load_peers,
         load_secrets,
         load_alerts,
     ];
@@ -197,6 +198,12 @@ fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
             }))
         },
     )
+}
+
+fn load_peers(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT peer FROM peers", [], |row| {
+        Ok(Write::Peer(decoded::<store::Peer>(row, 0)?.unwrap_or_default().try_into()?))
+    })
 }
 
 fn load_secrets(db: &Transaction) -> Result<Vec<Write>> {

@@ -15,8 +15,12 @@ use super::{
 };
 use crate::model::rollout::Stage;
 
-pub const MIGRATIONS: &[Migration] =
-    &[Migration::sql(FIRST), Migration { sql: SECOND, rewrite: to_second }, Migration::sql(THIRD)];
+pub const MIGRATIONS: &[Migration] = &[
+    Migration::sql(FIRST),
+    Migration { sql: SECOND, rewrite: to_second },
+    Migration::sql(THIRD),
+    Migration::sql(FOURTH),
+];
 
 const FIRST: &str = "
     CREATE TABLE nodes (
@@ -121,6 +125,9 @@ const SECOND: &str = "
 
 const THIRD: &str =
     "ALTER TABLE nodes ADD COLUMN labels BLOB NOT NULL DEFAULT x''; -- mcp.store.v1.NodeLabels";
+
+const FOURTH: &str =
+    "CREATE TABLE peers (node TEXT PRIMARY KEY, peer BLOB NOT NULL) STRICT; -- mcp.store.v1.Peer";
 
 /// Takes the specs out of the rows that held them, and gives operations their stage and effect. The audit log
 /// begins with the events that name a caller.

@@ -112,6 +112,10 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
             );
             db.execute("REPLACE INTO identities VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)?;
         }
+        Write::Peer(peer) => {
+            let row = (peer.node.as_str(), store::Peer::from(peer).encode_to_vec());
+            db.execute("REPLACE INTO peers VALUES (?, ?)", row)?;
+        }
         Write::Publication(publication) => {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
             db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;

@@ -6,7 +6,9 @@ use mcp_proto::{spec::ImageRef, v1::ImageInfo};
 use tonic::Code;
 
 use super::Engine;
-use crate::{machine::architecture, runtime::engine::api::Refusal};
+use mcp_proto::release::architecture;
+
+use crate::runtime::engine::api::Refusal;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{1}")]

@@ -1,0 +1,279 @@
+//! `mcp upgrade`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use mcp_client::{
+    Client,
+    model::fleet::{Fleet, Node},
+    workspace::{config::OperatorConfig, ssh_entries},
+};
+use mcp_proto::{
+    dial::Address,
+    names::{NodeName, or_empty},
+    node::{NodeRole, NodeStatus},
+    release,
+    ssh::Destination,
+    v1::{NodeCheck, Outcome},
+};
+use serde_json::{Value, json};
+
+use super::{
+    facts::Whose,
+    fitness,
+    programs::{Build, Folders},
+    reach::Machine,
+};
+use crate::{Globals, arguments::Format, members::Consent, output};
+
+/// In `--ssh`, it names the master's machine.
+const MASTER: &str = "master";
+/// A node that fails one of these only with the new programs gets the old ones back. The others are about the machine.
+const CHECKS_OF_PROGRAMS: [NodeCheck; 4] =
+    [NodeCheck::Engine, NodeCheck::Proxy, NodeCheck::Records, NodeCheck::Network];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    programs: Folders,
+    /// How to reach a node, or `master`. It is remembered [default: as it was added, else root at its address]
+    #[arg(long, value_name = "NODE=USER@HOST", value_parser = parse_way)]
+    ssh: Vec<(NodeName, Destination)>,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn parse_way(text: &str) -> Result<(NodeName, Destination)> {
+    let (node, destination) = text.split_once('=').context("write NODE=USER@HOST")?;
+    Ok((node.parse()?, destination.parse()?))
+}
+
+struct Target<'a> {
+    machine: Machine,
+    has_master: bool,
+    /// As it was before.
+    node: Option<Node>,
+    build: &'a Build,
+    is_due: bool,
+}
+
+impl Target<'_> {
+    fn name(&self) -> String {
+        self.node.as_ref().map_or(MASTER.into(), |node| node.name.to_string())
+    }
+
+    fn change(&self) -> String {
+        let facts = &self.machine.facts;
+        let from = if facts.build.is_empty() {
+            facts.version.clone()
+        } else {
+            format!("{}, build {},", facts.version, facts.build)
+        };
+        let cut = if facts.agent.is_some() && !facts.proxy_reloads {
+            ". Its proxy can't hand over, so its open connections drop"
+        } else {
+            ""
+        };
+        format!("take {} from {from} to build {}{cut}", self.name(), self.build.id)
+    }
+
+    fn databases(&self) -> [String; 2] {
+        let facts = &self.machine.facts;
+        [
+            facts.master.as_ref().map(|it| it.database.path()),
+            facts.agent.as_ref().map(|it| it.database.path()),
+        ]
+        .map(or_empty)
+    }
+
+    /// The master's own view of the machine.
+    async fn check(&self, client: &Client) -> Result<()> {
+        if self.has_master {
+            ensure!(client.setup().await?.build == self.build.id, "the master does not run the new programs");
+        }
+        let Some(before) = self.node.as_ref().filter(|it| it.status == NodeStatus::Healthy) else {
+            return Ok(());
+        };
+        let fleet = client.fleet().await?;
+        let node = fleet.nodes.get(&before.name).context("it has left the fleet")?;
+        ensure!(node.status == NodeStatus::Healthy, "the master can't reach its agent: {}", node.problem);
+        ensure!(
+            node.build == self.build.id,
+            "its agent does not run the new programs; see its unit's drop-ins"
+        );
+        let is_new = |check| {
+            CHECKS_OF_PROGRAMS.contains(&check) && before.problems.iter().all(|it| it.check() != check)
+        };
+        node.problems
+            .iter()
+            .find(|it| is_new(it.check()))
+            .map_or(Ok(()), |problem| Err(anyhow!("{}", problem.what)))
+    }
+
+    async fn switch(&self, client: &Client, master: &Address) -> Result<()> {
+        let (Machine { shell, facts }, name, [of_master, of_agent]) =
+            (&self.machine, self.name(), self.databases());
+        super::persist(async || check_idle(&client.fleet().await?)).await?;
+        shell.say(format_args!("switching {name} to the new programs"));
+        if !facts.engine.is_empty() {
+            shell.run(&["prepare_for", &self.build.id]).await?;
+        }
+        let (host, port) = (master.host(), master.port.to_string());
+        let told = shell.run(&["try_build", &self.build.id, &host, &port, &of_master, &of_agent]).await?;
+        let why = if told.has("refused") {
+            told.text("refused")
+        } else {
+            let Err(error) = super::persist(async || self.check(client).await).await else { return Ok(()) };
+            let put_back = shell.run(&["put_back", &of_master, &of_agent]).await;
+            put_back
+                .with_context(|| format!("{name} did not come up ({error:#}), and could not be put back"))?;
+            format!("{error:#}")
+        };
+        bail!("{name} did not come up, and was put back as it was: {why}")
+    }
+}
+
+fn check_idle(fleet: &Fleet) -> Result<()> {
+    let mut operations = fleet.services.values().filter_map(|service| service.operation.as_deref());
+    match operations.find(|it| it.outcome() == Outcome::Running) {
+        Some(it) => bail!("{} is busy with a {}; upgrade when that has ended", it.service, it.kind()),
+        None => Ok(()),
+    }
+}
+
+/// The master's machine, and then each other node that is up. Each has said who it is.
+async fn reach_all(
+    config: &OperatorConfig,
+    fleet: &Fleet,
+    given: &BTreeMap<NodeName, Destination>,
+) -> Result<Vec<(Machine, Option<Node>)>> {
+    let way = |name: &NodeName| given.get(name).or(config.ssh.get(name));
+    let own_node = fleet.nodes.values().find(|node| node.role == NodeRole::Master);
+    let known =
+        way(&MASTER.parse()?).or(own_node.and_then(|node| way(&node.name))).or(config.master.ssh.as_ref());
+    let advice = |name: &str| {
+        format!("nothing was changed, since {name} can't be reached; say how with --ssh {name}=USER@HOST")
+    };
+    let master =
+        Machine::open(config, known, config.master.address.as_ref()).await.with_context(|| advice(MASTER))?;
+    let is_ours = master.facts.master_is(&master.shell, config).await? == Some(Whose::Ours);
+    ensure!(
+        is_ours,
+        "{}: {} does not have this fleet's master under systemd",
+        advice(MASTER),
+        master.shell.label
+    );
+    let beside = master.node(config).await?.cloned();
+    let mut all = vec![(master, beside.as_ref().and_then(|name| fleet.nodes.get(name)).cloned())];
+    for node in fleet
+        .nodes
+        .values()
+        .filter(|it| Some(&it.name) != beside.as_ref() && it.status == NodeStatus::Healthy)
+    {
+        let open = async {
+            let machine = Machine::open(config, way(&node.name), node.address.parse().ok().as_ref()).await?;
+            machine.expect_node(config, &node.name).await?;
+            ensure!(
+                machine.facts.master.is_none(),
+                "it has another fleet's master too, which would be upgraded with it"
+            );
+            Ok(machine)
+        };
+        all.push((open.await.with_context(|| advice(node.name.as_str()))?, Some(node.clone())));
+    }
+    Ok(all)
+}
+
+/// Every machine gets the programs before any runs them.
+async fn upgrade(client: &Client, due: &[&Target<'_>], master: &Address) -> Result<()> {
+    let mut versions = Vec::new();
+    for Target { machine: Machine { shell, facts }, build, .. } in due {
+        let version = build.send(shell).await.context("nothing was switched")?;
+        ensure!(
+            !release::is_older(&version, &facts.version),
+            "nothing was switched: {} runs {}, and the programs are {version}, which is older",
+            shell.label,
+            facts.version
+        );
+        versions.push(version);
+    }
+    versions.dedup();
+    ensure!(
+        versions.len() < 2,
+        "nothing was switched: the folders have different releases, {}",
+        versions.join(" and ")
+    );
+    for (done, target) in due.iter().enumerate() {
+        if let Err(error) = target.switch(client, master).await {
+            let names = Vec::from_iter(due[..done].iter().map(|it| it.name())).join(", ");
+            bail!(
+                "{error:#}\n{}",
+                if done == 0 {
+                    "No other machine was switched.".into()
+                } else {
+                    format!("Upgraded before that: {names}.")
+                }
+            );
+        }
+    }
+    Ok(())
+}
+
+pub async fn run(
+    globals: &Globals,
+    Arguments { programs, ssh, dry_run, consent, format }: Arguments,
+) -> Result<()> {
+    let (client, given) = (globals.client()?, BTreeMap::from_iter(ssh));
+    let (config, fleet, builds) = (client.config(), super::fleet_of_admin(&client).await?, programs.load()?);
+    given.keys().filter(|name| name.as_str() != MASTER).try_for_each(|name| fleet.require_node(name))?;
+    // The master of 0.1.0 has no such call.
+    let masters_build = client.setup().await.map(|setup| setup.build).unwrap_or_default();
+    let mut targets = Vec::new();
+    for (machine, node) in reach_all(config, &fleet, &given).await? {
+        let build = fitness::build_for(&machine.facts, &builds)
+            .map_err(|why| anyhow!("nothing was changed: {}: {why}", machine.shell.label))?;
+        let has_master = targets.is_empty();
+        let running = node.iter().map(|it| &it.build).chain(has_master.then_some(&masters_build));
+        let is_due = running.chain([&machine.facts.build]).any(|it| *it != build.id);
+        targets.push(Target { machine, has_master, node, build, is_due });
+    }
+    let is_target =
+        |name: &&NodeName| targets.iter().any(|it| it.node.as_ref().is_some_and(|node| node.name == **name));
+    let down =
+        Vec::from_iter(fleet.nodes.keys().filter(|name| !is_target(name)).map(NodeName::as_str)).join(", ");
+    let due = Vec::from_iter(targets.iter().filter(|it| it.is_due));
+    let changes = Vec::from_iter(due.iter().map(|it| it.change()));
+
+    let said = if due.is_empty() {
+        "Every machine that is up runs these programs already.".into()
+    } else if dry_run {
+        changes.iter().map(|change| format!("would {change}")).collect::<Vec<_>>().join("\n")
+    } else {
+        super::announce("This will, one machine at a time:", &changes, &consent)?;
+        given.iter().try_for_each(|(name, way)| ssh_entries::set_for_node(&config.file, name, Some(way)))?;
+        // The master restarts, and dialling it again should ask for no password.
+        let shared = targets
+            .first()
+            .map(|it| &it.machine.shell)
+            .filter(|it| it.destination() == config.master.ssh.as_ref());
+        let login = shared.map_or(config.login.clone(), |shell| shell.login());
+        let master = config.master.address.as_ref().context("there is no master")?;
+        upgrade(&Client::new(OperatorConfig { login, ..config.clone() }), &due, master).await?;
+        format!("Upgraded {}.", Vec::from_iter(due.iter().map(|it| it.name())).join(", "))
+    };
+    let object = |it: &Target| {
+        let from = &it.machine.facts;
+        json!({ "name": it.name(), "from_version": from.version, "from_build": output::or_null(&from.build), "build": it.build.id, "changes": it.is_due })
+    };
+    format.print(targets.iter().map(object).collect::<Value>(), said)?;
+    ensure!(
+        down.is_empty(),
+        "left out, as the master can't reach them: {down}; upgrade again when they are back"
+    );
+    Ok(())
+}
