@@ -46,6 +46,9 @@ const ROUTER: &str = "table ip router {
     chain outward { type nat hook postrouting priority 100; oifname eth0 masquerade fully-random; }
 }";
 
+/// A veth would hand a router a batch of datagrams as one large one, which no wire does.
+const AS_ON_A_WIRE: &str = "gso_max_segs 1";
+
 /// The operator's number on each network.
 const GATEWAY: u8 = 254;
 
@@ -127,7 +130,7 @@ impl Namespace {
         router.run(&["sysctl", "-w", "net.ipv4.ip_forward=1"]);
         router.run(&["nft", &ROUTER.replace("MACHINE", &own.to_string())]);
         namespace.ip(&format!("address add {own}/24 dev eth0"));
-        namespace.ip("link set eth0 up");
+        namespace.ip(&format!("link set eth0 up {AS_ON_A_WIRE}"));
         namespace.ip(&format!("route add default via {gateway}"));
         namespace.router = Some(router.into());
         namespace
@@ -155,7 +158,7 @@ impl Namespace {
         ));
         self.lans.push(lan);
         self.ip(&format!("address add {}/24 dev {name}", lan.address(number)));
-        self.ip(&format!("link set {name} up"));
+        self.ip(&format!("link set {name} up {AS_ON_A_WIRE}"));
     }
 
     fn ip(&self, arguments: &str) {
