@@ -39,15 +39,16 @@ pub fn run(globals: &Globals, FleetCommand { format, verb }: FleetCommand) -> Re
     }
     let current = OperatorConfig::locate(globals.config.as_deref()).ok().flatten();
     let rows = fleets::list().into_iter().map(|(name, file)| {
-        let address = OperatorConfig::load(&file).ok().and_then(|loaded| loaded.config.master.address);
-        (name, address, current.as_ref() == Some(&file), file.display().to_string())
+        let master = OperatorConfig::load(&file).map(|loaded| loaded.config.master).unwrap_or_default();
+        (name, (master.address, master.ssh), current.as_ref() == Some(&file), file.display().to_string())
     });
     if format.json {
-        let object = |(name, address, is_current, file)| json!({ "name": name, "address": address, "current": is_current, "config": file });
+        let object = |(name, (address, ssh), is_current, file)| json!({ "name": name, "address": address, "ssh": ssh, "current": is_current, "config": file });
         return Ok(output::json(&rows.map(object).collect::<Value>())?);
     }
-    let cells = rows.map(|(name, address, is_current, file)| {
-        [if is_current { "*" } else { "" }.into(), name.to_string(), or_dash(address), file]
+    let cells = rows.map(|(name, (address, ssh), is_current, file)| {
+        let place = ssh.map_or(or_dash(address), |ssh| format!("through {ssh}"));
+        [if is_current { "*" } else { "" }.into(), name.to_string(), place, file]
     });
     Ok(output::table(["", "NAME", "MASTER", "CONFIGURATION"], cells)?)
 }

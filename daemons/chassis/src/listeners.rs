@@ -10,7 +10,10 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use mcp_proto::dial::{Address, ListenAddress};
+use mcp_proto::{
+    dial::{Address, ListenAddress},
+    ips::{is_private, is_shared},
+};
 use tokio::{
     net::{TcpListener, TcpStream, lookup_host},
     sync::watch,
@@ -31,18 +34,9 @@ pub struct OwnAddresses {
     pub found: Option<watch::Receiver<Option<IpAddr>>>,
 }
 
-pub fn is_private(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_private() || ip.is_loopback(),
-        IpAddr::V6(ip) => ip.is_unique_local() || ip.is_loopback(),
-    }
-}
-
-/// With the range that carriers and Tailscale use.
 fn private_addresses() -> impl Iterator<Item = IpAddr> {
-    let is_shared = |ip: &IpAddr| matches!(ip, IpAddr::V4(ip) if ip.to_bits() >> 22 == Ipv4Addr::new(100, 64, 0, 0).to_bits() >> 22);
     let all = if_addrs::get_if_addrs().into_iter().flatten().map(|interface| interface.ip());
-    all.filter(move |ip| is_private(*ip) || is_shared(ip))
+    all.filter(|ip| is_private(*ip) || is_shared(*ip))
 }
 
 impl OwnAddresses {

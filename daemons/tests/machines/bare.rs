@@ -106,6 +106,9 @@ fn bare_servers_come_to_serve_public_https_with_nothing_else_open() {
 
     let why = rig.mcp(&["why", "hello"]).ok();
     assert!(why.contains("gate to elm: direct to 203.0.113.2:") && why.contains("handshake"), "{why}");
+    pebble.names.point(HELLO, &["203.0.113.1"]);
+    until(|| rig.mcp(&["why", "hello"]).stdout, |why| why.contains("point it at gate (203.0.113.3)"));
+    pebble.names.point(HELLO, &["203.0.113.3"]);
     let mut ssh = rig.command("ssh");
     Terminal::start(ssh.args(["-t", &root_at(&oak), "mcp-console"]), 120, 40)
         .until_line(&["hello", "running"]);

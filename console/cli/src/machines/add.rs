@@ -100,6 +100,6 @@ pub async fn run(
     let mut lines = vec![format!("{name} has joined as {role}, at {}.", node.address)];
     lines.extend(node.peers.iter().map(|link: &PeerLink| format!("  {}: {}", link.peer, link.route())));
     let public = newcomer.public_address().filter(|_| role == NodeRole::Edge);
-    lines.extend(public.map(|ip| format!("Point your public names at {ip}.")));
+    lines.extend(public.map(|ip| format!("Point your public names at {ip}. A route that exists comes here at its service's next deploy after that.")));
     format.print(json!({ "name": name, "role": role, "address": node.address }), lines.join("\n"))
 }

@@ -15,6 +15,7 @@ use mcp_client::{
 use mcp_proto::{
     dial::Address,
     invite::Invite,
+    ips::is_public,
     names::{NodeName, or_empty},
     node::{NodeRole, NodeStatus},
     peers::{self, Range},
@@ -70,16 +71,6 @@ impl Options {
                 })
             }
         }
-    }
-}
-
-fn is_public(ip: &IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => {
-            let is_shared = ipnet::Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10).contains(ip);
-            !(ip.is_private() || ip.is_loopback() || ip.is_link_local() || is_shared)
-        }
-        IpAddr::V6(ip) => !(ip.is_loopback() || ip.is_unique_local() || ip.is_unicast_link_local()),
     }
 }
 

@@ -75,7 +75,7 @@ impl Target<'_> {
             format!("{}, build {},", facts.version, facts.build)
         };
         let cut = if facts.agent.is_some() && !facts.proxy_reloads {
-            ". Its proxy can't hand over, so its open connections drop"
+            ". Its proxy can't hand over, so requests fail while it restarts"
         } else {
             ""
         };

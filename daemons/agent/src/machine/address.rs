@@ -12,8 +12,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-pub use mcp_chassis::listeners::is_private;
 use mcp_chassis::{listeners::OwnAddresses, sockets};
+pub use mcp_proto::ips::is_private;
 use mcp_proto::{dial::Address, files};
 use tokio::{
     net::{TcpStream, UdpSocket},

@@ -15,6 +15,7 @@ use hickory_resolver::{
 };
 use mcp_chassis::scope::Scope;
 use mcp_proto::{
+    ips::is_public,
     names::{Hostname, NodeName},
     v1::DnsCheck,
 };
@@ -72,11 +73,13 @@ pub fn judge(
     serving: &BTreeSet<NodeName>,
     resolved: &Result<BTreeSet<IpAddr>>,
 ) -> Option<(String, String)> {
-    let edges = master.read(|fleet| {
+    let edges: BTreeSet<IpAddr> = master.read(|fleet| {
         serving.iter().filter_map(|edge| fleet.nodes.get(edge)).flat_map(|it| it.public_addresses()).collect()
     });
     let edge = Vec::from_iter(serving.iter().map(NodeName::as_str)).join(" or ");
-    let point = match listed(&edges) {
+    // Its private addresses are the answer only for a fleet on a LAN.
+    let public = BTreeSet::from_iter(edges.iter().copied().filter(is_public));
+    let point = match listed(if public.is_empty() { &edges } else { &public }) {
         known if known.is_empty() => format!("point it at the public address of {edge}"),
         known => format!("point it at {edge} ({known})"),
     };
