@@ -151,10 +151,18 @@ async fn remove_node(
     let OperatorConfig { file, nodes, direct, .. } = client.config();
     let is_listed = nodes.iter().any(|node| node.name == *name);
     let mut lines = Vec::new();
-    let leaver = match &clean {
+    let mut leaver = match &clean {
         Some(given) => Some(Leaver::reach(client, name, given.as_ref()).await?),
         None => None,
     };
+    if let Some(former) = leaver.take_if(|it| it.is_replaced) {
+        consent.obtain(&format!("remove the containers and daemons of the machine that was {name}"))?;
+        former.clean().await?;
+        let said = format!(
+            "The machine that was {name} is cleaned up. Another is {name} now, and stays in the fleet."
+        );
+        return format.print(json!({ "name": name, "from_fleet": false, "from_config": false }), said);
+    }
     if *direct {
         let hint = suggest(
             name.as_str(),

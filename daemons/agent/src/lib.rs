@@ -61,6 +61,9 @@ enum Command {
     /// Add the peer table on standard input to this node's
     #[command(hide = true)]
     TakePeers,
+    /// Print the digest of the public key that this node joined with
+    #[command(hide = true)]
+    NodeKey,
     /// Print the version
     Version,
     #[command(hide = true)]
@@ -104,6 +107,7 @@ pub fn main() -> ExitCode {
         Command::Shutdown { for_good: true } => daemon::run(shutdown::remove_all(&config)),
         Command::Network => daemon::run(network::keeper::run()),
         Command::TakePeers => network::files::take_from_stdin(),
+        Command::NodeKey => join::print_node_key(&config),
         Command::Join(join) => daemon::run(join.run(&config)),
         Command::Doctor => daemon::run(async {
             anyhow::ensure!(

@@ -5,6 +5,7 @@ mod disaster;
 mod fleets;
 mod homes;
 mod one;
+mod rejoin;
 mod routes;
 mod scan;
 mod up;

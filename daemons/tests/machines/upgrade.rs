@@ -1,9 +1,9 @@
 //! Upgrades, good and broken, of a fleet that has visitors.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, os::unix::fs::symlink, time::Duration};
 
 use mcp_proto::files::write_atomically;
-use mcp_testkit::{Machine, Rig, Terminal, program, until, until_eq};
+use mcp_testkit::{Background, Machine, Rig, Terminal, program, until, until_eq, until_within};
 
 use super::{on, root_at, until_well};
 use crate::load::{Load, serving, site};
@@ -34,6 +34,16 @@ fn broken_builds_are_put_back(rig: &Rig, oak: &Machine) {
     oak.sh("cp /usr/local/bin/mcp-master /opt/").ok();
     let ruins_its_database = "cd /var/lib/mcp-master; [ -e master.db.v4.bak ] || { /opt/mcp-master backup copy; \
         tar -xOf copy master.db >master.db.v4.bak; echo ruined >master.db; }; echo it is broken >&2; exit 1";
+    // Its own machine is well, and no other gets through to it.
+    let deaf = "[ \"$1\" != network ] || nft 'table inet deaf { chain input { type filter hook input priority 0; iifname mcp0 tcp dport 9555 drop; }; }'; \
+        exec /opt/mcp-agent \"$@\"";
+    oak.sh("cp /usr/local/bin/mcp-agent /opt/").ok();
+    let ran = rig
+        .mcp(&["upgrade", &build(rig, "mcp-agent", deaf)])
+        .fails_with("oak did not come up, and was put back");
+    assert!(ran.stderr.contains("the master does not hear from elm"), "{}", ran.stderr);
+    oak.sh("nft delete table inet deaf").ok();
+    until_eq(|| builds(rig), before.clone());
     for (replaced, script) in
         [("mcp-master", ruins_its_database), ("mcp-proxy", "echo it is broken >&2; exit 1")]
     {
@@ -52,6 +62,20 @@ fn broken_builds_are_put_back(rig: &Rig, oak: &Machine) {
     assert_eq!(oak.sh("cat /var/lib/mcp-master/master.db.put-back-*[0-9]").ok(), "ruined\n");
 }
 
+/// Returns with oak on trial with `build`, and no `mcp` to judge it.
+fn kill_during_a_trial(rig: &Rig, oak: &Machine, build: &str) {
+    let running = Background::start(rig.command(program("mcp")).args(["upgrade", build]));
+    let trial = oak.path("/usr/local/lib/metacircular/previous/trial");
+    until_within(
+        Duration::from_secs(300),
+        || (trial.exists(), running.stderr()),
+        |(has_begun, _)| *has_begun,
+    );
+    drop(running);
+    oak.sh("flock /run/mcp-step.lock true").ok();
+    until_well(rig, oak);
+}
+
 pub fn under_load(rig: &Rig, oak: &Machine, elm: &Machine, gate: &Machine) {
     rig.deploy("site", &(on(elm) + &site("docker.io/library/busybox:1.37", "v1", &serving())));
     let load = Load::start(&rig.config_dir().join("mcp.ca.pem"), &format!("{}:443", gate.public_address()));
@@ -68,8 +92,14 @@ pub fn under_load(rig: &Rig, oak: &Machine, elm: &Machine, gate: &Machine) {
     assert_eq!(rig.mcp(&["upgrade", &good, "--dry-run"]).ok().matches("would take").count(), 3);
     assert_eq!(builds(rig), old);
 
+    kill_during_a_trial(rig, oak, &good);
+    assert!(rig.mcp(&["upgrade", &good, "--dry-run"]).ok().starts_with("would check oak"));
+    rig.mcp(&["upgrade"]).fails_with("another upgrade is trying build");
+    oak.sh("/usr/local/lib/metacircular/previous/put-back").ok();
+    until_eq(|| builds(rig), old.clone());
+
     // This agent starts on every machine, and on elm it never does its work.
-    for machine in [oak, elm, gate] {
+    for machine in [elm, gate] {
         machine.sh("cp /usr/local/bin/mcp-agent /opt/").ok();
     }
     let lost = "[ \"$(uname -n) $1\" != 'elm server' ] || export MCP_BUILD=other; exec /opt/mcp-agent \"$@\"";
@@ -78,6 +108,7 @@ pub fn under_load(rig: &Rig, oak: &Machine, elm: &Machine, gate: &Machine) {
     let console = Terminal::start(&rig.command(program("mcp-console")), 120, 40);
     console.until_line(&["elm", "behind"]);
 
+    kill_during_a_trial(rig, oak, &good);
     assert_eq!(rig.mcp(&["upgrade", &good]).ok(), "Upgraded oak, elm, gate.\n");
     console.until(|screen| screen.contains("gate") && !screen.contains("behind"));
     let new = builds(rig);

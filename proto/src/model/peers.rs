@@ -26,7 +26,7 @@ pub const USUAL_PORT: u16 = 51820;
 /// How the names of podman's and Docker's bridges begin.
 pub const CONTAINER_BRIDGES: [&str; 4] = ["podman", "cni-podman", "docker", "br-"];
 /// Of each kind, for one peer. They are tried in turn.
-const MOST_ENDPOINTS: usize = 8;
+pub const MOST_ENDPOINTS: usize = 8;
 
 /// Its lower half has the nodes' addresses. Each has a twin in the upper half, which is never relayed, and so tests the
 /// direct path.

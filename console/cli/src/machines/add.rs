@@ -6,7 +6,7 @@ use mcp_proto::{
     names::NodeName,
     node::{NodeRole, NodeStatus},
     ssh::Destination,
-    v1::PeerLink,
+    v1::{PeerLink, Setup},
 };
 use serde_json::json;
 
@@ -21,7 +21,7 @@ use crate::arguments::Format;
 /// Who the machine is to be. It takes no other machine's place, but for a lost one's that the operator names.
 async fn identify(
     client: &Client,
-    fleet: &Fleet,
+    (fleet, setup): (&Fleet, &Setup),
     (shell, facts): (&Shell, &Facts),
     role: Option<NodeRole>,
     options: &Options,
@@ -35,6 +35,12 @@ async fn identify(
     );
     let name = options.name_for(facts)?;
     let known = fleet.nodes.get(&name);
+    if let Some(known) = known.filter(|_| facts.is_replaced(setup)) {
+        ensure!(
+            known.status == NodeStatus::Unhealthy && options.name.is_some(),
+            "it was the node {name}, and another machine is now; clean it first, with `mcp node remove {name} --clean=USER@HOST`"
+        );
+    }
     if let Some(known) = known.filter(|_| node.is_none()) {
         ensure!(
             known.status == NodeStatus::Unhealthy,
@@ -76,7 +82,7 @@ pub async fn run(
     let shell = Shell::open(Some(machine), None).await?;
     shell.say("checking the machine");
     let facts = Facts::of(&shell).await?;
-    let identified = identify(client, &fleet, (&shell, &facts), role, &options).await;
+    let identified = identify(client, (&fleet, &setup), (&shell, &facts), role, &options).await;
     let (name, role) = identified.with_context(|| format!("{} was left as it is", shell.label))?;
     let newcomer = Newcomer::check(&shell, &facts, &options, role, range).await?;
     let mut changes = newcomer.changes();

@@ -265,7 +265,10 @@ impl<'a> Newcomer<'a> {
             // One that has lost its credentials is mended below.
             let _ = self.shell.run(&["start", "mcp-proxy", "mcp-agent"]).await;
         }
-        if self.facts.agent.is_none() || well(&client.fleet().await?, name).is_err() {
+        if self.facts.agent.is_none()
+            || self.facts.is_replaced(setup)
+            || well(&client.fleet().await?, name).is_err()
+        {
             self.shell.say(format_args!("joining as {name}"));
             let invite = client.invite(Invitee::Node(name, self.role), INVITE_LIFE).await?.invite;
             self.reach_master(
@@ -280,7 +283,10 @@ impl<'a> Newcomer<'a> {
             self.shell.run(&Vec::from_iter(step.iter().map(String::as_str))).await?;
         }
         self.shell.say("checking the node");
-        super::persist(async || well(&client.fleet().await?, name).cloned()).await
+        let until_well = || super::persist(async || well(&client.fleet().await?, name).cloned());
+        until_well().await?;
+        super::hear_from(client, &[name]).await?;
+        until_well().await
     }
 }
 

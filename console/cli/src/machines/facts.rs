@@ -8,7 +8,9 @@ use std::{
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
 use mcp_client::workspace::config::OperatorConfig;
-use mcp_proto::{dial::Address, files::BOM, names::NodeName, node::NodeRole, peers::Range, release, tls};
+use mcp_proto::{
+    dial::Address, files::BOM, names::NodeName, node::NodeRole, peers::Range, release, tls, v1::Setup,
+};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::shell::{Shell, Told};
@@ -94,6 +96,7 @@ pub struct RangeSection {
 #[derive(Deserialize)]
 pub struct AgentSection {
     pub node_name: NodeName,
+    pub data_root: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -115,11 +118,16 @@ pub struct Facts {
     /// These two have each one's interface.
     pub addresses: Vec<(String, IpAddr)>,
     pub routes: Vec<(String, Ipv4Net)>,
+    /// Its gateways and resolvers, and both ends of its open connections, that of `ssh` among them.
+    pub neighbours: Vec<Ipv4Addr>,
     pub free_bytes: u64,
-    /// These four are empty if it has none.
+    /// These six are empty if it has none.
     pub firewall: String,
     pub version: String,
     pub build: String,
+    /// The build of an upgrade that has not ended.
+    pub trial: String,
+    node_key: String,
     pub engine: String,
     pub proxy_reloads: bool,
     pub origin: Origin,
@@ -199,6 +207,9 @@ impl Facts {
             firewall: told.text("firewall"),
             version: version_in(told),
             build: told.text("build"),
+            trial: told.text("trial"),
+            node_key: told.text("node-key"),
+            neighbours: told.all("neighbour").flat_map(str::parse).collect(),
             engine: told.text("engine"),
             proxy_reloads: told.has("proxy-reloads"),
             origin,
@@ -215,6 +226,12 @@ impl Facts {
 
     pub fn node_name(&self) -> Option<&NodeName> {
         self.agent.as_ref().map(|file| &file.agent.node_name)
+    }
+
+    /// Whether another machine has joined under its node's name since it did.
+    pub fn is_replaced(&self, setup: &Setup) -> bool {
+        let recorded = self.node_name().and_then(|name| setup.node_keys.get(name.as_str()));
+        !self.node_key.is_empty() && recorded.is_some_and(|key| *key != self.node_key)
     }
 
     /// Whose its master is. `None`: it has none.

@@ -1,5 +1,7 @@
 //! Whether a machine can take the programs and its role. Nothing here does I/O.
 
+use std::net::IpAddr;
+
 use anyhow::{Result, bail};
 use mcp_client::format::bytes;
 use mcp_proto::{
@@ -8,7 +10,7 @@ use mcp_proto::{
 };
 
 use super::{
-    facts::{Facts, Glibc, Listener},
+    facts::{Facts, Glibc, Listener, NetworkSection},
     programs::Build,
 };
 
@@ -83,6 +85,21 @@ pub fn objections(facts: &Facts, role: NodeRole, engine: &str, range: Option<Ran
         found.extend(clash.map(|(interface, it)| {
             format!("its {it} on {interface} overlaps the private network's {range}; {fix}")
         }));
+        // The network's firewall would cut it off from these.
+        let own = facts.addresses.iter().map(|(_, ip)| *ip);
+        let mut used = own.chain(facts.neighbours.iter().map(|ip| IpAddr::V4(*ip)));
+        let inside = used.find(|ip| matches!(ip, IpAddr::V4(ip) if ours.contains(ip)));
+        found.extend(
+            inside.filter(|_| clash.is_none() && facts.network.is_none()).map(|ip| {
+                format!("it has or talks to {ip}, which is in the private network's {range}; {fix}")
+            }),
+        );
+        let is_left_over = |own: &NetworkSection| {
+            own.range != range || role == NodeRole::Master && own.address != range.address(1)
+        };
+        found.extend(facts.network.as_ref().filter(|it| is_left_over(&it.network)).map(|it| {
+            format!("it is on another private network, at {}; clean it with `mcp node remove NAME --clean=USER@HOST`", it.network.address)
+        }));
     }
     found
 }
@@ -137,6 +154,21 @@ mod tests {
             ("mcp-proxy", "nginx", "port 443 is taken by nginx"),
             ("127.0.0.53%lo", "0.0.0.0", "port 53 is taken by systemd-resolve"),
             ("10.0.0.0/8", "10.213.7.9", "its 10.213.7.9/32 on eth0 overlaps"),
+            (
+                "command ss",
+                "command ss\naddress 2: eth0 inet 10.213.5.5/8 scope global",
+                "it has or talks to 10.213.5.5",
+            ),
+            (
+                "command ss",
+                "command ss\nneighbour 10.0.0.1\nneighbour 10.213.0.9",
+                "it has or talks to 10.213.0.9",
+            ),
+            (
+                "command ss",
+                "command ss\nnetwork network = { range = '10.213.0.0/16', address = '10.213.0.2', port = 1 }",
+                "it is on another private network, at 10.213.0.2",
+            ),
         ] {
             let said = judge(&SERVER.replace(from, to), NodeRole::Master);
             assert!(said.starts_with(wanted) && !said.contains('|'), "{said}");

@@ -18,8 +18,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use mcp_client::{Client, model::fleet::Fleet};
+use mcp_proto::names::NodeName;
 
 use crate::{
     Globals,
@@ -91,4 +92,18 @@ async fn persist<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
             outcome => return outcome,
         }
     }
+}
+
+/// Returns once each of these has sent a heartbeat. Until then, `healthy` may be from before a change.
+async fn hear_from(client: &Client, nodes: &[&NodeName]) -> Result<()> {
+    let before = client.fleet().await?;
+    let last = |fleet: &Fleet, name: &NodeName| fleet.nodes.get(name).and_then(|node| node.last_heartbeat);
+    persist(async || {
+        let fleet = client.fleet().await?;
+        match nodes.iter().find(|name| last(&fleet, name) <= last(&before, name)) {
+            Some(name) => bail!("the master does not hear from {name}; see `mcp-agent doctor` there"),
+            None => Ok(()),
+        }
+    })
+    .await
 }

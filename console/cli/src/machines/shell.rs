@@ -22,6 +22,7 @@ use crate::{output, progress};
 const SCRIPT: &str =
     concat!(include_str!("../../../../deploy/apt-install"), include_str!("../../../../deploy/machine"));
 const CHUNK: usize = 1 << 20;
+const SSH_FAILED: i32 = 255;
 const NOT_FOUND: Option<i32> = Some(127);
 
 pub fn is_attended() -> bool {
@@ -210,12 +211,12 @@ impl Shell {
         let script = format!("{SCRIPT}{{ main {}; }}\n", shlex::try_join(step.iter().copied())?);
         let Output { status, stdout, stderr } = self.execute("bash -s", script.as_bytes(), input).await?;
         let why = String::from_utf8_lossy(&stderr);
-        ensure!(
-            status.success(),
-            "on {}: {}",
-            self.label,
-            if why.trim().is_empty() { "the connection was lost" } else { why.trim() }
-        );
+        let why = match (why.trim(), status.code()) {
+            ("", Some(SSH_FAILED) | None) => "the connection was lost".into(),
+            ("", Some(code)) => format!("the step {} ended with status {code}", step.first().unwrap_or(&"")),
+            (why, _) => why.to_owned(),
+        };
+        ensure!(status.success(), "on {}: {why}", self.label);
         Ok(Told::read(&String::from_utf8_lossy(&stdout)))
     }
 }

@@ -26,8 +26,9 @@ use super::{
 };
 use crate::{Globals, arguments::Format, members::Consent, output};
 
-/// In `--ssh`, it names the master's machine.
+/// In `--ssh`, it names the master's machine, unless a node has that name.
 const MASTER: &str = "master";
+const PUT_BACK: &str = "/usr/local/lib/metacircular/previous/put-back";
 /// A node that fails one of these only with the new programs gets the old ones back. The others are about the machine.
 const CHECKS_OF_PROGRAMS: [NodeCheck; 4] =
     [NodeCheck::Engine, NodeCheck::Proxy, NodeCheck::Records, NodeCheck::Network];
@@ -59,7 +60,14 @@ struct Target<'a> {
     /// As it was before.
     node: Option<Node>,
     build: &'a Build,
-    is_due: bool,
+    work: Option<Work>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Switch,
+    /// An upgrade that was cut short has switched it.
+    Check,
 }
 
 impl Target<'_> {
@@ -69,6 +77,13 @@ impl Target<'_> {
 
     fn change(&self) -> String {
         let facts = &self.machine.facts;
+        if self.work == Some(Work::Check) {
+            return format!(
+                "check {}, which an upgrade that was cut short took to build {}",
+                self.name(),
+                self.build.id
+            );
+        }
         let from = if facts.build.is_empty() {
             facts.version.clone()
         } else {
@@ -107,7 +122,9 @@ impl Target<'_> {
             "its agent does not run the new programs; see its unit's drop-ins"
         );
         let is_new = |check| {
-            CHECKS_OF_PROGRAMS.contains(&check) && before.problems.iter().all(|it| it.check() != check)
+            let had_it =
+                self.work == Some(Work::Switch) && before.problems.iter().any(|it| it.check() == check);
+            CHECKS_OF_PROGRAMS.contains(&check) && !had_it
         };
         node.problems
             .iter()
@@ -115,21 +132,38 @@ impl Target<'_> {
             .map_or(Ok(()), |problem| Err(anyhow!("{}", problem.what)))
     }
 
+    /// Every node that was up must still be heard, since the machine may be their master or their relay.
+    async fn come_up(&self, client: &Client, before: &Fleet) -> Result<()> {
+        let up = before.nodes.values().filter(|it| it.status == NodeStatus::Healthy && it.last_heartbeat.is_some());
+        super::persist(async || self.check(client).await).await?;
+        super::hear_from(client, &Vec::from_iter(up.map(|node| &node.name))).await?;
+        super::persist(async || self.check(client).await).await
+    }
+
     async fn switch(&self, client: &Client, master: &Address) -> Result<()> {
         let (Machine { shell, facts }, name, [of_master, of_agent]) =
             (&self.machine, self.name(), self.databases());
-        super::persist(async || check_idle(&client.fleet().await?)).await?;
+        let (id, before) = (&self.build.id, super::persist(async || idle(client.fleet().await?)).await?);
+        if self.work == Some(Work::Check) {
+            // Its database may have taken changes for a long while, so going back is the admin's to decide.
+            self.come_up(client, &before).await.with_context(|| {
+                format!("{name} is not well on the new programs; mend it, or run {PUT_BACK} there")
+            })?;
+            return shell.run(&["end_trial", id]).await.map(drop);
+        }
         shell.say(format_args!("switching {name} to the new programs"));
         if !facts.engine.is_empty() {
-            shell.run(&["prepare_for", &self.build.id]).await?;
+            shell.run(&["prepare_for", id]).await?;
         }
         let (host, port) = (master.host(), master.port.to_string());
-        let told = shell.run(&["try_build", &self.build.id, &host, &port, &of_master, &of_agent]).await?;
+        let told = shell.run(&["try_build", &host, &port, id, &of_master, &of_agent]).await?;
         let why = if told.has("refused") {
             told.text("refused")
         } else {
-            let Err(error) = super::persist(async || self.check(client).await).await else { return Ok(()) };
-            let put_back = shell.run(&["put_back", &of_master, &of_agent]).await;
+            let Err(error) = self.come_up(client, &before).await else {
+                return shell.run(&["end_trial", id]).await.map(drop);
+            };
+            let put_back = shell.run(&["put_back", id, &of_master, &of_agent]).await;
             put_back
                 .with_context(|| format!("{name} did not come up ({error:#}), and could not be put back"))?;
             format!("{error:#}")
@@ -138,12 +172,12 @@ impl Target<'_> {
     }
 }
 
-fn check_idle(fleet: &Fleet) -> Result<()> {
+fn idle(fleet: Fleet) -> Result<Fleet> {
     let mut operations = fleet.services.values().filter_map(|service| service.operation.as_deref());
-    match operations.find(|it| it.outcome() == Outcome::Running) {
-        Some(it) => bail!("{} is busy with a {}; upgrade when that has ended", it.service, it.kind()),
-        None => Ok(()),
+    if let Some(it) = operations.find(|it| it.outcome() == Outcome::Running) {
+        bail!("{} is busy with a {}; upgrade when that has ended", it.service, it.kind());
     }
+    Ok(fleet)
 }
 
 /// The master's machine, and then each other node that is up. Each has said who it is.
@@ -154,18 +188,24 @@ async fn reach_all(
 ) -> Result<Vec<(Machine, Option<Node>)>> {
     let way = |name: &NodeName| given.get(name).or(config.ssh.get(name));
     let own_node = fleet.nodes.values().find(|node| node.role == NodeRole::Master);
-    let known =
-        way(&MASTER.parse()?).or(own_node.and_then(|node| way(&node.name))).or(config.master.ssh.as_ref());
+    let alias = Some(MASTER.parse()?).filter(|name| !fleet.nodes.contains_key(name));
+    let known = alias
+        .as_ref()
+        .and_then(way)
+        .or(own_node.and_then(|node| way(&node.name)))
+        .or(config.master.ssh.as_ref());
     let advice = |name: &str| {
         format!("nothing was changed, since {name} can't be reached; say how with --ssh {name}=USER@HOST")
     };
-    let master =
-        Machine::open(config, known, config.master.address.as_ref()).await.with_context(|| advice(MASTER))?;
+    let own_name = own_node.map_or(MASTER, |node| node.name.as_str());
+    let master = Machine::open(config, known, config.master.address.as_ref())
+        .await
+        .with_context(|| advice(own_name))?;
     let is_ours = master.facts.master_is(&master.shell, config).await? == Some(Whose::Ours);
     ensure!(
         is_ours,
         "{}: {} does not have this fleet's master under systemd",
-        advice(MASTER),
+        advice(own_name),
         master.shell.label
     );
     let beside = master.node(config).await?.cloned();
@@ -229,6 +269,9 @@ pub async fn run(
     Arguments { programs, ssh, dry_run, consent, format }: Arguments,
 ) -> Result<()> {
     let (client, given) = (globals.client()?, BTreeMap::from_iter(ssh));
+    client.fleet().await.map_err(|error| {
+        anyhow!("{error:#}\nIf an upgrade was cut short, {PUT_BACK} on the master's machine gives it its earlier programs.")
+    })?;
     let (config, fleet, builds) = (client.config(), super::fleet_of_admin(&client).await?, programs.load()?);
     given.keys().filter(|name| name.as_str() != MASTER).try_for_each(|name| fleet.require_node(name))?;
     // The master of 0.1.0 has no such call.
@@ -238,24 +281,27 @@ pub async fn run(
         let build = fitness::build_for(&machine.facts, &builds)
             .map_err(|why| anyhow!("nothing was changed: {}: {why}", machine.shell.label))?;
         let has_master = targets.is_empty();
-        let running = node.iter().map(|it| &it.build).chain(has_master.then_some(&masters_build));
-        let is_due = running.chain([&machine.facts.build]).any(|it| *it != build.id);
-        targets.push(Target { machine, has_master, node, build, is_due });
+        let node_build = node.iter().filter(|it| it.status == NodeStatus::Healthy).map(|it| &it.build);
+        let running = node_build.chain(has_master.then_some(&masters_build));
+        let is_behind = running.chain([&machine.facts.build]).any(|it| *it != build.id);
+        let work =
+            is_behind.then_some(Work::Switch).or((machine.facts.trial == build.id).then_some(Work::Check));
+        targets.push(Target { machine, has_master, node, build, work });
     }
-    let is_target =
-        |name: &&NodeName| targets.iter().any(|it| it.node.as_ref().is_some_and(|node| node.name == **name));
-    let down =
-        Vec::from_iter(fleet.nodes.keys().filter(|name| !is_target(name)).map(NodeName::as_str)).join(", ");
-    let due = Vec::from_iter(targets.iter().filter(|it| it.is_due));
+    let down = fleet.nodes.values().filter(|node| node.status != NodeStatus::Healthy);
+    let down = Vec::from_iter(down.map(|node| node.name.as_str())).join(", ");
+    let due = Vec::from_iter(targets.iter().filter(|it| it.work.is_some()));
     let changes = Vec::from_iter(due.iter().map(|it| it.change()));
 
+    for (name, way) in given.iter().filter(|_| !dry_run) {
+        ssh_entries::set_for_node(&config.file, name, Some(way))?;
+    }
     let said = if due.is_empty() {
         "Every machine that is up runs these programs already.".into()
     } else if dry_run {
         changes.iter().map(|change| format!("would {change}")).collect::<Vec<_>>().join("\n")
     } else {
         super::announce("This will, one machine at a time:", &changes, &consent)?;
-        given.iter().try_for_each(|(name, way)| ssh_entries::set_for_node(&config.file, name, Some(way)))?;
         // The master restarts, and dialling it again should ask for no password.
         let shared = targets
             .first()
@@ -268,12 +314,9 @@ pub async fn run(
     };
     let object = |it: &Target| {
         let from = &it.machine.facts;
-        json!({ "name": it.name(), "from_version": from.version, "from_build": output::or_null(&from.build), "build": it.build.id, "changes": it.is_due })
+        json!({ "name": it.name(), "from_version": from.version, "from_build": output::or_null(&from.build), "build": it.build.id, "changes": it.work == Some(Work::Switch) })
     };
     format.print(targets.iter().map(object).collect::<Value>(), said)?;
-    ensure!(
-        down.is_empty(),
-        "left out, as the master can't reach them: {down}; upgrade again when they are back"
-    );
+    ensure!(down.is_empty(), "the master can't reach {down}; upgrade again when every node is back");
     Ok(())
 }

@@ -84,6 +84,13 @@ async fn overlay_key(own: Option<&Address>, invite: &Invite) -> Option<String> {
     Some(format!("overlay_networks = [\"{}\"]\n", link.map_or(range, |link| link.trunc())))
 }
 
+pub fn print_node_key(config: &Path) -> Result<()> {
+    let path = AgentConfig::load(config)?.master.key_path.context("this node has no [master] key_path")?;
+    let key = KeyPair::from_pem(&files::read_text(&path)?)?;
+    println!("{}", mcp_proto::spec::digest(key.public_key_raw()));
+    Ok(())
+}
+
 impl Join {
     async fn write_configs(&self, file: &Path, invite: &Invite, granted: &Credentials) -> Result<()> {
         let state = std::path::absolute(&self.state_dir)?;

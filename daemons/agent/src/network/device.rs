@@ -61,9 +61,10 @@ pub async fn bring_up(NetworkSection { range, address, port, mtu }: NetworkSecti
             })?;
         }
     }
+    run_line(&format!("wg set {INTERFACE} private-key {KEY}")).await?;
     // wireguard-go opens its socket anew whenever it is given a port.
     if run_line(&format!("wg show {INTERFACE} listen-port")).await?.trim() != port.to_string() {
-        run_line(&format!("wg set {INTERFACE} private-key {KEY} listen-port {port}")).await?;
+        run_line(&format!("wg set {INTERFACE} listen-port {port}")).await?;
     }
     run_line(&format!("ip address replace {address}/{} dev {INTERFACE}", range.network().prefix_len()))
         .await?;

@@ -1,29 +1,34 @@
 //! Letting machines into the private network.
 
 use jiff::Timestamp;
+use mcp_chassis::token::AGENT_PREFIX;
 use mcp_proto::{
     Refusal,
     names::{NodeName, or_empty},
     peers::{self, Peer},
     release,
+    spec::digest,
     v1::{AddPeerRequest, AddPeerResponse, Setup},
 };
 use tracing::warn;
 
 use crate::{
-    config::MasterConfig,
-    model::fleet::Fleet,
+    model::{fleet::Fleet, records::Identity},
     plan::{self, peers::Applicant},
     state::Master,
 };
 
-pub fn setup(config: &MasterConfig) -> Setup {
+pub fn setup(master: &Master) -> Setup {
+    let config = &master.config;
+    let node_key =
+        |it: &Identity| Some((it.name.strip_prefix(AGENT_PREFIX)?.to_owned(), digest(it.node_key.as_ref()?)));
     Setup {
         network: or_empty(config.range()),
         acme_directory: or_empty(config.acme.as_ref().map(|acme| &acme.directory)),
         acme_email: or_empty(config.acme.as_ref().and_then(|acme| acme.email.as_ref())),
         version: mcp_proto::VERSION.into(),
         build: release::own_build(),
+        node_keys: master.read(|fleet| fleet.identities.values().filter_map(node_key).collect()),
     }
 }
 

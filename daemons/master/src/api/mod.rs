@@ -206,7 +206,7 @@ impl McpMasterService for Api {
     }
 
     async fn get_setup(&self, _: Request<v1::GetSetupRequest>) -> Reply<v1::Setup> {
-        Ok(Response::new(peers::setup(&self.master.config)))
+        Ok(Response::new(peers::setup(&self.master)))
     }
 
     async fn add_peer(&self, request: Request<v1::AddPeerRequest>) -> Reply<v1::AddPeerResponse> {

@@ -8,7 +8,7 @@ use mcp_proto::{
     dial::Address,
     names::NodeName,
     node::NodeRole,
-    peers::{Peer, PublicKey, Range},
+    peers::{MOST_ENDPOINTS, Peer, PublicKey, Range},
     v1::PeerPath,
 };
 
@@ -34,7 +34,7 @@ pub fn admit(
     by: &str,
     now: Timestamp,
 ) -> Result<(std::net::Ipv4Addr, Vec<Write>), Refusal> {
-    let Applicant { node, role, key, given_endpoints, found_endpoints } = applicant;
+    let Applicant { node, role, key, mut given_endpoints, found_endpoints } = applicant;
     let (known, of_master) = (fleet.peers.entry(&node), range.address(1));
     let address = if role == NodeRole::Master {
         of_master
@@ -61,6 +61,11 @@ pub fn admit(
         }
         writes.push(removal(other, now));
     }
+    // A machine that is reached another way this time is still where it was.
+    let earlier =
+        known.filter(|it| it.key == key && !it.is_removed).into_iter().flat_map(|it| &it.given_endpoints);
+    given_endpoints.extend(Vec::from_iter(earlier.filter(|it| !given_endpoints.contains(it)).cloned()));
+    given_endpoints.truncate(MOST_ENDPOINTS);
     let generation = known.map_or(0, |it| it.generation);
     let peer = Peer { node, key, address, given_endpoints, found_endpoints, generation, is_removed: false };
     if known != Some(&peer) {
@@ -145,11 +150,15 @@ mod tests {
     }
 
     fn add(rig: &mut Rig, node: &str, key: u8) -> Result<String, String> {
+        add_at(rig, node, key, &[])
+    }
+
+    fn add_at(rig: &mut Rig, node: &str, key: u8, given: &[&str]) -> Result<String, String> {
         let applicant = Applicant {
             node: name(node),
             role: crate::testing::node(node).role,
             key: PublicKey([key; 32]),
-            given_endpoints: Vec::new(),
+            given_endpoints: given.iter().map(|it| it.parse().unwrap()).collect(),
             found_endpoints: Vec::new(),
         };
         let (address, writes) = admit(rig, range(), applicant, "ada", NOW).map_err(|it| it.message)?;
@@ -179,6 +188,20 @@ mod tests {
             ["10.213.0.5", "10.213.0.2"]
         );
         assert!(remove(&rig, range(), &name("master-oak"), true, NOW).is_err());
+    }
+
+    #[test]
+    fn a_machine_that_is_added_again_keeps_its_endpoints() {
+        let mut rig = fleet(&["elm"]);
+        let mut endpoints_after = |key, given| {
+            add_at(&mut rig, "elm", key, given).unwrap();
+            Vec::from_iter(rig.peers.member(&name("elm")).unwrap().given_endpoints.iter().map(Address::host))
+        };
+        assert_eq!(endpoints_after(1, &["192.0.2.1:51820"]), ["192.0.2.1"]);
+        assert_eq!(endpoints_after(1, &[]), ["192.0.2.1"]);
+        assert_eq!(endpoints_after(1, &["192.0.2.2:51820"]), ["192.0.2.2", "192.0.2.1"]);
+        assert_eq!(endpoints_after(1, &["192.0.2.2:51820"]), ["192.0.2.2", "192.0.2.1"]);
+        assert!(endpoints_after(2, &[]).is_empty());
     }
 
     #[test]
