@@ -16,11 +16,14 @@ fn a_machine_with_a_past_takes_no_other_ones_place() {
         |machine| rig.mcp(&["node", "remove", "web", "--yes", &format!("--clean={}", root_at(machine))]);
     let left_on = "ls /usr/local/bin /etc/mcp /sys/class/net | grep -v '^/' | xargs";
 
-    first.sh("ip route add blackhole 203.0.113.1").ok();
+    oak.sh(
+        "nft 'table inet shut { chain input { type filter hook input priority 0; udp dport 51820 drop; }; }'",
+    )
+    .ok();
     add(&first).fails_with("can't reach the master");
     clean(&first).ok();
     first.until_prints(left_on, "eth0 lo");
-    first.sh("ip route delete blackhole 203.0.113.1").ok();
+    oak.sh("nft delete table inet shut").ok();
 
     add(&first).ok();
     rig.mcp(&["node", "remove", "web", "--yes"]).ok();

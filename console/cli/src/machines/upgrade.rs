@@ -134,7 +134,10 @@ impl Target<'_> {
 
     /// Every node that was up must still be heard, since the machine may be their master or their relay.
     async fn come_up(&self, client: &Client, before: &Fleet) -> Result<()> {
-        let up = before.nodes.values().filter(|it| it.status == NodeStatus::Healthy && it.last_heartbeat.is_some());
+        let up = before
+            .nodes
+            .values()
+            .filter(|it| it.status == NodeStatus::Healthy && it.last_heartbeat.is_some());
         super::persist(async || self.check(client).await).await?;
         super::hear_from(client, &Vec::from_iter(up.map(|node| &node.name))).await?;
         super::persist(async || self.check(client).await).await
