@@ -45,7 +45,7 @@ fn with_no_engine_the_examples_run_as_processes_and_their_state_survives_a_stop(
     let in_fleet = processes
         .filter(|it| fs::read_link(it.path().join("cwd")).is_ok_and(|cwd| cwd.starts_with(fleet.dir())));
     assert_eq!(in_fleet.count(), 0);
-    fleet.mcp(&["ps"]).fails_with("run `mcp local up`");
+    fleet.mcp(&["ps"]).fails_with("`mcp local up` to try one here");
 
     fleet.up_with(&[]);
     fleet.until_state("hello", "web", "running");
