@@ -139,6 +139,10 @@ fn open(set: &Path) {
         node["version"] = mcp_proto::VERSION.into();
     }
     until_answered(&fleet, &expected["master"]);
+    // Only a machine on the private network can be invited.
+    for peer in expected["peers"].as_array().into_iter().flatten() {
+        fleet.mcp(&["node", "invite", peer.as_str().unwrap()]).ok();
+    }
     // The deploy that was under way is carried through.
     until_eq(|| answer(&fleet, "history late")[0]["revision"].clone(), 1);
     fleet.until_state("late", "main", "running");

@@ -8,6 +8,10 @@ use std::{
 };
 
 use mcp_chassis::database::image_of;
+use mcp_proto::{
+    peers::PublicKey,
+    v1::{AddPeerRequest, mcp_master_service_client::McpMasterServiceClient},
+};
 use mcp_testkit::{Fleet, Signal, program, signal, until, until_eq};
 use rusqlite::Connection;
 use serde_json::{Value, json};
@@ -15,7 +19,7 @@ use serde_json::{Value, json};
 use super::{NODES, PASSING, answer, files_in, put, table_of};
 use crate::{
     IDLE, secrets,
-    visitor::{Authority, ip, public},
+    visitor::{Authority, ip, public, reconfigure},
 };
 
 const ASKED_OF_AGENTS: [&str; 7] = [
@@ -41,6 +45,7 @@ const ASKED_OF_THE_MASTER: [&str; 12] = [
     "dns",
     "edge list",
 ];
+const PEER: &str = "fir";
 const AGENT_RECORDS: [&str; 8] =
     ["edge route", "key", "node addresses", "publication", "revocations", "route", "service", "settings"];
 
@@ -98,6 +103,19 @@ fn add_routes_and_people(fleet: &Fleet) {
     NODES.iter().for_each(|node| drop(mcp(fleet, &format!("node add {node} {}:9444", ip(fleet, node)))));
 }
 
+fn add_peer(fleet: &Fleet, node: &str) {
+    let request = AddPeerRequest {
+        node: node.into(),
+        role: "worker".into(),
+        public_key: PublicKey([7; 32]).to_string(),
+        given_endpoints: vec!["fir.example.test:51820".into()],
+        found_endpoints: vec!["192.0.2.7:51820".into()],
+    };
+    let add =
+        async { McpMasterServiceClient::new(fleet.dial("master", "token").await).add_peer(request).await };
+    tokio::runtime::Runtime::new().unwrap().block_on(add).unwrap();
+}
+
 fn lasting(value: Value) -> Value {
     match value {
         Value::Object(all) => {
@@ -149,7 +167,9 @@ pub fn make() -> BTreeMap<PathBuf, Vec<u8>> {
     let mut fleet = prepare();
     fleet.up_with(&["--no-examples", "--runtime", "process"]);
     // However old the set's snapshot is when it is opened, it must stay the newest.
-    fleet.edit("master/mcp-master.toml", |config| config + "\n[snapshots]\ninterval = '0s'\n");
+    let settings = "\n[snapshots]\ninterval = '0s'\n\n[network]\nrange = '10.213.0.0/16'\n";
+    reconfigure(&mut fleet, "master", |config| config + settings);
+    add_peer(&fleet, PEER);
     add_services(&fleet);
     add_routes_and_people(&fleet);
 
@@ -165,6 +185,7 @@ pub fn make() -> BTreeMap<PathBuf, Vec<u8>> {
     }
     let mut expected = json!({
         "addresses": Value::from_iter(NODES.map(|node| (node, ip(&fleet, node)))),
+        "peers": [PEER],
         "agents": answers(&fleet, &ASKED_OF_AGENTS),
         "master": answers(&fleet, &ASKED_OF_THE_MASTER),
     });

@@ -103,7 +103,8 @@ impl node_server::Node for Api {
             peers,
         } = request.into_inner();
         challenge.into_iter().for_each(|challenge| self.node.router.answer_for_another_edge(challenge));
-        if let Some(table) = peers.map(TryInto::try_into).transpose()? {
+        let is_peer = self.node.host.owner.fleet.is_none() && crate::network::files::is_set_up();
+        if let Some(table) = peers.filter(|_| is_peer).map(TryInto::try_into).transpose()? {
             let stored = tokio::task::spawn_blocking(|| crate::network::files::take(table)).await;
             stored.map_err(|error| internal(error.into()))?.map_err(internal)?;
         }

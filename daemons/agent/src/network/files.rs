@@ -54,6 +54,10 @@ impl Config for NetworkConfig {
     }
 }
 
+pub fn is_set_up() -> bool {
+    Path::new(CONFIG).exists()
+}
+
 pub fn table() -> Result<PeerTable> {
     match fs::read(TABLE) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(PeerTable::default()),
@@ -92,7 +96,7 @@ pub fn report() -> Option<Result<NetworkReport, NodeProblem>> {
         NetworkReport::decode(&*fs::read(REPORT).ok()?).ok().filter(|_| age < STALE_AFTER)
     };
     let problem = |what: &str, fix| Err(NodeProblem::new(NodeCheck::Network, what, fix));
-    Path::new(CONFIG).exists().then(|| match fresh() {
+    is_set_up().then(|| match fresh() {
         Some(report) if report.error.is_empty() => Ok(report),
         Some(report) => problem(&report.error, "run `mcp node add` for this machine again"),
         None => problem(
