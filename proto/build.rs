@@ -4,8 +4,9 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: [&str; 7] = [
+const PUBLIC: [&str; 8] = [
     "mcp/v1/master.proto",
+    "mcp/v1/masters.proto",
     "mcp/v1/agent.proto",
     "mcp/v1/containers.proto",
     "mcp/v1/files.proto",
@@ -13,8 +14,12 @@ const PUBLIC: [&str; 7] = [
     "mcp/v1/images.proto",
     "mcp/v1/snapshots.proto",
 ];
-const PRIVATE: [&str; 3] =
-    ["mcp/internal/v1/data.proto", "mcp/internal/v1/node.proto", "mcp/internal/v1/proxy.proto"];
+const PRIVATE: [&str; 4] = [
+    "mcp/internal/v1/data.proto",
+    "mcp/internal/v1/masters.proto",
+    "mcp/internal/v1/node.proto",
+    "mcp/internal/v1/proxy.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=mcp");
@@ -28,6 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Whole folders pass through these, and `Bytes` is handed on without a copy.
         .bytes(".mcp.internal.v1.ArchivePiece.data")
         .bytes(".mcp.internal.v1.UnpackInput.data")
+        .bytes(".mcp.internal.v1.RepositoryFile.contents")
         .boxed(".mcp.v1.ComponentInfo.job")
         .boxed(".mcp.internal.v1.ServiceReport.schedules")
         .skip_debug([".mcp.v1.SetSecretRequest", ".mcp.store.v1.Secret"])

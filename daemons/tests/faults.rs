@@ -3,9 +3,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use mcp_testkit::{Background, Hosts, IMAGE, until};
+use mcp_testkit::{Background, Hosts, IMAGE, Signal, until};
 
-use crate::{IDLE, hosts::container};
+use crate::{IDLE, hosts::container, masters::until_leader};
 
 const SERVICES: [&str; 3] = ["a", "b", "c"];
 
@@ -78,12 +78,32 @@ fn settle(hosts: &Hosts, service: &str, possible: &BTreeSet<State>) -> BTreeSet<
 #[test]
 #[ignore = "needs root, podman and nftables"]
 fn once_healed_what_runs_is_what_was_acknowledged() {
+    try_faults(
+        Hosts::start(),
+        &["oak/mcp-master", "oak/mcp-agent", "elm/mcp-agent", "elm/mcp-proxy", "cut"],
+        10,
+    );
+}
+
+#[test]
+#[ignore = "needs root, podman, nftables and etcd"]
+fn the_same_holds_with_three_masters() {
+    let faults =
+        ["kill master", "kill etcd", "kill machine", "freeze machine", "cut machine", "elm/mcp-agent", "cut"];
+    try_faults(Hosts::with_three_masters(), &faults, 5);
+}
+
+fn try_faults(mut hosts: Hosts, faults: &[&'static str], rounds: u64) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let (mut random, rounds) =
-        (fastrand::Rng::with_seed(setting("MCP_FAULT_SEED", 1)), setting("MCP_FAULT_ROUNDS", 10));
-    let mut hosts = Hosts::start();
+        (fastrand::Rng::with_seed(setting("MCP_FAULT_SEED", 1)), setting("MCP_FAULT_ROUNDS", rounds));
     let mut possible = SERVICES.map(|_| BTreeSet::from([State::Absent]));
     for round in 1..=rounds {
+        // Mostly the leader.
+        let victim = (!hosts.masters.is_empty()).then(|| {
+            let (leader, any) = (until_leader(|it| hosts.mcp(it), 3), random.usize(..9));
+            if any < 3 { any } else { hosts.masters.iter().position(|it| it.name == leader).unwrap() }
+        });
         let operations = SERVICES.map(|service| {
             let verb = if round == 1 {
                 "deploy"
@@ -95,12 +115,15 @@ fn once_healed_what_runs_is_what_was_acknowledged() {
         });
         // Not a wait for anything: it picks the phase of the operations that the fault falls in.
         std::thread::sleep(Duration::from_millis(random.u64(..1200)));
-        let fault = random
-            .choice(["oak/mcp-master", "oak/mcp-agent", "elm/mcp-agent", "elm/mcp-proxy", "cut"])
-            .unwrap();
-        match fault.split_once('/') {
-            Some((host, daemon)) => hosts.host(host).start(daemon),
-            None => hosts.cut(&hosts.all["elm"].addresses),
+        let fault = *random.choice(faults).unwrap();
+        match (fault, fault.split_once('/'), victim) {
+            (_, Some((host, daemon)), _) => hosts.host(host).start(daemon),
+            ("kill master", _, Some(master)) => hosts.masters[master].kill_master(),
+            ("kill etcd", _, Some(master)) => hosts.masters[master].kill_etcd(),
+            ("kill machine", _, Some(master)) => hosts.masters[master].kill(),
+            ("freeze machine", _, Some(master)) => hosts.masters[master].signal(Signal::STOP),
+            ("cut machine", _, Some(master)) => hosts.cut(&[hosts.masters[master].ip.clone()]),
+            _ => hosts.cut(&hosts.all["elm"].addresses),
         }
 
         for ((verb, operation), possible) in operations.into_iter().zip(&mut possible) {

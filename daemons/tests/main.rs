@@ -33,6 +33,7 @@ mod logs;
 mod machines;
 mod manual;
 mod manual_routes;
+mod masters;
 mod mcns;
 mod members;
 mod metrics;

@@ -56,7 +56,7 @@ fn losing_a_replicas_container_or_node_fails_only_what_was_in_flight() {
     deploy("v3", "rolling").fails_with("the deploy is stored");
     load.expect("v3");
     assert!(load.failures().iter().all(|visit| visit.began < cut));
-    hosts.heal();
+    hosts.mend_links();
     until(
         || elm.podman.inspect("site", "web")["Config"]["Env"].to_string(),
         |env| env.contains("VERSION=v3"),

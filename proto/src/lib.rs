@@ -13,7 +13,7 @@ pub use model::{
     refusal::{Refusal, RefusalKind},
     release, size, spec, traffic,
 };
-pub use net::{dial, holder, invite, ips, ssh, tls, user_token};
+pub use net::{dial, holder, invite, ips, masters, ssh, tls, user_token};
 pub use support::{config, diagnostic::Diagnostic, files, pid, prompt, text};
 pub use wire::{internal, store, unix_nanos, v1};
 

@@ -277,6 +277,8 @@ pub enum Command {
     Machines(crate::machines::Command),
     /// The fleet's machines
     Node(NodeCommand),
+    /// The machines that run the fleet: one, or several that can replace each other
+    Master(crate::masters::MasterCommand),
     /// Who may use the fleet
     User(UserCommand),
     /// Use an invite, or a token of the fleet's outside issuer
@@ -343,6 +345,9 @@ pub enum LocalCommand {
         /// Deploy no example services
         #[arg(long)]
         no_examples: bool,
+        /// 1, or 3 on etcd, which must be installed [default: 1]
+        #[arg(long, value_name = "N")]
+        masters: Option<usize>,
         #[command(flatten)]
         format: Format,
     },

@@ -15,7 +15,7 @@ const GROUPS: [(&str, &str); 7] = [
     ("Definitions, images and secrets", "edit check service import adopt build secret"),
     ("Data", "snapshot aside migrate push pull purge"),
     ("Routes and names", "route edge dns forward maintenance"),
-    ("Fleets, machines and people", "up node upgrade login fleet user local"),
+    ("Fleets, machines and people", "up node master upgrade login fleet user local"),
     ("This program", "completions man version"),
 ];
 

@@ -21,6 +21,7 @@ mod local;
 mod logs;
 mod machines;
 mod manual;
+mod masters;
 mod members;
 mod moves;
 mod nodes;
@@ -197,6 +198,7 @@ async fn run(command: Command, globals: &Globals) -> Result<ExitCode> {
         Command::Ps { format, on } => listings::ps(&client_on(on)?, format).await?,
         Command::Node(command) => nodes::run(globals, command).await?,
         Command::Machines(command) => machines::run(globals, command).await?,
+        Command::Master(command) => masters::run(&client()?, command).await?,
         Command::User(command) => members::user(&client()?, command).await?,
         Command::Login { invite, ssh, format } => {
             members::log_in(globals.config.as_deref(), invite, ssh, format).await?

@@ -13,9 +13,10 @@ use crate::{arguments::LocalCommand, output};
 
 pub async fn run(command: LocalCommand) -> Result<()> {
     match command {
-        LocalCommand::Up { dir, runtime, no_examples, format } => {
+        LocalCommand::Up { dir, runtime, no_examples, masters, format } => {
             let local = LocalFleet::at(dir.as_deref())?;
-            let summary = local.up(UpOptions { runtime, no_examples }, &|news| output::note(news)).await?;
+            let summary =
+                local.up(UpOptions { runtime, no_examples, masters }, &|news| output::note(news)).await?;
             if format.json {
                 return Ok(output::json(&summary)?);
             }

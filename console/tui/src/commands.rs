@@ -90,6 +90,10 @@ pub enum Command {
     InviteNode,
     AddNode,
     RemoveNode,
+    Lose,
+    Masters,
+    AddMaster,
+    RemoveMaster,
     Upgrade,
     Mcp,
     /// By its place in `[[console.commands]]`.
@@ -130,7 +134,7 @@ impl Command {
     /// A read-only console refuses these.
     pub fn changes_something(self) -> bool {
         self.changes_service()
-            || self.takes_node()
+            || self.takes_node() && self != Self::Lose
             || matches!(
                 self,
                 Self::New
@@ -142,6 +146,7 @@ impl Command {
                     | Self::InviteUser
                     | Self::InviteNode
                     | Self::AddNode
+                    | Self::AddMaster
                     | Self::Upgrade
                     | Self::Mcp
                     | Self::User(_)
@@ -197,6 +202,10 @@ impl Command {
                 | InviteNode
                 | AddNode
                 | RemoveNode
+                | Lose
+                | Masters
+                | AddMaster
+                | RemoveMaster
                 | Upgrade
                 | Label
         )
@@ -204,7 +213,10 @@ impl Command {
 
     /// On the command line, a node may follow these.
     pub fn takes_node(self) -> bool {
-        matches!(self, Self::Drain | Self::Resume | Self::Label | Self::RemoveNode)
+        matches!(
+            self,
+            Self::Drain | Self::Resume | Self::Label | Self::RemoveNode | Self::Lose | Self::RemoveMaster
+        )
     }
 
     /// On the command line, a service may follow these.
@@ -288,6 +300,10 @@ pub const GROUPS: &[(&str, &[Action])] = {
                 action(InviteNode, "invite-node", "", "make an invite for a machine"),
                 action(AddNode, "add-node", "", "set a machine up over SSH, as a node"),
                 action(RemoveNode, "remove-node", "", "put the node out of the fleet"),
+                action(Lose, "lose", "", "show what the loss of the node would do"),
+                action(Masters, "masters", "", "list the masters, and which leads"),
+                action(AddMaster, "add-master", "", "make machines masters too, over SSH"),
+                action(RemoveMaster, "remove-master", "", "take the node's master out"),
                 action(Upgrade, "upgrade", "", "give every machine this console's release"),
                 action(Mcp, "mcp", "", "run any mcp command on this fleet"),
                 action(Edit, "edit", "e", "edit the definition, then offer to deploy it"),

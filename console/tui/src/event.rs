@@ -71,6 +71,7 @@ pub enum Event {
     Settled(Result<String, Report>),
     Snapshots(ServiceName, Result<Vec<SnapshotInfo>, String>),
     Diagnosed(ServiceName, Result<Diagnosis, String>),
+    LossPlanned(NodeName, Result<mcp_proto::v1::LossPlan, String>),
     Audited(Option<ServiceName>, Result<Vec<AuditRecord>, String>),
     /// `None`: a new definition was left as it was offered, and has been discarded.
     Edited(ServiceName, Result<Option<DefinitionFile>, String>),
@@ -119,6 +120,7 @@ pub enum Effect {
     ListAudit(Option<ServiceName>),
     ListSnapshots(ServiceName),
     Diagnose(ServiceName),
+    PlanLoss(NodeName),
     OpenLog(StreamId, LogQuery),
     CloseLogs,
     /// With a query for each service.

@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::Context;
-use mcp_chassis::database::{Database, Migration};
+use mcp_chassis::{
+    database::{Database, Migration},
+    token::Epoch,
+};
 use mcp_proto::{
     assignment::Assignment,
     names::{ComponentName, ServiceName},
@@ -29,6 +32,8 @@ const MIGRATIONS: &[Migration] = &[Migration::sql(
 )];
 pub const REVOKED: &str = "revoked";
 const PURGED_THROUGH: &str = "purged through";
+const LINEAGE: &str = "lineage";
+const TERM: &str = "term";
 
 /// A message that the store can keep, by name.
 pub trait Record: Message + Default + 'static {
@@ -130,6 +135,20 @@ impl Store {
 
     pub async fn revocations(&self) -> anyhow::Result<BTreeMap<String, i64>> {
         Ok(self.all::<store::Revocations>().await?.remove(REVOKED).unwrap_or_default().until)
+    }
+
+    /// Of the newest leader that has watched this node.
+    pub async fn epoch(&self) -> anyhow::Result<Epoch> {
+        let counters = self.all::<u64>().await?;
+        let [lineage, term] = [LINEAGE, TERM].map(|name| counters.get(name).copied().unwrap_or_default());
+        Ok(Epoch { lineage, term })
+    }
+
+    pub async fn raise_epoch(&self, epoch: Epoch) -> anyhow::Result<()> {
+        if epoch <= self.epoch().await? {
+            return Ok(());
+        }
+        self.write([(LINEAGE.into(), Some(&epoch.lineage)), (TERM.into(), Some(&epoch.term))]).await
     }
 
     /// The highest generation of any service that has been purged here.

@@ -152,8 +152,16 @@ impl Folder {
         Ok(entries(&self.0.join(REMOVED))?.iter().filter_map(name).collect())
     }
 
+    pub fn note_removal(&self, name: Name) -> Result<()> {
+        make(&self.0.join(REMOVED))?;
+        Ok(fs::write(self.tombstone(name), "")?)
+    }
+
     pub fn forget_removal(&self, name: Name) -> Result<()> {
-        Ok(fs::remove_file(self.tombstone(name))?)
+        match fs::remove_file(self.tombstone(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => Ok(removed?),
+        }
     }
 
     /// Reads every pack, and moves those that are damaged out of the repository. Returns how many those were.
@@ -212,7 +220,6 @@ impl Files for Folder {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             removed => removed.with_context(|| format!("cannot delete {}", self.path(name).display()))?,
         }
-        make(&self.0.join(REMOVED))?;
-        Ok(fs::write(self.tombstone(name), "")?)
+        self.note_removal(name)
     }
 }

@@ -68,6 +68,9 @@ const TABLE: &[(&str, &[Role], &[&str])] = &[
     ),
     ("mcp.v1.McpMasterService", &[Admin], &["CreateInvite", "ListUsers", "RevokeUser", "RemoveNode"]),
     ("mcp.v1.McpMasterService", &[Admin], &["GetSetup", "AddPeer"]),
+    ("mcp.v1.McpClusterService", READERS, &["ListMasters", "PlanLoss"]),
+    ("mcp.v1.McpClusterService", &[Admin], &["AddMaster", "RemoveMaster"]),
+    ("mcp.internal.v1.Repositories", &[Master], &["ListNames", "List", "Get", "Put", "Delete", "Settle"]),
     ("mcp.v1.McpMasterService", &[Invitee], &["Join"]),
     ("mcp.internal.v1.Authority", &[NodeKey], &["Renew"]),
     ("mcp.v1.McpMasterService", &[Agent], &["Register", "Heartbeat"]),
@@ -139,6 +142,7 @@ const SCOPED: &[(&str, &[&str])] = &[
     ),
     ("mcp.v1.McpFileService", &["PushFile", "PullFile"]),
     ("mcp.v1.McpContainerService", &["ListOrphans"]),
+    ("mcp.v1.McpClusterService", &["ListMasters"]),
     ("mcp.v1.McpHistoryService", &["GetFigures", "ListRequests"]),
     // Only the master knows enough of the other services to judge a definition.
     (

@@ -19,7 +19,7 @@ use crate::{
     access::{is_scoped, may_call},
     scope::{HiddenNames, Scope},
     token::Bearing,
-    trust::{REVOKED, Trust},
+    trust::Trust,
 };
 
 /// The names that a user with this scope must not be told.
@@ -102,27 +102,26 @@ where
         if bearing.invite.is_some() {
             return Box::pin(self.inner.call(request));
         }
-        let [inbound, outbound] = [(); 2].map(|()| self.trust.until_revoked(bearing.clone()).boxed());
-        let reply = self.inner.call(request.map(|body| Revocable::wrap(body, inbound)));
+        let [inbound, outbound] =
+            [(); 2].map(|()| self.trust.until_refused(bearing.clone()).map(Status::unauthenticated));
+        let reply = self.inner.call(request.map(|body| cut_short(body, inbound)));
         let scope = Some(&bearing.caller.scope).filter(|scope| !scope.is_whole());
         let hidden = scope.map(|scope| (self.hidden_from)(scope));
         Box::pin(reply.map(|reply| {
             let reply = hidden.into_iter().fold(reply?, with_names_hidden);
-            Ok(reply.map(|body| Revocable::wrap(body, outbound)))
+            Ok(reply.map(|body| cut_short(body, outbound)))
         }))
     }
 }
 
-/// A stream that ends, with the reason, once its caller is revoked.
-struct Revocable(Option<(Body, BoxFuture<'static, ()>)>);
-
-impl Revocable {
-    fn wrap(body: Body, revoked: BoxFuture<'static, ()>) -> Body {
-        Body::new(Self(Some((body, revoked))))
-    }
+/// The stream ends with `cause`, if that comes before its own end.
+pub fn cut_short(body: Body, cause: impl Future<Output = Status> + Send + 'static) -> Body {
+    Body::new(Cuttable(Some((body, cause.boxed()))))
 }
 
-impl hyper::body::Body for Revocable {
+struct Cuttable(Option<(Body, BoxFuture<'static, Status>)>);
+
+impl hyper::body::Body for Cuttable {
     type Data = Bytes;
     type Error = Status;
 
@@ -130,15 +129,13 @@ impl hyper::body::Body for Revocable {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let Some((body, revoked)) = &mut self.0 else { return Poll::Ready(None) };
-        if revoked.poll_unpin(context).is_pending() {
+        let Some((body, cause)) = &mut self.0 else { return Poll::Ready(None) };
+        let Poll::Ready(status) = cause.poll_unpin(context) else {
             return Pin::new(body).poll_frame(context);
-        }
+        };
         self.0 = None;
         let mut trailers = HeaderMap::new();
-        Poll::Ready(Some(
-            Status::unauthenticated(REVOKED).add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
-        ))
+        Poll::Ready(Some(status.add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -5,7 +5,7 @@ pub mod clock;
 pub mod config;
 pub mod daemon;
 pub mod database;
-mod guard;
+pub mod guard;
 pub mod heap;
 pub mod helper;
 pub mod listeners;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use mcp_proto::{
     Refusal,
     names::ServiceName,
-    v1::{FleetUpdate, NodeCheck, NodeInfo, NodeProblem},
+    v1::{FleetUpdate, MasterList, NodeCheck, NodeInfo, NodeProblem},
 };
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +64,9 @@ impl Scope {
             alerts,
             usages,
             traffic,
+            masters,
         } = update;
+        masters.iter_mut().for_each(|list| self.limit_masters(list));
         snapshot_start.iter_mut().for_each(|start| start.services = self.names());
         nodes.iter_mut().for_each(|node| self.limit_node(node));
         services.retain(|service| self.has(&service.name));
@@ -73,6 +75,13 @@ impl Scope {
         alerts.iter_mut().for_each(|list| list.alerts.retain(|alert| self.has(&alert.service)));
         traffic.retain(|traffic| self.has(&traffic.service));
         usages.retain(|usage| self.has(&usage.service));
+    }
+
+    /// A master's problem may name any service.
+    pub fn limit_masters(&self, list: &mut MasterList) {
+        for master in list.masters.iter_mut().filter(|it| !self.is_whole() && !it.problem.is_empty()) {
+            master.problem = "an admin can see what is wrong".into();
+        }
     }
 }
 

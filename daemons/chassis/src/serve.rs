@@ -1,6 +1,7 @@
 //! Serving gRPC to the network: TLS 1.3 only, a token on every call, health and reflection.
 
 use std::{
+    convert::Infallible,
     io,
     sync::{Arc, Mutex},
     time::{Duration, SystemTime},
@@ -22,7 +23,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{service::Routes, transport::Server};
+use tonic::{body::Body, service::Routes, transport::Server};
 use tracing::{info, warn};
 
 use crate::{
@@ -71,6 +72,30 @@ impl ResolvesServerCert for OwnCertificate {
     }
 }
 
+/// The routes, with health and reflection, behind the guard. `public_service` is the name that health checks may
+/// ask about.
+pub async fn guarded(
+    routes: Routes,
+    public_service: &str,
+    trust: Arc<Trust>,
+    hidden_from: HiddenFrom,
+) -> anyhow::Result<Guard<Routes>> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(mcp_proto::PUBLIC_DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .with_service_name(public_service)
+            .with_service_name("grpc.health.v1.Health")
+    };
+    let routes = routes
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    Ok(Guard { inner: routes.prepare(), trust, hidden_from })
+}
+
 /// A bound port and its certificate. Opening it first makes a bad config fail before any work starts.
 pub struct Port {
     listeners: Listeners,
@@ -97,39 +122,19 @@ impl Port {
         self.listeners.listening()
     }
 
-    /// `public_service` is the name that health checks may ask about.
-    pub async fn serve(
-        self,
-        routes: Routes,
-        public_service: &str,
-        own: OwnAddresses,
-        trust: Arc<Trust>,
-        hidden_from: HiddenFrom,
-    ) -> anyhow::Result<()> {
-        let (reporter, health) = tonic_health::server::health_reporter();
-        reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(mcp_proto::PUBLIC_DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-                .with_service_name(public_service)
-                .with_service_name("grpc.health.v1.Health")
-        };
-        let routes = routes
-            .add_service(health)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
-
+    pub async fn serve<S>(self, api: S, own: OwnAddresses) -> anyhow::Result<()>
+    where
+        S: tower::Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible>,
+        S: Clone + Send + 'static,
+        S::Future: Send,
+    {
         let (sender, connections) = mpsc::channel(1);
         let serving = Server::builder()
             .http2_keepalive_interval(Some(PING_INTERVAL * 10))
             .http2_keepalive_timeout(Some(PING_TIMEOUT * 4))
             .max_frame_size(LARGEST_FRAME)
             .http2_max_header_list_size(LARGEST_HEADERS)
-            .serve_with_incoming(
-                Guard { inner: routes.prepare(), trust, hidden_from },
-                ReceiverStream::new(connections),
-            );
+            .serve_with_incoming(api, ReceiverStream::new(connections));
         tokio::select! {
             outcome = serving => Ok(outcome?),
             outcome = self.accept(sender) => outcome,

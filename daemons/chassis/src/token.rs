@@ -34,6 +34,14 @@ mcp_proto::keywords! {
     }
 }
 
+/// Orders the leaders of a fleet that has, or has had, several masters.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch {
+    /// Rises whenever the state moves to another store, so that no master of the old one is obeyed again.
+    pub lineage: u64,
+    pub term: u64,
+}
+
 /// Who made a call.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Caller {
@@ -44,21 +52,24 @@ pub struct Caller {
     /// For an agent, the digest of its node's key. For an invite, the name of whoever made it.
     pub vouched_by: Option<String>,
     pub scope: Scope,
+    /// For a master.
+    pub epoch: Option<Epoch>,
 }
 
 impl Caller {
     pub fn new(name: &str, role: Role) -> Self {
-        Self { name: name.to_owned(), role, node_role: None, vouched_by: None, scope: Scope::default() }
+        Self {
+            name: name.to_owned(),
+            role,
+            node_role: None,
+            vouched_by: None,
+            scope: Scope::default(),
+            epoch: None,
+        }
     }
 
     pub fn agent(node: &NodeName, node_role: NodeRole) -> Self {
-        Self {
-            name: format!("{AGENT_PREFIX}{node}"),
-            role: Role::Agent,
-            node_role: Some(node_role),
-            vouched_by: None,
-            scope: Scope::default(),
-        }
+        Self { node_role: Some(node_role), ..Self::new(&format!("{AGENT_PREFIX}{node}"), Role::Agent) }
     }
 
     pub fn is_user(&self) -> bool {
@@ -139,6 +150,8 @@ struct Claims {
     /// Of a grant: the public key, in base64.
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    epoch: Option<Epoch>,
     iat: i64,
     exp: i64,
 }
@@ -192,6 +205,7 @@ impl Issuer {
             services: to.scope.clone(),
             direct: None,
             key: None,
+            epoch: to.epoch,
             iat: now.as_second(),
             exp: now.checked_add(life)?.as_second(),
         };
@@ -265,6 +279,7 @@ impl Verifier {
             node_role: claims.node_role,
             vouched_by: claims.by,
             scope: claims.services,
+            epoch: claims.epoch,
         };
         if claims.aud != Audience::Invite.claim() {
             return Ok(Bearing { caller, issued: claims.iat, life, invite: None });

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 use mcp_proto::files;
 use rustls::pki_types::{SubjectPublicKeyInfoDer, pem::PemObject};
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 
 use crate::{
     database::lock,
-    token::{Bearing, Caller, Role, Verifier, explain},
+    token::{Bearing, Caller, Epoch, Role, Verifier, explain},
 };
 
 pub use mcp_proto::holder::Revocations;
@@ -96,6 +97,8 @@ pub struct Trust {
     outside: Option<Outside>,
     nodes: Option<NodeProofs>,
     revoked: watch::Sender<Revocations>,
+    /// Of the newest leader that has called.
+    epoch: watch::Sender<Epoch>,
 }
 
 fn is_revoked(revoked: &Revocations, bearing: &Bearing) -> bool {
@@ -104,6 +107,7 @@ fn is_revoked(revoked: &Revocations, bearing: &Bearing) -> bool {
 }
 
 pub const REVOKED: &str = "this identity has been revoked; ask an admin for a new invite";
+const SUPERSEDED: &str = "a newer leader has taken over from this master";
 
 impl Trust {
     pub fn new(outside: Option<&OutsideSection>, nodes: Option<NodeProofs>) -> anyhow::Result<Self> {
@@ -112,6 +116,7 @@ impl Trust {
             outside: outside.map(Outside::new).transpose()?,
             nodes,
             revoked: watch::Sender::default(),
+            epoch: watch::Sender::default(),
         })
     }
 
@@ -134,6 +139,11 @@ impl Trust {
         self.revoked.borrow().clone()
     }
 
+    /// From now on, older leaders are refused.
+    pub fn follow(&self, epoch: Epoch) {
+        self.epoch.send_if_modified(|newest| std::mem::replace(newest, epoch.max(*newest)) < epoch);
+    }
+
     pub(crate) fn identify(&self, token: &str) -> Result<Bearing, &'static str> {
         let master = lock(&self.master).clone();
         let by_master =
@@ -147,11 +157,26 @@ impl Trust {
         if bearing.caller.role == Role::Agent && self.nodes.is_none() {
             return Err("a node's token is good only on the master");
         }
+        if let Some(epoch) = bearing.caller.epoch {
+            self.follow(epoch);
+            if epoch < *self.epoch.borrow() {
+                return Err(SUPERSEDED);
+            }
+        }
         if is_revoked(&self.revoked.borrow(), &bearing) { Err(REVOKED) } else { Ok(bearing) }
     }
 
-    pub(crate) fn until_revoked(&self, bearing: Bearing) -> impl Future<Output = ()> + Send + use<> {
-        let mut revoked = self.revoked.subscribe();
-        async move { drop(revoked.wait_for(|revoked| is_revoked(revoked, &bearing)).await) }
+    /// Ends with the reason.
+    pub(crate) fn until_refused(
+        &self,
+        bearing: Bearing,
+    ) -> impl Future<Output = &'static str> + Send + use<> {
+        let (mut revoked, mut newest) = (self.revoked.subscribe(), self.epoch.subscribe());
+        async move {
+            match bearing.caller.epoch {
+                Some(epoch) => newest.wait_for(|newest| epoch < *newest).map(|_| SUPERSEDED).await,
+                None => revoked.wait_for(|revoked| is_revoked(revoked, &bearing)).map(|_| REVOKED).await,
+            }
+        }
     }
 }

@@ -2,27 +2,29 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    path::PathBuf,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use jiff::Timestamp;
 use mcp_chassis::{
     database::lock,
-    token::{Audience, Verifier, verify_node_proof},
-    trust::{Revocations, Trust},
+    token::{Audience, Caller, Epoch, Role, Verifier, verify_node_proof},
+    trust::Trust,
 };
 use mcp_proto::{
-    Refusal,
-    dial::{Connection, in_order},
-    files,
+    Refusal, RefusalKind,
+    dial::{Bearer, Connection, in_order},
     names::NodeName,
     node::NodeEntry,
-    tls,
-    v1::{Event, FleetUpdate},
+    v1::{Event, FleetUpdate, StoreKind},
 };
 use rustls::RootCertStore;
-use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, OwnedMutexGuard, broadcast, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
@@ -32,26 +34,43 @@ use crate::{
     model::{
         events,
         fleet::Fleet,
-        records::{Identity, NodeRecord, Write},
+        records::{NodeRecord, Write},
         routing::Policy,
     },
     plan::machine,
+    seat::Seat,
     store::{
-        CommitError, Retention, Store, Version, keys::Authority, snapshots::SnapshotStore, sqlite::Sqlite,
+        CommitError, Store, Version,
+        etcd::Term,
+        keys::Authority,
+        revoked::{self, revocations},
+        snapshots::SnapshotStore,
+        sqlite::Sqlite,
         vault::Vault,
     },
 };
 
 /// A watcher that falls this many changes behind gets a new snapshot.
 const BACKLOG: usize = 2048;
+/// Each call gets a fresh token. This only has to outlast the difference between two clocks.
+const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
+const DEPOSED: &str = "this master no longer leads";
 
 type Observed = (Timestamp, Event);
 
 pub struct Master {
-    pub config: MasterConfig,
-    pub config_file: std::path::PathBuf,
-    pub authority: Authority,
-    pub store: Box<dyn Store>,
+    pub config: Arc<MasterConfig>,
+    pub config_file: PathBuf,
+    pub authority: Arc<Authority>,
+    store: Arc<dyn Store>,
+    /// `None`: the store is SQLite.
+    pub term: Option<Arc<Term>>,
+    /// `None` in a fleet that has never had several masters.
+    pub epoch: Option<Epoch>,
+    /// Held while etcd's members, and the record of them, are changed.
+    pub changing_masters: tokio::sync::Mutex<()>,
+    has_resigned: AtomicBool,
+    pub opened: tokio::time::Instant,
     pub vault: Vault,
     pub snapshots: SnapshotStore,
     /// What agents' certificates may come from.
@@ -59,7 +78,7 @@ pub struct Master {
     pub trust: Arc<Trust>,
     /// To each node that is being watched.
     pub connections: Mutex<BTreeMap<NodeName, Connection>>,
-    /// Set once another master has written to the store. This one must then stop.
+    /// Set once it has lost the right to commit. It must then stop.
     pub superseded: CancellationToken,
     redials: Mutex<BTreeMap<NodeName, Arc<Notify>>>,
     fleet: Arc<Mutex<Fleet>>,
@@ -78,32 +97,6 @@ struct Ledger {
     version: Version,
     /// In memory already, and refused by the store. They go first in the next commit.
     unsaved: Vec<Write>,
-}
-
-/// Copies beside the key that tokens are signed with, so that what is revoked or used stays so if the database is
-/// lost or an older one is restored.
-const REVOKED: &str = "revoked.json";
-const USED_INVITES: &str = "used-invites.json";
-
-fn kept<T: DeserializeOwned + Default>(config: &MasterConfig, name: &str) -> anyhow::Result<T> {
-    let file = config.keys_folder().join(name);
-    if !file.exists() {
-        return Ok(T::default());
-    }
-    serde_json::from_str(&files::read_text(&file)?).with_context(|| format!("{} is damaged", file.display()))
-}
-
-fn used_invites(fleet: &Fleet) -> BTreeMap<String, Vec<String>> {
-    let users = fleet.identities.values().filter(|identity| !identity.used_invites.is_empty());
-    users.map(|identity| (identity.name.clone(), identity.used_invites.clone())).collect()
-}
-
-fn revocations(fleet: &Fleet) -> Revocations {
-    fleet
-        .identities
-        .values()
-        .filter_map(|identity| Some((identity.name.clone(), identity.revoked_until?)))
-        .collect()
 }
 
 /// A `[[nodes]]` entry has the last word on the role and the first on the addresses.
@@ -139,34 +132,31 @@ fn fleet_of(config: &MasterConfig, last_operation: u64, stored: Vec<Write>) -> a
     for entry in &config.nodes {
         fleet.apply(Write::Node(configured(entry, fleet.nodes.get(&entry.name).map(|node| &node.record))));
     }
-    for (name, mut used) in kept::<BTreeMap<String, Vec<String>>>(config, USED_INVITES)? {
-        let known =
-            &mut fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name)).used_invites;
-        used.retain(|id| !known.contains(id));
-        known.extend(used);
-    }
-    for (name, until) in kept::<Revocations>(config, REVOKED)? {
-        let identity = fleet.identities.entry(name).or_insert_with_key(|name| Identity::named(name));
-        identity.revoked_until = identity.revoked_until.max(Some(until));
-        identity.node_key = identity.node_key.take().filter(|_| identity.is_member());
-    }
+    revoked::recall(&config.keys_folder(), &mut fleet.identities)?;
     Ok(fleet)
 }
 
 impl Master {
-    pub async fn open(config_file: &std::path::Path) -> anyhow::Result<Arc<Self>> {
-        let config = MasterConfig::load(config_file)?;
-        // Before the database is made, since only a fleet with none may make its keys.
-        let authority = Authority::open(&config)?;
-        let store = Sqlite::open(&config.database.path, Retention::of(&config))?;
-        let vault = Vault::open(&config.keys_folder())?;
-        let loaded = store.load().await?;
-        let fleet = Arc::new(Mutex::new(fleet_of(&config, loaded.last_operation, loaded.state)?));
+    /// On etcd, it lasts for one term.
+    pub async fn open(
+        seat: &Seat,
+        store: Arc<dyn Store>,
+        term: Option<Arc<Term>>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let (config, authority) = (seat.config.clone(), seat.authority.clone());
+        let (vault, loaded) = (Vault::open(&config.keys_folder())?, store.database().load().await?);
+        let mut fleet = fleet_of(&config, loaded.last_operation, loaded.state)?;
+        fleet.masters.own = seat.presence.clone();
+        fleet.masters.store = match &term {
+            Some(term) if term.etcd.is_own => StoreKind::OwnEtcd,
+            Some(_) => StoreKind::OutsideEtcd,
+            None => StoreKind::Sqlite,
+        };
+        let alone = Epoch { lineage: store.database().standing().await?.lineage, term: 0 };
+        let epoch =
+            term.as_ref().map(|term| term.epoch).or((!fleet.masters.records.is_empty()).then_some(alone));
+        let fleet = Arc::new(Mutex::new(fleet));
 
-        let mut roots = tls::roots(Some(&authority.root_path))?;
-        if let Some(other) = &config.master.ca_cert {
-            roots.extend(tls::roots(Some(other))?.roots);
-        }
         let keys = fleet.clone();
         let proofs = move |token: &str| {
             verify_node_proof(token, |name| lock(&keys).identities.get(name)?.node_key.clone())
@@ -176,16 +166,25 @@ impl Master {
             authority.tokens.public_key(),
             &[Audience::Fleet, Audience::Limited, Audience::Invite],
         ));
-        trust.revoke(revocations(&lock(&fleet)));
+        trust.revoke(revocations(&lock(&fleet).identities));
         let (observed, to_store) = mpsc::channel(BACKLOG);
         Ok(Arc::new_cyclic(|this| Self {
-            snapshots: SnapshotStore::new(&config, vault.recovery_key.clone()),
+            snapshots: SnapshotStore::new(
+                &config,
+                vault.recovery_key.clone(),
+                term.as_ref().map(|_| Default::default()),
+            ),
             config,
-            config_file: config_file.into(),
+            config_file: seat.config_file.clone(),
             authority,
-            store: Box::new(store),
+            store,
+            term,
+            epoch,
+            changing_masters: Default::default(),
+            has_resigned: false.into(),
+            opened: tokio::time::Instant::now(),
             vault,
-            roots: Arc::new(roots),
+            roots: seat.roots.clone(),
             trust,
             connections: Mutex::default(),
             superseded: CancellationToken::new(),
@@ -199,6 +198,34 @@ impl Master {
             events: (observed, to_store.into()),
             this: this.clone(),
         }))
+    }
+
+    /// For what is stored and not kept in memory.
+    pub fn database(&self) -> &Sqlite {
+        self.store.database()
+    }
+
+    pub fn leads(&self) -> bool {
+        !self.superseded.is_cancelled() && self.term.as_ref().is_none_or(|term| term.lease.is_held())
+    }
+
+    pub fn resign(&self) {
+        self.has_resigned.store(true, Relaxed);
+        self.superseded.cancel();
+    }
+
+    pub fn has_resigned(&self) -> bool {
+        self.has_resigned.load(Relaxed)
+    }
+
+    /// For calls to other daemons. It makes no token once this master has ceased to lead.
+    pub fn bearer(&self, audience: Audience) -> Bearer {
+        let (this, caller) =
+            (self.this.clone(), Caller { epoch: self.epoch, ..Caller::new("master", Role::Master) });
+        Bearer::minted_by(move || {
+            let master = this.upgrade().filter(|master| master.leads()).context(DEPOSED)?;
+            master.authority.tokens.issue(&caller, &audience, TOKEN_LIFE)
+        })
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Fleet) -> T) -> T {
@@ -271,7 +298,7 @@ impl Master {
         mut ledger: OwnedMutexGuard<Ledger>,
         writes: Vec<Write>,
     ) -> Result<(), (Option<OwnedMutexGuard<Ledger>>, Refusal)> {
-        let stopping = || (None, Refusal::internal(anyhow!("this master is stopping")));
+        let stopping = || (None, Refusal::new(RefusalKind::Unavailable, DEPOSED));
         let master = self.this.upgrade().ok_or_else(stopping)?;
         let save = async move {
             match master.store.commit(ledger.version, [&ledger.unsaved[..], &writes].concat()).await {
@@ -290,7 +317,11 @@ impl Master {
             }
             lock(&master.fleet).store_error = None;
             if master.apply(writes) {
-                master.copy_beside_keys().await;
+                revoked::keep_copy(
+                    master.config.keys_folder(),
+                    master.read(|fleet| fleet.identities.clone()),
+                )
+                .await;
             }
             Ok(())
         };
@@ -305,28 +336,12 @@ impl Master {
             other => matches!(other, Write::NodeRemoved(_)),
         });
         self.observe(|fleet| writes.into_iter().for_each(|write| fleet.apply(write)));
-        let has_revoked = may_revoke && self.trust.revoke(self.read(revocations));
+        let has_revoked = may_revoke && self.trust.revoke(self.read(|fleet| revocations(&fleet.identities)));
         self.committed.send_replace(());
         if concerns_nodes || has_revoked {
             self.resync_nodes();
         }
         may_revoke
-    }
-
-    async fn copy_beside_keys(&self) {
-        let (folder, revocations, used) =
-            (self.config.keys_folder(), self.trust.revocations(), self.read(used_invites));
-        let write = move || {
-            files::write_atomically(
-                &folder.join(REVOKED),
-                serde_json::to_vec(&revocations)?,
-                files::PRIVATE,
-            )?;
-            files::write_atomically(&folder.join(USED_INVITES), serde_json::to_vec(&used)?, files::PRIVATE)
-        };
-        if let Err(error) = async { tokio::task::spawn_blocking(write).await? }.await {
-            warn!(error = format!("{error:#}"), "cannot keep a copy of the revocations and used invites");
-        }
     }
 
     /// What `read` returns now, and every change after that.

@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Background, Engine, Ran, program, run, until};
+use crate::{Background, Engine, MasterHost, Network, Ran, Signal, program, run, until};
 
 const NAMES: [(&str, &str); 3] = [("oak", "master"), ("elm", "worker"), ("gate", "edge")];
 
@@ -62,6 +62,8 @@ impl Host {
 /// in the namespace that holds the bridge.
 pub struct Hosts {
     pub all: BTreeMap<&'static str, Host>,
+    /// Empty if the master is on `oak`.
+    pub masters: Vec<MasterHost>,
     pub home: TempDir,
     outer_network: File,
 }
@@ -69,6 +71,15 @@ pub struct Hosts {
 impl Hosts {
     /// Needs root.
     pub fn start() -> Self {
+        Self::with_masters(&[])
+    }
+
+    /// On etcd, and each on a machine of its own.
+    pub fn with_three_masters() -> Self {
+        Self::with_masters(&["one", "two", "three"])
+    }
+
+    fn with_masters(masters: &[&'static str]) -> Self {
         let outer_network = File::open("/proc/thread-self/ns/net").unwrap();
         unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root; run deploy/test");
         shell(
@@ -80,7 +91,12 @@ impl Hosts {
         let switch = File::open("/proc/thread-self/ns/net").unwrap();
         let switch_path = format!("/proc/{}/fd/{}", std::process::id(), switch.as_raw_fd());
 
-        let mut hosts = Self { all: BTreeMap::new(), home: tempfile::tempdir().unwrap(), outer_network };
+        let mut hosts = Self {
+            all: BTreeMap::new(),
+            masters: Vec::new(),
+            home: tempfile::tempdir().unwrap(),
+            outer_network,
+        };
         for (number, (name, _)) in (1..).zip(NAMES) {
             let (podman, addresses) =
                 (Engine::podman(), [64, 65].map(|network| format!("100.{network}.0.{number}")));
@@ -96,6 +112,15 @@ impl Hosts {
                 Host { daemons: BTreeMap::new(), podman, dir: hosts.home.path().join(name), addresses },
             );
         }
+        for (number, name) in (11..).zip(masters) {
+            let (network, ip) = (Network::make(), format!("100.64.0.{number}"));
+            let wire = format!(
+                "ip link add eth0 type veth peer name {name} netns {switch_path}; ip link set eth0 up"
+            );
+            network.inside(|| shell(&format!("{wire}; ip address add {ip}/10 dev eth0")));
+            shell(&format!("ip link set {name} master overlay up"));
+            hosts.masters.push(MasterHost::new(name, ip, hosts.home.path().join(name), network));
+        }
         shell("ip address add 100.65.0.254/16 dev overlay");
         hosts.set_up();
         hosts
@@ -107,15 +132,34 @@ impl Hosts {
             Vec::from_iter(addresses.chain([format!("--state-dir={}", host.dir.join(state).display())]))
         };
         let last_word = |line: String| line.split_whitespace().last().unwrap().to_owned();
-        let oak = &self.all["oak"];
-        let invite = last_word(
-            oak.inside(|| {
-                run(oak.command("mcp-master", &["init", "--admin=ada"]).args(options(oak, 9555, "master")))
-            })
-            .ok(),
-        );
-        self.host("oak").start("mcp-master");
+        let invite = last_word(match self.masters.split_first() {
+            None => {
+                let oak = self.host("oak");
+                let init = || {
+                    run(oak
+                        .command("mcp-master", &["init", "--admin=ada"])
+                        .args(options(oak, 9555, "master")))
+                };
+                let login = oak.inside(init).ok();
+                oak.start("mcp-master");
+                login
+            }
+            Some((first, others)) => {
+                let login = first.make_fleet();
+                others.iter().for_each(|other| other.copy_from(first));
+                let members = Vec::from_iter(
+                    self.masters.iter().map(|it| format!("{}=https://{}:9557", it.name, it.ip)),
+                );
+                self.masters.iter().for_each(|master| master.enlist(&members.join(",")));
+                self.heal();
+                login
+            }
+        });
         until(|| self.mcp(&["login", &invite]), |login| login.code == Some(0));
+        until(
+            || self.mcp(&["master", "list"]),
+            |it| it.stdout.matches(" healthy ").count() >= self.masters.len(),
+        );
 
         for (name, role) in NAMES {
             let (invite, host) =
@@ -183,8 +227,24 @@ impl Hosts {
         }
     }
 
-    pub fn heal(&self) {
+    /// The same, but only between one address and the others.
+    pub fn cut_between(&self, one: &str, others: &[String]) {
+        for (from, to) in others.iter().flat_map(|other| [(one, &**other), (other, one)]) {
+            shell(&format!("nft 'add rule bridge faults cut ip saddr {from} ip daddr {to} drop'"));
+        }
+    }
+
+    pub fn mend_links(&self) {
         shell("nft flush chain bridge faults cut");
+    }
+
+    /// That, and every master and its etcd run again.
+    pub fn heal(&mut self) {
+        self.mend_links();
+        for master in &mut self.masters {
+            master.signal(Signal::CONT);
+            master.start();
+        }
     }
 }
 
@@ -195,6 +255,14 @@ impl Drop for Hosts {
                 let lines: Vec<_> = log.lines().collect();
                 eprintln!("--- {program} on {name}\n{}", lines[lines.len().saturating_sub(8)..].join("\n"));
             }
+        }
+        for master in self.masters.drain(..).filter(|_| std::thread::panicking()) {
+            let log = master.log();
+            eprintln!(
+                "--- the master {}\n{}",
+                master.name,
+                &log[log.floor_char_boundary(log.len().saturating_sub(2500))..]
+            );
         }
         self.all.clear();
         let _ = setns(&self.outer_network, CloneFlags::CLONE_NEWNET);

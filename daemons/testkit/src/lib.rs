@@ -3,8 +3,11 @@
 #![expect(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a failure here fails a test")]
 
 mod engine;
+mod etcd;
 mod fleet;
 mod hosts;
+mod masters;
+mod network;
 mod process;
 mod rig;
 mod site;
@@ -16,8 +19,11 @@ use std::{
 };
 
 pub use engine::{Brand, Engine, IMAGE};
+pub use etcd::Etcd;
 pub use fleet::Fleet;
 pub use hosts::{Host, Hosts};
+pub use masters::MasterHost;
+pub use network::Network;
 pub use process::{Background, Ran, free_port, is_alive, program, run, signal};
 pub use rig::{Debian, Machine, Rig, Uplink, Wiring};
 pub use rustix::process::Signal;

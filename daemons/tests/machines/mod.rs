@@ -4,6 +4,7 @@ mod bare;
 mod disaster;
 mod fleets;
 mod homes;
+mod masters;
 mod one;
 mod rejoin;
 mod routes;

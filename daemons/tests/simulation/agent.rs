@@ -62,6 +62,8 @@ pub struct Node {
     pub agent: RefCell<Option<Agent>>,
     pub is_frozen: Cell<bool>,
     pub is_cut_off: Cell<bool>,
+    /// Of the newest leader that has watched it.
+    pub newest_term: Cell<u64>,
     /// Rises each time that the master's connection breaks.
     pub connection: Cell<u64>,
     pub changed: Notify,
@@ -81,6 +83,7 @@ impl Node {
             agent: RefCell::default(),
             is_frozen: Cell::default(),
             is_cut_off: Cell::default(),
+            newest_term: Cell::new(0),
             connection: Cell::default(),
             changed: Notify::new(),
             wake: Notify::new(),

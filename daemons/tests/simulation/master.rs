@@ -16,7 +16,7 @@ use mcp_master::{
     },
     plan::{
         self,
-        machine::{self, Call},
+        machine::{self, Call, Purpose},
         upkeep::{self, Upkeep},
     },
 };
@@ -39,6 +39,10 @@ pub struct Master {
     /// In memory, and refused by the store.
     pub unsaved: RefCell<Vec<Write>>,
     pub changed: Notify,
+    /// Rises with each start, as with each of several masters that comes to lead.
+    pub term: Cell<u64>,
+    /// The leader will be lost with its next commit on its way, which may or may not arrive.
+    pub is_doomed: Cell<bool>,
     tasks: RefCell<Option<JoinSet<()>>>,
 }
 
@@ -84,6 +88,7 @@ pub fn boot(world: &Rc<World>) {
         });
     }
     world.master.fleet.replace(fleet);
+    world.master.term.update(|term| term + 1);
     world.spawn(&mut tasks, drive(world.clone(), Subject::Service(world.service.clone())));
     for node in &world.nodes {
         world.spawn(&mut tasks, watch(world.clone(), node.clone()));
@@ -108,9 +113,24 @@ pub fn restore(world: &World, backup: &[Write]) {
     world.master.store.replace(backup.iter().cloned().chain(abandoned).collect());
 }
 
-/// False if the store is full.
+/// The order that the leader has decided on and may be about to send.
+pub fn order_in_hand(world: &World) -> Option<(NodeName, Order, Option<u64>)> {
+    let fleet = world.master.fleet.borrow();
+    let record = fleet.running_operation(&world.service).filter(|_| world.master.is_up())?;
+    let Call::Apply { node, order, purpose } = machine::next(&fleet, record) else { return None };
+    Some((node, order, Some(record.operation.id).filter(|_| purpose == Purpose::Forward)))
+}
+
+/// False if the store is full, or if the writes were lost with the leader.
 pub fn commit(world: &World, writes: Vec<Write>) -> bool {
     let master = &world.master;
+    if master.is_up() && !master.is_full.get() && master.is_doomed.take() {
+        let is_stored = world.random(0..2) == 0 && commit(world, writes);
+        world.log(format!("the leader is lost in a commit, which is stored: {is_stored}"));
+        crash(world);
+        master.changed.notify_waiters();
+        return is_stored;
+    }
     if !master.is_full.get() {
         master.store.borrow_mut().extend(master.unsaved.take().into_iter().chain(writes.clone()));
         apply(world, writes);
@@ -150,7 +170,11 @@ async fn drive(world: Rc<World>, subject: Subject) {
             let Some(record) = fleet.running(&subject).filter(is_due) else { continue };
             (record.clone(), machine::advance(&fleet, record, answer, world.now()))
         };
-        if !commit(&world, writes.clone()) {
+        let is_stored = commit(&world, writes.clone());
+        if !master.is_up() {
+            return;
+        }
+        if !is_stored {
             let deferred = machine::without_store(&record, writes, "the disk is full");
             master.unsaved.borrow_mut().extend(deferred.clone());
             apply(&world, deferred);
@@ -170,6 +194,7 @@ async fn watch(world: Rc<World>, node: Rc<Node>) {
             world.pause(13).await;
             continue;
         }
+        node.newest_term.set(master.term.get());
         let (connection, mut told) = (node.connection.get(), None);
         let news = |told: Option<u64>| match node.connection.get() == connection {
             true => Some(node.agent().report.clone()).filter(|it| Some(it.sequence) != told).map(Some),
@@ -231,6 +256,6 @@ pub async fn settle(world: &Rc<World>, node: &NodeName, occasion: Occasion) -> O
                 upkeep::forget(&fleet.borrow(), node, &removal, world.now())
             }
         };
-        commit(world, writes).then_some(())?;
+        (commit(world, writes) && world.master.is_up()).then_some(())?;
     }
 }

@@ -9,17 +9,21 @@ use mcp_master::{
     plan::{self, Relocation, Request, data, drain, machine},
 };
 use mcp_proto::{Refusal, assignment::Change, spec::ServiceSpec, v1::Operation};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use super::{
     agent::Node,
     master, oracle,
-    world::{Shape, World},
+    world::{Shape, World, until},
 };
 
 const HAPPENINGS: usize = 30;
 /// After this long without an answer, a connection counts as broken.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+const ELECTION: Duration = Duration::from_secs(3);
 const HEALING: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Copy)]
@@ -36,12 +40,14 @@ enum Happening {
     FreezeAgent,
     CutOffNode,
     CrashMaster,
+    LoseLeaderInCommit,
+    FreezeLeader,
     FillMasterDisk,
     BackUpMaster,
     RestoreMaster,
 }
 
-const WEIGHTS: [(Happening, usize); 15] = [
+const WEIGHTS: [(Happening, usize); 17] = [
     (Happening::Change, 8),
     (Happening::Migrate, 6),
     (Happening::Drain, 1),
@@ -54,6 +60,8 @@ const WEIGHTS: [(Happening, usize); 15] = [
     (Happening::FreezeAgent, 2),
     (Happening::CutOffNode, 2),
     (Happening::CrashMaster, 2),
+    (Happening::LoseLeaderInCommit, 2),
+    (Happening::FreezeLeader, 2),
     (Happening::FillMasterDisk, 1),
     (Happening::BackUpMaster, 1),
     (Happening::RestoreMaster, 1),
@@ -199,6 +207,21 @@ impl Story<'_> {
                 master::crash(world);
                 self.repair(master::boot);
             }
+            Happening::LoseLeaderInCommit => {
+                let world = world.clone();
+                world.master.is_doomed.set(true);
+                self.world.spawn(&mut self.repairs, async move {
+                    let _ = timeout(
+                        KEEPALIVE,
+                        until(&world.master.changed, || (!world.master.is_up()).then_some(())),
+                    )
+                    .await;
+                    world.master.is_doomed.set(false);
+                    sleep(ELECTION).await;
+                    master::boot(&world);
+                });
+            }
+            Happening::FreezeLeader => self.freeze_leader(),
             Happening::FillMasterDisk => {
                 world.master.is_full.set(true);
                 self.repair(|world| {
@@ -237,6 +260,35 @@ impl Story<'_> {
         self.repair(move |_| {
             node.is_frozen.set(false);
             node.changed.notify_waiters();
+        });
+    }
+
+    /// Another is elected. The old one wakes at any later time, and sends the order that it had in hand.
+    fn freeze_leader(&mut self) {
+        let world = self.world.clone();
+        let (stale, term) = (master::order_in_hand(&world), world.master.term.get());
+        master::crash(&world);
+        self.world.spawn(&mut self.repairs, async move {
+            sleep(ELECTION).await;
+            master::boot(&world);
+            world.pause(15).await;
+            let Some((name, order, operation)) = stale else { return };
+            let node = world.node(&name).clone();
+            if node.answers() && node.newest_term.get() <= term {
+                world.log(format!("{name} takes an order of the old leader's"));
+                let terms =
+                    service::Terms { operation, awaits_promotion: operation.is_some(), ..Default::default() };
+                let (own_world, own_node) = (world.clone(), node.clone());
+                world.spawn(&mut node.agent().tasks, async move {
+                    own_node
+                        .carry_out(
+                            &own_world,
+                            service::Request::Order(Box::new(order), terms),
+                            async |_, _| {},
+                        )
+                        .await
+                });
+            }
         });
     }
 

@@ -23,6 +23,8 @@ pub enum RefusalKind {
     /// The plan that the caller agreed to is no longer what would be done.
     PlanChanged,
     LimitReached,
+    /// This master no longer leads. What it was storing may or may not be stored.
+    Unavailable,
     /// The daemon's own failure.
     Internal,
 }
@@ -96,6 +98,7 @@ impl From<Refusal> for Status {
             RefusalKind::Denied => Code::PermissionDenied,
             RefusalKind::Unmet | RefusalKind::PlanChanged => Code::FailedPrecondition,
             RefusalKind::LimitReached => Code::ResourceExhausted,
+            RefusalKind::Unavailable => Code::Unavailable,
             RefusalKind::Internal => Code::Internal,
         };
         let mut status = Self::new(code, message);

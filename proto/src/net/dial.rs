@@ -32,6 +32,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Together these find a silent link within 8 s, so that the console can say so within 10.
 pub const PING_INTERVAL: Duration = Duration::from_secs(3);
 pub const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same two for a master that another can replace, which is given up sooner.
+const QUICK_PINGS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
 
 /// `host:port`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -164,6 +166,7 @@ pub struct Peer {
     roots: Arc<RootCertStore>,
     revoked: Revocations,
     tunnel: Option<Tunnel>,
+    pings: [Duration; 2],
 }
 
 impl Peer {
@@ -179,7 +182,8 @@ impl Peer {
     }
 
     pub fn master(addresses: Vec<Address>, roots: Arc<RootCertStore>) -> Self {
-        Self { addresses, name: Self::MASTER_NAME.into(), roots, revoked: Revocations::new(), tunnel: None }
+        let (name, pings) = (Self::MASTER_NAME.into(), [PING_INTERVAL, PING_TIMEOUT]);
+        Self { addresses, name, roots, revoked: Revocations::new(), tunnel: None, pings }
     }
 
     pub fn node(
@@ -188,34 +192,38 @@ impl Peer {
         roots: Arc<RootCertStore>,
         revoked: Revocations,
     ) -> Self {
-        Self { addresses, name: Self::name_of_node(node), roots, revoked, tunnel: None }
+        Self { name: Self::name_of_node(node), revoked, ..Self::master(addresses, roots) }
     }
 
     pub fn through(self, tunnel: Option<Tunnel>) -> Self {
         Self { tunnel, ..self }
     }
 
+    pub fn among_several(self) -> Self {
+        Self { pings: QUICK_PINGS, ..self }
+    }
+
+    /// To one of its addresses, for calls that have their tokens already.
+    pub async fn channel(&self, address: &Address) -> anyhow::Result<Channel> {
+        let first = self.addresses.first().unwrap_or(address);
+        let names = vec![first.host.clone(), self.name.clone().try_into()?];
+        let tls = crate::tls::control_client(self.roots.clone(), names, self.revoked.clone())?;
+        dial(address, self.tunnel.clone(), tls, self.pings).await
+    }
+
     /// Tries each address in turn, and returns the first that answers a real call. The connection stays
     /// with that address, so dial again when it fails.
     pub async fn dial(&self, bearer: Bearer) -> anyhow::Result<(Connection, Address)> {
-        let first = self.addresses.first().context("it has no address")?;
-        let tls = crate::tls::control_client(
-            self.roots.clone(),
-            vec![first.host.clone(), self.name.clone().try_into()?],
-            self.revoked.clone(),
-        )?;
+        ensure!(!self.addresses.is_empty(), "it has no address");
         let mut failures = Vec::new();
         for address in &self.addresses {
             let attempt = async {
-                let connection = dial(address, self.tunnel.clone(), tls.clone(), bearer.clone()).await?;
+                let connection = InterceptedService::new(self.channel(address).await?, bearer.clone());
                 // With nowhere else to go, the caller's own first call is the proof.
-                if self.addresses.len() > 1
-                    && let Err(status) =
-                        HealthClient::new(connection.clone()).check(HealthCheckRequest::default()).await
-                {
-                    ensure!(!is_link_failure(&status), describe(&status));
+                if self.addresses.len() > 1 {
+                    probe(connection.clone()).await.map_err(|status| anyhow!(describe(&status)))?;
                 }
-                Ok(connection)
+                anyhow::Ok(connection)
             };
             match in_time(self.tunnel.as_ref(), attempt).await.unwrap_or_else(|silent| Err(silent.into())) {
                 Ok(connection) => return Ok((connection, address.clone())),
@@ -225,6 +233,12 @@ impl Peer {
         }
         Err(anyhow!(failures.join("; ")))
     }
+}
+
+/// Fails unless a call gets through. A refusal is an answer too.
+pub async fn probe(connection: Connection) -> Result<(), Status> {
+    let answer = HealthClient::new(connection).check(HealthCheckRequest::default()).await;
+    answer.err().filter(is_link_failure).map_or(Ok(()), Err)
 }
 
 /// In order, and without repeats.
@@ -249,8 +263,8 @@ async fn dial(
     address: &Address,
     tunnel: Option<Tunnel>,
     tls: Arc<ClientConfig>,
-    bearer: Bearer,
-) -> anyhow::Result<Connection> {
+    [ping_interval, ping_timeout]: [Duration; 2],
+) -> anyhow::Result<Channel> {
     let target = address.clone();
     let connector = tower::service_fn(move |_| {
         let (address, tunnel, tls) = (target.clone(), tunnel.clone(), TlsConnector::from(tls.clone()));
@@ -268,15 +282,14 @@ async fn dial(
         }
     });
     // tonic would add TLS of its own to an https URI.
-    let channel = Endpoint::from_shared(format!("http://{address}"))
+    Endpoint::from_shared(format!("http://{address}"))
         .context("the address does not fit in a URI")?
         .origin(format!("https://{address}").parse()?)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
+        .http2_keep_alive_interval(ping_interval)
+        .keep_alive_timeout(ping_timeout)
         .connect_with_connector(connector)
         .await
-        .map_err(|error| anyhow!(root_cause(&error)))?;
-    Ok(InterceptedService::new(channel, bearer))
+        .map_err(|error| anyhow!(root_cause(&error)))
 }
 
 fn root_cause(error: &(dyn Error + 'static)) -> String {

@@ -135,6 +135,11 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
+    /// It asks no question.
+    pub fn unattended(self) -> Self {
+        Self { login: Login::Unattended, ..self }
+    }
+
     pub fn patience(&self) -> Duration {
         Duration::from_secs(if self.login == Login::MayAsk { 120 } else { 20 })
     }

@@ -77,7 +77,7 @@ impl Options {
 pub struct Newcomer<'a> {
     pub shell: &'a Shell,
     facts: &'a Facts,
-    role: NodeRole,
+    pub role: NodeRole,
     pub range: Option<Range>,
     engine: String,
     port: u16,

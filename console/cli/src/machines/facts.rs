@@ -51,6 +51,10 @@ impl Database {
     pub fn path(&self) -> String {
         in_config_folder(&self.path)
     }
+
+    pub fn beside(&self, name: &str) -> String {
+        in_config_folder(&self.path.with_file_name(name))
+    }
 }
 
 fn in_config_folder(path: &Path) -> String {
@@ -237,7 +241,7 @@ impl Facts {
     /// Whose its master is. `None`: it has none.
     pub async fn master_is(&self, shell: &Shell, config: &OperatorConfig) -> Result<Option<Whose>> {
         let Some(file) = &self.master else { return Ok(None) };
-        let ca = in_config_folder(&file.database.path.with_file_name("keys/ca.pem"));
+        let ca = file.database.beside("keys/ca.pem");
         Ok(Some(whose(shell, "mcp-master", &ca, config).await?.unwrap_or(Whose::Other)))
     }
 

@@ -95,7 +95,8 @@ pub fn objections(facts: &Facts, role: NodeRole, engine: &str, range: Option<Ran
             }),
         );
         let is_left_over = |own: &NetworkSection| {
-            own.range != range || role == NodeRole::Master && own.address != range.address(1)
+            own.range != range
+                || role == NodeRole::Master && own.address != range.address(1) && facts.master.is_none()
         };
         found.extend(facts.network.as_ref().filter(|it| is_left_over(&it.network)).map(|it| {
             format!("it is on another private network, at {}; clean it with `mcp node remove NAME --clean=USER@HOST`", it.network.address)

@@ -2,12 +2,14 @@
 //! daemon has that power. The console runs these commands too, on its own terminal.
 
 pub mod add;
+pub mod add_master;
 pub mod clean;
 mod enrol;
 mod facts;
 mod fitness;
 mod programs;
 mod reach;
+pub mod remove_master;
 mod shell;
 mod up;
 mod upgrade;
@@ -19,8 +21,8 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use mcp_client::{Client, model::fleet::Fleet};
-use mcp_proto::names::NodeName;
+use mcp_client::{Client, Error, model::fleet::Fleet};
+use mcp_proto::{names::NodeName, node::NodeStatus};
 
 use crate::{
     Globals,
@@ -106,4 +108,20 @@ async fn hear_from(client: &Client, nodes: &[&NodeName]) -> Result<()> {
         }
     })
     .await
+}
+
+/// As [`persist`], while the masters are busy or have no leader.
+async fn unless_refused<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T> {
+    let settled = persist(async || match attempt().await {
+        Err(error) if error.may_pass() => Err(error.into()),
+        settled => Ok(settled),
+    });
+    Ok(settled.await??)
+}
+
+/// An agent learns the masters from the answer to a heartbeat, and needs that before the one that it knew is lost.
+async fn until_masters_are_known(client: &Client) -> Result<()> {
+    let fleet = persist(async || Ok(client.fleet().await?)).await?;
+    let up = fleet.nodes.values().filter(|node| node.status == NodeStatus::Healthy);
+    hear_from(client, &Vec::from_iter(up.map(|node| &node.name))).await
 }

@@ -129,6 +129,7 @@ pub fn unpack(folder: &Path) -> Result<()> {
         ("install-agent", include_str!("../../../../deploy/install-agent"), EXECUTABLE),
         ("apt-install", include_str!("../../../../deploy/apt-install"), PUBLIC),
         ("units/mcp-master.service", include_str!("../../../../deploy/systemd/mcp-master.service"), PUBLIC),
+        ("units/mcp-etcd.service", include_str!("../../../../deploy/systemd/mcp-etcd.service"), PUBLIC),
         ("units/mcp-network.service", include_str!("../../../../deploy/systemd/mcp-network.service"), PUBLIC),
         ("units/mcp-agent.service", include_str!("../../../../deploy/systemd/mcp-agent.service"), PUBLIC),
         ("units/mcp-proxy.service", include_str!("../../../../deploy/systemd/mcp-proxy.service"), PUBLIC),

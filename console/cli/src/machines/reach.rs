@@ -2,9 +2,9 @@
 
 use std::net::UdpSocket;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mcp_client::workspace::config::OperatorConfig;
-use mcp_proto::{dial::Address, names::NodeName, ssh::Destination};
+use mcp_proto::{dial::Address, names::NodeName, ssh::Destination, v1::MasterInfo};
 
 use super::{
     facts::{Facts, Whose},
@@ -36,6 +36,32 @@ impl Machine {
             (None, None) => anyhow::bail!("there is no known way to it"),
         };
         Ok(Self { facts: Facts::of(&shell).await?, shell })
+    }
+
+    /// The known way to a master's machine.
+    pub fn way_to_master<'a>(config: &'a OperatorConfig, master: &MasterInfo) -> Option<&'a Destination> {
+        let is_usual = config.master.address.as_ref().is_some_and(|it| it.to_string() == master.address);
+        config.ssh.get(master.node.as_str()).or(config.master.ssh.as_ref().filter(|_| is_usual))
+    }
+
+    pub async fn of_master(config: &OperatorConfig, master: &MasterInfo) -> Result<Self> {
+        let name = &master.name;
+        let machine =
+            Self::open(config, Self::way_to_master(config, master), master.address.parse().ok().as_ref())
+                .await;
+        let machine = machine.with_context(|| {
+            format!(
+                "cannot reach the master {name}; add {name} = \"USER@HOST\" under [ssh] in {}",
+                config.file.display()
+            )
+        })?;
+        let is_ours = machine.facts.master_is(&machine.shell, config).await? == Some(Whose::Ours);
+        let is_there = machine
+            .facts
+            .node_name()
+            .is_none_or(|node| master.node.is_empty() || node.as_str() == master.node);
+        ensure!(is_ours && is_there, "{} does not have the master {name} under systemd", machine.shell.label);
+        Ok(machine)
     }
 
     /// The node of this fleet that it is.

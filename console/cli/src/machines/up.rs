@@ -21,7 +21,7 @@ use super::{
 use crate::{Globals, arguments::Format, members::login_file, output};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
-const MASTER_PORT: u16 = 9555;
+pub const MASTER_PORT: u16 = 9555;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -203,21 +203,25 @@ async fn finish(
     let facts = Facts::of(shell).await?;
     let master = facts.master.as_ref().context("the master's configuration has gone")?;
     newcomer.range = master.network.as_ref().map(|section| section.range);
+    let address = master.master.addresses.first().context("the master has no [master] addresses")?;
     let mut key = None;
     if let Some(range) = newcomer.range {
         key = Some(newcomer.install_wireguard().await?);
-        newcomer.start_network(range, range.address(1)).await?;
+        // A backup may be from any of several masters.
+        let own = address.host().parse().ok().filter(|ip| range.has_node_at(*ip));
+        newcomer.start_network(range, own.unwrap_or(range.address(1))).await?;
     }
     shell.say("starting the master");
     shell.run(&["init_master", &arguments.admin()]).await?;
     shell.run(&["start", "mcp-master"]).await?;
-    newcomer
-        .reach_master(master.master.addresses.first().context("the master has no [master] addresses")?)
-        .await?;
+    newcomer.reach_master(address).await?;
     let client = log_in(shell, &facts, &arguments.admin(), file).await?;
 
     // A restored fleet knows what this machine's forerunner was called.
-    let known = client.fleet().await?.nodes.into_values().find(|node| node.role == NodeRole::Master);
+    let mut fleet = client.fleet().await?;
+    let own = fleet.masters.masters.iter().find(|it| it.address == address.to_string());
+    let known = own.and_then(|master| fleet.nodes.remove(master.node.as_str()));
+    newcomer.role = known.as_ref().map_or(NodeRole::Master, |node| node.role);
     let name = known.filter(|_| facts.agent.is_none()).map_or(name.clone(), |node| node.name);
     if let Some(key) = key {
         newcomer.become_peer(&client, &name, key).await?;

@@ -14,7 +14,7 @@ use mcp_proto::{
     node::{NodeRole, NodeStatus},
     release,
     ssh::Destination,
-    v1::{NodeCheck, Outcome},
+    v1::{MasterInfo, MasterList, NodeCheck, Outcome},
 };
 use serde_json::{Value, json};
 
@@ -109,7 +109,8 @@ impl Target<'_> {
     /// The master's own view of the machine.
     async fn check(&self, client: &Client) -> Result<()> {
         if self.has_master {
-            ensure!(client.setup().await?.build == self.build.id, "the master does not run the new programs");
+            let running = masters_build(&client.masters().await?, self.node.as_ref());
+            ensure!(running == self.build.id, "the master does not run the new programs");
         }
         let Some(before) = self.node.as_ref().filter(|it| it.status == NodeStatus::Healthy) else {
             return Ok(());
@@ -175,6 +176,12 @@ impl Target<'_> {
     }
 }
 
+/// Of the master on that node's machine, or of the only one. Empty if it is down, or is 0.1.0, which lists none.
+fn masters_build(list: &MasterList, node: Option<&Node>) -> String {
+    let is_there = |it: &&MasterInfo| list.masters.len() == 1 || it.node == or_empty(node.map(|it| &it.name));
+    or_empty(list.masters.iter().find(is_there).map(|it| &it.build))
+}
+
 fn idle(fleet: Fleet) -> Result<Fleet> {
     let mut operations = fleet.services.values().filter_map(|service| service.operation.as_deref());
     if let Some(it) = operations.find(|it| it.outcome() == Outcome::Running) {
@@ -183,25 +190,34 @@ fn idle(fleet: Fleet) -> Result<Fleet> {
     Ok(fleet)
 }
 
-/// The master's machine, and then each other node that is up. Each has said who it is.
+/// The masters' machines, and then each other node that is up. Each has said who it is.
 async fn reach_all(
     config: &OperatorConfig,
     fleet: &Fleet,
     given: &BTreeMap<NodeName, Destination>,
 ) -> Result<Vec<(Machine, Option<Node>)>> {
     let way = |name: &NodeName| given.get(name).or(config.ssh.get(name));
-    let own_node = fleet.nodes.values().find(|node| node.role == NodeRole::Master);
+    let usual = or_empty(config.master.address.as_ref());
+    let healthy = fleet.masters.masters.iter().filter(|it| it.status == NodeStatus::Healthy.as_str());
+    let first = healthy.min_by_key(|it| it.address != usual);
+    let own_node = match first {
+        Some(master) => fleet.nodes.get(master.node.as_str()),
+        None => fleet.nodes.values().find(|node| node.role == NodeRole::Master),
+    };
+    let elsewhere = first
+        .filter(|it| it.address != usual && fleet.masters.masters.len() > 1)
+        .and_then(|it| it.address.parse().ok());
     let alias = Some(MASTER.parse()?).filter(|name| !fleet.nodes.contains_key(name));
-    let known = alias
+    let known = alias.as_ref().and_then(way).or(own_node.and_then(|node| way(&node.name))).or(config
+        .master
+        .ssh
         .as_ref()
-        .and_then(way)
-        .or(own_node.and_then(|node| way(&node.name)))
-        .or(config.master.ssh.as_ref());
+        .filter(|_| elsewhere.is_none()));
     let advice = |name: &str| {
         format!("nothing was changed, since {name} can't be reached; say how with --ssh {name}=USER@HOST")
     };
     let own_name = own_node.map_or(MASTER, |node| node.name.as_str());
-    let master = Machine::open(config, known, config.master.address.as_ref())
+    let master = Machine::open(config, known, elsewhere.as_ref().or(config.master.address.as_ref()))
         .await
         .with_context(|| advice(own_name))?;
     let is_ours = master.facts.master_is(&master.shell, config).await? == Some(Whose::Ours);
@@ -222,13 +238,14 @@ async fn reach_all(
             let machine = Machine::open(config, way(&node.name), node.address.parse().ok().as_ref()).await?;
             machine.expect_node(config, &node.name).await?;
             ensure!(
-                machine.facts.master.is_none(),
+                machine.facts.master_is(&machine.shell, config).await? != Some(Whose::Other),
                 "it has another fleet's master too, which would be upgraded with it"
             );
             Ok(machine)
         };
         all.push((open.await.with_context(|| advice(node.name.as_str()))?, Some(node.clone())));
     }
+    all.sort_by_key(|(machine, _)| machine.facts.master.is_none());
     Ok(all)
 }
 
@@ -277,13 +294,12 @@ pub async fn run(
     })?;
     let (config, fleet, builds) = (client.config(), super::fleet_of_admin(&client).await?, programs.load()?);
     given.keys().filter(|name| name.as_str() != MASTER).try_for_each(|name| fleet.require_node(name))?;
-    // The master of 0.1.0 has no such call.
-    let masters_build = client.setup().await.map(|setup| setup.build).unwrap_or_default();
     let mut targets = Vec::new();
     for (machine, node) in reach_all(config, &fleet, &given).await? {
         let build = fitness::build_for(&machine.facts, &builds)
             .map_err(|why| anyhow!("nothing was changed: {}: {why}", machine.shell.label))?;
-        let has_master = targets.is_empty();
+        let (has_master, masters_build) =
+            (machine.facts.master.is_some(), masters_build(&fleet.masters, node.as_ref()));
         let node_build = node.iter().filter(|it| it.status == NodeStatus::Healthy).map(|it| &it.build);
         let running = node_build.chain(has_master.then_some(&masters_build));
         let is_behind = running.chain([&machine.facts.build]).any(|it| *it != build.id);
@@ -292,6 +308,18 @@ pub async fn run(
         targets.push(Target { machine, has_master, node, build, work });
     }
     let down = fleet.nodes.values().filter(|node| node.status != NodeStatus::Healthy);
+    let is_reached = |it: &&MasterInfo| {
+        fleet.masters.masters.len() == 1
+            || targets.iter().any(|target| {
+                target.has_master && or_empty(target.node.as_ref().map(|it| &it.name)) == it.node
+            })
+    };
+    for master in fleet.masters.masters.iter().filter(|it| !is_reached(it) && it.node.is_empty()) {
+        output::note(format_args!(
+            "warning: the master {} is on no node's machine, so upgrade it by hand",
+            master.name
+        ));
+    }
     let down = Vec::from_iter(down.map(|node| node.name.as_str())).join(", ");
     let due = Vec::from_iter(targets.iter().filter(|it| it.work.is_some()));
     let changes = Vec::from_iter(due.iter().map(|it| it.change()));

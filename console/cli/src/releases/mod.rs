@@ -8,7 +8,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Result, ensure};
 use mcp_client::{Client, actions::changes::Action, format, workspace::settings::Setting};
 use mcp_proto::{
-    names::{ServiceName, Target},
+    names::{NodeName, ServiceName, Target},
     v1::{OperationKind, Outcome, Revision, RevisionImage},
 };
 use serde_json::{Value, json};
@@ -25,7 +25,9 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show what a deploy would do: where, what changes, and whether there is downtime
-    #[command(after_help = "Examples:\n  mcp plan wiki\n  mcp plan\n  mcp plan wiki --rollback")]
+    #[command(
+        after_help = "Examples:\n  mcp plan wiki\n  mcp plan\n  mcp plan wiki --rollback\n  mcp plan --lose oak"
+    )]
     Plan {
         /// [default: every active definition in the services folder]
         #[arg(value_name = "SERVICE[/COMPONENT]")]
@@ -42,6 +44,9 @@ pub enum Command {
         /// The revision to go back to [default: the one before the last]
         #[arg(long, value_name = "N", requires = "rollback", value_parser = revision)]
         to: Option<u64>,
+        /// Show instead what the loss of this node's machine would do
+        #[arg(long, value_name = "NODE", conflicts_with_all = ["target", "pull"])]
+        lose: Option<NodeName>,
         #[command(flatten)]
         format: Format,
     },
@@ -116,6 +121,9 @@ fn going_back(target: Target, revision: Option<u64>) -> Action {
 pub async fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
     let client = globals.client()?;
     match command {
+        Command::Plan { lose: Some(node), format, .. } => {
+            crate::masters::plan_loss(&client, &node, format).await?
+        }
         Command::Plan { target: None, pull, format, .. } => plan::show_all(&client, pull, format).await?,
         Command::Plan { target: Some(target), rollback: true, to, format, .. } => {
             plan::show(&client, &going_back(target, to), format).await?

@@ -192,8 +192,9 @@ impl Client {
     }
 
     async fn plan_of(&self, request: SubmitOperationRequest) -> Result<Plan> {
-        let request = SubmitOperationRequest { plan_token: String::new(), ..request };
-        self.call(async move |mut master| master.plan_operation(request).await).await
+        let request = &SubmitOperationRequest { plan_token: String::new(), ..request };
+        self.call_until_answered(|mut master| async move { master.plan_operation(request.clone()).await })
+            .await
     }
 
     /// Gives the nodes that will run a deploy the images that only this machine has or can build. The outer

@@ -10,6 +10,7 @@ pub mod forward;
 pub mod history;
 pub mod images;
 pub mod logs;
+pub mod masters;
 pub mod members;
 pub mod moves;
 pub mod revisions;

@@ -1,4 +1,4 @@
-//! What the master last said of its nodes, kept for the day that it is down.
+//! What the master last said of its nodes and its fellows, kept for the day that it is down.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -6,6 +6,7 @@ use anyhow::Context;
 use mcp_proto::{
     files,
     holder::Revocations,
+    masters::Masters,
     names::{NodeName, or_empty},
     node::NodeEntry,
     spec,
@@ -17,6 +18,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{Client, Result, workspace::config};
 
 const NODES: &str = "nodes";
+const MASTERS: &str = "masters";
 const REVOKED: &str = "revoked";
 
 impl Client {
@@ -54,6 +56,16 @@ impl Client {
             let _ = self.remember(NODES, &Vec::from_iter(nodes.iter().filter_map(entry)));
         }
         let _ = self.remember(REVOKED, &revoked);
+    }
+
+    pub(super) fn remember_masters(&self, masters: &Masters) {
+        if self.known_masters() != *masters {
+            let _ = self.remember(MASTERS, masters);
+        }
+    }
+
+    pub(super) fn known_masters(&self) -> Masters {
+        self.recall(MASTERS)
     }
 
     pub(super) fn revoked_nodes(&self) -> Revocations {

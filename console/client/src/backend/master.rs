@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use mcp_proto::{
-    dial::{self, Address, Bearer, Connection, Peer},
+    dial::{self, Address, Bearer, Connection},
     files,
+    masters::{ELECTION_PATIENCE, Masters},
     names::{NodeName, ServiceName, or_empty},
     user_token,
     v1::{
@@ -14,7 +15,7 @@ use mcp_proto::{
         mcp_master_service_client::McpMasterServiceClient,
     },
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
@@ -22,6 +23,7 @@ use super::{Backend, Begun, Client, Error, FleetWatch, Place, Result};
 use crate::model::fleet::{Change, Fleet};
 
 const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
+const AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 impl Client {
     fn unreachable(&self, why: String) -> Error {
@@ -43,10 +45,9 @@ impl Client {
         }
         let (roots, token) = self.credentials()?;
         let is_due = user_token::is_due_for_renewal(&token, Timestamp::now());
-        let dialled = Peer::master(dial::in_order(master.address.iter().chain(&master.addresses)), roots)
-            .through(self.config().tunnel(None))
-            .dial(Bearer::of(token))
-            .await;
+        let configured = dial::in_order(master.address.iter().chain(&master.addresses));
+        let tunnel = |name: Option<&NodeName>| self.config().tunnel(name);
+        let dialled = self.known_masters().dial(configured, roots, tunnel, Bearer::of(token)).await;
         let link = dialled.map_err(|error| self.unreachable(format!("{error:#}")))?;
         if is_due {
             // The old token is still good, and the next connection tries again.
@@ -84,10 +85,37 @@ impl Client {
     where
         F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
     {
-        call(McpMasterServiceClient::new(self.link().await?.0))
-            .await
-            .map(tonic::Response::into_inner)
-            .map_err(|status| self.failed(status))
+        self.answer(call(McpMasterServiceClient::new(self.link().await?.0)).await)
+    }
+
+    pub(crate) fn answer<T>(&self, reply: std::result::Result<tonic::Response<T>, Status>) -> Result<T> {
+        let reply = reply.map_err(|status| self.failed(status))?;
+        self.remember_masters(&Masters::in_answer(reply.metadata()));
+        Ok(reply.into_inner())
+    }
+
+    /// Among several masters, makes a call again if its leader was lost before it answered. It must be one that can
+    /// be made twice.
+    pub(crate) async fn call_until_answered<T, F>(
+        &self,
+        call: impl Fn(McpMasterServiceClient<Connection>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<tonic::Response<T>, Status>>,
+    {
+        self.link().await?;
+        let mut lost_since = None;
+        loop {
+            match self.call(&call).await {
+                Err(Error::Unreachable { .. })
+                    if !self.known_masters().0.is_empty()
+                        && lost_since.get_or_insert_with(Instant::now).elapsed() < ELECTION_PATIENCE =>
+                {
+                    sleep(AGAIN_AFTER).await;
+                }
+                settled => return settled,
+            }
+        }
     }
 }
 
@@ -119,7 +147,19 @@ impl<'a> Backend<'a> for Master<'a> {
     }
 
     async fn begin(&self, request: v1::SubmitOperationRequest) -> Result<Begun<'a>> {
-        self.0.call(async move |mut master| master.submit_operation(request).await).await.map(Begun::Stored)
+        let request =
+            &v1::SubmitOperationRequest { request_id: format!("{:032x}", fastrand::u128(..)), ..request };
+        self.0.link().await?;
+        let submit = |mut master: McpMasterServiceClient<_>| async move {
+            master.submit_operation(request.clone()).await
+        };
+        self.0.call_until_answered(submit).await.map(Begun::Stored).map_err(|error| match error {
+            Error::Unreachable { address, why } => Error::Unreachable {
+                address,
+                why: format!("{why}; `mcp events` will show whether it was accepted"),
+            },
+            refused => refused,
+        })
     }
 
     async fn stored_definitions(&self) -> Result<Vec<v1::StoredDefinition>> {
@@ -208,8 +248,9 @@ impl FleetWatch for MasterWatch {
         let mut update = self.receive().await?;
         let Some(start) = update.snapshot_start.take() else { return Ok(Change::Rows(update.into())) };
         self.client.remember_nodes(&update.nodes, start.revoked_nodes.clone().into_iter().collect());
+        let is_first = self.client.config().master.address.as_ref() == Some(&self.address);
         let fallback =
-            Some(self.address.clone()).filter(|it| self.client.config().master.address.as_ref() != Some(it));
+            Some(self.address.clone()).filter(|_| !is_first && self.client.known_masters().0.is_empty());
         let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };
         loop {
             let is_last = update.snapshot_end;

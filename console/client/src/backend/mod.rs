@@ -56,6 +56,11 @@ impl Error {
         }
     }
 
+    /// Whether trying again soon makes sense.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreachable { .. } | Self::Refused { code: Code::Aborted, .. })
+    }
+
     pub fn remedy(&self) -> Remedy {
         if let Self::Refused { remedy, .. } = self { *remedy } else { Remedy::None }
     }

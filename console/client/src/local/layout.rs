@@ -36,12 +36,23 @@ pub const NODES: [LocalNode; 3] = [
 /// What was chosen when the fleet was made. Its presence is what makes a folder a fleet.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
-    id: String,
+    pub id: String,
     /// The `a` and `b` of 127.a.b.0/24.
     subnet: [u8; 2],
     pub engine: Option<Engine>,
     why_no_engine: String,
     pub has_examples: bool,
+    #[serde(default = "one")]
+    pub masters: usize,
+}
+
+fn one() -> usize {
+    1
+}
+
+/// `index` is that of its node.
+pub fn master_folder(index: usize) -> String {
+    if index == 0 { "master".into() } else { format!("master-{}", NODES[index].name) }
 }
 
 const PLAN_FILE: &str = "fleet.json";
@@ -66,7 +77,7 @@ pub fn quoted(path: &Path) -> String {
 }
 
 impl Plan {
-    pub fn new(engine: Result<Engine, String>) -> Result<Self> {
+    pub fn new(engine: Result<Engine, String>, masters: usize) -> Result<Self> {
         let is_free =
             |[a, b]: &[u8; 2]| TcpListener::bind((Ipv4Addr::new(127, *a, *b, 1), MASTER_PORT)).is_ok();
         let subnet = (0..100).map(|_| [fastrand::u8(1..255), fastrand::u8(..)]).find(is_free).with_context(|| {
@@ -78,6 +89,7 @@ impl Plan {
             why_no_engine: engine.as_ref().err().cloned().unwrap_or_default(),
             engine: engine.ok(),
             has_examples: false,
+            masters,
         })
     }
 
@@ -111,8 +123,8 @@ impl Plan {
         Ipv4Addr::new(127, self.subnet[0], self.subnet[1], node.last_octet)
     }
 
-    pub fn master_address(&self) -> SocketAddr {
-        (self.ip(&NODES[0]), MASTER_PORT).into()
+    pub fn master_address(&self, index: usize) -> SocketAddr {
+        (self.ip(&NODES[index]), MASTER_PORT).into()
     }
 
     pub fn agent_address(&self, node: &LocalNode) -> SocketAddr {
@@ -134,7 +146,9 @@ impl Plan {
             file => files::write_atomically(&file, text, files::PUBLIC),
         };
         write("mcp.toml", self.operator_config())?;
-        write("master/mcp-master.toml", self.master_config())?;
+        for index in 0..self.masters {
+            write(&format!("{}/mcp-master.toml", master_folder(index)), self.master_config(index))?;
+        }
         for node in &NODES {
             write(&format!("{}/mcp-agent.toml", node.name), self.agent_config(node))?;
             write(
@@ -147,12 +161,18 @@ impl Plan {
         Ok(fs::create_dir_all(dir.join("services"))?)
     }
 
+    /// A line of a `[master]` section, for a program that has yet to learn them.
+    fn other_masters(&self) -> String {
+        let others = Vec::from_iter((1..self.masters).map(|index| self.master_address(index).to_string()));
+        if others.is_empty() { String::new() } else { format!("addresses = {}\n", toml::Value::from(others)) }
+    }
+
     fn operator_config(&self) -> String {
-        let master = self.master_address();
+        let (master, others) = (self.master_address(0), self.other_masters());
         format!(
             r#"[master]
 address = "{master}"
-ca_cert = "ca.pem"
+{others}ca_cert = "ca.pem"
 
 [auth]
 token_path = "token"
@@ -166,8 +186,8 @@ title = "local"
         )
     }
 
-    fn master_config(&self) -> String {
-        let server = server_section(self.master_address());
+    fn master_config(&self, index: usize) -> String {
+        let server = server_section(self.master_address(index));
         format!(
             r#"{server}
 [database]
@@ -182,8 +202,9 @@ allowed_domains = ["{ALLOWED_DOMAIN}"]
     fn agent_config(&self, node: &LocalNode) -> String {
         let LocalNode { name, role, .. } = node;
         let (server, master, fleet) =
-            (server_section(self.agent_address(node)), self.master_address(), &self.id);
+            (server_section(self.agent_address(node)), self.master_address(0), &self.id);
         let (ip, dns, [a, b]) = (self.ip(node), self.dns_address(node), self.subnet);
+        let others = self.other_masters();
         let engine = self
             .engine
             .iter()
@@ -202,7 +223,7 @@ runtimes = ["container", "process"]
 {engine}
 [master]
 address = "{master}"
-ca_cert = "ca.pem"
+{others}ca_cert = "ca.pem"
 token_path = "token"
 role = "{role}"
 

@@ -4,6 +4,7 @@ mod daemon;
 mod engine;
 mod examples;
 mod layout;
+mod masters;
 
 use std::{
     fs::File,
@@ -39,6 +40,8 @@ mcp_proto::keywords! {
 pub struct UpOptions {
     pub runtime: RuntimeChoice,
     pub no_examples: bool,
+    /// `None`: as many as it has, or one.
+    pub masters: Option<usize>,
 }
 
 /// A running local fleet, as `mcp local up --json` prints it.
@@ -50,7 +53,9 @@ pub struct Summary {
     pub token_path: PathBuf,
     pub zone: &'static str,
     pub runtime: RuntimeChoice,
+    /// The first of `masters`.
     pub master: MasterSummary,
+    pub masters: Vec<MasterSummary>,
     pub edge: SocketAddr,
     pub allowed_domains: [&'static str; 1],
     pub nodes: Vec<NodeSummary>,
@@ -61,8 +66,10 @@ pub struct Summary {
 
 #[derive(Debug, Serialize)]
 pub struct MasterSummary {
+    pub name: &'static str,
     pub address: SocketAddr,
     pub pid: Option<u32>,
+    pub etcd_pid: Option<u32>,
 }
 
 #[derive(Debug, Serialize)]
@@ -103,10 +110,6 @@ impl LocalFleet {
         self.daemons().any(|daemon| daemon.process().is_some())
     }
 
-    fn master(&self) -> Daemon {
-        Daemon::new(self.dir.join("master"), "mcp-master")
-    }
-
     fn agent(&self, node: &str) -> Daemon {
         Daemon::new(self.dir.join(node), "mcp-agent")
     }
@@ -115,11 +118,11 @@ impl LocalFleet {
         Daemon::new(self.dir.join(node), "mcp-proxy")
     }
 
-    /// In the order in which they start.
     fn daemons(&self) -> impl Iterator<Item = Daemon> {
-        [self.master()]
-            .into_iter()
-            .chain(NODES.iter().flat_map(|node| [self.proxy(node.name), self.agent(node.name)]))
+        let of_node = |(index, node): (usize, &layout::LocalNode)| {
+            [self.master(index), self.etcd(index), self.proxy(node.name), self.agent(node.name)]
+        };
+        NODES.iter().enumerate().flat_map(of_node)
     }
 
     /// Makes two commands on one fleet take turns.
@@ -151,12 +154,21 @@ impl LocalFleet {
                     "the fleet in {} was made with --runtime {made_with}; use another --dir, or stop and delete it",
                     self.dir.display()
                 );
+                ensure!(
+                    options.masters.is_none_or(|count| count == plan.masters),
+                    "the fleet in {} was made with --masters {}; use another --dir, or stop and delete it",
+                    self.dir.display(),
+                    plan.masters
+                );
+                masters::check_count(plan.masters)?;
                 engine::revive(&self.dir, plan.engine.as_ref()).await?;
                 plan
             }
             None => {
                 layout::check_unused(&self.dir)?;
-                let plan = Plan::new(engine::choose(&self.dir, options.runtime, say).await?)?;
+                let count = options.masters.unwrap_or(1);
+                masters::check_count(count)?;
+                let plan = Plan::new(engine::choose(&self.dir, options.runtime, say).await?, count)?;
                 plan.save(&self.dir)?;
                 plan
             }
@@ -178,6 +190,12 @@ impl LocalFleet {
             if let Some(node) = NODES.iter().find(|node| !is_ready(node.name)) {
                 bail!("{} has not joined; see {}", node.name, self.agent(node.name).log().display());
             }
+            let healthy = fleet.masters.masters.iter().filter(|it| it.status == NodeStatus::Healthy.as_str());
+            ensure!(
+                healthy.count() >= plan.masters,
+                "a master has not joined; see the logs in {}",
+                self.dir.display()
+            );
             let is_settling = |it: &Component| it.state == ComponentState::Starting;
             // Services get a while to come back, but one that is slow to pull does not fail the fleet.
             ensure!(
@@ -206,17 +224,12 @@ impl LocalFleet {
 
     /// Returns them all. Each gets fresh credentials, so that a fleet left off for months still starts.
     async fn start_daemons(&self, plan: &Plan) -> Result<Vec<Daemon>> {
-        let master = self.master();
+        let master = self.master(0);
         let provision = async |folder: &Path, options: &[&str]| {
             daemon::run(master.command("provision")?.arg(folder).args(options)).await.map(drop)
         };
         provision(&self.dir, &["--name", &layout::operator_name(), "--role", "admin"]).await?;
-        if master.process().is_none() {
-            provision(&master.folder, &["--host", &plan.master_address().ip().to_string()]).await?;
-            master.serve()?;
-        }
-        until(&[self.master()], async || Ok(std::net::TcpStream::connect(plan.master_address()).map(drop)?))
-            .await?;
+        let mut started = self.start_masters(plan).await?;
         for node in &NODES {
             let (proxy, agent) = (self.proxy(node.name), self.agent(node.name));
             if proxy.process().is_none() {
@@ -227,8 +240,9 @@ impl LocalFleet {
                 provision(&agent.folder, &["--host", &host, "--name", &identity, "--role", "agent"]).await?;
                 agent.serve()?;
             }
+            started.extend([proxy, agent]);
         }
-        Ok(self.daemons().collect())
+        Ok(started)
     }
 
     /// Stops its daemons and its services. Its state and its services' data are kept.
@@ -274,7 +288,8 @@ impl LocalFleet {
             token_path: self.dir.join("token"),
             zone: ZONE,
             runtime: plan.runtime(),
-            master: MasterSummary { address: plan.master_address(), pid: pid(self.master()) },
+            master: self.master_summary(plan, 0),
+            masters: (0..plan.masters).map(|index| self.master_summary(plan, index)).collect(),
             edge: plan.edge_address(),
             allowed_domains: [ALLOWED_DOMAIN],
             nodes: NODES.iter().map(node).collect(),

@@ -30,6 +30,7 @@ pub struct Fleet {
     pub alerts: Vec<Alert>,
     /// Of the services that have had a request lately. Routes added by hand are under the empty name.
     pub traffic: BTreeMap<String, v1::Traffic>,
+    pub masters: v1::MasterList,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -172,6 +173,7 @@ pub struct Rows {
     pub alerts: Option<Vec<Alert>>,
     pub usages: Vec<v1::ComponentUsage>,
     pub traffic: Vec<v1::Traffic>,
+    pub masters: Option<v1::MasterList>,
 }
 
 impl Fleet {
@@ -208,6 +210,9 @@ impl Fleet {
                 }
                 if let Some(alerts) = rows.alerts {
                     self.alerts = alerts;
+                }
+                if let Some(masters) = rows.masters {
+                    self.masters = masters;
                 }
             }
         }
@@ -307,6 +312,7 @@ impl From<v1::FleetUpdate> for Rows {
             routes: update.routes.into_iter().filter_map(routes).collect(),
             usages: update.usages,
             traffic: update.traffic,
+            masters: update.masters,
             alerts: update.alerts.map(|list| list.alerts.into_iter().map(Alert::from).collect()),
         }
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use mcp_proto::{files::BOM, names::NodeName, ssh::Destination};
+use mcp_proto::{dial::Address, files::BOM, names::NodeName, ssh::Destination};
 use toml_edit::{DocumentMut, table, value};
 
 use super::folder::rewrite;
@@ -13,12 +13,16 @@ pub fn set_for_master(file: &Path, destination: &Destination) -> Result<()> {
     set(file, "master", "ssh", Some(destination))
 }
 
+pub fn set_master_address(file: &Path, address: &Address) -> Result<()> {
+    set(file, "master", "address", Some(address))
+}
+
 /// `None` drops the entry.
 pub fn set_for_node(file: &Path, node: &NodeName, destination: Option<&Destination>) -> Result<()> {
     set(file, "ssh", node.as_str(), destination)
 }
 
-fn set(file: &Path, section: &str, key: &str, destination: Option<&Destination>) -> Result<()> {
+fn set(file: &Path, section: &str, key: &str, destination: Option<&impl ToString>) -> Result<()> {
     rewrite(file, |text| {
         let (body, wanted) = (text.trim_start_matches(BOM), destination.map(ToString::to_string));
         let mut document: DocumentMut = body.parse()?;

@@ -363,6 +363,8 @@ impl Model {
     pub fn current_row(&self) -> Option<Row> {
         match self.topic() {
             Some(Topic::Details(row)) => Some(row.clone()),
+            Some(Topic::Loss(node, _)) => Some(Row::Node(node.clone())),
+            Some(Topic::Masters) => None,
             Some(Topic::Why(service, _)) => Some(Row::Service(service.clone().into())),
             Some(Topic::Audit(service, _)) => Some(Row::Service(service.clone()?.into())),
             Some(Topic::Requests(log)) => Some(Row::Service(log.service.clone().into())),

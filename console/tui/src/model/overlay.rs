@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     names::{NodeName, SecretName, ServiceName, Target},
     spec::ServiceSpec,
-    v1::{AuditRecord, Diagnosis, SnapshotInfo},
+    v1::{AuditRecord, Diagnosis, LossPlan, SnapshotInfo},
 };
 use tui_input::Input;
 
@@ -31,6 +31,9 @@ pub enum Topic {
     Invite(Invitation, Hidden),
     /// `None` while the hops are being tested.
     Why(ServiceName, Option<Result<Diagnosis, String>>),
+    Masters,
+    /// `None` until the master answers.
+    Loss(NodeName, Option<Result<LossPlan, String>>),
     /// Of one service or the whole fleet. `None` until the master answers.
     Audit(Option<ServiceName>, Option<Result<Vec<AuditRecord>, String>>),
 }
@@ -78,6 +81,7 @@ pub enum Purpose {
     InviteUser,
     InviteNode,
     AddNode,
+    AddMaster,
     RemoveNode(NodeName),
     SecretName,
     /// It is never shown.

@@ -250,6 +250,10 @@ impl Console {
                 let result = client.diagnose(&service).await.map_err(|error| error.to_string());
                 Event::Diagnosed(service, result)
             })),
+            Effect::PlanLoss(node) => drop(self.effects.spawn(async move {
+                let result = client.plan_loss(&node).await.map_err(|error| error.to_string());
+                Event::LossPlanned(node, result)
+            })),
             Effect::Save { name, text } => drop(self.effects.spawn_blocking(move || {
                 Event::Saved(save(&name, &text).map_err(|error| format!("{error:#}")))
             })),

@@ -58,6 +58,23 @@ pub fn propose_mcp_with(model: &mut Model, first: &[&str], typed: &str) -> Resul
     Ok(None)
 }
 
+pub fn propose_remove_master(model: &mut Model) {
+    let Some(node) = changes::need_node(model) else { return };
+    match model.fleet.masters.masters.iter().find(|it| it.node == node.as_str()) {
+        Some(master) => changes::offer(
+            model,
+            Confirmation::Mcp(vec!["master".into(), "remove".into(), master.name.clone()]),
+        ),
+        None => model.notify(Health::Warning, format!("{node} has no master")),
+    }
+}
+
+pub fn ask_loss(model: &mut Model) -> Option<Effect> {
+    let node = changes::need_node(model)?;
+    model.page = Some(Topic::Loss(node.clone(), None).into());
+    Some(Effect::PlanLoss(node))
+}
+
 pub fn offer_invite(
     model: &mut Model,
     invitation: Result<Invitation, String>,
@@ -84,7 +101,9 @@ pub fn offer_actions(model: &mut Model) {
     let service = model.current_target().map(|target| model.service_row(&target).deployed.is_some());
     let mut commands = match service {
         _ if matches!(row, Row::Node(_)) => {
-            vec![Timeline, Details, Drain, Resume, Label, Silence, AddNode, RemoveNode, Upgrade]
+            vec![
+                Timeline, Details, Drain, Resume, Label, Silence, Lose, Masters, AddNode, RemoveNode, Upgrade,
+            ]
         }
         Some(true) => vec![
             Timeline,

@@ -122,6 +122,13 @@ pub fn update(model: &mut Model, event: Event) -> Vec<Effect> {
                 *answer = Some(result);
             }
         }
+        Event::LossPlanned(node, result) => {
+            if let Some(Page { topic: Topic::Loss(asked, answer), .. }) = &mut model.page
+                && *asked == node
+            {
+                *answer = Some(result);
+            }
+        }
         Event::Audited(service, result) => {
             if let Some(Page { topic: Topic::Audit(asked, answer), .. }) = &mut model.page
                 && *asked == service
@@ -197,6 +204,10 @@ fn run(model: &mut Model, command: Command) -> Option<Effect> {
         Command::InviteNode => prompt::open(model, Purpose::InviteNode, String::new()),
         Command::AddNode => prompt::open(model, Purpose::AddNode, String::new()),
         Command::RemoveNode => prompt::open_remove_node(model),
+        Command::Lose => return everyday::ask_loss(model),
+        Command::Masters => model.page = Some(Topic::Masters.into()),
+        Command::AddMaster => prompt::open(model, Purpose::AddMaster, String::new()),
+        Command::RemoveMaster => everyday::propose_remove_master(model),
         Command::Upgrade => changes::offer(model, Confirmation::Mcp(vec!["upgrade".into()])),
         Command::Mcp => prompt::open_command_line(model, "mcp "),
         Command::User(index) => return everyday::run_user_command(model, index),

@@ -213,8 +213,11 @@ fn act_on(model: &mut Model, Prompt { purpose, input }: &Prompt) -> Result<Optio
         Purpose::RestorePath(service, snapshot) => {
             changes::offer(model, Confirmation::Restore(service.clone(), snapshot.clone(), Some(text.into())))
         }
-        Purpose::AddNode if text.is_empty() => return Err("type the machine as you would for ssh".into()),
+        Purpose::AddNode | Purpose::AddMaster if text.is_empty() => {
+            return Err("type the machine as you would for ssh".into());
+        }
         Purpose::AddNode => return everyday::propose_mcp_with(model, &["node", "add"], text),
+        Purpose::AddMaster => return everyday::propose_mcp_with(model, &["master", "add"], text),
         Purpose::RemoveNode(node) => {
             return everyday::propose_mcp_with(model, &["node", "remove", node.as_str()], text);
         }

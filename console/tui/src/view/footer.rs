@@ -67,6 +67,7 @@ fn commands_at_hand(model: &Model) -> Vec<Command> {
         (Some(Topic::Line), _) => vec![Back, Left, Copy],
         (Some(Topic::Invite(..)), _) => vec![Copy, Back],
         (Some(Topic::Audit(..)), _) => vec![Back, Audit],
+        (Some(Topic::Masters | Topic::Loss(..)), _) => vec![Back],
         (Some(Topic::Why(..)), _) => vec![Back, Why, Operate(Restart), Operate(Deploy), Logs],
         (Some(Topic::Details(Row::Service(_))), _) => {
             [vec![Back], for_service, vec![Timeline, Actions, Shell, Snapshot, Restore, Migrate, Copy]]
@@ -200,6 +201,7 @@ fn draw_prompt(canvas: &mut Canvas, model: &Model, line: Rect, prompt: &Prompt) 
             (own_label.as_str(), "a path from the top of its data folder")
         }
         Purpose::AddNode => ("Add the machine: ", "USER@HOST [--role edge] [--name NAME]"),
+        Purpose::AddMaster => ("Add the masters: ", "USER@HOST USER@HOST"),
         Purpose::RemoveNode(_) => ("Remove the node: ", "[--clean] [--force]"),
         Purpose::InviteUser => ("Invite: ", "NAME [viewer|operator|admin [SERVICE...]]"),
         Purpose::InviteNode => ("Invite the node: ", "NAME [worker|edge]"),

@@ -7,6 +7,7 @@ use ratatui::text::Span;
 use super::{
     Layout,
     canvas::{Canvas, Spans, fit, padded, width_of},
+    masters,
     sheet::Sheet,
 };
 use crate::{
@@ -69,11 +70,16 @@ fn identity(model: &Model, brevity: u8) -> Spans {
         },
         Link::Lost { since, .. } => theme.span(Role::Bad, format!("link lost {}", span(*since, model.now))),
     };
+    let masters = &fleet.masters.masters;
+    let leader = masters
+        .iter()
+        .find(|it| it.is_leader && masters.len() > 1 && model.link == Link::Live && brevity < 6);
     let parts = [
         Some(fleet_name(model, if brevity < 5 { usize::MAX } else { usize::from(model.size.width) / 3 })),
         caller.map(|caller| theme.span(Role::Text, caller)),
         model.is_readonly().then(|| theme.span(Role::Warning, if brevity < 3 { "read-only" } else { "ro" })),
         Some(link),
+        leader.map(|it| theme.span(Role::Text, format!("{} leads", it.name))),
     ];
     let mut spans = Vec::from_iter((brevity < 4).then(|| theme.span(Role::Badge, " mcp ")));
     spans.push(theme.span(Role::Text, " "));
@@ -97,7 +103,14 @@ fn summary(model: &Model, brevity: u8) -> Spans {
     let alerts =
         (fleet.alerts.len().to_string(), if fleet.alerts.is_empty() { Health::Good } else { Health::Bad });
     let requests = fleet.traffic.values().map(|it| it.requests_per_second).sum();
+    let masters = &fleet.masters.masters;
+    let able = of(masters.iter().filter(|it| masters::health(it) != Health::Bad).count(), masters.len());
     let figures = [
+        (
+            ["masters", "masters"],
+            Some(able)
+                .filter(|(_, health)| masters.len() > 1 && brevity < if health.is_problem() { 5 } else { 1 }),
+        ),
         (
             ["nodes", "nodes"],
             Some(of(healthy, fleet.nodes.len())).filter(|_| brevity < 6 || fleet.alerts.is_empty()),

@@ -16,6 +16,7 @@ mod jobs;
 mod layout;
 mod log_line;
 mod logs;
+mod masters;
 mod nodes;
 mod page;
 mod pane;

@@ -5,7 +5,7 @@ use ratatui::layout::{Constraint, Rect};
 use super::{
     Layout, audit,
     canvas::{Canvas, cells, inside, padded},
-    details, help, invite, requests,
+    details, help, invite, masters, requests,
     sheet::Sheet,
     whole_line, why,
 };
@@ -25,6 +25,8 @@ fn compose<'a>(model: &'a Model, topic: &Topic, area: Rect) -> (String, Sheet<'a
         Topic::Details(row) => details::write(&mut sheet, model, row),
         Topic::Audit(service, answer) => audit::write(&mut sheet, model, service.as_ref(), answer.as_ref()),
         Topic::Why(service, answer) => why::write(&mut sheet, model, service, answer.as_ref()),
+        Topic::Masters => masters::write_list(&mut sheet, model),
+        Topic::Loss(node, answer) => masters::write_loss(&mut sheet, model, node, answer.as_ref()),
         Topic::Requests(log) => requests::write(&mut sheet, model, log),
         Topic::Line => whole_line::write(&mut sheet, model),
         Topic::Invite(invitation, command) => invite::write(&mut sheet, model, invitation, command),

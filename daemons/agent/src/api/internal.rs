@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use mcp_chassis::stream::{Feed, Reply, Stream, detached, internal, stream};
+use mcp_chassis::{
+    access,
+    stream::{Feed, Reply, Stream, detached, internal, stream},
+};
 use mcp_proto::{
     assignment::{Order, Trial},
     internal::{
@@ -17,6 +20,7 @@ use mcp_proto::{
 };
 use tokio::sync::{broadcast::error::RecvError, mpsc};
 use tonic::{Request, Response, Status};
+use tracing::warn;
 
 use super::Api;
 use crate::{
@@ -175,6 +179,12 @@ impl node_server::Node for Api {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        // A full disk must not cut the node off. The epoch then holds until the agent restarts.
+        if let Some(epoch) = access::caller(&request)?.epoch
+            && let Err(error) = self.node.host.store.raise_epoch(epoch).await
+        {
+            warn!(error = format!("{error:#}"), "cannot store which master leads");
+        }
         let (node, settings) = (self.node.clone(), request.into_inner().settings.unwrap_or_default());
         detached(async move { node.router.adopt_settings(settings).await.map_err(internal) }).await?;
         let node = self.node.clone();

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use mcp_chassis::{
     scope::{HiddenNames, Scope},
-    serve::Port,
+    serve::{Port, guarded},
 };
 use mcp_proto::{internal::node_server::NodeServer, v1::mcp_agent_service_server as agent};
 use tonic::service::Routes;
@@ -36,5 +36,5 @@ pub async fn serve(port: Port, node: Arc<Node>) -> anyhow::Result<()> {
             node.services().iter().map(|it| it.name.to_string()).filter(|name| !scope.has(name)).collect(),
         )
     };
-    port.serve(routes, agent::SERVICE_NAME, own, trust, Arc::new(hidden_from)).await
+    port.serve(guarded(routes, agent::SERVICE_NAME, trust, Arc::new(hidden_from)).await?, own).await
 }

@@ -18,15 +18,22 @@ mod swap;
 mod unpack;
 mod walk;
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 pub use helper::HelperCommand;
 use helper::{Job, Work};
 use layout::Layout;
 use mcp_chassis::{
+    database::lock,
     helper::Helper,
-    stream::{Reply, Stream, detached, stream},
+    stream::{Reply, Stream, detached},
 };
 use mcp_proto::{
     internal::{
@@ -215,11 +222,13 @@ fn shown(path: &Path) -> String {
 struct Api {
     node: Arc<Node>,
     staged: Arc<StagedFolders>,
+    /// Each lasts until it is dropped, or its time is up.
+    holds: Mutex<BTreeMap<ServiceName, Streaming<Holding>>>,
 }
 
 impl Api {
     fn new(node: &Arc<Node>) -> Self {
-        Self { node: node.clone(), staged: Arc::default() }
+        Self { node: node.clone(), staged: Arc::default(), holds: Mutex::default() }
     }
 
     fn folder(&self, service: &str) -> Result<Folder, Status> {
@@ -240,7 +249,6 @@ impl Api {
 impl Data for Api {
     type ArchiveStream = Stream<ArchivePiece>;
     type SnapshotStream = Stream<ArchivePiece>;
-    type HoldRequestsStream = Stream<Holding>;
 
     async fn survey(&self, request: Request<DataRequest>) -> Reply<DataSurvey> {
         let helper = self.folder(&request.get_ref().service)?.begin(Work::Survey).await.map_err(failed)?;
@@ -280,12 +288,16 @@ impl Data for Api {
         .await
     }
 
-    async fn hold_requests(&self, request: Request<HoldRequest>) -> Reply<Self::HoldRequestsStream> {
-        let mut holding = self.node.router.proxy.hold_requests(request.into_inner()).await.map_err(failed)?;
-        Ok(Response::new(stream(|feed| async move {
-            feed.send(Holding {}).await?;
-            holding.message().await.map(drop)
-        })))
+    async fn hold_requests(&self, request: Request<HoldRequest>) -> Reply<Holding> {
+        let request = request.into_inner();
+        let service = request.service.parse()?;
+        if request.seconds == 0 {
+            lock(&self.holds).remove(&service);
+        } else {
+            let holding = self.node.router.proxy.hold_requests(request).await.map_err(failed)?;
+            lock(&self.holds).insert(service, holding);
+        }
+        Ok(Response::new(Holding {}))
     }
 
     async fn remove_aside(&self, request: Request<AsideRequest>) -> Reply<EraseResponse> {

@@ -8,6 +8,7 @@ use mcp_chassis::clock::sleep_unless_stepped;
 use mcp_proto::{
     dial::Connection,
     internal::{GetTokenKeyRequest, authority_client::AuthorityClient},
+    masters::Masters,
     v1::{HeartbeatRequest, RegisterRequest, mcp_master_service_client::McpMasterServiceClient},
 };
 use tokio::{sync::Notify, time::sleep};
@@ -16,7 +17,7 @@ use tracing::{info, warn};
 use super::{Node, credentials};
 use crate::{
     config::AgentConfig,
-    master::{call, connect_as, own_token},
+    master::{answer, call, connect_as, own_token, remember},
 };
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
@@ -135,9 +136,10 @@ impl Uplink {
                 memory_total_bytes: figures.memory_total_bytes,
                 disk_total_bytes: figures.disk_total_bytes,
             };
-            let answer = call(master.heartbeat(request)).await?;
+            let answer = answer(master.heartbeat(request)).await?;
             let outcomes = [
-                self.node.standby.heard(&answer.standby).await,
+                remember(config, &Masters::in_answer(answer.metadata())),
+                self.node.standby.heard(&answer.get_ref().standby).await,
                 self.node.audit.hand_over(&connection).await,
             ];
             for error in outcomes.into_iter().filter_map(Result::err) {

@@ -119,6 +119,7 @@ impl Node {
             node.verify_with(key);
         }
         node.trust.revoke(node.host.store.revocations().await?);
+        node.trust.follow(node.host.store.epoch().await?);
         for (name, record) in node.host.store.services().await? {
             match record {
                 Ok(record) => drop(

@@ -19,7 +19,6 @@ use mcp_proto::{
 };
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
-use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tracing::warn;
 
 use crate::{host::Host, master};
@@ -54,8 +53,7 @@ impl Watchdog {
     async fn master_answers(&self) -> bool {
         let ask = async {
             let connection = master::connect(&self.host.config).await.ok()?;
-            let answer = HealthClient::new(connection).check(HealthCheckRequest::default()).await;
-            answer.err().is_none_or(|status| !dial::is_link_failure(&status)).then_some(())
+            dial::probe(connection).await.ok()
         };
         matches!(timeout(PATIENCE * 2, ask).await, Ok(Some(())))
     }

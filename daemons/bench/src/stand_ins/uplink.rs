@@ -7,7 +7,7 @@ use mcp_chassis::{
     config::ServerSection,
     listeners::OwnAddresses,
     scope::HiddenNames,
-    serve::Port,
+    serve::{Port, guarded},
     tls_key,
     token::{Audience, Issuer, Verifier},
     trust::Trust,
@@ -56,13 +56,8 @@ pub async fn join(invite: Invite, address: &str, phase: f64) -> Result<Arc<Agent
     let agent = Arc::new(Agent::new(address.parse()?));
     let routes = Routes::new(NodeServer::from_arc(agent.clone())).add_service(Logs);
     let own = OwnAddresses { named: Vec::new(), found: None };
-    tokio::spawn(port.serve(
-        routes,
-        "mcp.v1.McpAgentService",
-        own,
-        trust,
-        Arc::new(|_| HiddenNames::default()),
-    ));
+    let api = guarded(routes, "mcp.v1.McpAgentService", trust, Arc::new(|_| HiddenNames::default())).await?;
+    tokio::spawn(port.serve(api, own));
 
     let mut master = Master::new(connection);
     let request = RegisterRequest {

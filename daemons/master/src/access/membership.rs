@@ -12,7 +12,7 @@ use mcp_chassis::{
 };
 use mcp_proto::{
     Refusal,
-    dial::Peer,
+    dial::{Peer, in_order},
     names::{NodeName, or_empty},
     spec::digest,
     text::suggest,
@@ -105,8 +105,10 @@ pub async fn invite(master: &Master, by: &str, request: InviteRequest) -> Result
         return Err(Refusal::invalid("an invite is good for 30 days at most"));
     }
     let now = master.read(|fleet| issue_time(fleet, &invited.name).max(issue_time(fleet, by)));
-    let invite = identity::invite(&master.config, &master.authority, &invited, now, life)
+    let mut invite = identity::invite(&master.config, &master.authority, &invited, now, life)
         .map_err(|error| Refusal::unmet(format!("{error:#}")))?;
+    let masters = master.read(|fleet| fleet.masters.known()).0;
+    invite.addresses = in_order(invite.addresses.iter().chain(masters.iter().map(|(_, address)| address)));
     let role = invited.node_role.map_or(invited.role.as_str(), |role| role.as_str());
     let event = events::recorded(
         by,

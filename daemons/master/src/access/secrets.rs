@@ -45,7 +45,7 @@ pub async fn set(
         }
         // By the clock, so that a secret that is removed and set again never repeats a version.
         let version = now.as_millisecond().unsigned_abs().max(before.map_or(0, |it| it.version + 1));
-        let sealed = master.vault.seal(&name, value).map_err(Refusal::internal)?;
+        let sealed = master.vault.seal(name.as_str(), value).map_err(Refusal::internal)?;
         let record =
             SecretRecord { name: name.clone(), version, sealed, updated_at: now, updated_by: by.to_owned() };
         Ok((

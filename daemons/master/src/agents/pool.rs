@@ -3,28 +3,27 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use mcp_chassis::{
-    database::lock,
-    token::{Audience, Caller, Role},
-};
+use mcp_chassis::{database::lock, token::Audience};
 use mcp_proto::{
     dial::{self, Address, Bearer, Connection, Peer},
-    names::NodeName,
+    names::{NodeName, ServiceName},
     v1::mcp_agent_service_client::McpAgentServiceClient,
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout, timeout_at};
 use tonic::{Code, Status};
 
-use crate::{model::node::Link, state::Master};
+use crate::{
+    model::{fleet::Fleet, node::Link},
+    state::Master,
+};
 
-/// Each call gets a fresh token. This only has to outlast the difference between two clocks.
-const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
 pub const LARGEST_REPORT: usize = 64 << 20;
 pub const FIRST_ANSWER: Duration = Duration::from_secs(5);
 /// Long enough for an agent to be restarted in the middle of a call.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(15);
 /// Lets a node's watch notice that it is down.
 const PAUSE: Duration = Duration::from_millis(250);
+const MOMENT: Duration = Duration::from_millis(500);
 
 pub fn connection(master: &Master, node: &NodeName) -> Result<Connection, Status> {
     let connection = lock(&master.connections).get(node).cloned();
@@ -82,9 +81,29 @@ pub async fn comes_back(master: &Master, node: &NodeName) -> bool {
 
 /// Just after the master starts, no node is known to be up or down. That passes within one dial.
 pub async fn until_all_tried(master: &Master) {
-    let tried =
-        master.wait_for(|fleet| fleet.nodes.values().all(|node| node.link != Link::Untried).then_some(()));
-    let _ = timeout(FIRST_ANSWER, tried).await;
+    until_tried(master, |_, _| true).await
+}
+
+/// As that, for a decision on one service. A machine that has just taken its master down with it would hold up every
+/// change for a whole dial, so it gets only a moment unless the service is there.
+pub async fn until_tried_for(master: &Master, service: &ServiceName) {
+    let matters = |fleet: &Fleet, node: &NodeName| {
+        let is_involved = fleet.running_operation(service).is_some_and(|it| it.involves(node));
+        let has_it = fleet
+            .services
+            .get(service)
+            .is_some_and(|it| it.placements.contains_key(node) || it.data_nodes.contains(node));
+        is_involved || has_it || !fleet.masters.is_absent(node)
+    };
+    until_tried(master, matters).await;
+    let _ = timeout_at(master.opened + MOMENT, until_all_tried(master)).await;
+}
+
+async fn until_tried(master: &Master, matters: impl Fn(&Fleet, &NodeName) -> bool) {
+    let is_tried = |fleet: &Fleet| {
+        fleet.nodes.iter().all(|(name, node)| node.link != Link::Untried || !matters(fleet, name))
+    };
+    let _ = timeout(FIRST_ANSWER, master.wait_for(|fleet| is_tried(fleet).then_some(()))).await;
 }
 
 pub struct Dialled {
@@ -98,13 +117,10 @@ pub async fn connect(master: &Master, node: &NodeName) -> Result<Dialled> {
     let record = master
         .read(|fleet| fleet.nodes.get(node).map(|node| node.record.clone()))
         .context("it has been removed")?;
-    let (issuer, audience) = (master.authority.tokens.clone(), Audience::Agent(node.clone()));
     let bearer =
         match master.config.master.service_token_path.as_ref().filter(|_| record.last_heartbeat.is_none()) {
             Some(file) => Bearer::from_file(file)?,
-            None => Bearer::minted_by(move || {
-                issuer.issue(&Caller::new("master", Role::Master), &audience, TOKEN_LIFE)
-            }),
+            None => master.bearer(Audience::Agent(node.clone())),
         };
     let (connection, in_use) =
         Peer::node(node, record.addresses.clone(), master.roots.clone(), master.trust.revocations())

@@ -8,8 +8,8 @@ use mcp_proto::{
     dial::{self, Connection},
     internal::{
         ArchiveEnd, ArchivePart, ArchivePiece, ArchiveRequest, AsideRequest, DataRequest, DataSurvey,
-        DrillResult, HoldRequest, Holding, StagedFolder, SwapResponse, UnpackInput, UnpackStart,
-        archive_piece::Piece, data_client::DataClient, unpack_input::Input,
+        DrillResult, HoldRequest, StagedFolder, SwapResponse, UnpackInput, UnpackStart, archive_piece::Piece,
+        data_client::DataClient, unpack_input::Input,
     },
     names::{NodeName, ServiceName},
     spec::RuntimeKind,
@@ -71,21 +71,16 @@ pub async fn drill(master: &Master, node: &NodeName, folder: StagedFolder) -> Re
         .map_err(|status| failure(node, status))
 }
 
-/// The node's proxy holds the service's requests until this is dropped, or the time is up.
+/// Zero seconds lets them go.
 pub async fn hold_requests(
     master: &Master,
     service: &ServiceName,
     node: &NodeName,
     seconds: u32,
-) -> Result<Streaming<Holding>> {
-    let asked = async {
-        let mut holding = data(master, node)?
-            .hold_requests(HoldRequest { service: service.to_string(), seconds })
-            .await?
-            .into_inner();
-        Ok(holding.message().await.map(|_| holding)?)
-    };
-    timeout(pool::FIRST_ANSWER, asked).await?
+) -> Result<()> {
+    let request = HoldRequest { service: service.to_string(), seconds };
+    timeout(pool::FIRST_ANSWER, data(master, node)?.hold_requests(request)).await??;
+    Ok(())
 }
 
 /// A node that is not told deletes what it staged by itself, later.

@@ -19,11 +19,11 @@ pub async fn serve(
     feed: &Feed<EventBatch>,
 ) -> Result<(), Status> {
     let services = scope.narrow(&request.service)?;
-    let start = master.store.before_last_events(&services, request.tail).await.map_err(internal)?;
+    let start = master.database().before_last_events(&services, request.tail).await.map_err(internal)?;
     let (mut after, mut is_first) = (start.max(request.after), true);
     loop {
         let written = master.read(|fleet| fleet.events_written);
-        let mut events = master.store.events(&services, after, PAGE).await.map_err(internal)?;
+        let mut events = master.database().events(&services, after, PAGE).await.map_err(internal)?;
         let hidden = shown::hidden_from(master, scope);
         events.iter_mut().for_each(|event| hidden.hide_in(&mut event.text));
         let is_caught_up = events.len() < PAGE as usize;
@@ -51,10 +51,10 @@ pub async fn audit(
     let filter = AuditFilter { services: scope.narrow(&request.service)?, user: request.user, since };
     let (mut after, hidden) = (0, shown::hidden_from(master, scope));
     if request.tail > 0 {
-        after = master.store.before_last_audit(&filter, request.tail).await.map_err(internal)?;
+        after = master.database().before_last_audit(&filter, request.tail).await.map_err(internal)?;
     }
     loop {
-        let mut records = master.store.audit(&filter, after, PAGE).await.map_err(internal)?;
+        let mut records = master.database().audit(&filter, after, PAGE).await.map_err(internal)?;
         let Some(last) = records.last() else { return Ok(()) };
         after = last.id;
         records.iter_mut().for_each(|record| hidden.hide_in(&mut record.text));

@@ -17,10 +17,13 @@ use crate::{model::fleet::Fleet, state::Master};
 /// A service is in the first of these that any of its copies is in.
 const SERVICE_STATES: [&str; 5] = ["unreachable", "unhealthy", "unknown", "running", "stopped"];
 
+pub const LEADING: &str = "1 on the master that leads, which alone has the fleet's figures.";
+
 pub async fn keep(master: &Master) -> Infallible {
     let operations = Mutex::new(master.read(Operations::from_now));
     let scrape = || async {
         let mut page = Page::new("mcp_master");
+        page.gauge("leading", LEADING).add(&[], 1);
         master.read(|fleet| {
             add_nodes(&mut page, fleet);
             add_services(&mut page, fleet);
@@ -128,7 +131,7 @@ impl Operations {
         let newest = master.read(|fleet| fleet.last_operation);
         self.unended.extend(std::mem::replace(&mut self.newest, newest) + 1..=newest);
         for id in self.unended.clone() {
-            match master.store.operation(id).await? {
+            match master.database().operation(id).await? {
                 Some(operation) if operation.is_running() => continue,
                 Some(ended) => *self.ended.entry((ended.kind(), ended.outcome())).or_default() += 1,
                 None => {}

@@ -8,7 +8,8 @@ mod files;
 mod history;
 mod images;
 mod logs;
-mod metrics;
+mod masters;
+pub mod metrics;
 mod nodes;
 mod routes;
 mod shown;
@@ -16,14 +17,13 @@ mod snapshots;
 mod waiting;
 mod watch;
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use mcp_chassis::{
     access,
-    listeners::OwnAddresses,
-    serve::Port,
+    serve::guarded,
     stream::{Reply, Stream, detached, stream},
 };
 use mcp_proto::{
@@ -36,7 +36,8 @@ use mcp_proto::{
     },
 };
 use prost::Message;
-use tonic::{Request, Response, Status, service::Routes};
+use tonic::{Request, Response, Status, body::Body, service::Routes};
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{
     access::{membership, peers, secrets},
@@ -52,20 +53,35 @@ struct Api {
     master: Arc<Master>,
 }
 
-pub async fn serve(port: Port, master: Arc<Master>) -> anyhow::Result<()> {
-    let trust = master.trust.clone();
+/// A follower puts its caller's address in this header.
+pub const FORWARDED_FOR: &str = "mcp-forwarded-for";
+
+type Answer = http::Response<Body>;
+pub type Service = BoxCloneSyncService<http::Request<Body>, Answer, Infallible>;
+
+pub async fn service(master: &Arc<Master>) -> anyhow::Result<Service> {
     let api = Arc::new(Api { master: master.clone() });
     let routes = Routes::new(McpMasterServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServer::from_arc(api));
-    let routes = [containers::serve, files::serve, history::serve, images::serve, snapshots::serve]
-        .iter()
-        .fold(routes, |routes, serve| serve(routes, &master));
-    let (own, asked) = (OwnAddresses { named: master.config.addresses(), found: None }, master.clone());
+    let routes =
+        [containers::serve, files::serve, history::serve, images::serve, masters::serve, snapshots::serve]
+            .iter()
+            .fold(routes, |routes, serve| serve(routes, master));
+    let (asked, named) = (master.clone(), master.clone());
     let hidden_from = Arc::new(move |scope: &_| shown::hidden_from(&asked, scope));
-    tokio::select! {
-        outcome = port.serve(routes, SERVICE_NAME, own, trust, hidden_from) => outcome,
-        never = metrics::keep(&master) => match never {},
+    let guarded = guarded(routes, SERVICE_NAME, master.trust.clone(), hidden_from).await?;
+    Ok(Service::new(guarded.map_response(move |answer| naming_masters(&named, answer))))
+}
+
+/// A refusal has its status in its head, and names nobody.
+fn naming_masters(master: &Master, mut answer: Answer) -> Answer {
+    if master.epoch.is_some()
+        && !answer.headers().contains_key(Status::GRPC_STATUS)
+        && let Ok(known) = master.read(|fleet| fleet.masters.known()).to_string().parse()
+    {
+        answer.headers_mut().insert(mcp_proto::masters::HEADER, known);
     }
+    answer
 }
 
 fn drain_of(wire: &v1::DrainRequest) -> Result<Drain, Status> {

@@ -54,6 +54,12 @@ fn reachable_at(claimed: &str, peer: Option<SocketAddr>) -> Result<Address, Stat
     }
 }
 
+/// A node may claim any address anyway, so it gains nothing by forging the header.
+fn caller_address<T>(request: &Request<T>) -> Option<SocketAddr> {
+    let forwarded = request.metadata().get(super::FORWARDED_FOR);
+    forwarded.and_then(|it| it.to_str().ok()?.parse().ok()).or(request.remote_addr())
+}
+
 pub async fn register(master: &Master, request: Request<RegisterRequest>) -> Result<NodeName, Status> {
     let (Caller { name: identity, node_role: invited_as, .. }, name) =
         (access::caller(&request)?, calling_node(&request)?);
@@ -74,7 +80,7 @@ pub async fn register(master: &Master, request: Request<RegisterRequest>) -> Res
         name: name.clone(),
         role: claim.role.parse()?,
         addresses: in_order(
-            &claimed.map(|it| reachable_at(it, request.remote_addr())).collect::<Result<Vec<_>, _>>()?,
+            &claimed.map(|it| reachable_at(it, caller_address(&request))).collect::<Result<Vec<_>, _>>()?,
         ),
         arch: if claim.arch.is_empty() { "amd64".into() } else { label(&claim.arch) },
         version: label(&claim.version),

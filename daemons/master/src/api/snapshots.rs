@@ -23,6 +23,7 @@ use tracing::warn;
 
 use crate::{
     agents::transfer,
+    followers,
     model::events,
     operations::snapshots,
     plan::{self, data::Wish},
@@ -60,6 +61,7 @@ impl McpSnapshotService for Snapshots {
         let (service, store) = (ServiceName::optional(&request.get_ref().service)?, &self.0.snapshots);
         let (scope, mut snapshots) =
             (access::scope(&request)?.narrow(&request.get_ref().service)?, Vec::new());
+        self.0.wait_for(|fleet| (fleet.has_taken_stock || self.0.term.is_none()).then_some(())).await;
         for name in
             store.names().map_err(internal)?.iter().filter(|name| *name != OF_MASTER && scope.has(name))
         {
@@ -124,6 +126,7 @@ impl McpSnapshotService for Snapshots {
         self.audit(&caller.name, format!("removed the snapshot {id} of {service}"), service).await?;
         self.0.snapshots.remove(&snapshot).await.map_err(internal)?;
         snapshots::note(&self.0, service, |_| {}).await;
+        followers::share(&self.0, service).await;
         Ok(Response::new(snapshot))
     }
 
@@ -176,8 +179,10 @@ impl McpSnapshotService for Snapshots {
             next = pieces.message().await?;
         }
         let label = Label { created_at: Timestamp::now(), method: "import".into(), ..Label::default() };
-        let imported = store.import(service.as_str(), draft.path(), label).await.map_err(unmet)?;
+        followers::gather(&self.0, service.as_str()).await.map_err(unmet)?;
+        let mut imported = store.import(service.as_str(), draft.path(), label).await.map_err(unmet)?;
         snapshots::note(&self.0, service.as_str(), |_| {}).await;
+        imported.warnings.extend(followers::secure(&self.0, service.as_str()).await);
         Ok(Response::new(imported))
     }
 

@@ -22,7 +22,10 @@ async fn perform(
     let ended: Result<_, Status> = match requests::submit(master, request, caller).await {
         Ok(begun) => Ok(operations::follow(master, begun.id, |_| async { true }).await?),
         Err(refusal)
-            if matches!(refusal.kind, RefusalKind::Invalid | RefusalKind::Denied | RefusalKind::Internal) =>
+            if matches!(
+                refusal.kind,
+                RefusalKind::Invalid | RefusalKind::Denied | RefusalKind::Internal | RefusalKind::Unavailable
+            ) =>
         {
             Err(refusal.into())
         }

@@ -36,6 +36,7 @@ pub async fn fleet(master: &Master, caller: &Caller, feed: &Feed<FleetUpdate>) -
             nodes: fleet.node_infos(),
             services: fleet.service_views(),
             alerts: Some(AlertList { alerts: fleet.alerts.clone() }),
+            masters: Some(fleet.master_list()),
             routes: fleet.nodes.values().map(|node| fleet.node_routes(node)).collect(),
             traffic: fleet.traffic.values().cloned().collect(),
             ..FleetUpdate::default()

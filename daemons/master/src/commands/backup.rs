@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,20 +20,33 @@ use crate::{
     model::records::Write,
     plan::machine,
     store::{
-        CommitError, Retention, Store,
+        Retention,
         backup::{self, CONFIG, DATABASE, places, unpack},
+        etcd::Etcd,
         remote::Remote,
         snapshots::OF_MASTER,
-        sqlite::Sqlite,
+        sqlite::{self, Sqlite},
     },
 };
 
-pub fn back_up(config_file: &Path, to: &Path) -> Result<()> {
-    files::write_atomically(
-        to,
-        backup::pack(places(&MasterConfig::load(config_file)?), config_file)?,
-        PRIVATE,
-    )?;
+/// A follower's copy of the state is moments behind etcd's, or further if it is cut off.
+async fn catch_up_with(etcd: &Etcd, database: &Path) -> Result<()> {
+    let (wanted, deadline) = (etcd.control().await?.version, Instant::now() + Duration::from_secs(5));
+    while !sqlite::standing_in(database)?.version.has_reached(wanted) {
+        ensure!(Instant::now() < deadline, "this master does not follow etcd; start it");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}
+
+pub async fn back_up(config_file: &Path, to: &Path) -> Result<()> {
+    let config = MasterConfig::load(config_file)?;
+    if let Some(etcd) = Etcd::of(&config)?
+        && let Err(error) = catch_up_with(&etcd, &config.database.path).await
+    {
+        eprintln!("warning: the backup may lack the latest changes: {error:#}");
+    }
+    files::write_atomically(to, backup::pack(places(&config), config_file)?, PRIVATE)?;
     eprintln!("Wrote {}. It holds the fleet's keys: keep it as safe as the master.", to.display());
     Ok(())
 }
@@ -138,24 +152,18 @@ async fn restore(config_file: &Path, backup: &[u8]) -> Result<()> {
         files::write_atomically(path, bytes, PRIVATE)?;
     }
     drop(stopped);
-    abandon_operations(&config).await?;
+    let database = Sqlite::open(&config.database.path, Retention::of(&config))?;
+    database.begin_lineage().await?;
+    abandon_operations(&database).await?;
     eprintln!("Restored. Any file that it replaced now ends in .{aside}. Start the master.");
     Ok(())
 }
 
 /// Those that the backup caught under way have ended since. Taken up again, they would act on an old record.
-async fn abandon_operations(config: &MasterConfig) -> Result<()> {
-    let store = Sqlite::open(&config.database.path, Retention::of(config))?;
-    let loaded = store.load().await?;
+pub async fn abandon_operations(database: &Sqlite) -> Result<()> {
     let abandon = |write: &Write| match write {
         Write::Operation(record) => machine::abandon(record, jiff::Timestamp::now()),
         _ => Vec::new(),
     };
-    match store.commit(loaded.version, loaded.state.iter().flat_map(abandon).collect()).await {
-        Ok(_) => Ok(()),
-        Err(CommitError::Failed(error)) => Err(error),
-        Err(CommitError::Conflict) => {
-            bail!("a master has written to the database; stop it, and restore again")
-        }
-    }
+    database.commit_offline(database.load().await?.state.iter().flat_map(abandon).collect()).await
 }

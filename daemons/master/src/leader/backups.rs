@@ -9,6 +9,7 @@ use tracing::warn;
 
 use crate::{
     config::Location,
+    followers,
     model::{
         backup::{ACCESS_KEY, SECRET_KEY},
         fleet::Fleet,
@@ -33,6 +34,12 @@ const FAILURES_TO_ALERT: u32 = 5;
 pub async fn take_stock(master: &Master) {
     let remote = master.config.snapshots.remote.as_ref();
     let is_same_remote = remote.is_some_and(|location| master.snapshots.has_claimed(location));
+    if master.term.is_some() {
+        for name in super::masters::all_repositories(master).await.0 {
+            // One that fails is tried again, and shown, by the copying to the followers.
+            let _ = followers::gather(master, &name).await;
+        }
+    }
     for name in master
         .snapshots
         .names()
@@ -42,6 +49,7 @@ pub async fn take_stock(master: &Master) {
         note(master, &name, |it| it.entries.values_mut().for_each(|it| it.is_off_machine &= is_same_remote))
             .await;
     }
+    master.observe(|fleet| fleet.has_taken_stock = true);
     if remote.is_none() {
         declare_complete(master);
     }
@@ -147,7 +155,8 @@ impl Copier<'_> {
         }
         // The master's name sorts before any that begins with a letter, so a service's data is seldom there without it.
         for name in self.due.clone() {
-            let mirrored = remote.mirror(store, &name).await.with_context(|| name.clone());
+            let mirrored = async { store.forget_removals(&name, &remote.mirror(store, &name).await?) };
+            let mirrored = mirrored.await.with_context(|| name.clone());
             note(master, &name, |_| {}).await;
             if mirrored.is_ok() {
                 self.due.remove(&name);

@@ -5,6 +5,7 @@ pub mod alerts;
 mod backups;
 mod copies;
 mod events;
+mod masters;
 mod names;
 mod schedule;
 mod watch;
@@ -45,6 +46,7 @@ pub async fn lead(master: &Arc<Master>) -> Infallible {
         never = alerts::keep(master) => never,
         never = copies::fail_over(master) => never,
         never = copies::spread(master) => never,
+        never = masters::keep(master) => never,
         never = names::keep(master) => never,
         never = keep_backups(master) => never,
         never = tell_figures(master) => never,

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod events;
 pub mod fleet;
+pub mod masters;
 pub mod node;
 pub mod operation;
 pub mod publishing;

@@ -38,7 +38,7 @@ pub(super) enum Absence {
     Told,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct NodeState {
     pub record: NodeRecord,
     pub link: Link,

@@ -20,7 +20,7 @@ use mcp_proto::{
     v1::{AuditRecord, Event, Silence},
 };
 
-use super::operation::OperationRecord;
+use super::{masters::MasterRecord, operation::OperationRecord};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeRecord {
@@ -146,6 +146,8 @@ pub enum Write {
     NodeRemoved(NodeName),
     Identity(Identity),
     Peer(Peer),
+    Master(MasterRecord),
+    MasterRemoved(NodeName),
     Publication(Publication),
     PublicationRemoved(ServiceName),
     Event(Timestamp, Event),

@@ -188,7 +188,8 @@ impl Fleet {
     /// A certificate for such a name would pass for a daemon's.
     fn is_a_daemons(&self, hostname: &Hostname) -> bool {
         let of_nodes = self.nodes.values().filter_map(|node| Some(node.record.addresses.first()?.host()));
-        let mut hosts = of_nodes.chain(self.policy.master_hosts.iter().cloned());
+        let of_masters = self.masters.records.values().map(|master| master.address.host());
+        let mut hosts = of_nodes.chain(of_masters).chain(self.policy.master_hosts.iter().cloned());
         Peer::is_daemons_name(hostname.as_str())
             || hosts.any(|host| host.parse().is_ok_and(|host: Hostname| hostname.covers(host.as_str())))
             || self.nodes.keys().any(|node| self.policy.zone.of_node(node) == *hostname)

@@ -239,6 +239,7 @@ impl Fleet {
             .map(|node| self.node_routes(node))
             .collect();
         update.alerts = touched.alerts.then(|| AlertList { alerts: self.alerts.clone() });
+        update.masters = touched.masters.then(|| self.master_list());
         for (service, node) in &touched.figures {
             let info = self.nodes.get(node).and_then(|node| node.reports.get(service)?.info.as_ref());
             update.usages.extend(info.into_iter().flat_map(|info| &info.components).map(|it| {

@@ -27,7 +27,7 @@ fn last_number(master: &Master, service: &ServiceName) -> Result<u64, Refusal> {
 pub async fn get(master: &Master, service: &ServiceName, number: u64) -> Result<Revision, Refusal> {
     let last = last_number(master, service)?;
     let number = if number == 0 { last } else { number };
-    let found = master.store.revisions(service, number.min(last), 1).await.map_err(Refusal::internal)?;
+    let found = master.database().revisions(service, number.min(last), 1).await.map_err(Refusal::internal)?;
     found.into_iter().find(|it| it.number == number).ok_or_else(|| {
         Refusal::not_found(format!("{service} has no revision {number}; see `mcp history {service}`"))
     })
@@ -47,7 +47,7 @@ pub async fn to_go_back_to(master: &Master, service: &ServiceName, number: u64) 
 pub async fn list(master: &Master, service: &ServiceName) -> Result<v1::History, Refusal> {
     let last = last_number(master, service)?;
     let revisions =
-        master.store.revisions(service, last, LONGEST_HISTORY).await.map_err(Refusal::internal)?;
+        master.database().revisions(service, last, LONGEST_HISTORY).await.map_err(Refusal::internal)?;
     let summary = |revision: &Revision| {
         let images = revision.spec.components.iter().filter_map(|component| {
             let pin = revision.images.get(component.name.as_str());
@@ -86,7 +86,7 @@ pub async fn by_others(master: &Master, intent: &Intent, caller: &str) -> Result
     };
     let Some(last) = master.read(changed) else { return Ok(Vec::new()) };
     let mut revisions =
-        master.store.revisions(service, last, MOST_UNDONE).await.map_err(Refusal::internal)?;
+        master.database().revisions(service, last, MOST_UNDONE).await.map_err(Refusal::internal)?;
     let is_own = |it: &Revision| {
         it.restores.is_none()
             && it.author == caller

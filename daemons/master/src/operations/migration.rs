@@ -1,8 +1,11 @@
 //! The calls of a move that come before its target is tried. None of them changes the source's data.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +14,7 @@ use mcp_chassis::database::lock;
 use mcp_proto::{
     Refusal,
     assignment::{Trial, TrialMode},
-    internal::{ArchivePart, Holding},
+    internal::ArchivePart,
     names::NodeName,
     v1::{Outcome, Remedy, SnapshotInfo, Step},
 };
@@ -21,6 +24,7 @@ use tokio::time::timeout;
 use super::Running;
 use crate::{
     agents::{apply, images, transfer},
+    followers,
     model::{fleet::Fleet, rollout::Move},
     plan::schedules,
 };
@@ -34,7 +38,7 @@ pub struct Headway {
     is_precopied: AtomicBool,
     /// Public routes were taken off the edges, and must go back if the deploy fails.
     pub(super) has_withdrawn: AtomicBool,
-    holds: Mutex<Vec<tonic::Streaming<Holding>>>,
+    holding: Mutex<BTreeSet<NodeName>>,
 }
 
 fn mebibytes(bytes: u64) -> String {
@@ -43,6 +47,7 @@ fn mebibytes(bytes: u64) -> String {
 
 impl Running<'_> {
     async fn newest_snapshot(&self) -> Result<SnapshotInfo> {
+        followers::gather(self.master, self.service.as_str()).await?;
         let all = self.master.snapshots.list(self.service.as_str()).await?;
         all.into_iter().next().context("its snapshots are gone")
     }
@@ -96,20 +101,27 @@ impl Running<'_> {
 
     /// At the edges, from before the source stops. An edge that can't be told fails them instead.
     pub(super) async fn hold_requests(&self) {
-        let Self { master, service, headway, .. } = self;
-        let published = master.read(|fleet| fleet.published(service));
-        let edges = published.edges();
-        let holds = join_all(
-            edges
-                .into_iter()
-                .map(|edge| transfer::hold_requests(master, service, edge, LONGEST_HOLD_SECONDS)),
-        )
-        .await;
-        *lock(&headway.holds) = holds.into_iter().flatten().collect();
+        let edges = self.edges();
+        self.hold_at(&edges, LONGEST_HOLD_SECONDS).await;
+        *lock(&self.headway.holding) = edges;
     }
 
-    pub(super) fn let_requests_go(&self) {
-        lock(&self.headway.holds).clear();
+    /// An earlier leader may have begun the hold, so every edge of a move is told.
+    pub(super) async fn let_requests_go(&self) {
+        if self.record.rollout().is_some_and(|it| it.movement.is_some()) {
+            let mut edges = self.edges();
+            edges.append(&mut lock(&self.headway.holding));
+            self.hold_at(&edges, 0).await;
+        }
+    }
+
+    fn edges(&self) -> BTreeSet<NodeName> {
+        self.master.read(|fleet| fleet.published(self.service)).edges().into_iter().cloned().collect()
+    }
+
+    async fn hold_at(&self, edges: &BTreeSet<NodeName>, seconds: u32) {
+        join_all(edges.iter().map(|edge| transfer::hold_requests(self.master, self.service, edge, seconds)))
+            .await;
     }
 
     /// Of a move that ended between its two copies.

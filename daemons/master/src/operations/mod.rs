@@ -101,7 +101,10 @@ fn failed(error: anyhow::Error) -> Answer {
 
 /// Takes the operation to its end.
 pub async fn drive(master: &Master, id: u64, subject: &Subject) {
-    pool::until_all_tried(master).await;
+    match subject {
+        Subject::Service(service) => pool::until_tried_for(master, service).await,
+        Subject::Node(_) => pool::until_all_tried(master).await,
+    }
     let headway = &migration::Headway::default();
     loop {
         let due = |fleet: &Fleet| match fleet.running(subject).filter(|it| it.operation.id == id) {
@@ -165,6 +168,6 @@ pub async fn follow<F: Future<Output = bool>>(
             })
             .await;
     }
-    let stored = master.store.operation(id).await.map_err(Refusal::internal)?;
+    let stored = master.database().operation(id).await.map_err(Refusal::internal)?;
     stored.ok_or_else(|| Refusal::not_found(format!("there is no operation {id}")))
 }

@@ -19,6 +19,8 @@ use crate::{
     state::Master,
 };
 
+const LONGEST_REQUEST_ID: usize = 64;
+
 /// What a rollback goes back to.
 async fn prepare(
     master: &Master,
@@ -104,14 +106,55 @@ pub async fn submit(
     wire: SubmitOperationRequest,
     caller: &Caller,
 ) -> Result<Operation, Refusal> {
-    let (revision, mut shown) = (prepare(master, &wire, caller).await?, None);
-    learn_architectures(master, &wire, &revision, caller, true).await;
+    if wire.request_id.len() > LONGEST_REQUEST_ID {
+        return Err(Refusal::invalid(format!("a request_id has {LONGEST_REQUEST_ID} bytes at most")));
+    }
+    let outcome = submit_anew(master, &wire, caller).await;
+    // A request that is sent again may be refused because of what it has itself done.
+    match &outcome {
+        Err(_) => begun_before(master, &wire, caller).await?.map_or(outcome, Ok),
+        Ok(_) => outcome,
+    }
+}
+
+fn is_begun_by(operation: &Operation, wire: &SubmitOperationRequest, caller: &Caller) -> bool {
+    !wire.request_id.is_empty()
+        && (&operation.request_id, &operation.service, &operation.caller)
+            == (&wire.request_id, &wire.service, &caller.name)
+}
+
+async fn begun_before(
+    master: &Master,
+    wire: &SubmitOperationRequest,
+    caller: &Caller,
+) -> Result<Option<Operation>, Refusal> {
+    if wire.request_id.is_empty() || !caller.scope.has(&wire.service) {
+        return Ok(None);
+    }
+    let stored = master.database().operation_of_request(&wire.service, &wire.request_id).await;
+    Ok(stored.map_err(Refusal::internal)?.filter(|it| is_begun_by(it, wire, caller)))
+}
+
+async fn submit_anew(
+    master: &Master,
+    wire: &SubmitOperationRequest,
+    caller: &Caller,
+) -> Result<Operation, Refusal> {
+    if let Some(begun) = begun_before(master, wire, caller).await? {
+        return Ok(begun);
+    }
+    let (revision, mut shown) = (prepare(master, wire, caller).await?, None);
+    learn_architectures(master, wire, &revision, caller, true).await;
     if !wire.plan_token.is_empty() {
         shown =
-            Some(facts::gather(master, &master.read(|fleet| intend(fleet, &wire, &revision, caller))?).await);
+            Some(facts::gather(master, &master.read(|fleet| intend(fleet, wire, &revision, caller))?).await);
     }
     let begin = |fleet: &Fleet| {
-        let intent = intend(fleet, &wire, &revision, caller)?;
+        if let Some(begun) = fleet.recent_operations().find(|it| is_begun_by(it, wire, caller)) {
+            return Ok((begun.clone(), Vec::new()));
+        }
+        let mut intent = intend(fleet, wire, &revision, caller)?;
+        intent.request_id.clone_from(&wire.request_id);
         if shown.is_some_and(|facts| Preview::of(fleet, &intent, &facts).token() != wire.plan_token) {
             let message = "the fleet has changed since the plan was made; look at it again";
             return Err(Refusal::new(RefusalKind::PlanChanged, message));

@@ -105,7 +105,9 @@ impl Running<'_> {
         let Self { master, service, .. } = *self;
         if publishes || self.headway.has_withdrawn.load(Relaxed) {
             publish::run_steps(master, service).await;
-            self.let_requests_go();
+        }
+        if publishes {
+            self.let_requests_go().await;
         }
         for node in nodes {
             let stays = master.read(|fleet| fleet.is_deployed_on(service, node));
@@ -133,7 +135,9 @@ impl Running<'_> {
             let why = "no node starts its runs yet; one does once every copy's node answers and no run is under way";
             self.report(Step::new("schedule", None, Outcome::Warning, why));
         }
-        self.let_requests_go();
+        if !publishes {
+            self.let_requests_go().await;
+        }
         self.discard_precopy().await;
     }
 }

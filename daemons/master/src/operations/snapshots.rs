@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     agents::{self, transfer},
+    followers,
     model::{backup::Drill, fleet::Fleet, operation::Work},
     plan::{
         data::{self, Wish},
@@ -40,6 +41,9 @@ pub async fn begin_drill(master: &Master, service: &ServiceName, caller: &str) -
 
 /// An empty `id` is the newest.
 pub async fn find(master: &Master, service: &ServiceName, id: &str) -> Result<SnapshotInfo, Refusal> {
+    followers::gather(master, service.as_str())
+        .await
+        .map_err(|error| Refusal::unmet(format!("{error:#}")))?;
     let all = master.snapshots.list(service.as_str()).await.map_err(Refusal::internal)?;
     all.into_iter().find(|it| id.is_empty() || it.id == id).ok_or_else(|| {
         let which = if id.is_empty() { String::new() } else { format!(" {id:?}") };
@@ -110,6 +114,11 @@ impl Running<'_> {
         if !(is_cancelled && failure.is_some()) {
             note(master, service.as_str(), |catalog| catalog.failure.clone_from(&failure)).await;
         }
+        if matches!(taken, Ok(Some(_)))
+            && let Some(warning) = followers::secure(master, service.as_str()).await
+        {
+            self.report(Step::new("copy", None, Outcome::Warning, warning));
+        }
         master.snapshots.untidy.add(service.as_str());
         match (taken?, operation.kind()) {
             (Some(id), OperationKind::Snapshot) => Ok(id),
@@ -127,6 +136,8 @@ impl Running<'_> {
     async fn take(&self, node: &NodeName) -> Result<Option<String>> {
         let (Self { master, service, .. }, started_at) = (self, &self.record.operation.started_at);
         let (store, name, progress) = (&master.snapshots, service.as_str(), |step| self.report(step));
+        // A follower that fails must not stop a snapshot, and its copy is merged in later.
+        let _ = followers::gather(master, name).await;
         let earlier = store.list(name).await?;
         if let Some(own) = earlier.iter().find(|it| it.created_at == *started_at) {
             return Ok(Some(own.id.clone()));

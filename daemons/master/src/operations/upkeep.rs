@@ -103,7 +103,7 @@ async fn take_over(master: &Master, service: &ServiceName, node: &NodeName) -> R
 
 /// Before anything is decided about the service, takes over what its nodes know and the master does not.
 pub async fn catch_up_with_nodes(master: &Master, service: &ServiceName) {
-    pool::until_all_tried(master).await;
+    pool::until_tried_for(master, service).await;
     let ahead = |fleet: &Fleet| {
         let answering =
             fleet.nodes_concerned(service).filter(|node| node.link == Link::Up).map(|node| &node.record.name);

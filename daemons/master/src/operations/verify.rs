@@ -32,7 +32,7 @@ impl Running<'_> {
 
     /// In Unix seconds. Before it, the errors may be those of a version that was put back or rolled back.
     async fn last_operation_ended(&self) -> Result<Option<i64>> {
-        let (store, service) = (&self.master.store, Scope::default().narrow(self.service.as_str())?);
+        let (store, service) = (self.master.database(), Scope::default().narrow(self.service.as_str())?);
         let after = store.before_last_events(&service, EVENTS_SEARCHED).await?;
         let events = store.events(&service, after, EVENTS_SEARCHED).await?;
         let last = events.iter().rfind(|event| event.kind == "operation");

@@ -10,6 +10,7 @@ pub mod diff;
 pub mod drain;
 mod generations;
 pub mod labels;
+pub mod loss;
 pub mod machine;
 mod moves;
 pub mod peers;
@@ -72,13 +73,22 @@ pub struct Intent {
     /// Placements that are stored at once, whatever their nodes say.
     settled: Vec<(NodeName, Assignment)>,
     warnings: Vec<String>,
+    pub request_id: String,
 }
 
 impl Intent {
     fn new(kind: OperationKind, target: Target, choices: Vec<Choice>) -> Self {
         let dropped = choices.iter().filter(|it| it.action == NodeAction::Remove).map(|it| it.node.clone());
         let rollout = Rollout::dropping(dropped.collect());
-        Self { kind, target, choices, rollout, settled: Vec::new(), warnings: Vec::new() }
+        Self {
+            kind,
+            target,
+            choices,
+            rollout,
+            settled: Vec::new(),
+            warnings: Vec::new(),
+            request_id: String::new(),
+        }
     }
 
     /// The whole of what will run.
@@ -165,8 +175,9 @@ pub fn intend(fleet: &Fleet, request: &Request, target: &Target, now: Timestamp)
 
 /// The operation, with what must be stored before it is acknowledged.
 pub fn begin(fleet: &Fleet, intent: Intent, caller: &str, now: Timestamp) -> (Operation, Vec<Write>) {
-    let Intent { kind, target, rollout, settled, warnings, .. } = intent;
+    let Intent { kind, target, rollout, settled, warnings, request_id, .. } = intent;
     let mut operation = new_operation(fleet, kind, rollout.tasks.iter().map(|task| &task.node), caller, now);
+    operation.request_id = request_id;
     operation.component = or_empty(target.component.as_ref());
     operation.change = describe_change(fleet, kind, &target.service, &rollout);
     if !warnings.is_empty() {

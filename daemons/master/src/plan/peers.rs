@@ -104,12 +104,13 @@ pub fn remove(
     now: Timestamp,
 ) -> Result<Option<Write>, Refusal> {
     let Some(peer) = fleet.peers.member(node) else { return Ok(None) };
-    if peer.address == range.address(1) {
+    if fleet.masters.records.is_empty() && peer.address == range.address(1) || fleet.master_on(node).is_some()
+    {
         return Err(Refusal::unmet(format!(
-            "{node} is the master's machine, and the private network needs its agent; drain it instead"
+            "{node} is a master's machine, and the private network needs its agent; drain it, or run `mcp master remove` first"
         )));
     }
-    match only_through(fleet, node).filter(|_| !force) {
+    match only_through(fleet, node).next().filter(|_| !force) {
         Some((one, other)) => Err(Refusal::unmet(format!(
             "{one} reaches {other} only through {node}; add another node with a public address first, or give --force"
         ))),
@@ -117,17 +118,18 @@ pub fn remove(
     }
 }
 
-/// Two nodes that have no other relay.
-fn only_through<'a>(fleet: &'a Fleet, relay: &NodeName) -> Option<(&'a NodeName, &'a str)> {
-    let others = || fleet.nodes.values().filter(|it| it.record.name != *relay);
+/// The pairs of nodes that have no other relay.
+pub fn only_through<'a>(
+    fleet: &'a Fleet,
+    relay: &'a NodeName,
+) -> impl Iterator<Item = (&'a NodeName, &'a str)> {
+    let others = move || fleet.nodes.values().filter(|it| it.record.name != *relay);
     let reaches = |node: &NodeState, peer| node.link_to(peer).is_some_and(|it| it.path() == PeerPath::Direct);
-    let relayed = others().flat_map(|node| {
-        let links = node.links().iter().filter(|link| link.relay == relay.as_str());
+    let relayed = others().flat_map(move |node| {
+        let links = node.links().iter().filter(move |link| link.relay == relay.as_str());
         links.map(|link| (&node.record.name, link.peer.as_str()))
     });
-    relayed
-        .into_iter()
-        .find(|(one, other)| !others().any(|it| reaches(it, one.as_str()) && reaches(it, other)))
+    relayed.filter(move |(one, other)| !others().any(|it| reaches(it, one.as_str()) && reaches(it, other)))
 }
 
 #[cfg(test)]

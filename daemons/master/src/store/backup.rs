@@ -32,6 +32,9 @@ pub fn places(config: &MasterConfig) -> BTreeMap<String, PathBuf> {
     let outside = [
         ("outside/ca.pem", config.master.ca_cert.as_ref()),
         ("outside/service.token", config.master.service_token_path.as_ref()),
+        ("outside/etcd-ca.pem", config.store.ca_cert.as_ref()),
+        ("outside/etcd.pem", config.store.tls_cert.as_ref()),
+        ("outside/etcd.key", config.store.tls_key.as_ref()),
         ("outside/issuer.pem", config.mcias.as_ref().map(|mcias| &mcias.public_key)),
     ];
     let outside = outside.into_iter().filter_map(|(name, path)| Some((name, path?)));

@@ -1,6 +1,7 @@
 //! The fleet's certificate authority and token issuer. Their keys are files, made on first use.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -17,10 +18,11 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
+use super::vault::Vault;
 use crate::config::MasterConfig;
 
 const DAY: Duration = Duration::from_secs(86_400);
-const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
+pub const AUTHORITY_LIFE: Duration = DAY.saturating_mul(20 * 365);
 /// A certificate is good from a little before it was made, for nodes whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::from_secs(300);
 
@@ -45,7 +47,7 @@ fn read_or_make(path: &Path, make: impl FnOnce() -> Result<String>) -> Result<St
     files::read_text(path)
 }
 
-fn parameters(names: Vec<String>, common_name: &str, life: Duration) -> Result<CertificateParams> {
+pub fn parameters(names: Vec<String>, common_name: &str, life: Duration) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name = DistinguishedName::new();
     // X.509 allows a common name 64 characters. Only the alternative names are verified.
@@ -105,6 +107,33 @@ fn check_whole(folder: &Path, database: &Path) -> Result<()> {
         database.display()
     );
     Ok(())
+}
+
+/// In the order of their making. No secret can have these names.
+fn sealed_names() -> impl Iterator<Item = (&'static str, String)> {
+    FILES.into_iter().filter(|name| *name != SECRETS_KEY).map(|name| (name, format!("keys/{name}")))
+}
+
+/// All but the one that seals them, for etcd.
+pub fn seal(vault: &Vault, folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+    let seal = |(file, name): (&str, String)| {
+        Ok((file.into(), vault.seal(&name, files::read_text(&folder.join(file))?.into())?))
+    };
+    sealed_names().map(seal).collect()
+}
+
+/// `None` if another key has sealed them.
+pub fn unseal(vault: &Vault, sealed: &BTreeMap<String, Vec<u8>>) -> Option<Vec<(&'static str, Vec<u8>)>> {
+    sealed_names().map(|(file, name)| Some((file, vault.open_sealed(&name, sealed.get(file)?)?))).collect()
+}
+
+pub fn awaits_the_rest(folder: &Path) -> bool {
+    folder.join(SECRETS_KEY).exists() && !folder.join(TOKEN_KEY).exists()
+}
+
+pub fn install(folder: &Path, keys: Vec<(&str, Vec<u8>)>) -> Result<()> {
+    keys.into_iter()
+        .try_for_each(|(file, text)| files::write_atomically(&folder.join(file), text, files::PRIVATE))
 }
 
 impl Authority {

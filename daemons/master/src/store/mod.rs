@@ -1,9 +1,11 @@
 //! What the master keeps on disk: its state, behind one interface, and its keys and snapshots, which are files.
 
 pub mod backup;
+pub mod etcd;
 pub mod keys;
 mod progress;
 pub mod remote;
+pub mod revoked;
 pub mod snapshots;
 pub mod sqlite;
 #[cfg(test)]
@@ -13,16 +15,25 @@ pub mod vault;
 use anyhow::Result;
 use jiff::Timestamp;
 use mcp_chassis::scope::Scope;
-use mcp_proto::{names::ServiceName, v1};
+use sqlite::Sqlite;
 
-use crate::{
-    config::MasterConfig,
-    model::records::{Revision, Write},
-};
+use crate::{config::MasterConfig, model::records::Write};
 
 /// Counts a store's commits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(i64);
+
+impl Version {
+    pub fn has_reached(self, count: i64) -> bool {
+        self.0 >= count
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 pub struct Loaded {
     pub version: Version,
@@ -33,7 +44,7 @@ pub struct Loaded {
 
 #[derive(Debug)]
 pub enum CommitError {
-    /// Someone else has committed since, so the decision was made on old state.
+    /// This master has lost the right to commit. On etcd, these writes may yet be stored, and the next leader sees them.
     Conflict,
     Failed(anyhow::Error),
 }
@@ -68,25 +79,9 @@ pub struct AuditFilter {
 
 #[tonic::async_trait]
 pub trait Store: Send + Sync {
-    async fn load(&self) -> Result<Loaded>;
+    /// It has every commit, and answers reads.
+    fn database(&self) -> &Sqlite;
 
     /// Stores all of `writes` or none, and none unless the store is still at `expected`.
     async fn commit(&self, expected: Version, writes: Vec<Write>) -> Result<Version, CommitError>;
-
-    /// The id that the last `count` events come after.
-    async fn before_last_events(&self, services: &Scope, count: u32) -> Result<u64>;
-
-    /// One page, oldest first.
-    async fn events(&self, services: &Scope, after: u64, most: u32) -> Result<Vec<v1::Event>>;
-
-    /// The id that the last `count` matching records come after.
-    async fn before_last_audit(&self, filter: &AuditFilter, count: u32) -> Result<u64>;
-
-    /// One page, oldest first.
-    async fn audit(&self, filter: &AuditFilter, after: u64, most: u32) -> Result<Vec<v1::AuditRecord>>;
-
-    /// The last `most` up to `newest`, newest first, less any that this release can't read.
-    async fn revisions(&self, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>>;
-
-    async fn operation(&self, id: u64) -> Result<Option<v1::Operation>>;
 }

@@ -12,6 +12,7 @@ use crate::{
     theme::{Coloured, Role},
     view::{
         figures::{bar, counted, graph},
+        masters,
         nodes::history,
         sheet::Sheet,
     },
@@ -42,6 +43,15 @@ pub fn write(sheet: &mut Sheet, model: &Model, node: &Node) {
         Role::Warning,
         if node.behind { "the master runs newer programs; :upgrade" } else { "" },
     );
+    for master in model
+        .fleet
+        .masters
+        .masters
+        .iter()
+        .filter(|it| it.node == node.name.as_str() && model.fleet.masters.masters.len() > 1)
+    {
+        sheet.field("master", masters::health(master).text_role(), masters::standing(master));
+    }
     sheet.field("draining", Role::Warning, if node.draining { "nothing new is placed on it" } else { "" });
     sheet.field("labels", Role::Text, mcp_proto::labels::in_one_line(&node.labels));
     sheet.field("heartbeat", Role::Text, or_empty(node.last_heartbeat.map(|beat| moment(model, beat))));

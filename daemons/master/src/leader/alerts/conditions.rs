@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use mcp_proto::{
     names::or_empty,
+    node::NodeStatus,
     v1::{Alert, CertificateInfo, ComponentState, NodeProblem, Traffic},
 };
 
@@ -22,11 +23,13 @@ use crate::{
 
 const ERROR_RATE: &str = "error-rate";
 const JOB_FAILED: &str = "job-failed";
+const MASTER_DEGRADED: &str = "master-degraded";
+const MASTER_DOWN: &str = "master-down";
 const NODE_DOWN: &str = "node-down";
 const NODE_DEGRADED: &str = "node-degraded";
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
-pub const KINDS: [&str; 20] = [
+pub const KINDS: [&str; 21] = [
     "certificate-expiry",
     "certificate-renewal",
     "crash-loop",
@@ -39,7 +42,8 @@ pub const KINDS: [&str; 20] = [
     "failed",
     "invalid-definition",
     JOB_FAILED,
-    "master-down",
+    MASTER_DEGRADED,
+    MASTER_DOWN,
     "master-store",
     NODE_DEGRADED,
     NODE_DOWN,
@@ -57,6 +61,8 @@ pub fn grace(alert: &Alert) -> Duration {
     let is_of_a_lost_node = alert.kind == JOB_FAILED && alert.node.is_empty();
     if is_of_a_lost_node || [NODE_DOWN, NODE_DEGRADED].contains(&&*alert.kind) {
         Duration::from_secs(5)
+    } else if [MASTER_DOWN, MASTER_DEGRADED].contains(&&*alert.kind) {
+        Duration::from_secs(15)
     } else {
         Duration::ZERO
     }
@@ -227,6 +233,14 @@ pub fn current(fleet: &Fleet, full_percent: u8, now: Timestamp) -> BTreeMap<Key,
     found.extend(fleet.store_error.iter().map(|why| {
         of_master("master-store", "master", format!("{why}; no change can be made until that is mended"))
     }));
+    for it in fleet.master_list().masters.into_iter().filter(|it| !it.problem.is_empty()) {
+        let (kind, state) = if it.status == NodeStatus::Healthy.as_str() {
+            (MASTER_DEGRADED, "degraded")
+        } else {
+            (MASTER_DOWN, "down")
+        };
+        found.push(of_master(kind, &it.name, format!("the master {} is {state}: {}", it.name, it.problem)));
+    }
     for record in fleet.services.values().filter(|record| record.unreadable.is_some()) {
         let alert = of_master(
             "invalid-definition",

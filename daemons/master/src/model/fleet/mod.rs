@@ -20,6 +20,7 @@ use mcp_proto::{
 pub use reports::running_components;
 
 use super::{
+    masters::Masters,
     node::{Link, NodeState},
     operation::{OperationRecord, Subject},
     records::{Identity, NodeRecord, SecretRecord, ServiceRecord, Write},
@@ -30,12 +31,13 @@ use super::{
 const RECENT_OPERATIONS: usize = 64;
 
 /// The rows that have changed since watchers were last told.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Touched {
     pub nodes: BTreeSet<NodeName>,
     pub services: BTreeSet<ServiceName>,
     pub routes: BTreeSet<NodeName>,
     pub alerts: bool,
+    pub masters: bool,
     pub figures: BTreeSet<(ServiceName, NodeName)>,
     pub traffic: BTreeSet<String>,
     /// A row has gone that a delta can't take away, so watchers need a new snapshot.
@@ -52,11 +54,12 @@ impl Touched {
             && self.figures.is_empty()
             && self.traffic.is_empty()
             && !self.alerts
+            && !self.masters
             && !self.everything
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Fleet {
     pub nodes: BTreeMap<NodeName, NodeState>,
     pub services: BTreeMap<ServiceName, ServiceRecord>,
@@ -77,6 +80,7 @@ pub struct Fleet {
     pub secrets: BTreeMap<SecretName, SecretRecord>,
     pub identities: BTreeMap<String, Identity>,
     pub peers: PeerTable,
+    pub masters: Masters,
     pub alerts: Vec<Alert>,
     pub stored_alerts: AlertBoard,
     pub silences: Vec<Silence>,
@@ -87,6 +91,8 @@ pub struct Fleet {
     /// When each service's newest snapshot was taken.
     pub snapshots: BTreeMap<ServiceName, Timestamp>,
     pub backups: BTreeMap<ServiceName, super::backup::Backup>,
+    /// Until then, `snapshots` and `backups` may lack some.
+    pub has_taken_stock: bool,
     /// Until then, a service may have snapshots that are only on the remote.
     pub knows_all_snapshots: bool,
     /// Services that are kept from starting on a node that has lost their data.
@@ -152,6 +158,8 @@ impl Fleet {
             }
             Write::Identity(identity) => drop(self.identities.insert(identity.name.clone(), identity)),
             Write::Peer(peer) => self.peers.take(peer),
+            Write::Master(master) => drop(self.change_masters().records.insert(master.name.clone(), master)),
+            Write::MasterRemoved(name) => drop(self.change_masters().records.remove(&name)),
             Write::Event(..) | Write::Action(..) => self.events_written += 1,
             Write::DirectAction(..) => {}
             Write::Alerts(board) => self.stored_alerts = board,
@@ -202,6 +210,11 @@ impl Fleet {
 
     pub fn take_touched(&mut self) -> Touched {
         std::mem::take(&mut self.touched)
+    }
+
+    pub fn change_masters(&mut self) -> &mut Masters {
+        self.touched.masters = true;
+        &mut self.masters
     }
 
     pub fn note_event(&mut self, event: Event) {
@@ -284,10 +297,13 @@ impl Fleet {
         self.busy.iter().filter_map(|service| self.operations.get(service)).chain(self.drains.values())
     }
 
-    /// One that is running, or has ended lately.
+    /// Those that are running, or have ended lately.
+    pub fn recent_operations(&self) -> impl Iterator<Item = &Operation> {
+        self.running_operations().map(|record| &record.operation).chain(&self.recently_ended)
+    }
+
     pub fn operation(&self, id: u64) -> Option<&Operation> {
-        let running = self.running_operations().map(|record| &record.operation);
-        running.chain(&self.recently_ended).find(|operation| operation.id == id)
+        self.recent_operations().find(|operation| operation.id == id)
     }
 
     /// What the running operations are trying, and where.

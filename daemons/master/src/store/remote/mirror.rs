@@ -70,10 +70,18 @@ impl Remote {
             self.download(repository, name, &folder).await?;
         }
         store.reindex(repository).await?;
+        store.sharing.iter().for_each(|_| store.changed(repository));
         Ok(fs::remove_file(mark)?)
     }
 
-    pub async fn mirror(&self, store: &SnapshotStore, repository: &str) -> Result<()> {
+    /// Only the half of [`Self::mirror`] that changes this side.
+    pub async fn fetch(&self, store: &SnapshotStore, repository: &str) -> Result<()> {
+        let there = Vec::from_iter(self.files_of(repository).await?.into_iter().map(|(name, _)| name));
+        self.fetch_missing(store, repository, &there).await
+    }
+
+    /// Returns the files that were deleted here, and are now gone from there too.
+    pub async fn mirror(&self, store: &SnapshotStore, repository: &str) -> Result<Vec<Name>> {
         let (folder, mut sized) = (store.folder(repository), self.files_of(repository).await?);
         // One of another length than ours is sent again.
         sized.retain(|(name, size)| {
@@ -99,20 +107,20 @@ impl Remote {
             }
             self.put(&format!("{repository}/{}", name.path()), contents.into()).await?;
         }
-        let copied = BTreeSet::from_iter(here.iter().map(|name| name.1.to_hex().to_string()));
-        store
-            .update(repository, |it| {
-                it.entries.iter_mut().for_each(|(key, entry)| entry.is_off_machine = copied.contains(key))
-            })
-            .await?;
+        if !matches!(self, Self::Master(_)) {
+            let copied = BTreeSet::from_iter(here.iter().map(|name| name.1.to_hex().to_string()));
+            store
+                .update(repository, |it| {
+                    it.entries.iter_mut().for_each(|(key, entry)| entry.is_off_machine = copied.contains(key))
+                })
+                .await?;
+        }
         fetched?;
         let still_there = BTreeSet::from_iter(there.iter().map(Name::path));
-        for name in lacking(&removed, &here).into_iter().rev() {
-            if still_there.contains(&name.path()) {
-                self.delete(&format!("{repository}/{}", name.path())).await?;
-            }
-            folder.forget_removal(name)?;
+        let deleted = lacking(&removed, &here);
+        for name in deleted.iter().rev().filter(|name| still_there.contains(&name.path())) {
+            self.delete(&format!("{repository}/{}", name.path())).await?;
         }
-        Ok(())
+        Ok(deleted)
     }
 }

@@ -1,5 +1,6 @@
-//! Where the repositories are copied to: a bucket, or a folder. It has one of each, laid out as restic has them.
+//! Where the repositories are copied to: a bucket, a folder, or another master. It has one of each, laid out as restic has them.
 
+pub mod follower;
 mod mirror;
 mod s3;
 
@@ -27,6 +28,7 @@ const MARK: &str = "mcp-fleet.txt";
 pub enum Remote {
     Folder(PathBuf),
     Bucket(Box<s3::Bucket>),
+    Master(Box<follower::Follower>),
 }
 
 fn files_below(top: &Path, within: &Path, paths: &mut Vec<(String, Option<u64>)>) -> Result<()> {
@@ -63,6 +65,7 @@ impl Remote {
     async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         match self {
             Self::Bucket(bucket) => bucket.get(path).await,
+            Self::Master(master) => master.get(path).await.map(Some),
             Self::Folder(top) => match tokio::fs::read(top.join(path)).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
                 read => Ok(Some(read.with_context(|| format!("cannot read {path}"))?.into())),
@@ -73,6 +76,7 @@ impl Remote {
     async fn put(&self, path: &str, contents: Bytes) -> Result<()> {
         let (top, path) = match self {
             Self::Bucket(bucket) => return bucket.put(path, contents).await,
+            Self::Master(master) => return master.put(path, contents).await,
             Self::Folder(top) => (top.clone(), top.join(path)),
         };
         blocking(move || {
@@ -87,6 +91,7 @@ impl Remote {
     async fn delete(&self, path: &str) -> Result<()> {
         match self {
             Self::Bucket(bucket) => bucket.delete(path).await,
+            Self::Master(master) => master.delete(path).await,
             Self::Folder(top) => Ok(tokio::fs::remove_file(top.join(path)).await?),
         }
     }
@@ -95,6 +100,13 @@ impl Remote {
     async fn files_of(&self, repository: &str) -> Result<Vec<(folder::Name, Option<u64>)>> {
         let paths = match self {
             Self::Bucket(bucket) => bucket.list(Some(repository)).await?,
+            Self::Master(master) => master
+                .list(repository)
+                .await?
+                .sizes
+                .into_iter()
+                .map(|(path, size)| (path, Some(size)))
+                .collect(),
             Self::Folder(top) => {
                 let (top, mut paths) = (top.join(repository), Vec::new());
                 blocking(move || files_below(&top, Path::new(""), &mut paths).map(|()| paths)).await?
@@ -105,6 +117,7 @@ impl Remote {
 
     pub async fn repositories(&self) -> Result<Vec<String>> {
         let mut names = match self {
+            Self::Master(master) => master.names().await?,
             Self::Bucket(bucket) => {
                 Vec::from_iter(bucket.list(None).await?.into_iter().map(|(name, _)| name))
             }

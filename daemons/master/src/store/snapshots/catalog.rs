@@ -116,6 +116,15 @@ impl Catalog {
         }
     }
 
+    /// Takes from another master's catalog what a repository alone does not tell.
+    pub fn learn(&mut self, other: Self) {
+        for (key, entry) in &mut self.entries {
+            entry.shrank_to = entry.shrank_to.or(other.entries.get(key).and_then(|it| it.shrank_to));
+        }
+        self.drill =
+            [self.drill.take(), other.drill].into_iter().flatten().max_by_key(|drill| drill.tried_at);
+    }
+
     /// Days, weeks and months count only if they have a snapshot, so a long outage deletes nothing.
     pub fn expired(&self, policy: &SnapshotsSection) -> Vec<String> {
         let all = self.newest_first();

@@ -6,6 +6,7 @@
 mod archives;
 pub mod catalog;
 pub mod helper;
+pub mod sharing;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,7 +23,7 @@ use helper::{Job, Work, answer};
 use jiff::Timestamp;
 use mcp_backup::{
     Compression, Described, Files, Id, Kind, Stored, TreeId,
-    folder::{self, Folder},
+    folder::{self, Folder, Name},
     keys::RecoveryKey,
 };
 use mcp_chassis::{
@@ -36,6 +37,7 @@ use mcp_proto::{
     v1::SnapshotInfo,
 };
 use serde::de::DeserializeOwned;
+use sharing::Sharing;
 use tokio::{io::AsyncReadExt, sync::Notify, task::spawn_blocking, time::sleep};
 use tracing::warn;
 
@@ -59,6 +61,11 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     spawn_blocking(work).await?
 }
 
+pub fn names_in(dir: &Path) -> Result<BTreeSet<String>> {
+    let names = folder::entries(dir)?.into_iter().filter_map(|it| it.file_name().into_string().ok());
+    Ok(names.filter(|name| SnapshotStore::is_name(name)).collect())
+}
+
 pub struct SnapshotStore {
     dir: PathBuf,
     policy: SnapshotsSection,
@@ -68,6 +75,8 @@ pub struct SnapshotStore {
     /// The repositories that have changed since their upkeep, and since they were copied to the remote.
     pub untidy: Changes,
     pub uncopied: Changes,
+    /// `None`: there can be no other master.
+    pub sharing: Option<Sharing>,
 }
 
 #[derive(Default)]
@@ -112,10 +121,17 @@ impl Export {
 }
 
 impl SnapshotStore {
-    pub fn new(config: &MasterConfig, key: RecoveryKey) -> Self {
+    pub fn new(config: &MasterConfig, key: RecoveryKey, sharing: Option<Sharing>) -> Self {
         let (policy, [untidy, uncopied]) = (config.snapshots.clone(), Default::default());
-        let dir = policy.dir.clone().unwrap_or_else(|| config.database.beside("snapshots"));
-        Self { dir, policy, key, cataloguing: Default::default(), untidy, uncopied }
+        Self {
+            dir: config.snapshots_folder(),
+            policy,
+            key,
+            cataloguing: Default::default(),
+            untidy,
+            uncopied,
+            sharing,
+        }
     }
 
     pub fn folder(&self, name: &str) -> Folder {
@@ -127,9 +143,7 @@ impl SnapshotStore {
     }
 
     pub fn names(&self) -> Result<BTreeSet<String>> {
-        let names =
-            folder::entries(&self.dir)?.into_iter().filter_map(|it| it.file_name().into_string().ok());
-        Ok(names.filter(|name| Self::is_name(name)).collect())
+        names_in(&self.dir)
     }
 
     pub fn has_claimed(&self, remote: &Location) -> bool {
@@ -227,6 +241,7 @@ impl SnapshotStore {
             .with_context(|| format!("cannot read {}", folder.display()))?;
         change(&mut catalog);
         if catalog != before {
+            self.sharing.iter().for_each(|sharing| sharing.due.add(name));
             let text = serde_json::to_vec(&catalog)?;
             let write = move || {
                 files::create_private_dir(&folder)
@@ -286,7 +301,23 @@ impl SnapshotStore {
 
     pub fn changed(&self, name: &str) {
         self.untidy.add(name);
+        self.to_copy(name);
+    }
+
+    fn to_copy(&self, name: &str) {
         self.uncopied.add(name);
+        self.sharing.iter().for_each(|sharing| sharing.due.add(name));
+    }
+
+    /// The remote no longer has these files. Their tombstones stay until no other master has them either.
+    pub fn forget_removals(&self, repository: &str, names: &[Name]) -> Result<()> {
+        let is_told = |name: &&Name| {
+            let has_told = |it: &Sharing| {
+                lock(&it.deleted_everywhere).get(repository).is_some_and(|all| all.contains(&name.path()))
+            };
+            self.sharing.as_ref().is_none_or(has_told)
+        };
+        names.iter().filter(is_told).try_for_each(|name| self.folder(repository).forget_removal(*name))
     }
 
     pub async fn import(&self, name: &str, archive: &Path, label: Label) -> Result<SnapshotInfo> {
@@ -419,10 +450,10 @@ impl SnapshotStore {
                 self.update(name, |catalog| catalog.has_garbage = true).await?;
                 return pruned;
             }
-            self.uncopied.add(name);
+            self.to_copy(name);
         }
         if self.policy.remote.is_none() {
-            folder.removed()?.into_iter().try_for_each(|it| folder.forget_removal(it))?;
+            self.forget_removals(name, &folder.removed()?)?;
         }
         Ok(true)
     }

@@ -31,6 +31,7 @@ pub fn state(db: &Transaction) -> Result<Vec<Write>> {
         load_publications,
         load_identities,
         load_peers,
+        load_masters,
         load_secrets,
         load_alerts,
     ];
@@ -180,7 +181,7 @@ fn load_publications(db: &Transaction) -> Result<Vec<Write>> {
     })
 }
 
-fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
+pub fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
     rows(
         db,
         "SELECT name, role, node_role, node_key, joined_at, revoked_until, used_invites, services FROM identities",
@@ -203,6 +204,12 @@ fn load_identities(db: &Transaction) -> Result<Vec<Write>> {
 fn load_peers(db: &Transaction) -> Result<Vec<Write>> {
     rows(db, "SELECT peer FROM peers", [], |row| {
         Ok(Write::Peer(decoded::<store::Peer>(row, 0)?.unwrap_or_default().try_into()?))
+    })
+}
+
+fn load_masters(db: &Transaction) -> Result<Vec<Write>> {
+    rows(db, "SELECT master FROM masters", [], |row| {
+        Ok(Write::Master(decoded::<store::Master>(row, 0)?.unwrap_or_default().try_into()?))
     })
 }
 

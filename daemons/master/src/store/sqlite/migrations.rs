@@ -20,6 +20,7 @@ pub const MIGRATIONS: &[Migration] = &[
     Migration { sql: SECOND, rewrite: to_second },
     Migration::sql(THIRD),
     Migration::sql(FOURTH),
+    Migration::sql(FIFTH),
 ];
 
 const FIRST: &str = "
@@ -128,6 +129,15 @@ const THIRD: &str =
 
 const FOURTH: &str =
     "CREATE TABLE peers (node TEXT PRIMARY KEY, peer BLOB NOT NULL) STRICT; -- mcp.store.v1.Peer";
+
+const FIFTH: &str = "
+    CREATE TABLE masters (name TEXT PRIMARY KEY, master BLOB NOT NULL) STRICT; -- mcp.store.v1.Master
+    CREATE TABLE standing (is_replica INTEGER NOT NULL, lineage INTEGER NOT NULL) STRICT; -- not in etcd
+    INSERT INTO standing VALUES (0, 0);
+";
+
+const _: () =
+    assert!(MIGRATIONS.len() == 5, "etcd holds rows of format 5, so a new format must migrate those too");
 
 /// Takes the specs out of the rows that held them, and gives operations their stage and effect. The audit log
 /// begins with the events that name a caller.

@@ -2,25 +2,32 @@
 
 mod load;
 mod migrations;
+mod replication;
 mod save;
 mod specs;
 
-use std::path::Path;
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use load::{decoded, rows};
 use mcp_chassis::{database::Database, scope::Scope};
 use mcp_proto::{names::ServiceName, v1};
 use migrations::MIGRATIONS;
 use prost::Message;
-use rusqlite::{OptionalExtension, Row, Transaction};
+pub use replication::Standing;
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, Transaction};
 
 use super::{AuditFilter, CommitError, Loaded, Retention, Store, Version};
 use crate::model::{
-    records::{Revision, Write},
+    records::{Identity, Revision, Write},
     view,
 };
+
+pub const FORMAT: u32 = MIGRATIONS.len() as u32;
 
 /// For a query whose first parameter is from [`listed`].
 const IN_SCOPE: &str = "(?1 = '' OR instr(?1, ' ' || service || ' '))";
@@ -32,14 +39,21 @@ fn listed(services: &Scope) -> String {
 }
 
 pub struct Sqlite {
+    path: PathBuf,
     database: Database,
     retention: Retention,
 }
 
 impl Sqlite {
     pub fn open(path: &Path, retention: Retention) -> Result<Self> {
-        Ok(Self { database: Database::open(path, MIGRATIONS)?, retention })
+        Ok(Self { path: path.into(), database: Database::open(path, MIGRATIONS)?, retention })
     }
+}
+
+/// Beside a master that may be running.
+pub fn standing_in(path: &Path) -> Result<Standing> {
+    let mut connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    replication::standing(&connection.transaction()?)
 }
 
 pub fn check_image(image: &[u8]) -> Result<()> {
@@ -48,7 +62,37 @@ pub fn check_image(image: &[u8]) -> Result<()> {
 
 #[tonic::async_trait]
 impl Store for Sqlite {
-    async fn load(&self) -> Result<Loaded> {
+    fn database(&self) -> &Sqlite {
+        self
+    }
+
+    async fn commit(&self, expected: Version, writes: Vec<Write>) -> Result<Version, CommitError> {
+        let retention = self.retention;
+        let commit = self.database.transact(move |db| save::commit(db, expected, &writes, retention));
+        let is_stored =
+            commit.await.context("cannot write the master's database").map_err(CommitError::Failed)?;
+        is_stored.then_some(Version(expected.0 + 1)).ok_or(CommitError::Conflict)
+    }
+}
+
+impl Sqlite {
+    /// For a command that runs while the master is stopped.
+    pub async fn commit_offline(&self, writes: Vec<Write>) -> Result<()> {
+        match self.commit(self.standing().await?.version, writes).await {
+            Ok(_) => Ok(()),
+            Err(CommitError::Failed(error)) => Err(error),
+            Err(CommitError::Conflict) => {
+                bail!("a master has written to the database; stop it, and try again")
+            }
+        }
+    }
+
+    pub async fn identities(&self) -> Result<BTreeMap<String, Identity>> {
+        let named = |write| if let Write::Identity(it) = write { Some((it.name.clone(), it)) } else { None };
+        Ok(self.database.transact(load::load_identities).await?.into_iter().filter_map(named).collect())
+    }
+
+    pub async fn load(&self) -> Result<Loaded> {
         let load = self.database.transact(|db| {
             let (version, last): (i64, i64) =
                 db.query_row("SELECT version, last_operation FROM counters", [], |row| row.try_into())?;
@@ -61,20 +105,8 @@ impl Store for Sqlite {
         load.await.context("cannot read the master's database")
     }
 
-    async fn commit(&self, Version(expected): Version, writes: Vec<Write>) -> Result<Version, CommitError> {
-        let retention = self.retention;
-        let commit = self.database.transact(move |db| {
-            if db.execute("UPDATE counters SET version = version + 1 WHERE version = ?", [expected])? == 0 {
-                return Ok(Err(CommitError::Conflict));
-            }
-            writes.iter().try_for_each(|write| save::save(db, write))?;
-            save::prune(db, &writes, retention)?;
-            Ok(Ok(Version(expected + 1)))
-        });
-        commit.await.context("cannot write the master's database").map_err(CommitError::Failed)?
-    }
-
-    async fn before_last_events(&self, services: &Scope, count: u32) -> Result<u64> {
+    /// The id that the last `count` events come after.
+    pub async fn before_last_events(&self, services: &Scope, count: u32) -> Result<u64> {
         let query = format!("SELECT id FROM events WHERE {IN_SCOPE} ORDER BY id DESC LIMIT 1 OFFSET ?2");
         let services = listed(services);
         let find = move |db: &Transaction| {
@@ -83,7 +115,8 @@ impl Store for Sqlite {
         Ok(self.database.transact(find).await?.map_or(0, i64::unsigned_abs))
     }
 
-    async fn events(&self, services: &Scope, after: u64, most: u32) -> Result<Vec<v1::Event>> {
+    /// One page, oldest first.
+    pub async fn events(&self, services: &Scope, after: u64, most: u32) -> Result<Vec<v1::Event>> {
         let query =
             format!("SELECT id, time, event FROM events WHERE {IN_SCOPE} AND id > ?2 ORDER BY id LIMIT ?3");
         let services = listed(services);
@@ -96,7 +129,8 @@ impl Store for Sqlite {
         self.database.transact(move |db| rows(db, &query, (services, after, most), read)).await
     }
 
-    async fn before_last_audit(&self, filter: &AuditFilter, count: u32) -> Result<u64> {
+    /// The id that the last `count` matching records come after.
+    pub async fn before_last_audit(&self, filter: &AuditFilter, count: u32) -> Result<u64> {
         let query =
             format!("SELECT id FROM audit WHERE {IN_SCOPE} AND {AUDITED} ORDER BY id DESC LIMIT 1 OFFSET ?4");
         let values = (listed(&filter.services), filter.user.clone(), filter.since.as_millisecond(), count);
@@ -104,7 +138,8 @@ impl Store for Sqlite {
         Ok(self.database.transact(find).await?.map_or(0, i64::unsigned_abs))
     }
 
-    async fn audit(&self, filter: &AuditFilter, after: u64, most: u32) -> Result<Vec<v1::AuditRecord>> {
+    /// One page, oldest first.
+    pub async fn audit(&self, filter: &AuditFilter, after: u64, most: u32) -> Result<Vec<v1::AuditRecord>> {
         let query = format!(
             "SELECT id, time, user, service, node, text, node_id IS NOT NULL FROM audit
              WHERE {IN_SCOPE} AND {AUDITED} AND id > ?4 ORDER BY id LIMIT ?5"
@@ -124,12 +159,13 @@ impl Store for Sqlite {
         self.database.transact(move |db| rows(db, &query, values, read)).await
     }
 
-    async fn revisions(&self, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>> {
+    /// The last `most` up to `newest`, newest first, less any that this release can't read.
+    pub async fn revisions(&self, service: &ServiceName, newest: u64, most: u32) -> Result<Vec<Revision>> {
         let service = service.clone();
         self.database.transact(move |db| load::revisions(db, &service, newest, most)).await
     }
 
-    async fn operation(&self, id: u64) -> Result<Option<v1::Operation>> {
+    pub async fn operation(&self, id: u64) -> Result<Option<v1::Operation>> {
         let find = move |db: &Transaction| {
             let query = "SELECT operation FROM operations WHERE id = ?";
             let found: Option<Vec<u8>> =
@@ -137,5 +173,18 @@ impl Store for Sqlite {
             Ok(found.map(|blob| v1::Operation::decode(&blob[..])).transpose()?)
         };
         self.database.transact(find).await
+    }
+
+    pub async fn operation_of_request(
+        &self,
+        service: &str,
+        request_id: &str,
+    ) -> Result<Option<v1::Operation>> {
+        let query = "SELECT operation FROM operations WHERE service = ?";
+        let service = service.to_owned();
+        let all = self
+            .database
+            .transact(move |db| rows(db, query, [service], |row| decoded::<v1::Operation>(row, 0)));
+        Ok(all.await?.into_iter().flatten().find(|operation| operation.request_id == request_id))
     }
 }

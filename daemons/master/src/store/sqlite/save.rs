@@ -9,7 +9,7 @@ use rusqlite::Transaction;
 use super::specs;
 use crate::{
     model::records::{Identity, Revision, SecretRecord, Write},
-    store::{Retention, progress},
+    store::{Retention, Version, progress},
 };
 
 fn spaced(words: impl IntoIterator<Item = impl ToString>) -> String {
@@ -25,7 +25,16 @@ pub fn audit(
     Ok(())
 }
 
-pub fn save(db: &Transaction, write: &Write) -> Result<()> {
+/// False, with nothing stored, unless the database is at `expected`.
+pub fn commit(db: &Transaction, expected: Version, writes: &[Write], retention: Retention) -> Result<bool> {
+    if db.execute("UPDATE counters SET version = version + 1 WHERE version = ?", [expected.0])? == 0 {
+        return Ok(false);
+    }
+    writes.iter().try_for_each(|write| save(db, write))?;
+    prune(db, writes, retention).map(|()| true)
+}
+
+fn save(db: &Transaction, write: &Write) -> Result<()> {
     match write {
         Write::Node(node) => {
             let seen = node.last_heartbeat.map(Timestamp::as_millisecond);
@@ -116,6 +125,13 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
             let row = (peer.node.as_str(), store::Peer::from(peer).encode_to_vec());
             db.execute("REPLACE INTO peers VALUES (?, ?)", row)?;
         }
+        Write::Master(master) => {
+            let row = (master.name.as_str(), store::Master::from(master).encode_to_vec());
+            db.execute("REPLACE INTO masters VALUES (?, ?)", row)?;
+        }
+        Write::MasterRemoved(name) => {
+            _ = db.execute("DELETE FROM masters WHERE name = ?", [name.as_str()])?
+        }
         Write::Publication(publication) => {
             let row = (publication.service.as_str(), store::Publication::from(publication).encode_to_vec());
             db.execute("REPLACE INTO publications VALUES (?, ?)", row)?;
@@ -161,7 +177,7 @@ pub fn save(db: &Transaction, write: &Write) -> Result<()> {
 }
 
 /// Deletes what `writes` have pushed out.
-pub fn prune(db: &Transaction, writes: &[Write], kept: Retention) -> Result<()> {
+fn prune(db: &Transaction, writes: &[Write], kept: Retention) -> Result<()> {
     db.execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", [kept.events])?;
     for write in writes {
         let Write::Operation(record) = write else { continue };

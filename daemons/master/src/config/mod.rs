@@ -1,6 +1,9 @@
 //! The master's configuration file.
 
+mod store;
+
 use std::{
+    collections::BTreeMap,
     env,
     error::Error,
     net::SocketAddr,
@@ -25,9 +28,11 @@ use mcp_proto::{
     node::NodeEntry,
     peers::Range,
     size::Size,
+    spec::digest,
     traffic::DEFAULT_ERROR_RATE,
 };
 use serde::{Deserialize, Serialize};
+pub use store::StoreSection;
 
 pub const USUAL_CONFIG: &str = "/etc/mcp/mcp-master.toml";
 pub const LEAF_LIFE: std::time::Duration = std::time::Duration::from_secs(90 * 86_400);
@@ -38,6 +43,8 @@ pub struct MasterConfig {
     pub database: DatabaseSection,
     #[serde(default)]
     pub master: MasterSection,
+    #[serde(default)]
+    pub store: StoreSection,
     #[serde(default)]
     pub registration: Registration,
     #[serde(default)]
@@ -266,6 +273,8 @@ pub struct McnsSection {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MasterSection {
+    /// Among several masters. `None`: the machine's hostname.
+    pub name: Option<NodeName>,
     /// Where others reach the master.
     addresses: Vec<Address>,
     /// An authority of daemons' certificates other than the fleet's own.
@@ -328,6 +337,11 @@ impl Config for MasterConfig {
             .chain(&mut self.alerts.ca_cert)
             .chain(&mut self.snapshots.dir)
             .chain(&mut self.snapshots.ca_cert)
+            .chain(
+                [&mut self.store.ca_cert, &mut self.store.tls_cert, &mut self.store.tls_key]
+                    .into_iter()
+                    .flatten(),
+            )
             .collect()
     }
 }
@@ -359,7 +373,22 @@ impl MasterConfig {
             config.certificates.lifetime >= Period::seconds(5),
             "[certificates] lifetime must be at least 5s"
         );
+        config.store.check()?;
         Ok(config)
+    }
+
+    /// By section, a digest of each that several masters should have alike.
+    pub fn shared_settings(&self) -> anyhow::Result<BTreeMap<String, String>> {
+        let mut sections = serde_json::to_value(self)?;
+        sections["snapshots"]["dir"].take();
+        let is_shared =
+            |name: &str| !["server", "database", "master", "store", "log", "metrics"].contains(&name);
+        let shared = sections.as_object().into_iter().flatten().filter(|(name, _)| is_shared(name));
+        Ok(shared.map(|(name, keys)| (name.clone(), digest(keys.to_string().as_bytes()))).collect())
+    }
+
+    pub fn snapshots_folder(&self) -> PathBuf {
+        self.snapshots.dir.clone().unwrap_or_else(|| self.database.beside("snapshots"))
     }
 
     pub fn addresses(&self) -> Vec<Address> {
