@@ -47,10 +47,14 @@ impl Fleet {
 
     /// With no examples. Drop it before `engine`.
     pub fn on(engine: &Engine) -> Self {
+        Self::on_with(engine, &[])
+    }
+
+    pub fn on_with(engine: &Engine, options: &[&str]) -> Self {
         let mut fleet = Self::prepare();
         fleet.set_env("CONTAINER_HOST", format!("unix://{}", engine.socket().display()));
         fleet.runtime_key = format!("image = '{IMAGE}'");
-        fleet.up_with(&["--no-examples", "--runtime", "engine"]);
+        fleet.up_with(&[&["--no-examples", "--runtime", "engine"], options].concat());
         fleet
     }
 
@@ -176,7 +180,10 @@ impl Drop for Fleet {
                 files.map(|file| file.path()).filter(|path| path.extension().is_some_and(|it| it == "log"))
             {
                 let text = fs::read_to_string(&log).unwrap_or_default();
-                let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
+                let lines: Vec<_> = text
+                    .lines()
+                    .filter(|line| !line.contains(" INFO ") && !line.contains("rafthttp/"))
+                    .collect();
                 eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(8)..].join("\n"));
             }
         }

@@ -148,7 +148,7 @@ impl Hosts {
                 let login = first.make_fleet();
                 others.iter().for_each(|other| other.copy_from(first));
                 let members = Vec::from_iter(
-                    self.masters.iter().map(|it| format!("{}=https://{}:9557", it.name, it.ip)),
+                    self.masters.iter().map(|it| format!("{}=https://{}:9558", it.name, it.ip)),
                 );
                 self.masters.iter().for_each(|master| master.enlist(&members.join(",")));
                 self.heal();

@@ -28,7 +28,7 @@ impl MasterHost {
     /// Returns the first admin's command to log in.
     pub(crate) fn make_fleet(&self) -> String {
         let address = format!("--address={}:9555", self.ip);
-        run(self.command(&["init", "--admin=ada", &address, "--state-dir"]).arg(&self.dir)).ok()
+        run(self.command(&["init", "--admin=ada", &address]).arg("--state-dir").arg(&self.dir)).ok()
     }
 
     pub(crate) fn copy_from(&self, first: &Self) {

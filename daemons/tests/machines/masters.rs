@@ -38,13 +38,13 @@ fn a_fleet_grows_to_three_masters_loses_its_first_machine_and_shrinks_to_another
     fill(&rig, &oak);
     let before = whole(&rig);
 
-    let add = ["master", "add", &root_at(&elm), &root_at(&ash), "--engine=none"];
+    let add = ["master", "add", &root_at(&elm), &root_at(&ash)];
     assert_eq!(rig.mcp(&add).ok(), "The masters are ash, elm, oak.\n");
     assert_eq!(whole(&rig), before);
     assert!(!rig.mcp(&add).stderr.contains("This will"));
     assert_eq!(open_ports(&ash), ["22/tcp", "51820/udp"]);
     // A node's certificates are from the fleet's authority, which etcd must not take.
-    let health = "curl -sSk -m 10 --cert /etc/mcp/node/tls.pem --key /etc/mcp/node/tls.key https://10.213.0.1:9556/health";
+    let health = "curl -sSk -m 10 --cert /etc/mcp/node/tls.pem --key /etc/mcp/node/tls.key https://10.213.0.1:9557/health";
     assert!(ash.sh(health).fails_with("curl").stdout.is_empty());
     rig.mcp(&["node", "remove", "elm", "--yes"]).fails_with("mcp master remove");
     assert_eq!(

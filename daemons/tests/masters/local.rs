@@ -87,7 +87,9 @@ fn streams_carry_on_with_no_line_twice_and_the_header_names_the_new_leader() {
         [&plan["master"], &plan["masters_left"], &plan["keeps_quorum"]],
         [&json!(new), &json!(1), &json!(false)]
     );
-    console.press(&format!("\x1b:lose {new}\r"));
+    console.press("\x1b");
+    console.until(|screen| !screen.contains("own etcd"));
+    console.press(&format!(":lose {new}\r"));
     console.until_line(&["masters", "1 of 3 would be left, with no quorum"]);
 }
 

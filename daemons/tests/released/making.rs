@@ -12,7 +12,7 @@ use mcp_proto::{
     peers::PublicKey,
     v1::{AddPeerRequest, mcp_master_service_client::McpMasterServiceClient},
 };
-use mcp_testkit::{Fleet, Signal, program, signal, until, until_eq};
+use mcp_testkit::{Fleet, Signal, program, run, signal, until, until_eq};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 
@@ -168,7 +168,12 @@ pub fn make() -> BTreeMap<PathBuf, Vec<u8>> {
     fleet.up_with(&["--no-examples", "--runtime", "process"]);
     // However old the set's snapshot is when it is opened, it must stay the newest.
     let settings = "\n[snapshots]\ninterval = '0s'\n\n[network]\nrange = '10.213.0.0/16'\n";
-    reconfigure(&mut fleet, "master", |config| config + settings);
+    // As a fleet that has had several masters, which records them.
+    fleet.kill("master");
+    fleet.edit("master/mcp-master.toml", |config| config + settings + "\n[master]\nname = 'hub'\n");
+    run(fleet.command("mcp-master").args(["alone", "-c"]).arg(fleet.dir().join("master/mcp-master.toml")))
+        .ok();
+    fleet.up();
     add_peer(&fleet, PEER);
     add_services(&fleet);
     add_routes_and_people(&fleet);

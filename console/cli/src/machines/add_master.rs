@@ -80,8 +80,10 @@ async fn check_links(from: &Shell, to: &[(String, Address)], force: bool) -> Res
 
 fn objections(facts: &Facts) -> Vec<String> {
     let ours = ["mcp-master", "etcd"];
-    let taken =
-        facts.listeners.iter().filter(|it| it.is_tcp && (MASTER_PORT..MASTER_PORT + 3).contains(&it.port));
+    let taken = facts
+        .listeners
+        .iter()
+        .filter(|it| it.is_tcp && [MASTER_PORT, MASTER_PORT + 2, MASTER_PORT + 3].contains(&it.port));
     let taken = taken.filter(|it| facts.master.is_none() || !ours.contains(&it.program.as_str()));
     let mut found =
         Vec::from_iter(taken.map(|it| format!("port {} is taken by {}; stop that", it.port, it.program)));

@@ -38,7 +38,7 @@ impl LocalFleet {
         let (first, all) = (self.master(0), 0..plan.masters);
         let members = all.clone().map(|index| {
             let address = plan.master_address(index);
-            format!("{}=https://{}:{}", NODES[index].name, address.ip(), address.port() + 2)
+            format!("{}=https://{}:{}", NODES[index].name, address.ip(), address.port() + 3)
         });
         let (members, mut started) = (Vec::from_iter(members).join(","), Vec::new());
         for index in all.clone() {

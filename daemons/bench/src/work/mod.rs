@@ -10,6 +10,7 @@ mod orchestrator;
 mod proxy;
 mod scale;
 mod snapshots;
+mod stores;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -32,6 +33,8 @@ pub enum Benchmark {
     Flood,
     /// A deploy to its first HTTP 200, against Nomad and the bare engine
     Deploy,
+    /// A deploy with three masters on etcd, against one on SQLite, and the loss of the leader
+    Stores,
     /// `mcp ps`, against `nomad job status`
     Ps,
     /// A killed container and a log line to the screen, against the engine's own delay
@@ -68,6 +71,7 @@ impl Benchmark {
             Self::Snapshots => &[RESTIC],
             Self::Deploy | Self::Ps | Self::Memory => &[NOMAD, PODMAN, RUNC, BUSYBOX],
             Self::Latency | Self::Logs => &[PODMAN, RUNC, BUSYBOX],
+            Self::Stores => &[ETCD, PODMAN, RUNC, BUSYBOX],
             Self::History => &[ZSTD],
             Self::Node => &[PODMAN, DOCKER, RUNC, BUSYBOX],
             Self::Proxy => &[NGINX, CADDY, WRK],
@@ -80,6 +84,7 @@ impl Benchmark {
             Self::Idle => console::idle(size, report),
             Self::Flood => flood::run(size, report),
             Self::Deploy => orchestrator::deploy(size, report),
+            Self::Stores => stores::run(size, report),
             Self::Ps => orchestrator::ps(size, report),
             Self::Latency => latency::run(size, report),
             Self::Logs => logs::run(size, report),

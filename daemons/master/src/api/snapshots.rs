@@ -65,6 +65,8 @@ impl McpSnapshotService for Snapshots {
         for name in
             store.names().map_err(internal)?.iter().filter(|name| *name != OF_MASTER && scope.has(name))
         {
+            // One that fails is shown by `mcp master list`.
+            let _ = followers::gather(&self.0, name).await;
             match store.list(name).await {
                 Ok(listed) => snapshots.extend(listed),
                 Err(error) if service.is_some() => return Err(unmet(error)),

@@ -42,7 +42,7 @@ const TUNING: [&str; 6] = [
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub name: NodeName,
-    /// The master's. etcd has the next two ports.
+    /// The master's. The next port is by custom for its metrics, and etcd has the two after that.
     pub address: SocketAddr,
     /// As `name=url,…`.
     pub members: String,
@@ -66,7 +66,7 @@ fn url(master: SocketAddr, ports_on: u16) -> String {
 }
 
 pub fn peer_url(master: SocketAddr) -> String {
-    url(master, 2)
+    url(master, 3)
 }
 
 struct Credentials {
@@ -99,7 +99,7 @@ impl Member {
     }
 
     pub fn client_url(&self) -> String {
-        url(self.address, 1)
+        url(self.address, 2)
     }
 
     /// etcd lets in any certificate of its authority, and nodes hold some of the fleet's. So it has one of its own, whose

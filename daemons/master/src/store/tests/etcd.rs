@@ -192,7 +192,9 @@ async fn five_thousand_services_and_a_huge_value_fit_and_the_log_is_folded_and_c
         }
     }
     assert_eq!(cluster.count(&format!("/mcp/state/{:016x}/log/", term.epoch.lineage)), 701 - 512);
-    assert!(cluster.server.ctl(&["get", "--rev=5", "/mcp/control/version"]).stderr.contains("has been compacted"));
+    assert!(
+        cluster.server.ctl(&["get", "--rev=5", "/mcp/control/version"]).stderr.contains("has been compacted")
+    );
 
     let rows = term.database.all_rows().await.unwrap();
     for replica in [follower, laggard, cluster.replica().await] {
