@@ -44,8 +44,10 @@ fn a_fleet_grows_to_three_masters_loses_its_first_machine_and_shrinks_to_another
     assert!(!rig.mcp(&add).stderr.contains("This will"));
     assert_eq!(open_ports(&ash), ["22/tcp", "51820/udp"]);
     // A node's certificates are from the fleet's authority, which etcd must not take.
-    let health = "curl -sSk -m 10 --cert /etc/mcp/node/tls.pem --key /etc/mcp/node/tls.key https://10.213.0.1:9557/health";
-    assert!(ash.sh(health).fails_with("curl").stdout.is_empty());
+    let health =
+        "cd /var/lib/mcp-agent; curl -sSk -m 10 --cert tls.pem --key tls.key https://10.213.0.1:9557/health";
+    let refused = ash.sh(health);
+    assert!(refused.stdout.is_empty() && refused.stderr.contains("alert"), "{refused:#?}");
     rig.mcp(&["node", "remove", "elm", "--yes"]).fails_with("mcp master remove");
     assert_eq!(
         rig.mcp(&["upgrade", "--dry-run"]).ok(),

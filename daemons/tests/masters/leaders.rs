@@ -81,8 +81,8 @@ fn at_each_step(
         let ended = client.finish().json();
         assert_eq!([&ended["outcome"], &ended["effect"]], ["ok", "applied"], "{ended:#}");
         hosts.heal();
-        check(hosts, round);
         assert_eq!(count(hosts), before + 1, "it was not made exactly once");
+        check(hosts, round);
         if !is_under_way {
             return step;
         }
@@ -177,7 +177,7 @@ fn a_leader_that_wakes_changes_nothing_and_a_minority_says_why_it_refuses() {
         (
             started,
             hosts.mcp(&["audit", "--json"]).json(),
-            hosts.mcp(&["exec", "app", "--", "printenv", "V"]).ok(),
+            hosts.mcp(&["exec", "app", "--", "sh", "-c", "echo $V"]).ok(),
         )
     };
     let before = state(&hosts);

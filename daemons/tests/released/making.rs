@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::{NODES, PASSING, answer, files_in, put, table_of};
 use crate::{
     IDLE, secrets,
-    visitor::{Authority, ip, public, reconfigure},
+    visitor::{Authority, ip, public},
 };
 
 const ASKED_OF_AGENTS: [&str; 7] = [
