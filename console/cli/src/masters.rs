@@ -42,13 +42,22 @@ enum MasterVerb {
 }
 
 pub fn objects(masters: &[MasterInfo]) -> Value {
-    let object =
-        |MasterInfo { name, address, is_leader, status, problem, version, node, .. }: &MasterInfo| {
-            json!({
-                "name": name, "address": or_null(address), "is_leader": is_leader, "status": status,
-                "problem": or_null(problem), "version": or_null(version), "node": or_null(node),
-            })
-        };
+    let object = |MasterInfo {
+                      name,
+                      address,
+                      is_leader,
+                      status,
+                      problem,
+                      version,
+                      node,
+                      has_snapshots,
+                      ..
+                  }: &MasterInfo| {
+        json!({
+            "name": name, "address": or_null(address), "is_leader": is_leader, "status": status,
+            "problem": or_null(problem), "version": or_null(version), "node": or_null(node), "has_snapshots": has_snapshots,
+        })
+    };
     masters.iter().map(object).collect()
 }
 
@@ -58,11 +67,20 @@ async fn list(client: &Client, format: Format) -> Result<()> {
         return Ok(output::json(&objects(&masters))?);
     }
     let row = |it: MasterInfo| {
+        let snapshots = if it.has_snapshots { "all" } else { "not all" };
         let role = if it.is_leader { "leader" } else { "follower" };
-        [it.name, or_dash(Some(it.address)), role.into(), it.status, or_dash(Some(it.version)), it.problem]
+        [
+            it.name,
+            or_dash(Some(it.address)),
+            role.into(),
+            it.status,
+            or_dash(Some(it.version)),
+            snapshots.into(),
+            it.problem,
+        ]
     };
     Ok(output::table(
-        ["NAME", "ADDRESS", "ROLE", "STATUS", "VERSION", "PROBLEM"],
+        ["NAME", "ADDRESS", "ROLE", "STATUS", "VERSION", "SNAPSHOTS", "PROBLEM"],
         masters.into_iter().map(row),
     )?)
 }

@@ -1,6 +1,6 @@
 //! Copying the snapshots' repositories between the leader and the other masters, so that none is lost with one of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
@@ -23,6 +23,20 @@ use crate::{
 pub async fn connect(master: &Master, address: Address) -> Result<Follower> {
     let peer = Peer::master(vec![address], master.roots.clone()).among_several();
     Ok(Follower::new(peer.dial(master.bearer(Audience::Fleet)).await?.0))
+}
+
+/// Of this master and of each follower that answers.
+pub async fn all_repositories(master: &Master) -> (BTreeSet<String>, BTreeMap<NodeName, String>) {
+    let (mut names, mut failures) = (master.snapshots.names().unwrap_or_default(), BTreeMap::new());
+    let ask = async |(name, address)| (name, async { connect(master, address).await?.names().await }.await);
+    for (name, theirs) in join_all(master.read(|fleet| fleet.masters.followers()).into_iter().map(ask)).await
+    {
+        match theirs {
+            Ok(theirs) => names.extend(theirs),
+            Err(error) => drop(failures.insert(name, format!("{error:#}"))),
+        }
+    }
+    (names, failures)
 }
 
 /// Takes in what the follower has and this master lacks, once in a term.
@@ -58,7 +72,7 @@ pub async fn gather(master: &Master, repository: &str) -> Result<()> {
     let Some(sharing) = &master.snapshots.sharing else { return Ok(()) };
     let failures = gather_in_turn(master, repository, &mut *sharing.turn(repository).await).await;
     failures.into_iter().next().map_or(Ok(()), |(name, error)| {
-        Err(error.context(format!("cannot ask the master {name} for its snapshots of {repository}")))
+        Err(error.context(format!("the master {name} may have a newer snapshot of {repository}, and can't be asked; mend it, or stop it")))
     })
 }
 
@@ -92,17 +106,17 @@ pub async fn share(master: &Master, repository: &str) -> Vec<(NodeName, Result<(
     all.map(|(name, outcome)| (name, outcome.with_context(|| repository.to_owned()))).collect()
 }
 
+/// Shares it, and returns why no follower has all of it, unless one has.
+pub async fn lack(master: &Master, repository: &str) -> Option<String> {
+    let mut failures = Vec::new();
+    for (name, outcome) in share(master, repository).await {
+        failures.push(format!("{name}: {:#}", outcome.err()?));
+    }
+    Some(if failures.is_empty() { "no other master is up".into() } else { failures.join("; ") })
+}
+
 /// Before a new snapshot is acknowledged. Returns a warning if no other master has it.
 pub async fn secure(master: &Master, repository: &str) -> Option<String> {
-    let outcomes = share(master, repository).await;
-    if master.read(|fleet| fleet.masters.others()) == 0 || outcomes.iter().any(|(_, outcome)| outcome.is_ok())
-    {
-        return None;
-    }
-    let failure =
-        outcomes.into_iter().find_map(|(name, outcome)| Some(format!("{name}: {:#}", outcome.err()?)));
-    Some(format!(
-        "no other master has it yet ({}); it is copied when one can take it",
-        failure.unwrap_or("none is up".into())
-    ))
+    let why = lack(master, repository).await.filter(|_| master.read(|fleet| fleet.masters.others()) > 0)?;
+    Some(format!("only this master has it until another can take it ({why})"))
 }

@@ -61,7 +61,7 @@ fn a_fleet_grows_to_three_masters_loses_its_first_machine_and_shrinks_to_another
     until_eq(|| ash.sh("ls /var/lib/mcp-master/snapshots/notes/snapshots | wc -l").stdout, "1\n");
     oak.cut_power();
     assert_ne!(until_leader(|it| rig.mcp(it), 2), "oak");
-    rig.sh("echo 1 | mcp secret set meanwhile; mcp secret remove meanwhile").ok();
+    rig.sh("echo 1 | mcp secret set meanwhile; mcp secret remove meanwhile --yes").ok();
     assert_eq!(rig.mcp(&["snapshot", "list", "--json"]).json(), before[2]);
     oak.boot();
     until_leader(|it| rig.mcp(it), 3);

@@ -174,16 +174,13 @@ fn a_leader_that_wakes_changes_nothing_and_a_minority_says_why_it_refuses() {
     until(|| hosts.mcp(&["deploy", "app"]), |ran| ran.code == Some(0));
     let state = |hosts: &Hosts| {
         let started = hosts.mcp(&["ps", "--json"]).json()[0]["started_at"].clone();
-        (
-            started,
-            hosts.mcp(&["audit", "--json"]).json(),
-            hosts.mcp(&["exec", "app", "--", "sh", "-c", "echo $V"]).ok(),
-        )
+        (started, hosts.mcp(&["audit", "--json"]).json())
     };
     let before = state(&hosts);
     hosts.heal();
     assert_ne!(leader(&hosts), old);
     assert_eq!(state(&hosts), before);
+    assert_eq!(hosts.mcp(&["exec", "app", "--", "sh", "-c", "echo $V"]).ok(), "new\n");
 
     // The operator can still reach the master that is cut off from the other two.
     let lonely = leader(&hosts);

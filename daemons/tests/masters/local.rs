@@ -5,7 +5,11 @@ use std::{fs, path::PathBuf, time::Duration};
 use mcp_chassis::token::{Audience, Caller, Epoch, Issuer, Role};
 use mcp_proto::{
     internal::{GetAssignmentRequest, node_client::NodeClient},
-    v1::{OperationKind, SubmitOperationRequest, mcp_master_service_client::McpMasterServiceClient},
+    v1::{
+        AddMasterRequest, OperationKind, RemoveMasterRequest, SubmitOperationRequest,
+        mcp_cluster_service_client::McpClusterServiceClient,
+        mcp_master_service_client::McpMasterServiceClient,
+    },
 };
 use mcp_testkit::{Fleet, Signal, Terminal, is_alive, run, signal, until, until_eq};
 use serde_json::{Value, json};
@@ -211,16 +215,21 @@ fn a_backup_replaces_the_state_in_etcd_and_one_master_goes_on_from_a_lost_quorum
     };
     fleet.deploy("app", &fleet.component("main", IDLE));
     secrets::set(&fleet, "early", "1");
-    let (follower, started) = (others(&leader(&fleet, 3))[0], fleet.row("app", "main")["started_at"].clone());
+    let [follower, other] = others(&leader(&fleet, 3))[..] else { unreachable!() };
+    let started = fleet.row("app", "main")["started_at"].clone();
     let backup = fleet.home().join("backup.tar").display().to_string();
     assert!(!command(&fleet, follower, &["backup", &backup]).stderr.contains("warning"));
     secrets::set(&fleet, "late", "2");
-    kill(&fleet, follower, &["pid"]);
-    command(&fleet, follower, &["alone"]).fails_with("the fleet has a quorum");
-    command(&fleet, follower, &["restore", &backup]).ok();
+    kill(&fleet, other, &["pid"]);
+    command(&fleet, other, &["alone"]).fails_with("the fleet has a quorum");
+    kill(&fleet, other, &["etcd_pid"]);
+    command(&fleet, other, &["alone"]).fails_with("has a leader");
+    command(&fleet, other, &["restore", &backup]).ok();
+    assert!(command(&fleet, other, &["backup", &backup]).stderr.contains("may lack the latest changes"));
     fleet.up();
     until_eq(|| names(&fleet), ["early"]);
     leader(&fleet, 3);
+    until(|| fleet.mcp(&["master", "list"]).stdout, |listed| listed.matches("  all").count() == 3);
 
     secrets::set(&fleet, "last", "3");
     command(&fleet, "worker", &["backup", &backup]).ok();
@@ -238,4 +247,38 @@ fn a_backup_replaces_the_state_in_etcd_and_one_master_goes_on_from_a_lost_quorum
     assert_eq!(fleet.mcp(&["master", "list", "--json"]).json().as_array().unwrap().len(), 1);
     assert_eq!(fleet.until_state("app", "main", "running")["started_at"], started);
     fleet.mcp(&["restart", "app"]).ok();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs etcd"]
+async fn masters_that_never_came_can_be_removed_and_the_only_holder_of_a_snapshot_cannot() {
+    let mut fleet = start();
+    let first = leader(&fleet, 3);
+    let mut cluster = McpClusterServiceClient::new(fleet.dial("master", "token").await);
+    for (name, address) in
+        [("ghost", "127.0.0.1:2"), ("phantom", "127.0.0.1:12"), ("spectre", "127.0.0.1:22")]
+    {
+        // etcd takes one learner at a time, and none just after it has started.
+        let _ = cluster.add_master(AddMasterRequest { name: name.into(), address: address.into() }).await;
+    }
+    assert_eq!(fleet.mcp(&["master", "list"]).ok().matches("unhealthy").count(), 3);
+    assert_eq!(fleet.mcp(&["plan", "--lose", "hub", "--json"]).json()["keeps_quorum"], true);
+    for name in ["ghost", "phantom", "spectre"] {
+        cluster.remove_master(RemoveMasterRequest { name: name.into() }).await.unwrap();
+    }
+
+    for master in others(&first) {
+        kill(&fleet, master, &["pid"]);
+        let file = folder(&fleet, master).join("mcp-master.toml");
+        fs::write(&file, fs::read_to_string(&file).unwrap() + "[snapshots]\nmin_free = '999999GiB'\n")
+            .unwrap();
+    }
+    fleet.up();
+    fleet.deploy("app", &format!("node = '{first}'\n{}", fleet.component("main", IDLE)));
+    fs::write(fleet.dir().join(&first).join("data/app/file"), "only here").unwrap();
+    let taken = fleet.mcp(&["snapshot", "app"]);
+    assert!((taken.stdout + &taken.stderr).contains("only this master has it"));
+    until(|| fleet.mcp(&["plan", "--lose", &first]).ok(), |plan| plan.contains("on this machine alone"));
+    fleet.mcp(&["master", "remove", &first, "--yes"]).fails_with("has every snapshot of app");
+    assert_eq!(leader(&fleet, 3), first);
 }

@@ -62,6 +62,11 @@ fn a_fleet_moves_into_a_cluster_that_exists_gains_a_master_and_moves_out_again()
     fleet.mcp(&["restart", "app"]).ok();
     drop(two);
 
+    let (backup, config) = (fleet.home().join("backup.tar"), second.join("mcp-master.toml"));
+    run(fleet.command("mcp-master").arg("backup").arg(&backup).arg("-c").arg(&config)).ok();
+    run(fleet.command("mcp-master").arg("restore").arg(&backup).arg("-c").arg(&config))
+        .fails_with("--replace-etcd");
+
     fleet.edit(file, |_| original);
     fleet.mcp(&["local", "up"]).fails_with("is a copy of a state in etcd");
     fleet.edit(file, |text| format!("{text}[master]\nname = 'one'\n{store}"));

@@ -228,7 +228,20 @@ async fn grow(
     for (shell, address, name) in joining {
         join(client, donor, shell, &name, address).await?;
     }
-    super::until_masters_are_known(client).await
+    super::until_masters_are_known(client).await?;
+    let supplied = persist(async || {
+        ensure!(
+            client.masters().await?.masters.iter().all(|it| it.has_snapshots || !is_healthy(it)),
+            "not yet"
+        );
+        Ok(())
+    });
+    if supplied.await.is_err() {
+        output::note(
+            "warning: the new masters do not have every snapshot yet; `mcp master list` shows when they do",
+        );
+    }
+    Ok(())
 }
 
 pub async fn run(

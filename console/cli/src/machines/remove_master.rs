@@ -59,7 +59,7 @@ pub async fn run(client: &Client, name: &NodeName, consent: &Consent, format: Fo
             if is_own_etcd && let Err(error) = retire(client, leaving).await {
                 output::note(format_args!(
                     "warning: {name} still has the fleet's keys ({error:#}); there, disable mcp-master and mcp-etcd, and \
-                     delete /etc/mcp/mcp-master.toml and /var/lib/mcp-master"
+                     delete /etc/mcp/mcp-master.toml and all of /var/lib/mcp-master but snapshots/"
                 ));
             }
         }

@@ -13,6 +13,7 @@ use mcp_proto::{
         NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
         RoutingReport, ServiceReport, SetSchedulesRequest, WatchRequest, apply_event::Event, node_server,
     },
+    masters::Masters,
     names::or_empty,
     publication::Publication,
     spec::RuntimeKind,
@@ -184,6 +185,10 @@ impl node_server::Node for Api {
             && let Err(error) = self.node.host.store.raise_epoch(epoch).await
         {
             warn!(error = format!("{error:#}"), "cannot store which master leads");
+        }
+        if let Some(masters) = request.get_ref().masters.parse().ok().filter(|it| *it != Masters::default()) {
+            // The next heartbeat does it again, and tells of a failure.
+            let _ = crate::master::remember(&self.node.host.config, &masters);
         }
         let (node, settings) = (self.node.clone(), request.into_inner().settings.unwrap_or_default());
         detached(async move { node.router.adopt_settings(settings).await.map_err(internal) }).await?;

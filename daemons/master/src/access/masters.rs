@@ -73,27 +73,27 @@ pub async fn add(master: &Master, by: &str, request: AddMasterRequest) -> Result
     Ok(AddMasterResponse { members: listed.join(","), ..answer })
 }
 
-/// Makes sure that the masters that stay have every snapshot.
-async fn hand_over_snapshots(master: &Master, leaving: &NodeName) -> Result<(), Refusal> {
-    let mut names = master.snapshots.names().map_err(Refusal::internal)?;
-    for (_, address) in
-        master.read(|fleet| fleet.masters.followers()).into_iter().filter(|(name, _)| name == leaving)
-    {
-        let theirs = async { followers::connect(master, address).await?.names().await }.await;
-        names.extend(
-            theirs.map_err(|error| {
-                Refusal::busy(format!("cannot ask {leaving} for its snapshots: {error:#}"))
-            })?,
-        );
+/// Makes sure that a master that stays has every snapshot.
+async fn hand_over_snapshots(master: &Master, leaving: &NodeName, is_own: bool) -> Result<(), Refusal> {
+    let (names, mut failures) = followers::all_repositories(master).await;
+    if let Some(why) = failures.remove(leaving) {
+        return Err(Refusal::unmet(format!(
+            "cannot ask {leaving} for its snapshots ({why}); mend it, or stop it"
+        )));
     }
     for repository in names {
-        followers::gather(master, &repository).await.map_err(|error| Refusal::busy(format!("{error:#}")))?;
+        if !is_own {
+            followers::gather(master, &repository)
+                .await
+                .map_err(|error| Refusal::unmet(format!("{error:#}")))?;
+        } else if let Some(why) = followers::lack(master, &repository).await {
+            return Err(Refusal::unmet(format!("only {leaving} has every snapshot of {repository}: {why}")));
+        }
     }
     Ok(())
 }
 
 pub async fn remove(master: &Master, by: &str, name: &NodeName) -> Result<(), Refusal> {
-    let _turn = master.changing_masters.lock().await;
     let masters = master.read(|fleet| fleet.masters.clone());
     let term = master.term.as_ref().filter(|_| masters.others() > 0);
     let term = term.ok_or_else(|| Refusal::unmet("the fleet has only one master, which can't be removed"))?;
@@ -107,13 +107,15 @@ pub async fn remove(master: &Master, by: &str, name: &NodeName) -> Result<(), Re
             "{name} is running, and would come back by itself; stop it first"
         )));
     }
-    let able = masters.followers().into_iter().filter(|(other, _)| other != name).count();
     let is_own = name.as_str() == masters.own.name;
-    if term.etcd.is_own && able + usize::from(!is_own) <= masters.others() / 2 {
+    let voters = Vec::from_iter(masters.voters.iter().filter(|voter| *voter != name));
+    let able = voters.iter().filter(|voter| !masters.is_absent(voter)).count();
+    if masters.voters.contains(name) && able <= voters.len() / 2 {
         return Err(Refusal::unmet(format!(
             "without {name}, too few masters would be healthy for a quorum; remove the unhealthy ones first"
         )));
     }
+    hand_over_snapshots(master, name, is_own).await?;
     if is_own {
         master.resign();
         return Err(Refusal::new(
@@ -121,7 +123,7 @@ pub async fn remove(master: &Master, by: &str, name: &NodeName) -> Result<(), Re
             format!("{name} is handing the lead over; ask again"),
         ));
     }
-    hand_over_snapshots(master, name).await?;
+    let _turn = master.changing_masters.lock().await;
     if term.etcd.is_own {
         let members = term.etcd.client.members().await.map_err(of_etcd)?;
         if let Some(member) = members.iter().find(|it| it.peer_urls.contains(&record.peer_url)) {

@@ -189,10 +189,9 @@ impl Candidate {
             if control.leader.is_none()
                 && presence.problem.is_empty()
                 && self.abstains_until <= Instant::now()
+                && etcd.campaign(&control, &presence, lease).await.is_ok()
             {
-                if etcd.campaign(&control, &presence, lease).await.is_ok() {
-                    continue;
-                }
+                continue;
             }
             let _ = timeout(LOOK_EVERY, changed.notified()).await;
         }

@@ -22,17 +22,21 @@ use crate::{
     store::{
         Retention,
         backup::{self, CONFIG, DATABASE, places, unpack},
-        etcd::Etcd,
+        etcd::{Etcd, member::Member},
         remote::Remote,
         snapshots::OF_MASTER,
-        sqlite::{self, Sqlite},
+        sqlite::{self, Sqlite, Standing},
     },
 };
 
 /// A follower's copy of the state is moments behind etcd's, or further if it is cut off.
 async fn catch_up_with(etcd: &Etcd, database: &Path) -> Result<()> {
-    let (wanted, deadline) = (etcd.control().await?.version, Instant::now() + Duration::from_secs(5));
-    while !sqlite::standing_in(database)?.version.has_reached(wanted) {
+    let (wanted, deadline) = (etcd.control().await?, Instant::now() + Duration::from_secs(5));
+    let is_current = |it: Standing| {
+        wanted.origin.as_ref().is_some_and(|origin| origin.lineage == it.lineage)
+            && it.version.has_reached(wanted.version)
+    };
+    while !is_current(sqlite::standing_in(database)?) {
         ensure!(Instant::now() < deadline, "this master does not follow etcd; start it");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
@@ -67,6 +71,9 @@ pub struct Restore {
     /// The authority of the server's certificate [default: the system's]
     #[arg(long, value_name = "FILE", requires = "remote")]
     ca_cert: Option<PathBuf>,
+    /// Go on though [store] etcd is set. When this master starts, the backup replaces the state there, for every master
+    #[arg(long)]
+    replace_etcd: bool,
 }
 
 fn ask_for_key() -> Result<RecoveryKey> {
@@ -112,7 +119,7 @@ async fn fetch(remote: &Remote) -> Result<Vec<u8>> {
 
 impl Restore {
     pub async fn run(self, config_file: &Path) -> Result<()> {
-        let Self { file, remote, endpoint, region, ca_cert } = self;
+        let Self { file, remote, endpoint, region, ca_cert, replace_etcd } = self;
         let backup = match (remote, file.unwrap_or_default()) {
             (None, file) => {
                 fs::read(&file).with_context(|| format!("cannot restore from {}", file.display()))?
@@ -123,17 +130,26 @@ impl Restore {
                 fetched.await.with_context(|| format!("cannot restore from {location}"))?
             }
         };
-        restore(config_file, &backup).await
+        restore(config_file, &backup, replace_etcd).await
     }
 }
 
 /// Checks the whole backup first. What it replaces is kept beside the new, and never deleted.
-async fn restore(config_file: &Path, backup: &[u8]) -> Result<()> {
-    let contents = unpack(backup).context("cannot restore from that backup")?;
+async fn restore(config_file: &Path, backup: &[u8], replace_etcd: bool) -> Result<()> {
+    let mut contents = unpack(backup).context("cannot restore from that backup")?;
     if let Some(text) = contents.get(CONFIG).filter(|_| !config_file.exists()) {
         files::write_atomically(config_file, text, files::PUBLIC)?;
     }
     let config = MasterConfig::load(config_file)?;
+    ensure!(
+        config.store.etcd.is_empty() || replace_etcd,
+        "this would replace the state in [store] etcd, which other masters may be using; add --replace-etcd, or take [store] out of {}",
+        config_file.display()
+    );
+    // The backup may be another master's, whose certificate does not name this one.
+    if (replace_etcd || Member::load(&config)?.is_some()) && config.server.tls_cert.exists() {
+        contents.retain(|name, _| !name.starts_with("tls."));
+    }
     let stopped = Database::claim(&config.database.path)?;
     files::create_private_dir(&config.keys_folder())?;
     let aside = format!("before-restore-{}", jiff::Timestamp::now().as_millisecond());

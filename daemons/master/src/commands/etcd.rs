@@ -6,16 +6,23 @@ use std::{
     os::unix::process::CommandExt,
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use mcp_proto::{config::Config, ips::is_public, names::NodeName};
+use mcp_chassis::token::{Audience, Caller, Role};
+use mcp_proto::{
+    config::Config,
+    dial::{self, Bearer, Peer},
+    ips::is_public,
+    names::NodeName,
+};
 
 use super::backup::abandon_operations;
 use crate::{
     config::MasterConfig,
-    model::records::Write,
+    model::{masters::MasterRecord, records::Write},
     seat::Seat,
     store::{
         Retention,
@@ -23,7 +30,7 @@ use crate::{
             Etcd, Replica,
             member::{Entry, Member, peer_url},
         },
-        sqlite::Sqlite,
+        sqlite::{Sqlite, Standing, standing_in},
     },
 };
 
@@ -74,6 +81,13 @@ impl Enlist {
             );
             return Ok(());
         }
+        let database = &config.database.path;
+        let is_own = |it: Standing| !it.is_replica && it.version.has_reached(1);
+        ensure!(
+            self.joins.is_none() || !database.exists() || standing_in(database).is_ok_and(|it| !is_own(it)),
+            "{} has a state of its own, which could replace the fleet's; move it away",
+            database.display()
+        );
         if known.is_some_and(|known| known.entry != entry) {
             // It is that of a member that has been removed.
             fs::remove_dir_all(Member::folder(&config))?;
@@ -115,6 +129,23 @@ async fn catch_up(etcd: &Etcd, database: &Arc<Sqlite>, seat: &Seat) -> Result<bo
     Ok(true)
 }
 
+/// This master's own way to etcd may be all that is broken.
+async fn check_no_leader(database: &Sqlite, seat: &Seat) -> Result<()> {
+    let caller = Caller::new("master", Role::Master);
+    let token = seat.authority.tokens.issue(&caller, &Audience::Fleet, Duration::from_secs(3600))?;
+    for write in database.load().await?.state {
+        let Write::Master(MasterRecord { name, address, .. }) = write else { continue };
+        let peer = Peer::master(vec![address], seat.roots.clone()).among_several();
+        if let Ok((connection, _)) = peer.dial(Bearer::of(token.clone())).await {
+            ensure!(
+                dial::probe(connection).await.is_err(),
+                "the fleet has a quorum, since the master {name} has a leader; to mend this one, use `mcp master remove` and `mcp master add`"
+            );
+        }
+    }
+    Ok(())
+}
+
 pub async fn go_alone(config_file: &Path) -> Result<()> {
     let config = MasterConfig::load(config_file)?;
     ensure!(config.database.path.exists(), "there is no {}", config.database.path.display());
@@ -125,6 +156,9 @@ pub async fn go_alone(config_file: &Path) -> Result<()> {
         None => !database.standing().await?.is_replica,
     };
     let standing = database.standing().await?;
+    if !is_current {
+        check_no_leader(&database, &seat).await?;
+    }
     ensure!(
         standing.is_replica || standing.version.has_reached(1),
         "this master has never had the fleet's state"

@@ -35,7 +35,7 @@ pub async fn take_stock(master: &Master) {
     let remote = master.config.snapshots.remote.as_ref();
     let is_same_remote = remote.is_some_and(|location| master.snapshots.has_claimed(location));
     if master.term.is_some() {
-        for name in super::masters::all_repositories(master).await.0 {
+        for name in followers::all_repositories(master).await.0 {
             // One that fails is tried again, and shown, by the copying to the followers.
             let _ = followers::gather(master, &name).await;
         }
@@ -50,13 +50,13 @@ pub async fn take_stock(master: &Master) {
             .await;
     }
     master.observe(|fleet| fleet.has_taken_stock = true);
-    if remote.is_none() {
+    if remote.is_none() && master.term.is_none() {
         declare_complete(master);
     }
 }
 
 /// Services that waited to learn whether they have snapshots can now be sent to their nodes.
-fn declare_complete(master: &Master) {
+pub(super) fn declare_complete(master: &Master) {
     if !master.read(|fleet| fleet.knows_all_snapshots) {
         master.observe(|fleet| fleet.knows_all_snapshots = true);
         master.resync_nodes();

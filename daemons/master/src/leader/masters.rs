@@ -8,17 +8,17 @@ use std::{
 };
 
 use anyhow::Result;
-use futures_util::future::join_all;
 use mcp_proto::{names::NodeName, v1::Severity};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::backups::declare_complete;
 use crate::{
     followers,
     model::{events, fleet::Fleet, masters::MasterRecord, records::Write},
     operations::snapshots::note,
     state::Master,
-    store::etcd::{Term, member::peer_url},
+    store::etcd::{EtcdMember as Member, Term, member::master_of},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -61,58 +61,65 @@ async fn take_attendance(master: &Master, term: &Term) -> Result<()> {
     if master.read(|fleet| fleet.masters.present != present) {
         master.observe(|fleet| fleet.change_masters().present = present);
     }
+    let members = if term.etcd.is_own { term.etcd.client.members().await? } else { Vec::new() };
     let enrol = |fleet: &Fleet| {
-        let mut writes = Vec::new();
-        for (name, (presence, _)) in &fleet.masters.present {
-            let own_etcd = presence.address.parse().ok().filter(|_| term.etcd.is_own);
-            let peer_url = own_etcd.map(peer_url).unwrap_or_default();
-            let record = MasterRecord { name: name.clone(), address: presence.address.parse()?, peer_url };
-            writes
-                .extend((fleet.masters.records.get(name) != Some(&record)).then_some(Write::Master(record)));
-        }
-        Ok(((), writes))
+        // A restored backup may lack one that is down.
+        let of_member = |member: &Member| {
+            let peer_url = member.peer_urls.first()?.clone();
+            Some(MasterRecord {
+                name: member.name.parse().ok()?,
+                address: master_of(&peer_url)?.into(),
+                peer_url,
+            })
+        };
+        let present =
+            fleet.masters.present.iter().filter(|_| !term.etcd.is_own).filter_map(|(name, (it, _))| {
+                Some(MasterRecord {
+                    name: name.clone(),
+                    address: it.address.parse().ok()?,
+                    peer_url: String::new(),
+                })
+            });
+        let new = members.iter().filter_map(of_member).chain(present);
+        Ok((
+            (),
+            new.filter(|it| fleet.masters.records.get(&it.name) != Some(it)).map(Write::Master).collect(),
+        ))
     };
     master.commit(enrol).await?;
-    if term.etcd.is_own && master.read(|fleet| fleet.masters.followers().len() < fleet.masters.others()) {
-        for learner in term.etcd.client.members().await?.iter().filter(|member| member.is_learner) {
-            // It is refused until the learner has caught up.
-            let _ = term.etcd.client.promote(learner.id).await;
-        }
+    let voters =
+        members.iter().filter(|member| !member.is_learner).flat_map(|member| member.name.parse()).collect();
+    if master.read(|fleet| fleet.masters.voters != voters) {
+        master.observe(|fleet| fleet.change_masters().voters = voters);
+    }
+    for learner in members.iter().filter(|member| member.is_learner) {
+        // It is refused until the learner has caught up.
+        let _ = term.etcd.client.promote(learner.id).await;
     }
     Ok(())
-}
-
-/// Of this master and of each follower that answers.
-pub async fn all_repositories(master: &Master) -> (BTreeSet<String>, BTreeMap<NodeName, String>) {
-    let (mut names, mut failures) = (master.snapshots.names().unwrap_or_default(), BTreeMap::new());
-    let ask = async |(name, address)| {
-        (name, async { followers::connect(master, address).await?.names().await }.await)
-    };
-    for (name, theirs) in join_all(master.read(|fleet| fleet.masters.followers()).into_iter().map(ask)).await
-    {
-        match theirs {
-            Ok(theirs) => names.extend(theirs),
-            Err(error) => drop(failures.insert(name, format!("{error:#}"))),
-        }
-    }
-    (names, failures)
 }
 
 /// A follower that has just come is compared in full, and otherwise only what has changed.
 async fn keep_sharing(master: &Master) -> Infallible {
     let Some(sharing) = &master.snapshots.sharing else { return pending().await };
     let runs = |fleet: &Fleet| {
-        let since = |(name, _)| fleet.masters.present.get(&name).map(|(_, since)| *since);
-        (Vec::from_iter(fleet.masters.followers().into_iter().map(since)), fleet.masters.others())
+        let run = |(name, _): (NodeName, _)| Some((name.clone(), fleet.masters.present.get(&name)?.1));
+        (BTreeMap::from_iter(fleet.masters.followers().into_iter().filter_map(run)), fleet.masters.others())
     };
     let (mut compared, mut due) = (None, BTreeSet::new());
     loop {
         let (now, mut lacking) = (master.read(runs), BTreeMap::new());
         if compared.as_ref() != Some(&now) {
+            let is_same_run = |name: &NodeName| {
+                compared
+                    .as_ref()
+                    .is_some_and(|(old, _): &(BTreeMap<_, _>, _)| old.get(name) == now.0.get(name))
+            };
+            master.observe(|fleet| fleet.change_masters().supplied.retain(is_same_run));
             let names;
-            (names, lacking) = all_repositories(master).await;
+            (names, lacking) = followers::all_repositories(master).await;
             due.extend(names);
-            compared = Some(now).filter(|_| lacking.is_empty());
+            compared = Some(now.clone()).filter(|_| lacking.is_empty());
         }
         due.append(&mut sharing.due.take());
         for repository in std::mem::take(&mut due) {
@@ -125,8 +132,16 @@ async fn keep_sharing(master: &Master) -> Infallible {
             note(master, &repository, |_| {}).await;
         }
         let pause = if lacking.is_empty() { LOOK_EVERY } else { COPY_AGAIN_AFTER };
-        if master.read(|fleet| fleet.masters.lacking != lacking) {
-            master.observe(|fleet| fleet.change_masters().lacking = lacking);
+        let supplied = BTreeSet::from_iter(now.0.into_keys().filter(|name| !lacking.contains_key(name)));
+        // Most of the masters have each snapshot, so any majority has them all.
+        if master.config.snapshots.remote.is_none() && (supplied.len() + 1) * 2 > now.1 {
+            declare_complete(master);
+        }
+        if master.read(|fleet| fleet.masters.lacking != lacking || fleet.masters.supplied != supplied) {
+            master.observe(|fleet| {
+                let masters = fleet.change_masters();
+                (masters.lacking, masters.supplied) = (lacking, supplied);
+            });
         }
         let _ = timeout(pause, sharing.due.added()).await;
     }

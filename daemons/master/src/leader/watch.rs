@@ -114,7 +114,8 @@ async fn open(
         FleetSettings { zone: master.config.zone().to_string(), root_pem: master.authority.root_pem.clone() };
     let first = async {
         let mut client = NodeClient::new(connection.clone()).max_decoding_message_size(LARGEST_REPORT);
-        let opened = client.watch(WatchRequest { settings: Some(settings) }).await;
+        let masters = master.read(|fleet| fleet.masters.known()).to_string();
+        let opened = client.watch(WatchRequest { settings: Some(settings), masters }).await;
         let mut updates = opened.map_err(|status| anyhow!(dial::describe(&status)))?.into_inner();
         anyhow::Ok((next_update(&mut updates).await?, updates))
     };

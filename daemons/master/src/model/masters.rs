@@ -1,6 +1,6 @@
 //! The fleet's masters: those that are recorded, and those that hold a lease now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mcp_proto::{
     BadValue,
@@ -46,6 +46,10 @@ pub struct Masters {
     pub records: BTreeMap<NodeName, MasterRecord>,
     /// Each with the revision at which it came, which tells one run of it from the next.
     pub present: BTreeMap<NodeName, (Presence, i64)>,
+    /// Those whose members of the fleet's own etcd have a vote.
+    pub voters: BTreeSet<NodeName>,
+    /// The followers that have been given every snapshot since they came.
+    pub supplied: BTreeSet<NodeName>,
     /// Why a follower does not have every snapshot.
     pub lacking: BTreeMap<NodeName, String>,
 }
@@ -116,10 +120,7 @@ impl Fleet {
 
     /// Whether a master on another machine has every snapshot.
     pub fn has_snapshots_beside(&self, node: &NodeName) -> bool {
-        let has_all = |it: &MasterInfo| {
-            it.status == NodeStatus::Healthy.as_str() && !self.masters.lacking.contains_key(it.name.as_str())
-        };
-        self.master_list().masters.iter().any(|it| it.node != node.as_str() && has_all(it))
+        self.master_list().masters.iter().any(|it| it.node != node.as_str() && it.has_snapshots)
     }
 
     pub fn master_list(&self) -> MasterList {
@@ -131,6 +132,8 @@ impl Fleet {
             status: NodeStatus::Healthy.to_string(),
             node: node(&name, &address),
             is_leader: name == masters.own.name,
+            has_snapshots: name == masters.own.name || masters.supplied.contains(&*name),
+            votes: masters.voters.contains(&*name),
             name,
             address,
             version,
@@ -146,6 +149,7 @@ impl Fleet {
                 name: record.name.to_string(),
                 address: record.address.to_string(),
                 node: node(record.name.as_str(), &record.address.to_string()),
+                votes: masters.voters.contains(&record.name),
                 status: NodeStatus::Unhealthy.to_string(),
                 problem: "it is not running, or can't reach a quorum of etcd".into(),
                 ..MasterInfo::default()

@@ -41,9 +41,12 @@ pub async fn begin_drill(master: &Master, service: &ServiceName, caller: &str) -
 
 /// An empty `id` is the newest.
 pub async fn find(master: &Master, service: &ServiceName, id: &str) -> Result<SnapshotInfo, Refusal> {
-    followers::gather(master, service.as_str())
-        .await
-        .map_err(|error| Refusal::unmet(format!("{error:#}")))?;
+    // A follower that fails may hold a newer snapshot, but a named one is the same wherever it is.
+    if let Err(error) = followers::gather(master, service.as_str()).await
+        && id.is_empty()
+    {
+        return Err(Refusal::unmet(format!("{error:#}")));
+    }
     let all = master.snapshots.list(service.as_str()).await.map_err(Refusal::internal)?;
     all.into_iter().find(|it| id.is_empty() || it.id == id).ok_or_else(|| {
         let which = if id.is_empty() { String::new() } else { format!(" {id:?}") };

@@ -37,7 +37,8 @@ fn of_masters(fleet: &Fleet, lost: &NodeName) -> LossPlan {
         .iter()
         .filter(|it| it.node != lost.as_str() && it.status == NodeStatus::Healthy.as_str());
     let (masters, masters_left) = (list.masters.len() as u32, left.count() as u32);
-    let needed = if list.store() == StoreKind::OwnEtcd { masters / 2 + 1 } else { 1 };
+    let voters = list.masters.iter().filter(|it| it.votes).count();
+    let needed = if list.store() == StoreKind::OwnEtcd { voters as u32 / 2 + 1 } else { 1 };
     let master = or_empty(fleet.master_on(lost));
     LossPlan { master, masters, masters_left, keeps_quorum: masters_left >= needed, ..LossPlan::default() }
 }
@@ -148,6 +149,7 @@ mod tests {
             let (name, address): (NodeName, _) = (name.parse().unwrap(), format!("10.0.0.{port}:9555"));
             let presence =
                 Presence { name: name.to_string(), address: address.clone(), ..Presence::default() };
+            rig.masters.voters.insert(name.clone());
             rig.masters.present.insert(name.clone(), (presence.clone(), 0));
             (rig.masters.own, rig.masters.store) = (presence, StoreKind::OwnEtcd);
             rig.commit(vec![Write::Master(MasterRecord {

@@ -26,6 +26,9 @@ use crate::{
 
 const FILE: &str = "member.json";
 const DATA: &str = "data";
+/// From the master's own. The next is by custom for its metrics.
+const CLIENT_PORTS_ON: u16 = 2;
+const PEER_PORTS_ON: u16 = 3;
 
 /// With these, a lost machine that led both etcd and the fleet is replaced within four seconds. Raft keeps
 /// `snapshot-count` entries in memory.
@@ -42,7 +45,7 @@ const TUNING: [&str; 6] = [
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub name: NodeName,
-    /// The master's. The next port is by custom for its metrics, and etcd has the two after that.
+    /// The master's.
     pub address: SocketAddr,
     /// As `name=url,…`.
     pub members: String,
@@ -66,7 +69,13 @@ fn url(master: SocketAddr, ports_on: u16) -> String {
 }
 
 pub fn peer_url(master: SocketAddr) -> String {
-    url(master, 3)
+    url(master, PEER_PORTS_ON)
+}
+
+/// The address of the master whose member has this peer URL.
+pub fn master_of(peer_url: &str) -> Option<SocketAddr> {
+    let peer: SocketAddr = peer_url.strip_prefix("https://")?.parse().ok()?;
+    Some(SocketAddr::new(peer.ip(), peer.port().checked_sub(PEER_PORTS_ON)?))
 }
 
 struct Credentials {
@@ -99,7 +108,7 @@ impl Member {
     }
 
     pub fn client_url(&self) -> String {
-        url(self.address, 2)
+        url(self.address, CLIENT_PORTS_ON)
     }
 
     /// etcd lets in any certificate of its authority, and nodes hold some of the fleet's. So it has one of its own, whose

@@ -28,6 +28,7 @@ use prost::Message;
 pub use replica::{Discord, Replica};
 pub use term::Term;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+pub use wire::Member as EtcdMember;
 use wire::{Compare, Op, Span};
 
 use crate::config::{MasterConfig, StoreSection};

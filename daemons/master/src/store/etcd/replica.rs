@@ -25,8 +25,8 @@ use crate::store::{
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Discord {
     #[error(
-        "etcd has none of the state that this master's database is a copy of; if etcd has lost it, run \
-         `mcp-master alone` on one master, and start that"
+        "etcd has none of the state that this master's database is a copy of; if other masters run, remove and add \
+         this one, and otherwise run `mcp-master alone` on one of them"
     )]
     Emptied,
     #[error(
@@ -149,9 +149,10 @@ impl Replica {
         let folded = Span::below(&format!("{}rows/", etcd.state_folder(lineage)));
         // A row that the log has too may be half written.
         for (key, value) in etcd.values(folded, control.revision).await? {
-            if !rows.contains_key(&key) {
-                let row = Row::decode(&*value).with_context(|| format!("etcd's key {key} is damaged"))?;
-                rows.insert(key, row);
+            if let std::collections::btree_map::Entry::Vacant(place) = rows.entry(key) {
+                let damaged = || format!("etcd's key {} is damaged", place.key());
+                let row = Row::decode(&*value).with_context(damaged)?;
+                place.insert(row);
             }
         }
         if !is_ancestor && local.version != Version(0) {
