@@ -5,7 +5,7 @@ use std::{fs, sync::Arc};
 use futures_util::{SinkExt, StreamExt, stream};
 use hyper_util::rt::TokioIo;
 use mcp_proto::tls;
-use mcp_testkit::{Background, Fleet, Network, is_alive, until, until_eq};
+use mcp_testkit::{Background, Fleet, is_alive, until, until_eq};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -115,8 +115,12 @@ async fn keep_posting(connector: TlsConnector, edge: String) {
     }
 }
 
+/// All of a machine's sockets share one allowance of memory. Stalled downloads take so much that the kernel drops others' packets.
+static SOCKET_MEMORY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 #[tokio::test(flavor = "multi_thread")]
 async fn twenty_replacements_of_each_proxy_under_load_fail_no_request() {
+    let _turn = SOCKET_MEMORY.lock().await;
     let fleet = Fleet::of_processes();
     fleet.deploy("site", &format!("node = 'hub'\n{}{}", web("v1"), public(SITE)));
     let load = Load::start(&fleet.dir().join("ca.pem"), edge(&fleet));
@@ -140,20 +144,10 @@ async fn twenty_replacements_of_each_proxy_under_load_fail_no_request() {
     drop(serving);
 }
 
-/// All of a machine's sockets share one allowance of memory. With the usual buffers these would take it all, and the
-/// kernel would drop other tests' packets. Smaller ones leave more in the proxies, not less.
-#[test]
-#[ignore = "needs root, curl, and 25,000 open files"]
-fn ten_thousand_stalled_downloads_keep_each_proxy_under_512_mib() {
-    Network::make().inside(|| {
-        for buffer in ["tcp_rmem", "tcp_wmem"] {
-            fs::write(format!("/proc/sys/net/ipv4/{buffer}"), "4096 16384 16384").unwrap();
-        }
-        tokio::runtime::Runtime::new().unwrap().block_on(stall_ten_thousand_downloads())
-    })
-}
-
-async fn stall_ten_thousand_downloads() {
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs curl, and 25,000 open files"]
+async fn ten_thousand_stalled_downloads_keep_each_proxy_under_512_mib() {
+    let _turn = SOCKET_MEMORY.lock().await;
     mcp_chassis::daemon::raise_file_limit();
     let fleet = Fleet::of_processes();
     let listener = serve_from_the_test(&fleet).await;

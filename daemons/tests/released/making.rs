@@ -46,8 +46,17 @@ const ASKED_OF_THE_MASTER: [&str; 12] = [
     "edge list",
 ];
 const PEER: &str = "fir";
-const AGENT_RECORDS: [&str; 8] =
-    ["edge route", "key", "node addresses", "publication", "revocations", "route", "service", "settings"];
+const AGENT_RECORDS: [&str; 9] = [
+    "counter",
+    "edge route",
+    "key",
+    "node addresses",
+    "publication",
+    "revocations",
+    "route",
+    "service",
+    "settings",
+];
 
 /// Its definitions find `mcp-agent` on the path, and so name no folder.
 pub fn prepare() -> Fleet {

@@ -317,7 +317,12 @@ impl SnapshotStore {
             };
             self.sharing.as_ref().is_none_or(has_told)
         };
-        names.iter().filter(is_told).try_for_each(|name| self.folder(repository).forget_removal(*name))
+        for name in names.iter().filter(is_told) {
+            self.folder(repository).forget_removal(*name)?;
+            // The other masters have copies of the tombstone.
+            self.sharing.iter().for_each(|sharing| sharing.due.add(repository));
+        }
+        Ok(())
     }
 
     pub async fn import(&self, name: &str, archive: &Path, label: Label) -> Result<SnapshotInfo> {
