@@ -7,10 +7,11 @@ use mcp_testkit::{Engine, Fleet, run, until, until_eq};
 use crate::{compose::fixture, visitor::reconfigure};
 
 /// MCP's own mounts, under /run/mcp, are left out. So is a hostname that compose makes up.
+/// The limits are the first process's, since runc 1.1.5 races with Go's runtime when it sets those of an `exec`.
 const LOOK: &str = r#"exec 2>&1
 id; pwd; echo "$WORD"; test "$NAMED" && hostname
 grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status
-cat /proc/self/limits /proc/1/comm /proc/sys/net/ipv4/ip_unprivileged_port_start /proc/sys/net/core/somaxconn
+cat /proc/1/limits /proc/1/comm /proc/sys/net/ipv4/ip_unprivileged_port_start /proc/sys/net/core/somaxconn
 for it in pids.max memory.max cpu.max pids/pids.max memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us; do
   cat /sys/fs/cgroup/$it 2>/dev/null
 done
