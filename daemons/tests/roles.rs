@@ -13,7 +13,7 @@ const WANTED: [(&str, &str); 7] = [
         "voa",
         "Status ListNodes WatchFleet FollowOperation Events Diagnose CheckDNS ListDNSRecords ListServices GetServiceStatus NodeStatus ListEdgeRoutes \
              McpMasterService/Logs McpMasterService/ListProxyRoutes ListDefinitions GetHistory ListSecrets ListSnapshots \
-             Audit ListAlerts RenewToken",
+             Audit ListAlerts RenewToken ListMasters PlanLoss",
     ),
     (
         "voam",
@@ -31,12 +31,16 @@ const WANTED: [(&str, &str); 7] = [
         "McpAgentService/Exec SetupEdgeRoute RemoveEdgeRoute AddProxyRoute RemoveProxyRoute McpAgentService/GetDefinition \
          PushFile PullFile InspectImage PullImage LoadImage SaveImage DescribeContainers McpAgentService/Run",
     ),
-    ("a", "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey GetSetup AddPeer"),
+    (
+        "a",
+        "CreateInvite ListUsers RevokeUser RemoveNode GetRecoveryKey GetSetup AddPeer AddMaster RemoveMaster",
+    ),
     ("n", "Register Heartbeat GetTokenKey IssueCertificate ShareChallenge ReportAudit"),
     (
         "m",
         "Apply Cancel Watch Publish Probe Survey Archive Stage Swap Discard SetAside Erase Promote GetAssignment \
-         Data/Snapshot Drill HoldRequests RemoveAside Node/Forward SetSchedules",
+         Data/Snapshot Drill HoldRequests RemoveAside Node/Forward SetSchedules \
+         ListNames Repositories/List Repositories/Get Repositories/Put Repositories/Delete Settle",
     ),
 ];
 
@@ -45,7 +49,7 @@ const LIMITED: &str = "Status ListNodes WatchFleet FollowOperation Events Audit 
     GetServiceStatus Logs ListDefinitions GetHistory ListSecrets ListSnapshots ListAlerts RenewToken HealthCheck ListOrphans GetFigures ListRequests \
     McpMasterService/Deploy Undeploy SubmitOperation Exec Run UndeployService StopService StartService RestartService PlanOperation \
     CancelOperation GetDefinition SetSecret RemoveSecret McpMasterService/Purge TakeSnapshot RestoreSnapshot SilenceAlerts PushFile PullFile \
-    DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside SetMaintenance McpMasterService/Forward";
+    DrillSnapshot RemoveSnapshot ExportSnapshot ImportSnapshot ListSetAside RemoveSetAside SetMaintenance McpMasterService/Forward ListMasters";
 
 fn every_call() -> Vec<String> {
     let files = prost_types::FileDescriptorSet::decode(mcp_proto::ALL_DESCRIPTORS).unwrap().file;
@@ -83,7 +87,10 @@ async fn every_call_lets_in_exactly_the_roles_that_it_should() {
                 .chain(&[("l", LIMITED)])
                 .any(|(roles, names)| roles.contains(letter) && names.split_whitespace().any(is_named));
             let mut grpc = Grpc::new(
-                if path.contains("Master") || path.contains("McpSnapshot") || path.contains("Authority") {
+                if ["Master", "McpSnapshot", "McpCluster", "Authority", "Repositories"]
+                    .iter()
+                    .any(|it| path.contains(it))
+                {
                     master.clone()
                 } else {
                     agent.clone()
