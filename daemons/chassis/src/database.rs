@@ -34,7 +34,17 @@ impl Migration {
 #[derive(Clone)]
 pub struct Database {
     connection: Arc<Mutex<Connection>>,
-    _sole_owner: Arc<File>,
+    _sole_owner: Arc<Claim>,
+}
+
+/// Keeps every other daemon from a database until it is dropped.
+pub struct Claim(File);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that another thread is starting has a copy of the file until its exec.
+        let _ = self.0.unlock();
+    }
 }
 
 fn create_private(path: &Path) -> anyhow::Result<File> {
@@ -43,12 +53,11 @@ fn create_private(path: &Path) -> anyhow::Result<File> {
 }
 
 impl Database {
-    /// Keeps every other daemon from the database for as long as the file is open.
-    pub fn claim(path: &Path) -> anyhow::Result<File> {
+    pub fn claim(path: &Path) -> anyhow::Result<Claim> {
         path.parent().map(files::create_private_dir).transpose()?;
         let claim = create_private(&path.with_added_extension("lock"))?;
         match claim.try_lock() {
-            Ok(()) => Ok(claim),
+            Ok(()) => Ok(Claim(claim)),
             Err(TryLockError::WouldBlock) => {
                 bail!("another daemon is using {}; stop it first", path.display())
             }
@@ -163,6 +172,16 @@ mod tests {
         assert!(refusal(&path, &STEPS).contains("another daemon"));
         drop(first);
         assert!(refusal(&path, &STEPS[..1]).contains("a newer release"));
+        assert!(Database::open(&path, &STEPS).is_ok());
+    }
+
+    #[test]
+    fn a_claim_ends_although_a_child_has_a_copy_of_its_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state.db");
+        let claim = Database::claim(&path).unwrap();
+        let _as_after_a_fork = claim.0.try_clone().unwrap();
+        drop(claim);
         assert!(Database::open(&path, &STEPS).is_ok());
     }
 }
