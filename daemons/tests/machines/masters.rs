@@ -1,9 +1,11 @@
 //! From one master to three and back, over SSH.
 
+use std::time::Duration;
+
 use mcp_testkit::{Debian, Machine, Rig, Uplink, Wiring, until, until_eq};
 use serde_json::Value;
 
-use super::{component, on, root_at, scan::open_ports, until_well};
+use super::{component, on, root_at, scan::open_ports, until_well, upgrade::build};
 use crate::{IDLE, masters::until_leader};
 
 /// All that must stay as it is.
@@ -38,6 +40,10 @@ fn a_fleet_grows_to_three_masters_loses_its_first_machine_and_shrinks_to_another
     fill(&rig, &oak);
     let before = whole(&rig);
 
+    let distant = || rig.mcp(&["master", "add", &root_at(&ash)]);
+    rig.with_delay(&ash, &oak, Duration::from_millis(80), distant).fails_with("etcd needs 50 ms or less");
+    assert_eq!(oak.sh("command -v etcd").stdout, "");
+
     let add = ["master", "add", &root_at(&elm), &root_at(&ash)];
     assert_eq!(rig.mcp(&add).ok(), "The masters are ash, elm, oak.\n");
     assert_eq!(whole(&rig), before);
@@ -49,10 +55,10 @@ fn a_fleet_grows_to_three_masters_loses_its_first_machine_and_shrinks_to_another
     let refused = ash.sh(health);
     assert!(refused.stdout.is_empty() && refused.stderr.contains("alert"), "{refused:#?}");
     rig.mcp(&["node", "remove", "elm", "--yes"]).fails_with("mcp master remove");
-    assert_eq!(
-        rig.mcp(&["upgrade", "--dry-run"]).ok(),
-        "Every machine that is up runs these programs already.\n"
-    );
+    let upgraded = rig.mcp(&["upgrade", &build(&rig, "mcp-console", "exit 0")]).ok();
+    assert!(["Upgraded ", "oak", "elm", "ash"].iter().all(|it| upgraded.contains(it)), "{upgraded}");
+    until_leader(|it| rig.mcp(it), 3);
+    assert_eq!(whole(&rig), before);
     until(
         || rig.mcp(&["plan", "--lose", "oak"]).ok(),
         |plan| plan.contains("keep their quorum") && plan.contains("data to restore"),

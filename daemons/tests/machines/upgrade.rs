@@ -9,7 +9,7 @@ use super::{on, root_at, until_well};
 use crate::load::{Load, serving, site};
 
 /// A folder with the programs under test, of which one is a script instead.
-fn build(rig: &Rig, replaced: &str, script: &str) -> String {
+pub fn build(rig: &Rig, replaced: &str, script: &str) -> String {
     let folder = tempfile::tempdir_in(rig.home()).unwrap().keep();
     for name in ["mcp", "mcp-console", "mcp-master", "mcp-agent", "mcp-proxy"] {
         symlink(program(name), folder.join(name)).unwrap();

@@ -1,5 +1,6 @@
 //! Debian machines that boot systemd, on a network of the test's own, with an operator's machine beside them.
 
+mod delay;
 mod machine;
 mod manual;
 mod network;
