@@ -52,6 +52,19 @@ pub fn make_images(engine: &Engine) {
     make_postgres_image(engine);
 }
 
+/// `localhost/book:v1`, on port 8080. Each request for /cgi-bin/sign adds a row at $DATABASE_URL, and gets its number.
+pub fn make_visitors_book_image(engine: &Engine) {
+    let psql = format!("{}/bin/psql", postgres_home().display());
+    let setup = format!(
+        r#"mkdir -p /site/cgi-bin; cd /site; echo book >index.html
+        printf '%s\n' '#!/bin/sh' echo '{psql} "$DATABASE_URL" -qAt -c "create table if not exists book ()" \
+            -c "insert into book default values" -c "select count(*) from book"' >cgi-bin/sign
+        printf '%s\n' '#!/bin/sh' 'trap exit TERM; httpd -f -p 8080 -h /site & wait' >/bin/start
+        chmod +x cgi-bin/sign /bin/start"#
+    );
+    make_image(engine, "book", &[&psql], &setup, &["USER nobody", "CMD [\"/bin/start\"]"]);
+}
+
 /// `localhost/postgres:v1`.
 pub fn make_postgres_image(engine: &Engine) {
     let home = postgres_home();

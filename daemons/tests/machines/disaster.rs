@@ -10,10 +10,10 @@ use crate::{
     snapshots::remote::{CREDENTIALS, serve_s3},
 };
 
-const STORE: &str = "s3.example.net";
+pub const STORE: &str = "s3.example.net";
 
 /// A new machine, to which the store's name and certificate are as a public one's.
-fn near_the_store(rig: &Rig, oak: Machine, root: &str) -> Machine {
+pub fn near_the_store(rig: &Rig, oak: Machine, root: &str) -> Machine {
     oak.write("/usr/local/share/ca-certificates/store.crt", root);
     oak.sh(&format!("update-ca-certificates; echo {} {STORE} >>/etc/hosts", rig.gateway())).ok();
     oak

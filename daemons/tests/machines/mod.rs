@@ -9,6 +9,7 @@ mod one;
 mod rejoin;
 mod routes;
 mod scan;
+mod tutorial;
 mod up;
 mod upgrade;
 
