@@ -13,7 +13,10 @@ use std::{
 use anyhow::Context;
 use mcp_proto::config::{self, Config};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+};
 use tracing::{Level, info, warn};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -47,7 +50,7 @@ pub fn configure<C: Config>(path: &Path, level: impl FnOnce(&C) -> LogLevel) -> 
 
 /// Runs `work` until it ends, or until SIGTERM or SIGINT.
 pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    run_to_end(async |stop| {
+    run_to_end(Builder::new_multi_thread(), async |stop| {
         tokio::select! {
             outcome = work => outcome,
             () = stop => Ok(()),
@@ -57,11 +60,12 @@ pub fn run(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()>
 
 /// For work that ends by itself, once the future that it is given has seen one of those signals.
 pub fn run_to_end(
+    mut runtime: Builder,
     work: impl AsyncFnOnce(Pin<&mut dyn Future<Output = ()>>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     // A second provider can't be linked, so an earlier installation is the same one.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let runtime = runtime.enable_all().build().context("cannot start threads")?;
     let outcome = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;

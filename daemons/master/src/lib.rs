@@ -77,7 +77,9 @@ pub fn main() -> ExitCode {
         Command::Server => {
             daemon::raise_file_limit();
             heap::use_one_arena();
-            daemon::run_to_end(async |stop| serve(&config, stop).await)
+            daemon::run_to_end(tokio::runtime::Builder::new_multi_thread(), async |stop| {
+                serve(&config, stop).await
+            })
         }
         Command::Version => {
             println!("mcp-master {}", mcp_proto::VERSION);

@@ -25,6 +25,7 @@ use crate::{
     route::Route,
     table::Table,
     tcp::tune,
+    workers::Workers,
 };
 
 const MOST_DNS_CLIENTS: usize = 256;
@@ -33,6 +34,7 @@ const MOST_DNS_CLIENTS: usize = 256;
 pub struct Shared {
     pub table: ArcSwap<Table>,
     pub swapped: Notify,
+    pub workers: Workers,
     pub roster: Roster,
     /// The places in which to wait for a backend.
     pub held: Semaphore,
@@ -50,7 +52,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(limits: Limits, is_measured: bool) -> Self {
+    pub fn new(workers: Workers, limits: Limits, is_measured: bool) -> Self {
         Self {
             table: ArcSwap::default(),
             swapped: Notify::new(),
@@ -63,6 +65,7 @@ impl Shared {
             dns_clients: Arc::new(Semaphore::new(MOST_DNS_CLIENTS)),
             clients: Arc::new(Semaphore::new(limits.max_connections.get() as usize)),
             accepted: AtomicI64::new(0),
+            workers,
             limits,
             is_measured,
         }

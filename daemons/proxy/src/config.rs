@@ -52,6 +52,8 @@ pub struct Limits {
     /// For the connections of a proxy that has been replaced.
     pub drain_timeout: Period,
     #[serde(skip)]
+    pub workers: usize,
+    #[serde(skip)]
     pub handshake_timeout: Duration,
     /// For each address of a backend.
     #[serde(skip)]
@@ -83,6 +85,7 @@ impl Default for Limits {
             send_timeout: Period::seconds(60),
             max_stalled_downloads: 256,
             drain_timeout: Period::seconds(3600),
+            workers: std::thread::available_parallelism().map_or(1, usize::from),
             handshake_timeout: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(5),
             // Enough to connect and shake hands across a continent.

@@ -15,8 +15,8 @@ use crate::{
     client_hello::{self, PeekedHello},
     failure::{Cause, Failure},
     host::{Termination, VirtualHost},
+    splice,
     streams::{self, Passage},
-    tcp::tunnel,
     trust::EdgeProof,
     web,
 };
@@ -30,7 +30,7 @@ pub fn take_plain(shared: &Arc<Shared>, tcp: TcpStream) {
     let client =
         local_address(&tcp).and_then(|local| Client::admit(shared, &tcp, local, shared.tally.clone()));
     if let Some(client) = client {
-        tokio::spawn(web::serve_plain(tcp, client));
+        shared.workers.serve(tcp, |tcp| web::serve_plain(tcp, client));
     }
 }
 
@@ -40,11 +40,11 @@ pub fn take(shared: &Arc<Shared>, tcp: TcpStream) {
         Client::admit(shared, &tcp, local, tally)
     });
     let Some(client) = client else { return };
-    tokio::spawn(async move {
+    shared.workers.serve(tcp, |tcp| async move {
         // Boxed, so that a long connection does not carry the handshake's memory.
         match Box::pin(open(tcp, &client)).await {
             Some(Opened::Passed { near, far, flight }) => {
-                tunnel(near, far).await;
+                splice::join(near, far).await;
                 drop(flight);
             }
             Some(Opened::Terminated { tls, name, proof }) => web::serve_tls(tls, client, name, proof).await,

@@ -28,6 +28,7 @@ mod responses;
 mod route;
 mod rules;
 mod server;
+mod splice;
 mod streams;
 mod succession;
 mod table;
@@ -37,6 +38,7 @@ mod tests;
 mod trust;
 mod upload;
 mod web;
+mod workers;
 mod zone;
 
 use std::{
@@ -46,6 +48,7 @@ use std::{
 
 use clap::Parser;
 use mcp_chassis::daemon;
+use tokio::runtime::Builder;
 
 use crate::config::ProxyConfig;
 
@@ -83,7 +86,8 @@ fn server(path: &Path) -> anyhow::Result<()> {
     let config = daemon::configure(path, |config: &ProxyConfig| config.log.level)?;
     daemon::raise_file_limit();
     let sockets = succession::fd_store::take();
-    daemon::run_to_end(async |stop| server::run(config, sockets, stop).await)
+    // The clients have threads of their own.
+    daemon::run_to_end(Builder::new_current_thread(), async |stop| server::run(config, sockets, stop).await)
 }
 
 fn reload(path: &Path) -> anyhow::Result<()> {

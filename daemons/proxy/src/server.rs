@@ -19,6 +19,7 @@ use crate::{
         drain, fd_store,
         handover::{self, Predecessor},
     },
+    workers::Workers,
 };
 
 const WAITING_CALLS: usize = 16;
@@ -34,7 +35,8 @@ pub async fn run(
     path.parent().map(files::create_private_dir).transpose()?;
     let cannot_listen = || format!("cannot listen on {}", path.display());
     requests::begin_numbering();
-    let shared = Shared::new(config.limits, config.metrics.listen.is_some());
+    let (workers, _threads) = Workers::start(config.limits.workers).context("cannot start threads")?;
+    let shared = Shared::new(workers, config.limits, config.metrics.listen.is_some());
     let mut reloader = Reloader::new(config.proxy.state_path(), shared);
 
     let mut predecessor = Predecessor::find(path).await?;

@@ -35,7 +35,12 @@ impl AsyncWrite for BackendSocket {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Poll::Ready(match ready!(Pin::new(&mut self.0).poll_write_vectored(context, slices)) {
+        let written = match slices {
+            // `send` has a shorter way through the kernel than `writev`.
+            [only] => Pin::new(&mut self.0).poll_write(context, only),
+            _ => Pin::new(&mut self.0).poll_write_vectored(context, slices),
+        };
+        Poll::Ready(match ready!(written) {
             Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
                 Ok(slices.iter().map(|slice| slice.len()).sum())
             }

@@ -10,7 +10,7 @@ const MOMENT: Duration = Duration::from_millis(30);
 
 #[tokio::test]
 async fn twenty_backends_swapped_under_load_fail_no_request() {
-    let (rig, mut site) = (Rig::start(), Site::plain("a").await);
+    let (rig, mut site) = (Rig::limited(|limits| limits.workers = 4), Site::plain("a").await);
     let route = rig.l7(NAME, &[site.address]);
     rig.serve(vec![route.clone()]).await;
     let (mut load, mut delivered) = (Load::start(&rig.visitor()).await, 0);
@@ -103,4 +103,19 @@ async fn an_edges_kept_connections_do_not_keep_an_l4_route_from_draining() {
         old.kill().await;
     }
     load.end().await;
+}
+
+#[tokio::test]
+async fn each_thread_keeps_its_own_connection_and_all_close_when_the_backend_is_dropped() {
+    let (rig, site) = (Rig::limited(|limits| limits.workers = 3), Site::plain("a").await);
+    rig.serve(vec![rig.l7(NAME, &[site.address])]).await;
+    let mut clients = Vec::new();
+    for link in ["0", "1", "2"] {
+        let mut http = rig.visitor().http(H1).await;
+        assert_eq!(http.get("/").await.saw("link"), [link]);
+        clients.push(http);
+    }
+    assert_eq!(site.open_connections(), 3);
+    rig.serve(vec![rig.l7(NAME, &[])]).await;
+    until(async || site.open_connections() == 0).await;
 }

@@ -41,6 +41,17 @@ async fn a_tcp_route_passes_over_a_dead_backend_and_waits_out_a_replacement() {
 }
 
 #[tokio::test]
+async fn bulk_on_a_tcp_route_arrives_whole_both_ways_and_so_does_its_end() {
+    let (rig, mut random) = (Rig::start(), fastrand::Rng::with_seed(1));
+    rig.serve(vec![carrying("tcp", &[greeter().await])]).await;
+    // Around the length at which copying gives way to a pipe, and more than the sockets hold.
+    for length in [17 * 1024 - 1, 17 * 1024, 17 * 1024 + 1, 12 << 20] {
+        let text = String::from_iter((0..length).map(|_| random.alphanumeric()));
+        assert!(say(&rig.visitor(), &text).await == format!("hello {text}"), "{length} bytes");
+    }
+}
+
+#[tokio::test]
 async fn the_proxy_protocol_names_the_client_once_whichever_way_it_comes() {
     let (edge, worker, source) = (Rig::start(), Rig::start(), own_ip().to_string());
     let announcing = |edges, source, backend| ProxyRoute {

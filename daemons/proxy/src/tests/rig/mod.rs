@@ -172,6 +172,8 @@ impl Rig {
         config.limits.upkeep_interval = Duration::from_millis(50);
         // So that a busy machine does not change whose turn it is.
         config.limits.head_start = DEADLINE;
+        // So that clients share kept connections, and a test of what they must not share can fail.
+        config.limits.workers = 1;
         adjust(&mut config.limits);
         let ca = Authority::root("Root").intermediate("Signer");
         let mut rig =
