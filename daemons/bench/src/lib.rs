@@ -3,6 +3,7 @@
 mod engine;
 mod http1;
 mod lines;
+mod load;
 mod peers;
 mod process;
 mod report;

@@ -41,9 +41,11 @@ impl Daemon {
         self.0.id()
     }
 
-    /// Its own id, and those of its workers.
-    pub fn with_children(&self) -> Result<Vec<u32>> {
-        Ok([children_of(&[self.pid()])?, vec![self.pid()]].concat())
+    /// Its own id, and those of its workers. It fails until there is one for each core.
+    pub fn with_workers(&self) -> Result<Vec<u32>> {
+        let workers = children_of(&[self.pid()])?;
+        ensure!(workers.len() >= std::thread::available_parallelism()?.get(), "it has {workers:?}");
+        Ok([workers, vec![self.pid()]].concat())
     }
 }
 

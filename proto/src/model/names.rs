@@ -3,6 +3,7 @@
 use std::{borrow::Borrow, fmt, str::FromStr};
 
 use crate::{BadValue, serde_as_text};
+use compact_str::{CompactString, format_compact};
 
 const LONGEST_LABEL: usize = 63;
 const LONGEST_HOSTNAME: usize = 253;
@@ -63,11 +64,12 @@ fn secret(text: &str) -> Result<String, BadValue> {
     Err(BadValue("a secret's name is up to 128 letters, digits and . _ -, as in \"db-password\"".into()))
 }
 
+/// A short name is kept inline, so that a lookup among thousands follows no pointer.
 macro_rules! name_type {
     ($(#[$meta:meta])* $name:ident, $parse:expr) => {
         $(#[$meta])*
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(String);
+        pub struct $name(CompactString);
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -84,7 +86,7 @@ macro_rules! name_type {
             type Err = BadValue;
 
             fn from_str(text: &str) -> Result<Self, BadValue> {
-                $parse(text).map(Self)
+                $parse(text).map(|name| Self(name.into()))
             }
         }
 
@@ -122,12 +124,12 @@ impl Hostname {
 
     /// The service's name in this zone.
     pub fn of_service(&self, service: &ServiceName) -> Self {
-        Self(format!("{service}.{self}"))
+        Self(format_compact!("{service}.{self}"))
     }
 
     /// The node's name in this zone.
     pub fn of_node(&self, node: &NodeName) -> Self {
-        Self(format!("{node}.node.{self}"))
+        Self(format_compact!("{node}.node.{self}"))
     }
 
     pub fn is_wildcard(&self) -> bool {
@@ -146,7 +148,7 @@ impl Hostname {
 
     /// Itself, or one of the names that it stands for.
     pub fn example(&self) -> Self {
-        Self(self.0.replace('*', "any"))
+        Self(self.0.replace('*', "any").into())
     }
 
     /// The same for a handshake with another node. No route can have the name that a wildcard's is.
@@ -163,7 +165,7 @@ impl Hostname {
 
     /// Whether this is `domain` or a name below it, by whole labels.
     pub fn is_within(&self, domain: &Hostname) -> bool {
-        self.0.strip_suffix(&domain.0).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        self.0.strip_suffix(domain.as_str()).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 }
 

@@ -19,7 +19,7 @@ use mcp_proto::{
     spec::RuntimeKind,
     store,
 };
-use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tokio::sync::mpsc;
 use tonic::{Request, Response, Status};
 use tracing::warn;
 
@@ -236,10 +236,8 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
         };
         feed.send(update).await?;
         changed = tokio::select! {
-            name = reported.recv() => match name {
-                Ok(name) => Some(BTreeSet::from([name])),
-                Err(RecvError::Lagged(_) | RecvError::Closed) => None,
-            },
+            // One that has fallen behind sends everything.
+            names = reported.recv() => names.ok(),
             _ = problems.changed() => Some(BTreeSet::new()),
             _ = findings.changed() => Some(BTreeSet::new()),
             _ = traffic.changed() => {

@@ -1,6 +1,11 @@
 //! Every few seconds: what each service has used and served, into its status and its history.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::atomic::Ordering, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    sync::atomic::Ordering,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use mcp_chassis::database::lock;
@@ -39,7 +44,12 @@ impl Node {
             let ids = Vec::from_iter(services.iter().flat_map(|service| service.status().running(*kind)));
             if !ids.is_empty() {
                 let usages = runtime.usage(&ids).await;
-                services.iter().for_each(|service| service.take_usage(&usages, Instant::now()));
+                // In one message: a master spends more on a message than on a report.
+                let changed = services.iter().filter(|service| service.take_usage(&usages, Instant::now()));
+                let names = BTreeSet::from_iter(changed.map(|service| service.name.clone()));
+                if !names.is_empty() {
+                    let _ = self.shared.reported.send(names);
+                }
             }
         }
     }

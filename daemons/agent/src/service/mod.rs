@@ -15,7 +15,7 @@ mod status;
 pub mod volumes;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, atomic::AtomicU64},
     time::Duration,
 };
@@ -55,7 +55,7 @@ pub struct Shared {
     pub logs: Logs,
     pub figures: FigureStore,
     /// Names each service whose report has changed.
-    pub reported: broadcast::Sender<ServiceName>,
+    pub reported: broadcast::Sender<BTreeSet<ServiceName>>,
     /// Services of later stages than this wait to be started.
     pub boot_stage: watch::Sender<usize>,
     /// One for each deploy that may run at once.

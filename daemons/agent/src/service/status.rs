@@ -176,17 +176,20 @@ impl Service {
         self.status.subscribe()
     }
 
-    /// `change` returns whether anyone should be told.
-    fn announce(&self, change: impl FnOnce(&mut ServiceStatus) -> bool) {
-        let changed = self.status.send_if_modified(|status| {
+    /// `change` returns whether anyone should be told, and so does this.
+    fn show(&self, change: impl FnOnce(&mut ServiceStatus) -> bool) -> bool {
+        self.status.send_if_modified(|status| {
             let changed = change(status);
             if changed {
                 status.sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
             }
             changed
-        });
-        if changed {
-            let _ = self.shared.reported.send(self.name.clone());
+        })
+    }
+
+    fn announce(&self, change: impl FnOnce(&mut ServiceStatus) -> bool) {
+        if self.show(change) {
+            let _ = self.shared.reported.send([self.name.clone()].into());
         }
     }
 
@@ -217,9 +220,9 @@ impl Service {
     }
 
     /// Takes its share of figures that were measured at `now`. CPU is the time used since the last call, over the
-    /// time that passed.
-    pub fn take_usage(&self, usages: &BTreeMap<InstanceId, Usage>, now: Instant) {
-        let components = self.status().components.clone();
+    /// time that passed. Returns whether there is anything to report.
+    pub fn take_usage(&self, usages: &BTreeMap<InstanceId, Usage>, now: Instant) -> bool {
+        let (components, mut has_changed) = (self.status().components.clone(), false);
         for (name, before) in components.iter().filter(|(_, seen)| seen.is_running()) {
             let Some(&usage) = before.instance.as_ref().and_then(|it| usages.get(&it.id)) else { continue };
             let cpu = before.sample.map(|(then, used)| {
@@ -227,7 +230,7 @@ impl Service {
             });
             // Finer than the console shows, and coarse enough that an idle service sends nothing.
             let memory = Some(usage.memory_bytes.next_multiple_of(128 << 10));
-            self.announce(|shown| {
+            has_changed |= self.show(|shown| {
                 let same_run = |seen: &&mut ComponentStatus| seen.info.started_at == before.info.started_at;
                 let Some(seen) = shown.components.get_mut(name).filter(same_run) else { return false };
                 seen.sample = Some((now, usage));
@@ -236,5 +239,6 @@ impl Service {
                 changed
             });
         }
+        has_changed
     }
 }

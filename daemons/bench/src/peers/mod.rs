@@ -24,6 +24,7 @@ pub const NOMAD: Tool = tool("nomad", "conda-forge's nomad", "version");
 pub const CADDY: Tool = tool("caddy", "conda-forge's caddy", "version");
 pub const NGINX: Tool = tool("nginx", "Debian's nginx-light", "-v");
 pub const WRK: Tool = tool("wrk", "Debian's wrk", "-v");
+pub const H2LOAD: Tool = tool("h2load", "Debian's nghttp2-client", "--version");
 pub const DOCKER: Tool = tool("dockerd", "deploy/test-images", "--version");
 pub const PODMAN: Tool = tool("podman", "Debian's podman", "--version");
 pub const RUNC: Tool = tool("runc", "Debian's runc", "--version");

@@ -85,13 +85,16 @@ impl Agent {
         self.sequence.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    /// Changes the service's components, and tells the master in a message of its own, as a real agent does.
-    pub fn change(&self, service: &str, change: impl FnMut(&mut ComponentInfo)) {
-        let mut reports = lock(&self.reports);
-        let Some(report) = reports.get_mut(service) else { return };
-        report.info.iter_mut().flat_map(|info| &mut info.components).for_each(change);
-        report.sequence = self.next_sequence();
-        let _ = self.updates.send(update(vec![report.clone()], None));
+    /// Changes these services' components, and tells the master in one message, as a real agent does.
+    pub fn change(&self, services: &[String], mut change: impl FnMut(&mut ComponentInfo)) {
+        let (mut reports, mut changed) = (lock(&self.reports), Vec::new());
+        for service in services {
+            let Some(report) = reports.get_mut(service) else { continue };
+            report.info.iter_mut().flat_map(|info| &mut info.components).for_each(&mut change);
+            report.sequence = self.next_sequence();
+            changed.push(report.clone());
+        }
+        let _ = self.updates.send(update(changed, None));
     }
 
     fn add_route(&self, service: &str) {
@@ -154,7 +157,7 @@ impl Node for Agent {
         let (generation, sequence) = (assignment.generation, self.next_sequence());
         let report = ServiceReport { info: Some(info), generation, sequence, ..ServiceReport::default() };
         lock(&self.reports).insert(name.clone(), report.clone());
-        self.change(&name, |_| {});
+        self.change(std::slice::from_ref(&name), |_| {});
 
         let (mut events, mut images) = (Vec::new(), Pins::new());
         for component in &spec.components {

@@ -18,7 +18,7 @@ use mcp_proto::{
     v1::{HeartbeatRequest, JoinRequest, RegisterRequest},
 };
 use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
-use tokio::time::{Instant, interval_at, sleep};
+use tokio::time::{Instant, interval_at};
 use tonic::service::Routes;
 
 use super::{
@@ -31,8 +31,6 @@ use crate::sandbox;
 
 /// Of heartbeats and of measuring, as in the real agent.
 const PERIOD: Duration = Duration::from_secs(5);
-/// The real agent asks its engine about one container after another.
-const ENGINE_CALL: Duration = Duration::from_millis(2);
 
 /// `phase` is where in the period its turn comes, from 0 to 1: real agents do not start together.
 pub async fn join(invite: Invite, address: &str, phase: f64) -> Result<Arc<Agent>> {
@@ -90,15 +88,12 @@ async fn keep(agent: Arc<Agent>, mut master: Master, name: String, phase: f64) {
         if let Err(status) = master.heartbeat(request).await {
             eprintln!("the master refused {name}'s heartbeat: {}", status.message());
         }
-        for service in services {
-            agent.change(&service, |component| {
-                component.cpu_millicores = Some(fastrand::u32(0..40));
-                let memory = component.memory_bytes.unwrap_or_else(|| fastrand::u64(20..400) << 20);
-                let step = if fastrand::bool() { 128 << 10 } else { -128 << 10 };
-                component.memory_bytes = Some(memory.saturating_add_signed(step));
-            });
-            sleep(ENGINE_CALL).await;
-        }
+        agent.change(&services, |component| {
+            component.cpu_millicores = Some(fastrand::u32(0..40));
+            let memory = component.memory_bytes.unwrap_or_else(|| fastrand::u64(20..400) << 20);
+            let step = if fastrand::bool() { 128 << 10 } else { -128 << 10 };
+            component.memory_bytes = Some(memory.saturating_add_signed(step));
+        });
         turns.tick().await;
     }
 }

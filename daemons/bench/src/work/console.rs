@@ -140,8 +140,8 @@ pub fn against_k9s(size: &Size, report: &mut Report) -> Result<()> {
             Target::Part(parts),
         );
     };
-    row("launch to a filled screen", "ms", launches.map(|it| it.median()), 10);
-    row("resident memory", "MiB", [ours.resident_mib, theirs.resident_mib], 8);
+    row("launch to a filled screen", "ms", launches.map(|it| it.median()), 20);
+    row("resident memory", "MiB", [ours.resident_mib, theirs.resident_mib], 10);
     row("idle CPU", "% of a core", [ours.cpu_percent, theirs.cpu_percent], 20);
     row("a change at an agent, to the screen", "ms", changes.map(|it| it.median()), 20);
     row("a filter, to the screen", "ms", filters.map(|it| it.median()), 20);

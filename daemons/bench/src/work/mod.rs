@@ -17,7 +17,8 @@ use clap::ValueEnum;
 
 use crate::{
     peers::{
-        API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, K9S, NGINX, NOMAD, PODMAN, RESTIC, RUNC, Tool, WRK, ZSTD,
+        API_SERVER, BUSYBOX, CADDY, DOCKER, ETCD, H2LOAD, K9S, NGINX, NOMAD, PODMAN, RESTIC, RUNC, Tool, WRK,
+        ZSTD,
     },
     report::Report,
     sampling::Size,
@@ -74,7 +75,7 @@ impl Benchmark {
             Self::Stores => &[ETCD, PODMAN, RUNC, BUSYBOX],
             Self::History => &[ZSTD],
             Self::Node => &[PODMAN, DOCKER, RUNC, BUSYBOX],
-            Self::Proxy => &[NGINX, CADDY, WRK],
+            Self::Proxy => &[NGINX, CADDY, WRK, H2LOAD],
         }
     }
 

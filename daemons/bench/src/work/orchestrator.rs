@@ -66,7 +66,7 @@ pub fn deploy(size: &Size, report: &mut Report) -> Result<()> {
     let Both { nomad, fleet, podman } = &Both::start()?;
     let engine = Engine(podman);
     let [mut ours, mut theirs, mut bare] = <[Samples; 3]>::default();
-    let mut returned = Samples::default();
+    let [mut returned, mut routed] = <[Samples; 2]>::default();
     for round in 0..=u16::try_from(size.of(9))? {
         let name = format!("web-{round}");
         let ports = [8100, 8200, 8300].map(|first| first + round);
@@ -78,6 +78,12 @@ pub fn deploy(size: &Size, report: &mut Report) -> Result<()> {
         time_to_page(&mut ours, ports[0], || time_command(&mut returned, command.args(["deploy", &name])))?;
         fleet.mcp(&["undeploy", &name]).ok();
 
+        let route = "[[components.routes]]\nport = 8443\nmode = 'l7'";
+        engine::define(fleet, &name, &["sh", "-c", &SERVER.replace("127.0.0.1:$0", "$PORT")], route);
+        sleep(QUIET);
+        time_command(&mut routed, &mut command)?;
+        fleet.mcp(&["undeploy", &name]).ok();
+
         let mut submit = nomad.define(&name, &servers[1])?;
         time_to_page(&mut theirs, ports[1], || output(&mut submit))?;
         nomad.until_status(&name, "running")?;
@@ -86,13 +92,15 @@ pub fn deploy(size: &Size, report: &mut Report) -> Result<()> {
         engine.remove(&time_to_page(&mut bare, ports[2], || engine.run(&servers[2]))?)?;
         // The first round only warms the caches.
         if round == 0 {
-            [ours, theirs, bare, returned] = Default::default();
+            [ours, theirs, bare, returned, routed] = Default::default();
         }
     }
     let (work, ours) = ("`mcp deploy` to HTTP 200", ours.median());
     report.against(work, "ms", ours, ("Nomad", theirs.median()), Target::Part(4));
-    report.against(work, "ms", ours, ("the engine", bare.median()), Target::AtMostOver(60.0));
-    report.note(format!("`deploy`: the command itself returns after {:.0} ms.", returned.median()));
+    report.against(work, "ms", ours, ("the engine", bare.median()), Target::AtMostOver(40.0));
+    let work = "`mcp deploy` of a service with a route, to the command's end";
+    report.against(work, "ms", routed.median(), ("the engine", bare.median()), Target::AtMostOver(100.0));
+    report.note(format!("`deploy`: with no route, the command returns after {:.0} ms.", returned.median()));
     Ok(())
 }
 
@@ -127,22 +135,9 @@ pub fn ps(size: &Size, report: &mut Report) -> Result<()> {
 }
 
 pub fn memory(size: &Size, report: &mut Report) -> Result<()> {
-    const CONTAINERS: u32 = 3;
+    const CONTAINERS: u32 = 10;
     let both = Both::start()?;
     let Both { nomad, fleet, .. } = &both;
-    let pids = ["master", "worker/agent", "worker/proxy"].map(|daemon| fleet.pid(daemon));
-    let [master, agent, proxy, server, client] =
-        costs([pids[0], pids[1], pids[2], nomad.server.pid(), nomad.client.pid()], size.seconds(30))?
-            .map(|cost| cost.resident_mib);
-    report.against(
-        "Idle master: resident memory",
-        "MiB",
-        master,
-        ("Nomad's server", server),
-        Target::Part(5),
-    );
-    report.against("Idle agent: resident memory", "MiB", agent, ("Nomad's client", client), Target::Part(5));
-
     let before = [count_running("mcp")?, count_running("nomad")?];
     (0..CONTAINERS).try_for_each(|number| both.run_on_each(&format!("idle-{number}")))?;
     let each = |prefix, before: usize| {
@@ -150,6 +145,26 @@ pub fn memory(size: &Size, report: &mut Report) -> Result<()> {
     };
     let (ours, theirs) = (each("mcp", before[0])?, each("nomad", before[1])?);
     report.against("Processes of its own for each container", "", ours, ("Nomad", theirs), Target::Zero);
+
+    let pids = ["master", "worker/agent", "worker/proxy"].map(|daemon| fleet.pid(daemon));
+    let [master, agent, proxy, server, client] =
+        costs([pids[0], pids[1], pids[2], nomad.server.pid(), nomad.client.pid()], size.seconds(30))?
+            .map(|cost| cost.resident_mib);
+    report.against(
+        "Idle master, 10 services: resident memory",
+        "MiB",
+        master,
+        ("Nomad's server", server),
+        Target::Part(5),
+    );
+    report.against(
+        "Idle agent, 10 services: resident memory",
+        "MiB",
+        agent,
+        ("Nomad's client", client),
+        Target::Part(5),
+    );
+
     report.note(format!(
         "`memory`: a node's idle proxy, which Nomad does not have, takes {proxy:.1} MiB more."
     ));

@@ -48,7 +48,13 @@ pub fn run(size: &Size, report: &mut Report) -> Result<()> {
         report.against(&work("CPU"), "% of a core", large.cpu_percent, (&tenth, small.cpu_percent), target);
     }
     let peak = peak_resident_mib(large.master.pid())?;
-    report.alone(&format!("{fleet}: the master's peak resident memory"), "MiB", peak, Target::Under(100.0));
+    report.alone(
+        &format!("{fleet}: the master's CPU"),
+        "% of a core",
+        master.cpu_percent,
+        Target::Under(5.0),
+    );
+    report.alone(&format!("{fleet}: the master's peak resident memory"), "MiB", peak, Target::Under(64.0));
     report.note("`scale`: the agents are stand-ins that speak the real protocol to the real master.".into());
     Ok(())
 }

@@ -71,7 +71,8 @@ fn duties(fleet: &Fleet) -> BTreeSet<Duty> {
 async fn fulfil(master: Arc<Master>, duty: Duty) {
     match duty {
         Duty::Watch(node) => match watch::keep(&master, &node).await {},
-        Duty::Drive(id, subject) => operations::drive(&master, id, &subject).await,
+        // Boxed, so that no node's watch carries an operation's memory.
+        Duty::Drive(id, subject) => Box::pin(operations::drive(&master, id, &subject)).await,
     }
 }
 

@@ -55,7 +55,7 @@ pub async fn keep(master: &Master, node: &NodeName) -> Infallible {
     let (mut pauses, redial, mut pooled) = (retries.build(), master.redial(node), None);
     loop {
         let (mut answers_probes, began) = (false, Instant::now());
-        let error = match pool::connect(master, node).await {
+        let error = match Box::pin(pool::connect(master, node)).await {
             Err(error) => error,
             Ok(dialled) => match open(master, node, &dialled).await {
                 Ok(updates) => {
@@ -182,7 +182,7 @@ async fn watch(
     let publish = async {
         let mut resyncs = master.resyncs();
         loop {
-            publish::catch_up(master, node).await;
+            Box::pin(publish::catch_up(master, node)).await;
             let _ = timeout(RESYNC, resyncs.changed()).await;
         }
     };

@@ -1,11 +1,9 @@
 //! What the master stores, and the writes that change it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
+use litemap::LiteMap;
 use mcp_chassis::{scope::Scope, token::Role};
 use mcp_proto::{
     assignment::{Assignment, Pins, next_revision},
@@ -81,8 +79,8 @@ pub struct ServiceRecord {
     pub data_nodes: Vec<NodeName>,
     /// All that it has been on, where something of it may have been left or set aside.
     pub visited: BTreeSet<NodeName>,
-    /// One with no spec is a removal that its node has yet to confirm.
-    pub placements: BTreeMap<NodeName, Assignment>,
+    /// One with no spec is a removal that its node has yet to confirm. A `BTreeMap` would take 4 KiB for one.
+    pub placements: LiteMap<NodeName, Assignment>,
     /// Why this release can't read its stored definition. `spec` is then empty, and so are `placements`.
     pub unreadable: Option<String>,
 }

@@ -1,6 +1,9 @@
 //! Two specs, field by field.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
 
 use mcp_proto::{
     names::or_empty,
@@ -8,7 +11,10 @@ use mcp_proto::{
     v1::{self, FieldChange, FileContents},
 };
 use serde_json::Value;
-use similar::{ChangeTag, TextDiff};
+use similar::{
+    ChangeTag,
+    algorithms::{Capture, myers},
+};
 
 /// Of each side of a file's difference.
 const MOST_LINES: usize = 40;
@@ -83,9 +89,13 @@ fn summary(file: &FileContents) -> String {
 /// The lines that go, and those that come, each with its number.
 fn lines(before: &FileContents, after: &FileContents) -> Option<[String; 2]> {
     let (old, new) = (str::from_utf8(&before.data).ok()?, str::from_utf8(&after.data).ok()?);
-    let diff = TextDiff::configure().timeout(std::time::Duration::from_millis(200)).diff_lines(old, new);
+    let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive('\n')));
+    // `TextDiff` would link every algorithm, which is a megabyte of code.
+    let (mut diff, deadline) = (Capture::new(), Instant::now() + Duration::from_millis(200));
+    let Ok(()) = myers::diff_deadline(&mut diff, &old, 0..old.len(), &new, 0..new.len(), Some(deadline));
     let side = |tag| {
-        let mut changed = diff.iter_all_changes().filter(|change| change.tag() == tag).map(|change| {
+        let changes = diff.ops().iter().flat_map(|op| op.iter_changes(&old, &new));
+        let mut changed = changes.filter(|change| change.tag() == tag).map(|change| {
             let number = change.old_index().or(change.new_index()).unwrap_or_default() + 1;
             format!(
                 "{number}: {}",

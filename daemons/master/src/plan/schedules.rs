@@ -29,13 +29,12 @@ fn holds(node: &NodeState, service: &ServiceName) -> bool {
     of(node, service).is_some_and(|it| it.held)
 }
 
+fn has_schedules(record: &ServiceRecord) -> bool {
+    record.deployed().flat_map(|(_, it)| &it.spec).any(|spec| spec.scheduled().next().is_some())
+}
+
 fn deployed_with_schedules<'a>(fleet: &'a Fleet, service: &ServiceName) -> Option<&'a ServiceRecord> {
-    let record = fleet.services.get(service)?;
-    record
-        .deployed()
-        .flat_map(|(_, it)| &it.spec)
-        .any(|spec| spec.scheduled().next().is_some())
-        .then_some(record)
+    fleet.services.get(service).filter(|record| has_schedules(record))
 }
 
 /// One that is lost, and whose copy has been replaced, no longer counts.
@@ -118,8 +117,7 @@ pub fn troubles<'a>(
     now: Timestamp,
 ) -> Vec<(String, Option<&'a NodeName>, String)> {
     let service = &record.name;
-    let Some((_, placement)) = deployed_with_schedules(fleet, service).and_then(|it| it.deployed().next())
-    else {
+    let Some((_, placement)) = record.deployed().next().filter(|_| has_schedules(record)) else {
         return Vec::new();
     };
     let Some(node) = holder(fleet, service).and_then(|name| fleet.nodes.get(name)) else {

@@ -46,7 +46,7 @@ fn an_unconfirmed_deploy_is_outranked_by_what_ran_before() {
     fleet.deploy(spec("wiki", ""));
     let begun = fleet.begin_deploy(spec("wiki", "env = ['A=1']"));
     assert_eq!(fleet.end(&begun, &[TaskState::Unconfirmed]).outcome(), Outcome::Failed);
-    let restated = &fleet.services["wiki"].placements["oak"];
+    let restated = fleet.services["wiki"].placements.get("oak").unwrap();
     assert_eq!(restated.spec.as_deref(), Some(&spec("wiki", "")));
     let tried = &begun.rollout().unwrap().trials().next().unwrap().1.assignment;
     assert_eq!(restated.precedence(tried.generation), mcp_proto::assignment::Precedence::Newer);
@@ -62,7 +62,7 @@ fn a_new_pin_moves_a_service_and_its_data() {
     fleet.deploy(pinned(spec("web", ""), "ash"));
     fleet.deploy(pinned(spec("web", ""), "elm"));
     let placements = &fleet.services["web"].placements;
-    assert!(placements["ash"].spec.is_none() && placements["elm"].spec.is_some());
+    assert!(placements.get("ash").unwrap().spec.is_none() && placements.get("elm").unwrap().spec.is_some());
 }
 
 #[test]

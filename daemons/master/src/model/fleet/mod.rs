@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use mcp_proto::{
     Refusal,
     assignment::{Assignment, Precedence, Trial},
+    internal::ServiceReport,
     names::{NodeName, SecretName, ServiceName},
     peers::PeerTable,
     publication::Publication,
@@ -114,6 +115,15 @@ pub struct Fleet {
     beating: BTreeSet<NodeName>,
 }
 
+fn is_ahead(placement: &Assignment, report: &ServiceReport) -> bool {
+    match placement.precedence(report.generation) {
+        Precedence::Outdated => true,
+        // Release 0.1.0 stored a direct change under the generation that it had.
+        Precedence::Same => report.direct.is_some() && placement.direct.is_none(),
+        Precedence::Newer => false,
+    }
+}
+
 impl Fleet {
     pub fn new(policy: Policy, last_operation: u64) -> Self {
         Self { policy, last_operation, ..Self::default() }
@@ -128,7 +138,9 @@ impl Fleet {
                     None => self.add_node(record),
                 }
             }
-            Write::Service(record) => {
+            Write::Service(mut record) => {
+                // A copy has no spare room.
+                record.placements = record.placements.clone();
                 for (name, node) in &mut self.nodes {
                     if record.placements.contains_key(name) {
                         node.placed.insert(record.name.clone());
@@ -328,22 +340,17 @@ impl Fleet {
     /// Whether the node has an assignment that its placement does not account for.
     pub fn is_ahead(&self, service: &ServiceName, node: &NodeState) -> bool {
         let both = self.placement(service, &node.record.name).zip(node.reports.get(service));
-        both.is_some_and(|(placement, report)| match placement.precedence(report.generation) {
-            Precedence::Outdated => true,
-            // Release 0.1.0 stored a direct change under the generation that it had.
-            Precedence::Same => report.direct.is_some() && placement.direct.is_none(),
-            Precedence::Newer => false,
-        })
+        both.is_some_and(|(placement, report)| is_ahead(placement, report))
     }
 
     /// Whether the node runs something that this master did not order.
     pub fn has_drifted(&self, service: &ServiceName, node: &NodeState) -> bool {
-        let placement = self.placement(service, &node.record.name);
-        let info = node.reports.get(service).and_then(|report| report.info.as_ref());
-        let is_flagged =
-            info.is_some_and(|info| !info.drift.is_empty()) || placement.is_some_and(|it| it.is_taken_over);
+        let (placement, report) = (self.placement(service, &node.record.name), node.reports.get(service));
+        let is_flagged = report.and_then(|it| it.info.as_ref()).is_some_and(|info| !info.drift.is_empty())
+            || placement.is_some_and(|it| it.is_taken_over);
         (placement.is_some() || node.runs(service))
-            && (is_flagged || self.is_ahead(service, node))
+            && (is_flagged
+                || placement.zip(report).is_some_and(|(placement, report)| is_ahead(placement, report)))
             && self.running_operation(service).is_none()
     }
 

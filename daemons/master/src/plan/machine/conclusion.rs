@@ -1,7 +1,6 @@
 //! What a rollout leaves stored once its last task has ended. All of it is one commit.
 
-use std::collections::BTreeMap;
-
+use litemap::LiteMap;
 use mcp_proto::{
     assignment::{Assignment, Trial},
     names::{NodeName, ServiceName},
@@ -24,7 +23,7 @@ struct Conclusion<'a> {
     rollout: &'a Rollout,
     /// Above all that the operation has sent.
     generation: u64,
-    placements: BTreeMap<NodeName, Assignment>,
+    placements: LiteMap<NodeName, Assignment>,
 }
 
 pub fn conclude(step: &mut Transition, service: &ServiceName, rollout: &mut Rollout) {
@@ -194,7 +193,8 @@ impl Conclusion<'_> {
         let same = stored.filter(|it| only_moves || it.revision == number);
         let number = same.map_or(number, |it| it.revision);
         placements
-            .values_mut()
+            .iter_mut()
+            .map(|(_, it)| it)
             .filter(|it| it.spec.as_ref() == Some(&spec))
             .for_each(|it| it.revision = number);
 

@@ -1,9 +1,10 @@
 //! From rows to values.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use litemap::LiteMap;
 use mcp_chassis::scope::Scope;
 use mcp_proto::{
     assignment::{Assignment, Pins},
@@ -96,7 +97,7 @@ fn load_services(db: &Transaction) -> Result<Vec<Write>> {
         let ((spec, placements), unreadable) = match definition(db, &name, row.get_ref(2)?.as_str()?) {
             Ok(read) => (read, None),
             Err(error) => {
-                ((ServiceSpec::placeholder(name.clone()).into(), BTreeMap::new()), Some(format!("{error:#}")))
+                ((ServiceSpec::placeholder(name.clone()).into(), LiteMap::new()), Some(format!("{error:#}")))
             }
         };
         Ok(Write::Service(ServiceRecord {
@@ -118,7 +119,7 @@ fn definition(
     db: &Transaction,
     name: &ServiceName,
     digest: &str,
-) -> Result<(Arc<ServiceSpec>, BTreeMap<NodeName, Assignment>)> {
+) -> Result<(Arc<ServiceSpec>, LiteMap<NodeName, Assignment>)> {
     let spec = Arc::new(specs::get(db, name.as_str(), digest)?);
     let placements = rows(
         db,

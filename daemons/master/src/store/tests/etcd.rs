@@ -170,8 +170,8 @@ async fn five_thousand_services_and_a_huge_value_fit_and_the_log_is_folded_and_c
         record.spec = ServiceSpec { name: record.name.clone(), ..(*record.spec).clone() }.into();
         record
             .placements
-            .values_mut()
-            .for_each(|it| (it.service, it.spec) = (record.name.clone(), Some(record.spec.clone())));
+            .iter_mut()
+            .for_each(|(_, it)| (it.service, it.spec) = (record.name.clone(), Some(record.spec.clone())));
         revision.spec = record.spec.clone();
         writes.extend([Write::Revision(revision), Write::Service(record)]);
     }
