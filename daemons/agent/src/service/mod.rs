@@ -54,7 +54,7 @@ pub struct Shared {
     pub router: Arc<Router>,
     pub logs: Logs,
     pub figures: FigureStore,
-    /// Names each service whose report has changed.
+    /// Names the services whose reports have changed.
     pub reported: broadcast::Sender<BTreeSet<ServiceName>>,
     /// Services of later stages than this wait to be started.
     pub boot_stage: watch::Sender<usize>,
