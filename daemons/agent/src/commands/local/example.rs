@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use mcp_proto::tls;
@@ -73,7 +73,9 @@ async fn web() -> Result<()> {
     }
 }
 
-async fn page(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn page(mut request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    // With a body unread, hyper closes the connection unannounced, and a proxy's next request may be on it.
+    while let Some(Ok(_)) = request.body_mut().frame().await {}
     let count = SERVED.fetch_add(1, Ordering::Relaxed) + 1;
     let client = request.headers().get("x-forwarded-for").and_then(|client| client.to_str().ok());
     let client = client.unwrap_or("this node");
