@@ -12,6 +12,7 @@ pub mod listeners;
 pub mod logs;
 pub mod metrics;
 pub mod paging;
+mod reflection;
 pub mod scope;
 pub mod serve;
 pub mod sockets;

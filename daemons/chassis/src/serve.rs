@@ -24,6 +24,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{body::Body, service::Routes, transport::Server};
+use tonic_reflection::server::Builder;
 use tracing::{info, warn};
 
 use crate::{
@@ -31,6 +32,7 @@ use crate::{
     database::lock,
     guard::{Guard, HiddenFrom},
     listeners::{Listeners, OwnAddresses},
+    reflection::Reflection,
     trust::Trust,
 };
 
@@ -76,23 +78,16 @@ impl ResolvesServerCert for OwnCertificate {
 /// ask about.
 pub async fn guarded(
     routes: Routes,
-    public_service: &str,
+    public_service: &'static str,
     trust: Arc<Trust>,
     hidden_from: HiddenFrom,
 ) -> anyhow::Result<Guard<Routes>> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status(public_service, tonic_health::ServingStatus::Serving).await;
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(mcp_proto::PUBLIC_DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .with_service_name(public_service)
-            .with_service_name("grpc.health.v1.Health")
-    };
     let routes = routes
         .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
+        .add_service(Reflection::new(public_service, Builder::build_v1))
+        .add_service(Reflection::new(public_service, Builder::build_v1alpha));
     Ok(Guard { inner: routes.prepare(), trust, hidden_from })
 }
 

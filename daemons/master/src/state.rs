@@ -57,6 +57,7 @@ const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
 const DEPOSED: &str = "this master no longer leads";
 
 type Observed = (Timestamp, Event);
+pub type Deltas = broadcast::Receiver<Option<Arc<FleetUpdate>>>;
 
 pub struct Master {
     pub config: Arc<MasterConfig>,
@@ -345,10 +346,7 @@ impl Master {
     }
 
     /// What `read` returns now, and every change after that.
-    pub fn subscribe<T>(
-        &self,
-        read: impl FnOnce(&Fleet) -> T,
-    ) -> (T, broadcast::Receiver<Option<Arc<FleetUpdate>>>) {
+    pub fn subscribe<T>(&self, read: impl FnOnce(&Fleet) -> T) -> (T, Deltas) {
         self.read(|fleet| (read(fleet), self.deltas.subscribe()))
     }
 

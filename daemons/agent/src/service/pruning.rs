@@ -83,8 +83,8 @@ pub async fn sweep(shared: &Shared) {
     let mut unwanted = BTreeSet::from_iter(leases.iter().map(|it| &it.image_id));
     leases.iter().filter(|it| it.until > now).for_each(|it| _ = unwanted.remove(&it.image_id));
     for routed in shared.router.services().values() {
-        let recent = routed.record.used_images.iter().map(|pins| &pins.by_component);
-        for pin in recent.chain([&routed.record.assignment.images]).flat_map(|pins| pins.values()) {
+        let recent = routed.record.used_images.iter().flat_map(|pins| pins.by_component.values());
+        for pin in recent.chain(routed.record.assignment.images.values()) {
             unwanted.remove(&pin.id);
         }
     }

@@ -15,7 +15,7 @@ use mcp_chassis::{
     stream::{Reply, Stream, stream},
 };
 use mcp_proto::{
-    assignment::{Order, Pins},
+    assignment::Order,
     internal::{
         ApplyEvent, ApplyRequest, ApplyResult, CancelRequest, CancelResponse, GetAssignmentRequest,
         NodeUpdate, ProbeRequest, ProbeResult, PromoteRequest, PromoteResponse, PublishRequest,
@@ -159,7 +159,7 @@ impl Node for Agent {
         lock(&self.reports).insert(name.clone(), report.clone());
         self.change(std::slice::from_ref(&name), |_| {});
 
-        let (mut events, mut images) = (Vec::new(), Pins::new());
+        let (mut events, mut images) = (Vec::new(), BTreeMap::new());
         for component in &spec.components {
             component.routes.iter().for_each(|_| self.add_route(&name));
             let id = digest(or_empty(component.image.as_ref()).as_bytes());

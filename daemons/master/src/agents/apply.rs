@@ -81,7 +81,7 @@ pub async fn give(
                     () if held => TaskState::Held,
                     () => TaskState::Failed,
                 };
-                return Ending { state, error, last_lines, images };
+                return Ending { state, error, last_lines, images: images.into_iter().collect() };
             }
             Err(status) => status,
         };

@@ -36,6 +36,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const RESYNC: Duration = Duration::from_secs(30);
 /// A node that fails an order reports a change, which must not have it sent again at once.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// Each operation's end has every node's services looked through. In a large fleet, one look serves for many.
+const REST_FOR_EACH_SERVICE: Duration = Duration::from_micros(200);
 
 /// While it is held, other calls may use the node's connection.
 struct Pooled<'a>(&'a Master, &'a NodeName);
@@ -153,6 +155,10 @@ async fn watch(
     mut updates: Updates,
 ) -> Result<Infallible> {
     let has_news = Notify::new();
+    let rest = || {
+        let services = master.read(|fleet| fleet.services.len().try_into().unwrap_or(u32::MAX));
+        sleep(REST_FOR_EACH_SERVICE * services)
+    };
     let listen = async {
         loop {
             let update = next_update(&mut updates).await?;
@@ -172,6 +178,7 @@ async fn watch(
             if outcomes.contains(&false) {
                 sleep(AFTER_FAILURE).await;
             }
+            rest().await;
             tokio::select! {
                 () = has_news.notified() => {}
                 _ = timeout(RESYNC, resyncs.changed()) => {}
@@ -183,6 +190,7 @@ async fn watch(
         let mut resyncs = master.resyncs();
         loop {
             Box::pin(publish::catch_up(master, node)).await;
+            rest().await;
             let _ = timeout(RESYNC, resyncs.changed()).await;
         }
     };

@@ -120,7 +120,7 @@ impl Fleet {
             tier: or_empty(record.map(|record| record.spec.tier)),
             revision: record.map_or(0, |record| record.revision),
             placements,
-            operation: self.operations.get(name).map(|record| record.operation.clone()),
+            operation: self.latest_operation(name),
             spec_digest: or_empty(record.map(|record| record.spec.digest())),
             replicas: record.map_or(0, |record| match record.spec.replicas {
                 Replicas::Count(count) => count,
@@ -137,9 +137,7 @@ impl Fleet {
     }
 
     pub fn service_views(&self) -> Vec<ServiceView> {
-        let reported = self.nodes.values().flat_map(|node| node.reports.keys());
-        let names: BTreeSet<_> = self.services.keys().chain(self.operations.keys()).chain(reported).collect();
-        names.into_iter().filter_map(|name| self.service_view(name)).collect()
+        self.service_names().into_iter().filter_map(|name| self.service_view(name)).collect()
     }
 
     /// What the node says that it serves, and the public routes that it has yet to take.
@@ -149,10 +147,8 @@ impl Fleet {
         let taken = BTreeSet::from_iter(
             node.public_routes().map(|it| (&*it.service, &*it.mode, &*it.hostname, &*it.path)),
         );
-        for Publication { service, content, .. } in
-            self.publications.values().filter(|it| it.content.edges().contains(edge))
-        {
-            let own = self.policy.zone.of_node(edge);
+        let own = self.policy.zone.of_node(edge);
+        for Publication { service, content, .. } in self.publications.values() {
             let by_name = content
                 .public_routes
                 .iter()
@@ -259,13 +255,18 @@ impl Fleet {
                 .unwrap_or_else(|| v1::Traffic { service: service.clone(), ..Default::default() })
         };
         update.traffic = touched.traffic.iter().map(traffic).collect();
-        for name in &touched.services {
+        self.add_rows(&touched.services, &mut update);
+        update
+    }
+
+    /// Adds these services as they are now, or as removed.
+    pub fn add_rows(&self, services: &BTreeSet<ServiceName>, update: &mut FleetUpdate) {
+        for name in services {
             match self.service_view(name) {
                 Some(view) => update.services.push(view),
                 None => update.removed_services.push(name.to_string()),
             }
         }
-        update
     }
 }
 

@@ -9,6 +9,7 @@ use std::{
     sync::Arc,
 };
 
+use litemap::LiteMap;
 pub use wire::{names, texts};
 
 use crate::{
@@ -61,8 +62,8 @@ pub enum Precedence {
     Outdated,
 }
 
-/// By component, what its tag named when it was deployed.
-pub type Pins = BTreeMap<String, store::ImagePin>;
+/// By component, what its tag named when it was deployed. A `BTreeMap` would take 1 KiB for one.
+pub type Pins = LiteMap<String, store::ImagePin>;
 
 /// Two nodes may have come by one image in different ways.
 pub fn same_images(ours: &Pins, theirs: &Pins) -> bool {

@@ -17,7 +17,7 @@ use super::cgroup::{self, Cgroup};
 use crate::runtime::{InstanceId, Usage, pidfd};
 
 /// The engine learns of an end a moment after the kernel, so it is announced until the engine agrees.
-const FIRST_REMINDER: Duration = Duration::from_millis(250);
+const FIRST_REMINDER: Duration = Duration::from_millis(15);
 const LONGEST_REMINDER: Duration = Duration::from_secs(16);
 
 /// How many processes the kernel has killed for memory.

@@ -18,6 +18,7 @@ use mcp_proto::{
     text::suggest,
     v1::{Alert, Event, Operation, Silence, Step, Traffic},
 };
+use prost::Message;
 pub use reports::running_components;
 
 use super::{
@@ -64,15 +65,15 @@ impl Touched {
 pub struct Fleet {
     pub nodes: BTreeMap<NodeName, NodeState>,
     pub services: BTreeMap<ServiceName, ServiceRecord>,
-    /// Each service's running operation, else its last.
-    pub(super) operations: BTreeMap<ServiceName, OperationRecord>,
+    /// The services' operations that are running.
+    operations: BTreeMap<ServiceName, OperationRecord>,
+    /// The last operation of each other service. Encoded, it takes a tenth of the memory.
+    ended: BTreeMap<ServiceName, Box<[u8]>>,
     /// The drains that are running.
     drains: BTreeMap<NodeName, OperationRecord>,
-    /// The services whose operations are running.
-    busy: BTreeSet<ServiceName>,
     recently_ended: VecDeque<Operation>,
     /// The nodes that have reported each service, so that no view of one has to ask them all.
-    reporters: BTreeMap<ServiceName, BTreeSet<NodeName>>,
+    reporters: BTreeMap<ServiceName, Vec<NodeName>>,
     pub last_operation: u64,
     pub publications: BTreeMap<ServiceName, Publication>,
     /// The highest generation among them.
@@ -138,9 +139,7 @@ impl Fleet {
                     None => self.add_node(record),
                 }
             }
-            Write::Service(mut record) => {
-                // A copy has no spare room.
-                record.placements = record.placements.clone();
+            Write::Service(record) => {
                 for (name, node) in &mut self.nodes {
                     if record.placements.contains_key(name) {
                         node.placed.insert(record.name.clone());
@@ -150,12 +149,14 @@ impl Fleet {
                     self.touched.nodes.insert(name.clone());
                 }
                 self.touched.services.insert(record.name.clone());
-                self.services.insert(record.name.clone(), record);
+                // A copy has no spare room.
+                self.services.insert(record.name.clone(), record.clone());
             }
             Write::Revision(_) => {}
             Write::ServiceRemoved(name) => {
                 self.services.remove(&name);
                 self.operations.remove(&name);
+                self.ended.remove(&name);
                 self.touched.services.insert(name);
             }
             Write::Secret(secret) => {
@@ -205,11 +206,12 @@ impl Fleet {
             Subject::Service(service) => {
                 self.touched.services.insert(service.clone());
                 if is_running {
-                    self.busy.insert(service.clone());
+                    self.ended.remove(&service);
+                    self.operations.insert(service, record);
                 } else {
-                    self.busy.remove(&service);
+                    self.operations.remove(&service);
+                    self.ended.insert(service, record.operation.encode_to_vec().into());
                 }
-                self.operations.insert(service, record);
             }
         }
     }
@@ -295,7 +297,19 @@ impl Fleet {
     }
 
     pub fn running_operation(&self, service: &ServiceName) -> Option<&OperationRecord> {
-        self.operations.get(service).filter(|record| record.operation.is_running())
+        self.operations.get(service)
+    }
+
+    /// The one that is running, else the last.
+    pub fn latest_operation(&self, service: &ServiceName) -> Option<Operation> {
+        let running = self.operations.get(service).map(|record| record.operation.clone());
+        running.or_else(|| Operation::decode(&**self.ended.get(service)?).ok())
+    }
+
+    /// Of all that have a record, an operation under way or a node that speaks of them.
+    pub fn service_names(&self) -> BTreeSet<&ServiceName> {
+        let reported = self.nodes.values().flat_map(|node| node.reports.keys());
+        self.services.keys().chain(self.operations.keys()).chain(reported).collect()
     }
 
     pub fn running(&self, subject: &Subject) -> Option<&OperationRecord> {
@@ -306,7 +320,7 @@ impl Fleet {
     }
 
     pub fn running_operations(&self) -> impl Iterator<Item = &OperationRecord> {
-        self.busy.iter().filter_map(|service| self.operations.get(service)).chain(self.drains.values())
+        self.operations.values().chain(self.drains.values())
     }
 
     /// Those that are running, or have ended lately.

@@ -176,12 +176,13 @@ impl Fleet {
             self.touched.nodes.insert(name.clone());
         }
         // What an operation does is told once, as that operation.
-        let is_expected = self.operations.get(&service).is_some_and(|record| record.operation.is_running());
+        let is_expected = self.operations.contains_key(&service);
         if let Some(known) = known.filter(|_| !is_expected) {
             self.touched.events.extend(events::of_report(&service, name, known, &report));
         }
         if node.reports.insert(service.clone(), report).is_none() {
-            self.reporters.entry(service.clone()).or_default().insert(name.clone());
+            let reporters = self.reporters.entry(service.clone()).or_insert_with(|| vec![name.clone()]);
+            reporters.extend((!reporters.contains(name)).then(|| name.clone()));
         }
         self.touched.services.insert(service);
     }

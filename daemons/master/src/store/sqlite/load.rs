@@ -64,7 +64,7 @@ fn words<T: std::str::FromStr<Err = mcp_proto::BadValue>, C: FromIterator<T>>(
 }
 
 pub fn pins(row: &Row, column: usize) -> Result<Pins> {
-    Ok(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component)
+    Ok(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component.into_iter().collect())
 }
 
 fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {
