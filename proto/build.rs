@@ -36,6 +36,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".mcp.internal.v1.RepositoryFile.contents")
         .boxed(".mcp.v1.ComponentInfo.job")
         .boxed(".mcp.internal.v1.ServiceReport.schedules")
+        .boxed(".mcp.internal.v1.ServiceReport.direct")
+        .boxed(".mcp.store.v1.Assignment.direct")
         .skip_debug([".mcp.v1.SetSecretRequest", ".mcp.store.v1.Secret"])
         .build_transport(false)
         .compile_fds(everything)?;

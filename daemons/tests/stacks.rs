@@ -21,7 +21,7 @@ exec postgres -c listen_addresses='*' -c unix_socket_directories=/tmp -c fsync=o
 "#;
 
 /// Busybox with `programs`, once `setup` has run in it with this machine's /usr at /host.
-fn make_image(engine: &Engine, name: &str, programs: &[&str], setup: &str, changes: &[&str]) {
+pub fn make_image(engine: &Engine, name: &str, programs: &[&str], setup: &str, changes: &[&str]) {
     let (base, image) = (format!("localhost/{name}:base"), format!("localhost/{name}:v1"));
     engine.import_with(&base, "", programs);
     let setup = format!(

@@ -14,7 +14,7 @@ pub use model::{
     release, size, spec, traffic,
 };
 pub use net::{dial, holder, invite, ips, masters, ssh, tls, user_token};
-pub use support::{config, diagnostic::Diagnostic, files, pid, prompt, text};
+pub use support::{config, diagnostic::Diagnostic, files, heap, pid, prompt, small_set::SmallSet, text};
 pub use wire::{internal, store, unix_nanos, v1};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -67,7 +67,7 @@ pub async fn ps(client: &Client, format: Format) -> Result<()> {
                 "component": row.component.name,
                 "node": row.placement.node,
                 "state": row.state(),
-                "version": row.component.version,
+                "version": row.component.version.as_str(),
                 "started_at": row.started_at(),
                 "restarts": row.component.restarts,
                 "detail": row.detail(),

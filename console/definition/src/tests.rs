@@ -52,7 +52,7 @@ fn a_full_definition_is_read_with_its_defaults() {
     let web = &spec.components[0];
     assert_eq!((web.restart, web.version().as_str()), (RestartPolicy::OnFailure, "v1.4.0"));
     assert_eq!(web.cmd, ["serve", "--workers", "4"]);
-    assert_eq!((web.env["RATIO"].as_str(), web.env["DEBUG"].as_str()), ("1.10", "false"));
+    assert_eq!((&**web.env.get("RATIO").unwrap(), &**web.env.get("DEBUG").unwrap()), ("1.10", "false"));
     assert_eq!(web.routes[1].hostname.as_ref().unwrap().as_str(), "wiki.example.net");
     assert_eq!(warnings, []);
 }

@@ -169,7 +169,7 @@ fn of_component(component: &ComponentSpec) -> Table {
     table.text("image", image.as_ref());
     table.list("entrypoint", entrypoint);
     table.list("cmd", cmd);
-    table.map("env", env);
+    table.map("env", &env.clone().into_iter().collect());
     table.map("secrets", secrets);
     table.map("secret_files", secret_files);
     table.map("files", &files.iter().map(|(path, mounted)| (path.clone(), &mounted.source)).collect());

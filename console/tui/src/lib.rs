@@ -20,7 +20,7 @@ mod view;
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, error::ErrorKind, parser::ValueSource};
-use mcp_proto::names::FleetName;
+use mcp_proto::{heap, names::FleetName};
 
 /// Watch and run an MCP fleet. Press ? inside for the keys.
 #[derive(Parser)]
@@ -55,6 +55,7 @@ pub fn main() -> ExitCode {
     }
     // What is typed comes before the environment.
     arguments.fleet.take_if(|_| !is_typed("fleet") && arguments.config.is_some());
+    heap::use_one_arena();
     // One thread draws. The other reads the network, so that neither waits for the other.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).event_interval(8).enable_all().build();

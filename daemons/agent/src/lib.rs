@@ -22,7 +22,8 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use mcp_chassis::{daemon, heap, serve::Port};
+use mcp_chassis::{daemon, serve::Port};
+use mcp_proto::heap;
 
 use crate::{
     commands::{as_unit, doctor, join, local, shutdown},

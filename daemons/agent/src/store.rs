@@ -256,7 +256,7 @@ impl TryFrom<store::Holding> for ServiceRecord {
         let components = stored.components.into_iter().map(|(name, record)| Ok((name.parse()?, record)));
         let mut assignment = Assignment::try_from(stored.assignment.unwrap_or_default())?;
         if !stored.drift.is_empty() {
-            assignment.direct = Some(DirectChange { what: stored.drift, caller: String::new() });
+            assignment.direct = Some(Box::new(DirectChange { what: stored.drift, caller: String::new() }));
         }
         Ok(Self {
             assignment,

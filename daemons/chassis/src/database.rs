@@ -129,6 +129,8 @@ fn connect(path: &Path, migrations: &[Migration]) -> anyhow::Result<Connection> 
     connection.pragma_update(None, "journal_mode", "WAL")?;
     connection.pragma_update(None, "synchronous", "FULL")?;
     connection.pragma_update(None, "foreign_keys", true)?;
+    // In KiB. Daemons read from memory, and the kernel caches the file too.
+    connection.pragma_update(None, "cache_size", -256)?;
     let step = |&Migration { sql, rewrite }| {
         M::up_with_hook(sql, move |db: &Transaction| {
             rewrite(db).map_err(|error| HookError::Hook(format!("{error:#}")))

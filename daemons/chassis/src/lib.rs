@@ -6,7 +6,6 @@ pub mod config;
 pub mod daemon;
 pub mod database;
 pub mod guard;
-pub mod heap;
 pub mod helper;
 pub mod listeners;
 pub mod logs;

@@ -25,7 +25,8 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
-use mcp_chassis::{daemon, heap, listeners::OwnAddresses, serve::Port};
+use mcp_chassis::{daemon, listeners::OwnAddresses, serve::Port};
+use mcp_proto::heap;
 
 use crate::{
     access::identity,

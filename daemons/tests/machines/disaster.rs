@@ -71,7 +71,7 @@ fn the_bucket_and_the_key_bring_back_a_fleet_with_its_secrets_and_data() {
     let [(_, access), (_, secret)] = CREDENTIALS;
 
     let first = near_the_store(&rig, rig.machine("oak", 1, Debian::Bookworm), &root);
-    rig.follow("One machine", &[&first]);
+    rig.set_up_by_hand(&[&first]);
     let key = fill_and_lose(&rig, first);
 
     let second = near_the_store(&rig, rig.machine("oak", 1, Debian::Bookworm), &root);
@@ -83,7 +83,7 @@ fn the_bucket_and_the_key_bring_back_a_fleet_with_its_secrets_and_data() {
         .replacen('…', access, 1)
         .replacen('…', secret, 1)
         .replace("mcp-master restore", &format!("echo {} | mcp-master restore", key.trim()));
-    let join = &rig.blocks("fleet.md", "One machine", "sh")[1..3];
+    let join = &rig.blocks("fleet.md", "The first machine", "sh")[1..3];
     rig.run_blocks(&[&[restore_master], join].concat(), &[&second]);
     assert_all_comes_back(&rig, &second, restore_service);
 }

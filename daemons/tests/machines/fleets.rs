@@ -104,7 +104,7 @@ fn live_through_a_reboot(wiring: Wiring, [first, second]: [Debian; 2], options: 
     outside.point("outside.example.org", &["192.0.2.7"]);
     let (mut oak, mut elm) = (rig.machine("oak", 1, first), rig.machine("elm", 2, second));
     let mut gate = rig.machine("gate", 3, first);
-    let printed = rig.follow_with(options, "Three machines", &[&oak, &elm, &gate]);
+    let printed = rig.set_up_by_hand_with(options, &[&oak, &elm, &gate]);
     assert!(printed.ends_with(PAGE), "{printed}");
     assert_eq!(gate.sh("command -v podman dockerd").stdout, "");
 

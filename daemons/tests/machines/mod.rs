@@ -6,6 +6,7 @@ mod fleets;
 mod homes;
 mod masters;
 mod one;
+mod readme;
 mod rejoin;
 mod routes;
 mod scan;

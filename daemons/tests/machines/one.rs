@@ -16,7 +16,7 @@ use crate::{
 const HELLO: &str = "hello.example.net";
 
 fn install(rig: &Rig, oak: &Machine, options: &str) {
-    let printed = rig.follow_with(options, "One machine", &[oak]);
+    let printed = rig.set_up_by_hand_with(options, &[oak]);
     assert!(printed.ends_with(PAGE), "{printed}");
     until_well(rig, oak);
 }

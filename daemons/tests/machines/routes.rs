@@ -91,7 +91,7 @@ fn on_rootless_podman() {
     let rig = Rig::new(Wiring::Overlay);
     let (oak, elm) = (rig.machine("oak", 1, Debian::Bookworm), rig.machine("elm", 2, Debian::Trixie));
     let gate = rig.machine("gate", 3, Debian::Bookworm);
-    rig.follow("Three machines", &[&oak, &elm, &gate]);
+    rig.set_up_by_hand(&[&oak, &elm, &gate]);
     one_database_is_reached_by_name_from_both_nodes(&rig, [&oak, &elm]);
     echoes_answer_in_both_scopes(&rig, [&oak, &elm, &gate]);
     systemd_replaces_the_proxies_under_load(&rig, [&oak, &elm, &gate]);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
-    BadValue,
+    BadValue, SmallSet,
     names::{Hostname, NodeName, ServiceName, or_empty},
     spec::{PathPrefix, Protocol, Rate, VerifierUrl},
     store,
@@ -24,12 +24,12 @@ pub struct Publication {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Content {
     /// In the zone.
-    pub names: BTreeSet<Hostname>,
+    pub names: SmallSet<Hostname>,
     /// The nodes that run it, and their addresses.
-    pub nodes: BTreeSet<NodeName>,
-    pub addresses: BTreeSet<IpAddr>,
+    pub nodes: SmallSet<NodeName>,
+    pub addresses: SmallSet<IpAddr>,
     /// Those of the addresses whose copies can't take a `tcp` or `udp` route's traffic now. Never all.
-    pub unready: BTreeSet<IpAddr>,
+    pub unready: SmallSet<IpAddr>,
     pub public_routes: BTreeSet<PublicRoute>,
     pub public_ports: BTreeSet<PublicPort>,
     pub verifiers: BTreeSet<VerifierUrl>,
@@ -63,7 +63,7 @@ pub struct PublicPort {
 
 impl Content {
     pub fn ready(&self) -> impl Iterator<Item = &IpAddr> {
-        self.addresses.difference(&self.unready)
+        self.addresses.iter().filter(|address| !self.unready.contains(address))
     }
 
     pub fn edges(&self) -> BTreeSet<&NodeName> {

@@ -3,6 +3,8 @@
 pub mod config;
 pub mod diagnostic;
 pub mod files;
+pub mod heap;
 pub mod pid;
 pub mod prompt;
+pub mod small_set;
 pub mod text;

@@ -3,11 +3,13 @@
 use std::fmt;
 
 use crate::{
+    internal::{ServiceReport, ServiceUsage, service_usage},
     names::{ComponentName, or_empty},
     store::{DirectChange, Secret},
     v1::{
-        ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, LogsRequest, NextStep,
-        NodeCheck, NodeProblem, Operation, OperationKind, Outcome, SetSecretRequest, Step, UndoneRevision,
+        ComponentInfo, ComponentState, Effect, Hop, ImageInfo, LogBatch, LogLine, LogSource, LogsRequest,
+        NextStep, NodeCheck, NodeProblem, Operation, OperationKind, Outcome, SetSecretRequest, Step,
+        UndoneRevision,
     },
 };
 
@@ -316,5 +318,20 @@ impl crate::v1::Alert {
     /// Less its text and its time. An agent raises it.
     pub fn master_down() -> Self {
         Self { kind: "master-down".into(), subject: "master".into(), ..Self::default() }
+    }
+}
+
+impl ServiceReport {
+    pub fn usage(&self) -> ServiceUsage {
+        let component = |it: &ComponentInfo| service_usage::Component {
+            name: it.name.clone(),
+            cpu_millicores: it.cpu_millicores,
+            memory_bytes: it.memory_bytes,
+        };
+        ServiceUsage {
+            service: or_empty(self.info.as_ref().map(|info| &info.name)),
+            sequence: self.sequence,
+            components: self.info.iter().flat_map(|info| &info.components).map(component).collect(),
+        }
     }
 }

@@ -14,7 +14,7 @@ use mcp_proto::{
     node::{NodeRole, NodeStatus},
     release,
     ssh::Destination,
-    v1::{MasterInfo, MasterList, NodeCheck, Outcome},
+    v1::{MasterInfo, MasterList, NodeCheck},
 };
 use serde_json::{Value, json};
 
@@ -183,8 +183,7 @@ fn masters_build(list: &MasterList, node: Option<&Node>) -> String {
 }
 
 fn idle(fleet: Fleet) -> Result<Fleet> {
-    let mut operations = fleet.services.values().filter_map(|service| service.operation.as_deref());
-    if let Some(it) = operations.find(|it| it.outcome() == Outcome::Running) {
+    if let Some(it) = fleet.services.values().find_map(|service| service.running_operation()) {
         bail!("{} is busy with a {}; upgrade when that has ended", it.service, it.kind());
     }
     Ok(fleet)

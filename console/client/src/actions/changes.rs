@@ -219,6 +219,7 @@ impl Client {
             return Ok(supply.provide(&node, journal).await.map(drop));
         }
 
+        request.only_placement = action.plan_token.is_none();
         let Some(first) = unless_refused(self.plan_with(request, Some(&supply)).await)? else {
             return Ok(Ok(()));
         };

@@ -20,7 +20,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use super::{Backend, Begun, Client, Error, FleetWatch, Place, Result};
-use crate::model::fleet::{Change, Fleet};
+use crate::model::fleet::{Change, Fleet, Rows};
 
 const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
 const AGAIN_AFTER: Duration = Duration::from_millis(100);
@@ -252,10 +252,14 @@ impl FleetWatch for MasterWatch {
         let fallback =
             Some(self.address.clone()).filter(|_| !is_first && self.client.known_masters().0.is_empty());
         let mut fleet = Fleet { fallback, ..Fleet::starting(&start) };
+        let mut services = Vec::new();
         loop {
-            let is_last = update.snapshot_end;
-            fleet.apply(Change::Rows(update.into()));
+            let (is_last, mut rows) = (update.snapshot_end, Rows::from(update));
+            services.extend(rows.services.drain(..).map(|service| (service.name.clone(), service)));
+            fleet.apply(Change::Rows(rows));
             if is_last {
+                // A map that is made at once has no half-empty nodes.
+                fleet.services = services.into_iter().collect();
                 return Ok(Change::Snapshot(Box::new(fleet)));
             }
             update = self.receive().await?;

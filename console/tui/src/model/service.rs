@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use mcp_client::model::{
     fleet::{Component, Placement, Service},
@@ -26,7 +27,7 @@ pub enum DefinitionFile {
 /// The little of a definition that the screen needs.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Outline {
-    pub digest: String,
+    pub digest: CompactString,
     pub comment: String,
     pub components: Vec<DefinedComponent>,
     pub warnings: Vec<String>,
@@ -37,7 +38,7 @@ pub struct DefinedComponent {
     pub name: ComponentName,
     /// These two are empty for a process.
     pub image: String,
-    pub version: String,
+    pub version: CompactString,
 }
 
 impl From<Result<Definition, Diagnostic>> for DefinitionFile {
@@ -48,10 +49,10 @@ impl From<Result<Definition, Diagnostic>> for DefinitionFile {
                 let components = spec.components.iter().map(|component| DefinedComponent {
                     name: component.name.clone(),
                     image: or_empty(component.image.as_ref()),
-                    version: component.version(),
+                    version: component.version().into(),
                 });
                 Self::Valid(Arc::new(Outline {
-                    digest: spec.digest(),
+                    digest: spec.digest().into(),
                     components: components.collect(),
                     warnings: warnings.iter().map(Diagnostic::summary).collect(),
                     comment: spec.comment,
@@ -153,15 +154,28 @@ impl<'a> ServiceRow<'a> {
 
     /// The one under way, else the last, if it bears on this row.
     pub fn operation(&self) -> Option<&'a Operation> {
-        let known = self.deployed.and_then(|service| service.operation.as_deref());
-        let operation = known.filter(|it| it.is_running()).or(self.preparation).or(known)?;
+        self.operation_if(|_| true)
+    }
+
+    pub fn running_operation(&self) -> Option<&'a Operation> {
+        self.operation_if(|outcome| outcome == Outcome::Running)
+    }
+
+    /// It decodes none that is not wanted.
+    fn operation_if(&self, is_wanted: fn(Outcome) -> bool) -> Option<&'a Operation> {
+        let known = self.deployed.and_then(|service| service.operation.as_ref());
+        let operation =
+            match self.preparation.filter(|_| known.is_none_or(|it| it.outcome != Outcome::Running)) {
+                Some(preparation) => Some(preparation).filter(|it| is_wanted(it.outcome()))?,
+                None => known.filter(|it| is_wanted(it.outcome))?.get(),
+            };
         let is_another_component =
             |only: &ComponentName| !["", only.as_str()].contains(&&*operation.component);
         (!self.component.is_some_and(is_another_component)).then_some(operation)
     }
 
     pub fn state(&self) -> State {
-        match self.operation().filter(|operation| operation.is_running()) {
+        match self.running_operation() {
             Some(operation) => State::Changing(operation.kind()),
             None => self.observed_state(),
         }
@@ -201,7 +215,7 @@ impl<'a> ServiceRow<'a> {
     }
 
     pub fn failed_operation(&self) -> Option<&'a Operation> {
-        self.operation().filter(|operation| operation.outcome() == Outcome::Failed)
+        self.operation_if(|outcome| outcome == Outcome::Failed)
     }
 
     pub fn has_drifted(&self) -> bool {
@@ -232,7 +246,11 @@ impl<'a> ServiceRow<'a> {
     /// The first that any component has.
     pub fn version(&self) -> Option<&'a str> {
         let defined = self.defined().filter(|_| self.placements().is_empty()).map(|it| &it.version);
-        self.components().map(|it| &it.version).chain(defined).map(String::as_str).find(|it| !it.is_empty())
+        self.components()
+            .map(|it| &it.version)
+            .chain(defined)
+            .map(CompactString::as_str)
+            .find(|it| !it.is_empty())
     }
 
     /// How many components run, of how many. Of a service with replicas, how many copies.

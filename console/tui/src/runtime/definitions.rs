@@ -5,13 +5,18 @@ use std::{
     fs, iter,
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use mcp_client::workspace::folder::{Folder, Stamp};
 use mcp_proto::names::ServiceName;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use tokio::{sync::mpsc::Sender, task::spawn_blocking, time::sleep};
+use tokio::{
+    sync::{Notify, mpsc::Sender},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use crate::{event::Event, model::DefinitionFile};
 
@@ -19,6 +24,7 @@ const POLL: Duration = Duration::from_millis(400);
 /// The kernel tells of a save in the folder itself. A link's target, a mounted file and a network file system need
 /// a look at every file, which waits one poll for each so many of them.
 const FILES_FOR_EACH_POLL: usize = 32;
+const MANY_FILES: usize = 256;
 const MOST_POLLS: usize = 150;
 /// Ends the walk of a folder that has come to hold a link to itself.
 const MOST_MOUNTED: usize = 10_000;
@@ -103,7 +109,14 @@ impl Bell {
     }
 }
 
-pub async fn watch(folder: Folder, news: Sender<Event>) {
+pub async fn watch(folder: Folder, news: Sender<Event>, has_fleet: Arc<Notify>) {
+    // No row is shown before the fleet has come, and reading a large folder would take a core from that.
+    let path = folder.path.clone();
+    let is_large =
+        spawn_blocking(|| fs::read_dir(path).is_ok_and(|mut files| files.nth(MANY_FILES).is_some()));
+    if is_large.await.unwrap_or_default() {
+        let _ = timeout(POLL, has_fleet.notified()).await;
+    }
     let (mut known, bell) = (BTreeMap::new(), Bell::new());
     loop {
         // Each time, since the folder may have been made or replaced.
@@ -141,9 +154,9 @@ async fn a_save_in_a_large_folder_is_seen_without_waiting_for_the_next_full_look
     let count = FILES_FOR_EACH_POLL * MOST_POLLS;
     (0..count).for_each(|number| save(number, ""));
     let (news, mut inbox) = tokio::sync::mpsc::channel(1);
-    tokio::spawn(watch(Folder::new(dir.path().into()), news));
+    tokio::spawn(watch(Folder::new(dir.path().into()), news, Arc::default()));
     assert!(matches!(inbox.recv().await, Some(Event::Definitions(all)) if all.len() == count));
     save(7, "edited");
-    let seen = tokio::time::timeout(POLL * MOST_POLLS as u32 / 2, inbox.recv()).await.unwrap();
+    let seen = timeout(POLL * MOST_POLLS as u32 / 2, inbox.recv()).await.unwrap();
     assert!(matches!(seen, Some(Event::Definitions(one)) if one.len() == 1 && one[0].0.as_str() == "app-7"));
 }

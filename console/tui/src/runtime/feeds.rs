@@ -7,7 +7,11 @@ use mcp_client::{
     actions::logs::{Line, LogItem, LogQuery},
 };
 use mcp_proto::v1::LogSource;
-use tokio::{sync::mpsc::Sender, task::JoinSet, time::sleep};
+use tokio::{
+    sync::{Notify, mpsc::Sender},
+    task::JoinSet,
+    time::sleep,
+};
 
 use super::definitions;
 use crate::{
@@ -24,10 +28,10 @@ const LINES_AT_A_TIME: usize = 500;
 
 /// They end when the set is dropped.
 pub fn start(client: &Client, news: &Sender<Event>) -> JoinSet<()> {
-    let mut feeds = JoinSet::new();
-    feeds.spawn(fleet(client.clone(), news.clone()));
+    let (mut feeds, has_fleet) = (JoinSet::new(), Arc::new(Notify::new()));
+    feeds.spawn(fleet(client.clone(), news.clone(), has_fleet.clone()));
     feeds.spawn(events(client.clone(), news.clone()));
-    feeds.spawn(definitions::watch(client.folder(), news.clone()));
+    feeds.spawn(definitions::watch(client.folder(), news.clone(), has_fleet));
     feeds
 }
 
@@ -35,7 +39,7 @@ async fn pause_after(error: &Error) {
     sleep(if matches!(error, Error::Unreachable { .. }) { RECONNECT } else { AFTER_REFUSAL }).await;
 }
 
-async fn fleet(client: Client, news: Sender<Event>) {
+async fn fleet(client: Client, news: Sender<Event>, has_fleet: Arc<Notify>) {
     let mut last_told = String::new();
     loop {
         let error = match client.watch_fleet().await {
@@ -45,6 +49,7 @@ async fn fleet(client: Client, news: Sender<Event>) {
                     Ok(change) => drop(news.send(Event::Fleet(change)).await),
                     Err(error) => break error,
                 }
+                has_fleet.notify_one();
                 last_told.clear();
             },
         };

@@ -271,7 +271,7 @@ fn a_backups_age_remote_copy_and_drill_show_in_the_row() {
     use mcp_proto::v1::BackupState;
     let wiki = |backup| Service {
         snapshot_at: Some(super::ago(7200)),
-        backup: Some(backup),
+        backup: Some(Box::new(backup)),
         ..fleet::service("wiki", "oak", &["web"])
     };
     let good =

@@ -15,7 +15,7 @@ fn keep_snapshots(model: &mut Model) -> Option<Effect> {
         return None;
     };
     let service = model.fleet.services.get(&target.service)?;
-    let after = service.operation.as_ref().map(|operation| operation.id);
+    let after = service.operation.as_ref().map(|operation| operation.get().id);
     let known = model.snapshot_list.as_ref().filter(|snapshot_list| snapshot_list.service == service.name);
     let is_fresh = known
         .is_some_and(|snapshot_list| snapshot_list.after == after || service.running_operation().is_some());

@@ -263,7 +263,7 @@ pub fn remarks(model: &Model, row: &ServiceRow) -> Vec<(Role, String)> {
 
 fn note(model: &Model, row: &ServiceRow) -> Spans {
     let theme = &model.theme;
-    if let Some(operation) = row.operation().filter(|operation| operation.is_running()) {
+    if let Some(operation) = row.running_operation() {
         return steps(theme, operation);
     }
     let mut remarks = remarks(model, row);

@@ -1,6 +1,6 @@
 //! What the master calls.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use mcp_chassis::{
     access,
@@ -27,6 +27,7 @@ use super::Api;
 use crate::{
     node::Node,
     routing::Running,
+    service::Reported,
     service::{self, FailureKind, News, Terms},
 };
 
@@ -213,14 +214,22 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
     // `None`: every service.
     let mut changed = None;
     loop {
-        let mut services = node.services();
-        services.retain(|service| {
-            changed.as_ref().is_none_or(|names: &BTreeSet<_>| names.contains(&service.name))
-        });
+        let services = node.services();
+        let is_changed = |name| changed.as_ref().is_none_or(|it: &Reported| it.changed.contains(name));
+        let is_measured = |name| changed.as_ref().is_some_and(|it| it.measured.contains(name));
         let runtimes = problems.borrow_and_update().clone();
         let update = NodeUpdate {
             snapshot: changed.is_none(),
-            services: services.iter().map(|service| service.status().report()).collect(),
+            services: services
+                .iter()
+                .filter(|it| is_changed(&it.name))
+                .map(|it| it.status().report())
+                .collect(),
+            usages: services
+                .iter()
+                .filter(|it| is_measured(&it.name))
+                .map(|it| it.status().report().usage())
+                .collect(),
             runtimes: runtimes.into_iter().map(|(kind, problem)| (kind.to_string(), problem)).collect(),
             problems: node.problems(),
             traffic: (std::mem::take(&mut has_counted) || changed.is_none())
@@ -238,19 +247,19 @@ async fn watch(node: &Node, feed: Feed<NodeUpdate>) -> Result<(), Status> {
         changed = tokio::select! {
             // One that has fallen behind sends everything.
             names = reported.recv() => names.ok(),
-            _ = problems.changed() => Some(BTreeSet::new()),
-            _ = findings.changed() => Some(BTreeSet::new()),
+            _ = problems.changed() => Some(Reported::default()),
+            _ = findings.changed() => Some(Reported::default()),
             _ = traffic.changed() => {
                 has_counted = true;
-                Some(BTreeSet::new())
+                Some(Reported::default())
             }
             _ = network.changed() => {
                 has_relinked = true;
-                Some(BTreeSet::new())
+                Some(Reported::default())
             }
             _ = routing.changed() => {
                 has_rerouted = true;
-                Some(BTreeSet::new())
+                Some(Reported::default())
             }
         };
     }

@@ -8,6 +8,7 @@ use std::{
     io::ErrorKind,
     net::Ipv4Addr,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -86,7 +87,7 @@ impl Drill<'_> {
             Some(self.started.first().map_or("none".into(), |(_, first)| format!("container:{first}")));
         let on_loopback =
             |name: &NetworkName| ExtraHost { name: name.clone(), address: Some(Ipv4Addr::LOCALHOST.into()) };
-        let container = &mut launch.spec.container;
+        let container = Arc::make_mut(&mut launch.spec.container);
         container.extra_hosts = names.iter().filter(|_| self.started.is_empty()).map(on_loopback).collect();
         // With those it could leave its isolation.
         container.privileged = false;

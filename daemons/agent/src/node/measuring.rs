@@ -23,6 +23,7 @@ use super::Node;
 use crate::{
     figures::{PERIOD, Slot},
     machine::Machine,
+    service::Reported,
 };
 
 const SWEEP_EVERY: i64 = 3600;
@@ -48,7 +49,7 @@ impl Node {
                 let changed = services.iter().filter(|service| service.take_usage(&usages, Instant::now()));
                 let names = BTreeSet::from_iter(changed.map(|service| service.name.clone()));
                 if !names.is_empty() {
-                    let _ = self.shared.reported.send(names);
+                    let _ = self.shared.reported.send(Reported { measured: names, ..Reported::default() });
                 }
             }
         }

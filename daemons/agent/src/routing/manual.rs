@@ -1,16 +1,11 @@
 //! Routes that an operator adds by hand. One that can't be served is not kept.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    path::Path,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::IpAddr, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use mcp_chassis::{database::lock, stream::internal};
 use mcp_proto::{
-    BadValue,
+    BadValue, SmallSet,
     dial::{Address, ListenAddress},
     names::{Hostname, or_empty},
     publication,
@@ -46,7 +41,7 @@ pub struct ManualEdgeRoute {
     pub backend_hostname: String,
     pub backend_port: u16,
     /// As resolved last. A name in the zone is looked up there instead.
-    pub addresses: BTreeSet<IpAddr>,
+    pub addresses: SmallSet<IpAddr>,
 }
 
 impl TryFrom<store::ManualRoute> for ManualRoute {
@@ -113,7 +108,7 @@ pub async fn load<R: Record, T: TryFrom<R, Error = BadValue>>(store: &Store) -> 
     store.all::<R>().await?.into_iter().map(|(key, record)| Ok((key, record.try_into()?))).collect()
 }
 
-async fn resolve(name: &str) -> Result<BTreeSet<IpAddr>> {
+async fn resolve(name: &str) -> Result<SmallSet<IpAddr>> {
     let found = tokio::time::timeout(LOOKUP_LIMIT, tokio::net::lookup_host((name, 0)))
         .await
         .context("no answer")??;

@@ -1,11 +1,12 @@
 //! Which names this node's proxy should answer to, and where each leads. No I/O.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
 };
 
 use mcp_proto::{
+    SmallSet,
     dial::ListenAddress,
     names::{Hostname, NodeName, ServiceName, or_empty},
     publication::{PublicRoute, Publication},
@@ -40,7 +41,7 @@ impl Stored {
     }
 
     /// `None` if the zone has no such name.
-    pub fn look_up(&self, name: &str) -> Option<&BTreeSet<IpAddr>> {
+    pub fn look_up(&self, name: &str) -> Option<&SmallSet<IpAddr>> {
         let mut contents = self.publications.values().map(|publication| &publication.content);
         contents.find(|content| content.names.contains(name)).map(|content| &content.addresses)
     }
@@ -121,7 +122,7 @@ impl Site<'_> {
         }
     }
 
-    fn across_overlay(&self, entry: Entry, addresses: &BTreeSet<IpAddr>, port: u16) -> Entry {
+    fn across_overlay(&self, entry: Entry, addresses: &[IpAddr], port: u16) -> Entry {
         Entry {
             backends: addresses.iter().map(|address| SocketAddr::new(*address, port).to_string()).collect(),
             onward: if self.config.master.address.is_some() { Onward::TlsAsEdge } else { Onward::Tls },
@@ -364,7 +365,7 @@ mod tests {
             rate_limit: None,
         };
         let content = Content {
-            nodes: [route.edge.clone()].into(),
+            nodes: [route.edge.clone()].into_iter().collect(),
             public_routes: [route].into(),
             ..Content::default()
         };

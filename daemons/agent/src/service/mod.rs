@@ -48,14 +48,21 @@ const REFRESH_PATIENCE: Duration = Duration::from_secs(2);
 /// Takes the steps of a request as they happen.
 pub type Progress<'a> = &'a (dyn Fn(Step) + Send + Sync);
 
+/// The services whose reports have changed.
+#[derive(Clone, Default)]
+pub struct Reported {
+    pub changed: BTreeSet<ServiceName>,
+    /// In their figures alone.
+    pub measured: BTreeSet<ServiceName>,
+}
+
 /// What all of a node's services share.
 pub struct Shared {
     pub host: Arc<Host>,
     pub router: Arc<Router>,
     pub logs: Logs,
     pub figures: FigureStore,
-    /// Names the services whose reports have changed.
-    pub reported: broadcast::Sender<BTreeSet<ServiceName>>,
+    pub reported: broadcast::Sender<Reported>,
     /// Services of later stages than this wait to be started.
     pub boot_stage: watch::Sender<usize>,
     /// One for each deploy that may run at once.

@@ -14,7 +14,7 @@ use mcp_proto::{
 };
 use tokio::{sync::watch, time::Instant};
 
-use super::{Service, decide::Reconciler, health::Readiness};
+use super::{Reported, Service, decide::Reconciler, health::Readiness};
 use crate::{
     runtime::{Exit, Instance, InstanceId, Phase, Usage},
     store::ServiceRecord,
@@ -189,7 +189,10 @@ impl Service {
 
     fn announce(&self, change: impl FnOnce(&mut ServiceStatus) -> bool) {
         if self.show(change) {
-            let _ = self.shared.reported.send([self.name.clone()].into());
+            let _ = self
+                .shared
+                .reported
+                .send(Reported { changed: [self.name.clone()].into(), ..Reported::default() });
         }
     }
 

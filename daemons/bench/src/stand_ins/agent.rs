@@ -85,16 +85,24 @@ impl Agent {
         self.sequence.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    /// Changes these services' components, and tells the master in one message, as a real agent does.
-    pub fn change(&self, services: &[String], mut change: impl FnMut(&mut ComponentInfo)) {
-        let (mut reports, mut changed) = (lock(&self.reports), Vec::new());
-        for service in services {
-            let Some(report) = reports.get_mut(service) else { continue };
-            report.info.iter_mut().flat_map(|info| &mut info.components).for_each(&mut change);
-            report.sequence = self.next_sequence();
-            changed.push(report.clone());
-        }
-        let _ = self.updates.send(update(changed, None));
+    fn alter(&self, service: &str, change: impl FnMut(&mut ComponentInfo)) -> Option<ServiceReport> {
+        let mut reports = lock(&self.reports);
+        let report = reports.get_mut(service)?;
+        report.info.iter_mut().flat_map(|info| &mut info.components).for_each(change);
+        report.sequence = self.next_sequence();
+        Some(report.clone())
+    }
+
+    /// Changes the service's components, and tells the master.
+    pub fn change(&self, service: &str, change: impl FnMut(&mut ComponentInfo)) {
+        let _ = self.updates.send(update(Vec::from_iter(self.alter(service, change)), None));
+    }
+
+    /// Changes these services' figures, and tells the master in one message, as a real agent does.
+    pub fn measure(&self, services: &[String], change: impl Fn(&mut ComponentInfo)) {
+        let usages =
+            services.iter().filter_map(|service| Some(self.alter(service, &change)?.usage())).collect();
+        let _ = self.updates.send(NodeUpdate { usages, ..update(Vec::new(), None) });
     }
 
     fn add_route(&self, service: &str) {
@@ -157,7 +165,7 @@ impl Node for Agent {
         let (generation, sequence) = (assignment.generation, self.next_sequence());
         let report = ServiceReport { info: Some(info), generation, sequence, ..ServiceReport::default() };
         lock(&self.reports).insert(name.clone(), report.clone());
-        self.change(std::slice::from_ref(&name), |_| {});
+        self.change(&name, |_| {});
 
         let (mut events, mut images) = (Vec::new(), BTreeMap::new());
         for component in &spec.components {

@@ -160,7 +160,7 @@ impl LargeFleet {
 
     /// Makes the service's agent report this.
     pub fn set_restarts(&self, service: usize, restarts: u32) {
-        self.agents[service % self.shape.nodes].change(&[service_name(service)], |it| it.restarts = restarts);
+        self.agents[service % self.shape.nodes].change(&service_name(service), |it| it.restarts = restarts);
     }
 }
 

@@ -88,7 +88,7 @@ async fn keep(agent: Arc<Agent>, mut master: Master, name: String, phase: f64) {
         if let Err(status) = master.heartbeat(request).await {
             eprintln!("the master refused {name}'s heartbeat: {}", status.message());
         }
-        agent.change(&services, |component| {
+        agent.measure(&services, |component| {
             component.cpu_millicores = Some(fastrand::u32(0..40));
             let memory = component.memory_bytes.unwrap_or_else(|| fastrand::u64(20..400) << 20);
             let step = if fastrand::bool() { 128 << 10 } else { -128 << 10 };

@@ -97,7 +97,7 @@ pub async fn change(master: &Master, by: &str, request: ChangeRouteRequest) -> R
         .map_err(late)?
         .map_err(|status| pool::relayed(&node, status))?;
     // So that a listing made straight after this call shows the change.
-    crate::operations::publish::ask_for_report(master, &node).await;
+    crate::operations::resync::ask_for_report(master, &node).await;
     Ok(node)
 }
 

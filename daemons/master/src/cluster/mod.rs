@@ -7,8 +7,8 @@ use std::{convert::Infallible, pin::Pin, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use front::{Front, Role};
-use mcp_chassis::{daemon, heap, listeners::OwnAddresses, metrics, serve::Port, token::Epoch};
-use mcp_proto::internal::Presence;
+use mcp_chassis::{daemon, listeners::OwnAddresses, metrics, serve::Port, token::Epoch};
+use mcp_proto::{heap, internal::Presence};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},

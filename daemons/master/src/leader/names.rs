@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::{model::fleet::Fleet, operations::publish, plan::upkeep, state::Master};
+use crate::{model::fleet::Fleet, operations::resync, plan::upkeep, state::Master};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -25,7 +25,7 @@ pub async fn keep(master: &Master) -> Infallible {
             with_ports.find_map(|spec| upkeep::republication(fleet, &spec.name, Timestamp::now()))
         };
         if master.read(|fleet| outdated(fleet).is_some())
-            && let Err(refusal) = publish::refresh(master, outdated).await
+            && let Err(refusal) = resync::refresh(master, outdated).await
         {
             warn!(error = refusal.message, "cannot publish");
         }

@@ -27,7 +27,7 @@ use crate::{
     access::peers,
     agents::pool::{self, Dialled, FIRST_ANSWER, LARGEST_REPORT},
     model::{fleet::Fleet, node::Link, records::Write},
-    operations::{publish, upkeep},
+    operations::{resync, upkeep},
     plan,
     state::Master,
 };
@@ -157,7 +157,8 @@ async fn watch(
     let has_news = Notify::new();
     let rest = || {
         let services = master.read(|fleet| fleet.services.len().try_into().unwrap_or(u32::MAX));
-        sleep(REST_FOR_EACH_SERVICE * services)
+        // At random, so that the nodes are not all sent their names at once.
+        sleep((REST_FOR_EACH_SERVICE * services).mul_f64(0.5 + fastrand::f64()))
     };
     let listen = async {
         loop {
@@ -189,7 +190,7 @@ async fn watch(
     let publish = async {
         let mut resyncs = master.resyncs();
         loop {
-            Box::pin(publish::catch_up(master, node)).await;
+            Box::pin(resync::catch_up(master, node)).await;
             rest().await;
             let _ = timeout(RESYNC, resyncs.changed()).await;
         }

@@ -129,7 +129,7 @@ impl Fleet {
                 self.publications.get(service).is_some_and(|it| it.content.is_in_maintenance);
         }
         if content.unready == content.addresses {
-            content.unready.clear();
+            content.unready = Default::default();
         }
         // One copy whose node has been away since the master started must not keep the others unpublished.
         match content.nodes.first().filter(|_| content.addresses.is_empty()) {

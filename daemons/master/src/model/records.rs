@@ -1,11 +1,12 @@
 //! What the master stores, and the writes that change it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use litemap::LiteMap;
 use mcp_chassis::{scope::Scope, token::Role};
 use mcp_proto::{
+    SmallSet,
     assignment::{Assignment, Pins, next_revision},
     dial::Address,
     labels,
@@ -78,7 +79,7 @@ pub struct ServiceRecord {
     /// The one with the oldest data first.
     pub data_nodes: Vec<NodeName>,
     /// All that it has been on, where something of it may have been left or set aside.
-    pub visited: BTreeSet<NodeName>,
+    pub visited: SmallSet<NodeName>,
     /// One with no spec is a removal that its node has yet to confirm. A `BTreeMap` would take 4 KiB for one.
     pub placements: LiteMap<NodeName, Assignment>,
     /// Why this release can't read its stored definition. `spec` is then empty, and so are `placements`.

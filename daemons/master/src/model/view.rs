@@ -121,7 +121,7 @@ impl Fleet {
             revision: record.map_or(0, |record| record.revision),
             placements,
             operation: self.latest_operation(name),
-            spec_digest: or_empty(record.map(|record| record.spec.digest())),
+            spec_digest: or_empty(record.and(self.digests.get(name))),
             replicas: record.map_or(0, |record| match record.spec.replicas {
                 Replicas::Count(count) => count,
                 Replicas::All => record.deployed().count() as u32,
@@ -148,7 +148,9 @@ impl Fleet {
             node.public_routes().map(|it| (&*it.service, &*it.mode, &*it.hostname, &*it.path)),
         );
         let own = self.policy.zone.of_node(edge);
-        for Publication { service, content, .. } in self.publications.values() {
+        for Publication { service, content, .. } in
+            self.on_edges.iter().filter_map(|it| self.publications.get(it))
+        {
             let by_name = content
                 .public_routes
                 .iter()
@@ -306,7 +308,8 @@ mod tests {
         let mut report = fleet.nodes["oak"].reports["wiki"].clone();
         report.info.as_mut().unwrap().components[0].memory_bytes = Some(7);
         fleet.take_touched();
-        fleet.report(&"oak".parse().unwrap(), report);
+        let update = mcp_proto::internal::NodeUpdate { usages: vec![report.usage()], ..Default::default() };
+        fleet.absorb(&"oak".parse().unwrap(), update);
         assert!(fleet.take_touched().is_empty());
         fleet.tell_figures();
         let touched = fleet.take_touched();

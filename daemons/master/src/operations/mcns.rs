@@ -77,8 +77,8 @@ pub async fn set(
     config: &McnsSection,
     zone: &Hostname,
     name: &Hostname,
-    addresses: &BTreeSet<IpAddr>,
-    before: &BTreeSet<IpAddr>,
+    addresses: &[IpAddr],
+    before: &[IpAddr],
 ) -> Result<()> {
     let update = async {
         let (server, there) = (config.server_url.to_string(), config.zone.as_ref().unwrap_or(zone));

@@ -4,9 +4,10 @@
 pub mod history;
 mod mcns;
 mod migration;
-pub mod publish;
+mod publish;
 pub mod purge;
 pub mod requests;
+pub mod resync;
 mod rollout;
 pub mod snapshots;
 pub mod upkeep;
@@ -89,7 +90,7 @@ impl Running<'_> {
                 done(Ok(()))
             }
             Call::Erase { node } => done(transfer::erase(master, service, &node).await),
-            Call::Announce if publish::announce(master, service).await => done(Ok(())),
+            Call::Announce if resync::announce(master, service).await => done(Ok(())),
             Call::Announce => Answer::Unconfirmed("a node did not answer".into()),
         })
     }

@@ -90,7 +90,7 @@ pub async fn plan(master: &Master, wire: SubmitOperationRequest, caller: &Caller
         && master.read(architectures::is_mixed);
     learn_architectures(master, &wire, &revision, caller, !asks_local_images).await;
     let intent = master.read(|fleet| intend(fleet, &wire, &revision, caller))?;
-    let facts = facts::gather(master, &intent).await;
+    let facts = if wire.only_placement { Default::default() } else { facts::gather(master, &intent).await };
     let preview = master.read(|fleet| Preview::of(fleet, &intent, &facts));
     let others = match wire.kind() {
         OperationKind::Deploy => history::by_others(master, &intent, &caller.name).await?,

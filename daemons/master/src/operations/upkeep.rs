@@ -9,7 +9,7 @@ use mcp_proto::{
 };
 use tracing::{info, warn};
 
-use super::publish;
+use super::resync;
 use crate::{
     agents::{apply, images, pool, transfer},
     model::{fleet::Fleet, node::Link, rollout::TaskState},
@@ -95,7 +95,7 @@ async fn check_data(master: &Master, service: &ServiceName, node: &NodeName) -> 
 async fn take_over(master: &Master, service: &ServiceName, node: &NodeName) -> Result<()> {
     let theirs = apply::assignment_on(master, node, service).await?;
     master.commit(|fleet| Ok(((), plan::take_over(fleet, node, theirs, Timestamp::now())))).await?;
-    publish::refresh(master, |fleet| upkeep::republication(fleet, service, Timestamp::now())).await?;
+    resync::refresh(master, |fleet| upkeep::republication(fleet, service, Timestamp::now())).await?;
     // Another node may now be owed a removal, or be ahead of the placement that it was given.
     master.resync_nodes();
     Ok(())

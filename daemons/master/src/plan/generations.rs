@@ -1,9 +1,8 @@
 //! Numbering assignments, so that a node can tell one that was made in ignorance of what it has.
 
-use std::collections::BTreeSet;
-
 use jiff::Timestamp;
 use mcp_proto::{
+    SmallSet,
     assignment::Assignment,
     names::{NodeName, ServiceName},
 };
@@ -27,15 +26,15 @@ pub fn next(fleet: &Fleet, service: &ServiceName, now: Timestamp) -> u64 {
 }
 
 /// The generations that the node may have, as far as the master knows.
-pub fn known(fleet: &Fleet, service: &ServiceName, node: &NodeName) -> BTreeSet<u64> {
+pub fn known(fleet: &Fleet, service: &ServiceName, node: &NodeName) -> SmallSet<u64> {
     let reported = fleet.nodes.get(node).map_or(0, |node| node.generation_of(service));
     match fleet.placement(service, node) {
         Some(placement) if placement.generation != reported => after(placement),
-        _ => [reported].into(),
+        _ => SmallSet::from_iter([reported]),
     }
 }
 
 /// The generations that a node may have once it has been sent this, whether or not it took it.
-pub fn after(sent: &Assignment) -> BTreeSet<u64> {
+pub fn after(sent: &Assignment) -> SmallSet<u64> {
     sent.replaces.iter().copied().chain([sent.generation]).collect()
 }

@@ -290,7 +290,7 @@ fn carry_data(
     let generation = generations::next(fleet, service, now);
     let release = Assignment {
         generation: generation + generations::STEP,
-        replaces: generations::known(fleet, service, from).into_iter().chain([generation]).collect(),
+        replaces: generations::known(fleet, service, from).iter().copied().chain([generation]).collect(),
         sets_aside: true,
         moved_to: intent.rollout.tasks.first().map(|task| task.node.clone()),
         ..Assignment::nothing(service.clone())

@@ -140,14 +140,15 @@ async fn serve_http2(tls: &mut TlsStream<TcpStream>, session: Arc<Session>, larg
     let service = service_fn(|request| {
         activity.begun.fetch_add(1, Relaxed);
         let (session, busy) = (session.clone(), Busy(activity.clone()));
-        async move {
+        // Boxed, since it is large and would be copied several times on its way into its task.
+        Box::pin(async move {
             let mut response = forward(&session, request).await;
             response.body_mut().busy = Some(busy);
             if session.is_between_proxies && session.client.shared.departure.has_begun() {
                 hop::mark_last(&mut response);
             }
             Ok::<_, Infallible>(response.map(|download| session.watch(download)))
-        }
+        })
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(tls), service));
     let (mut ended_before, mut quiet_looks) = (0, 0);

@@ -19,18 +19,28 @@ impl Rig {
         blocks.map(|block| block.split_once("```").unwrap().0.trim_start().to_owned()).collect()
     }
 
-    /// Runs the shell blocks under a heading of docs/fleet.md.
+    /// Sets up oak by hand, and elm and gate if they are given, as docs/fleet.md says. Returns the first page, as the
+    /// last of them serves it.
     #[track_caller]
-    pub fn follow(&self, heading: &str, machines: &[&Machine]) -> String {
-        self.follow_with("", heading, machines)
+    pub fn set_up_by_hand(&self, machines: &[&Machine]) -> String {
+        self.set_up_by_hand_with("", machines)
     }
 
     /// The same, with `options` for `install-agent` wherever the manual gives it none.
     #[track_caller]
-    pub fn follow_with(&self, options: &str, heading: &str, machines: &[&Machine]) -> String {
+    pub fn set_up_by_hand_with(&self, options: &str, machines: &[&Machine]) -> String {
         let with_options = format!("{} {options}\n", INSTALL_AGENT.trim());
-        let blocks = self.blocks("fleet.md", heading, "sh").into_iter();
-        self.run_blocks(&Vec::from_iter(blocks.map(|it| it.replace(INSTALL_AGENT, &with_options))), machines)
+        for heading in ["The first machine", "A worker and an edge"].into_iter().take(machines.len()) {
+            let blocks = self.blocks("fleet.md", heading, "sh").into_iter();
+            self.run_blocks(
+                &Vec::from_iter(blocks.map(|it| it.replace(INSTALL_AGENT, &with_options))),
+                machines,
+            );
+        }
+        let hello = &self.blocks("fleet.md", "Three commands", "toml")[0];
+        fs::write(self.config_dir().join("services/hello.toml"), hello).unwrap();
+        let [oak, edge] = [0, machines.len() - 1].map(|it| machines[it].public_address().to_string());
+        self.run_blocks(&[self.blocks("fleet.md", "A first page", "sh")[0].replace(&oak, &edge)], machines)
     }
 
     /// Runs each where its first line says, and returns what the last one printed. The invites that one block prints

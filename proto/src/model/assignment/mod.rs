@@ -13,7 +13,7 @@ use litemap::LiteMap;
 pub use wire::{names, texts};
 
 use crate::{
-    Refusal,
+    Refusal, SmallSet,
     names::{ComponentName, NodeName, ServiceName, Target},
     spec::{ComponentSpec, ServiceSpec},
     store,
@@ -36,7 +36,7 @@ pub struct Assignment {
     /// The newest version among its secrets when it was deployed.
     pub secrets_version: u64,
     /// The generations that its author knew the node might have. Empty: it replaces any lower one.
-    pub replaces: BTreeSet<u64>,
+    pub replaces: SmallSet<u64>,
     /// Names the replica, wherever it moves. Zero: it has no name yet.
     pub replica: u64,
     /// The generation that last made this node the replica's home. Of two nodes that have one replica, the
@@ -45,12 +45,12 @@ pub struct Assignment {
     /// Of a removal: the node that has the replica now.
     pub moved_to: Option<NodeName>,
     /// What was last done to it on the agent itself.
-    pub direct: Option<store::DirectChange>,
+    pub direct: Option<Box<store::DirectChange>>,
     /// The master learned of it from the node, and no operator has confirmed it since.
     pub is_taken_over: bool,
     /// The components whose `ports` with no address are private. One that was deployed by release 0.1.0, or was
     /// adopted, has them on every interface until its next deploy.
-    pub private_ports: BTreeSet<ComponentName>,
+    pub private_ports: SmallSet<ComponentName>,
 }
 
 /// How an assignment stands to the one that a node has.
@@ -230,13 +230,13 @@ impl Assignment {
             images: Pins::new(),
             sets_aside: false,
             secrets_version: 0,
-            replaces: BTreeSet::new(),
+            replaces: SmallSet::default(),
             replica: 0,
             placed_at: 0,
             moved_to: None,
             direct: None,
             is_taken_over: false,
-            private_ports: BTreeSet::new(),
+            private_ports: SmallSet::default(),
         }
     }
 
@@ -420,13 +420,13 @@ mod tests {
     fn an_assignment_replaces_only_what_its_author_knew_of() {
         let offer = Assignment {
             generation: 9000,
-            replaces: [3000, 5000].into(),
+            replaces: SmallSet::from_iter([3000, 5000]),
             ..Assignment::nothing("wiki".parse().unwrap())
         };
         let verdicts = [0, 3000, 3001, 4000, 5000, 9000, 9001].map(|accepted| offer.precedence(accepted));
         use Precedence::*;
         assert_eq!(verdicts, [Newer, Newer, Outdated, Outdated, Newer, Same, Outdated]);
-        assert_eq!(Assignment { replaces: BTreeSet::new(), ..offer }.precedence(3001), Newer);
+        assert_eq!(Assignment { replaces: SmallSet::default(), ..offer }.precedence(3001), Newer);
     }
 
     #[test]

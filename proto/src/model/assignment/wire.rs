@@ -1,6 +1,6 @@
 //! Assignments and orders as they are stored and sent.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use super::{Assignment, Order, Trial};
 use crate::{
@@ -11,12 +11,12 @@ use crate::{
     store,
 };
 
-pub fn names(texts: &[String]) -> Result<BTreeSet<ComponentName>, BadValue> {
+pub fn names<Set: FromIterator<ComponentName>>(texts: &[String]) -> Result<Set, BadValue> {
     texts.iter().map(|text| text.parse()).collect()
 }
 
-pub fn texts(names: &BTreeSet<ComponentName>) -> Vec<String> {
-    names.iter().map(ToString::to_string).collect()
+pub fn texts<'a>(names: impl IntoIterator<Item = &'a ComponentName>) -> Vec<String> {
+    names.into_iter().map(ToString::to_string).collect()
 }
 
 impl TryFrom<store::Assignment> for Assignment {

@@ -97,7 +97,7 @@ impl ComponentSpec {
 
     /// The route whose backend the health check asks, if it asks a route's.
     pub fn checked_route(&self) -> Option<&Route> {
-        match &self.health {
+        match self.health.as_deref() {
             None => self.routes.iter().find(|route| route.mode == RouteMode::L7),
             Some(Health { probe: Probe::Exec(_), .. }) => None,
             Some(Health { port: None, .. }) => self.first_tcp_route(),

@@ -17,13 +17,17 @@ mod snapshot;
 mod validate;
 mod volume;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub use container::{Container, DEFAULT_SHM_SIZE, ExtraHost, NetworkName, SecurityOption, Tmpfs, Ulimit};
 pub use device::Device;
 pub use field::{FieldPath, InvalidField, PathStep};
 pub use health::{Health, Probe};
 pub use image::ImageRef;
+use litemap::LiteMap;
 pub use logs::LogRetention;
 pub use port::{PortMapping, Protocol};
 pub use privileges::{is_safe_capability, is_safe_device};
@@ -94,7 +98,8 @@ pub struct ComponentSpec {
     pub image: Option<ImageRef>,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
-    pub env: BTreeMap<String, String>,
+    #[serde(serialize_with = "table")]
+    pub env: LiteMap<String, String>,
     /// By variable.
     pub secrets: BTreeMap<String, SecretName>,
     /// These two are by path in the container.
@@ -116,15 +121,23 @@ pub struct ComponentSpec {
     pub sysctls: BTreeMap<String, String>,
     pub devices: Vec<Device>,
     pub depends_on: Vec<ComponentName>,
-    pub health: Option<Health>,
+    pub health: Option<Box<Health>>,
     /// With no `health`, whether the image's own HEALTHCHECK is used.
     #[serde(skip_serializing_if = "Clone::clone")]
     pub image_health: bool,
     #[serde(flatten)]
     pub schedule: Option<Box<Schedule>>,
-    #[serde(flatten)]
-    pub container: Container,
+    #[serde(flatten, serialize_with = "unshared")]
+    pub container: Arc<Container>,
     pub routes: Vec<Route>,
+}
+
+fn table<S: Serializer>(env: &LiteMap<String, String>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(env)
+}
+
+fn unshared<S: Serializer>(container: &Container, to: S) -> Result<S::Ok, S::Error> {
+    container.serialize(to)
 }
 
 fn sources<S: Serializer>(files: &BTreeMap<String, v1::MountedFiles>, to: S) -> Result<S::Ok, S::Error> {
@@ -270,7 +283,7 @@ impl From<&ComponentSpec> for v1::ComponentSpec {
             memory: or_empty(spec.memory),
             log_max_size: unless(spec.log_max_size, DEFAULT_LOG_SIZE),
             cpus: f64::from(spec.millicores.unwrap_or_default()) / 1000.0,
-            health: spec.health.as_ref().map(Into::into),
+            health: spec.health.as_deref().map(Into::into),
             depends_on: texts(&spec.depends_on),
             secrets: named(&spec.secrets),
             secret_files: named(&spec.secret_files),

@@ -48,8 +48,7 @@ pub fn write(sheet: &mut Sheet, model: &Model, row: &ServiceRow) {
     }
 
     // While it runs it is what the operator has come to see.
-    let (under_way, ended) =
-        (row.operation().filter(|it| it.is_running()), row.operation().filter(|it| !it.is_running()));
+    let (under_way, ended) = (row.running_operation(), row.operation().filter(|it| !it.is_running()));
     under_way.inspect(|operation| write_operation(sheet, model, operation));
     if row.is_replicated() {
         for copy in row.copies() {

@@ -40,6 +40,8 @@ impl Engine {
     pub(super) async fn create_with(&self, launch: &Launch, name: &str, amend: Value) -> Result<InstanceId> {
         let _networks_stay = self.networking.read().await;
         let (attachment, mut launch) = (self.attach(launch).await?, launch.clone());
+        let asked_for_init = launch.spec.container.init;
+        let needs_init = asked_for_init.is_none() && self.would_keep_zombies(&launch).await?;
         // By its tag if that is right, so that the engine's own listing shows it.
         if let (Some(image), Some(id)) = (&launch.spec.image, &launch.image_id)
             && self.image(&image.to_string()).await?.is_some_and(|tagged| tagged.id == *id)
@@ -57,8 +59,6 @@ impl Engine {
         }
         let mut request = request(&launch, &attachment, &self.owner, product)?;
         amend.as_object().into_iter().flatten().for_each(|(key, value)| request[key] = value.clone());
-        let asked_for_init = launch.spec.container.init;
-        let needs_init = asked_for_init.is_none() && self.would_keep_zombies(&launch).await?;
         request["HostConfig"]["Init"] = asked_for_init.unwrap_or(needs_init).into();
 
         let create = async |request: &Value| {

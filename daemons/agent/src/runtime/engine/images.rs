@@ -10,6 +10,7 @@ use bytes::Bytes;
 use failure::check_architecture;
 use futures_util::{Stream, TryStreamExt};
 use http::Method;
+use mcp_chassis::database::lock;
 use mcp_proto::{
     spec::{self, Health, ImageRef},
     v1::ImageInfo,
@@ -31,6 +32,8 @@ const SENT: &str = "localhost/mcp-sent";
 /// An image's tags in this repository are its ids in other engines. Docker's containerd store numbers an image by
 /// its manifest, and the others by its configuration.
 const ALIAS: &str = "localhost/mcp-alias";
+
+const MOST_REMEMBERED: usize = 256;
 
 fn is_id(name: &str) -> bool {
     name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -107,17 +110,27 @@ impl Engine {
         }))
     }
 
-    /// The image's own HEALTHCHECK.
-    pub(crate) async fn image_health(&self, id: &str) -> Result<Option<Health>> {
-        let image = self.image_document(id).await?.unwrap_or_default();
-        let Some(id) = image["Id"].as_str() else { return Ok(None) };
-        if self.api.ping().await? == Product::Docker {
-            return Ok(health_in(&image["Config"]["Healthcheck"]));
+    /// The image's own HEALTHCHECK. It is remembered by id, under which it can't change.
+    pub(crate) async fn image_health(&self, name: &str) -> Result<Option<Health>> {
+        if let Some(known) = lock(&self.image_checks).get(name) {
+            return Ok(known.clone());
         }
-        // Podman leaves it out of the answer that it gives in Docker's form.
-        let path = format!("/v4.0.0/libpod/images/{}/json", bare_id(id));
-        let native: Value = self.api.call(Method::GET, &path, &[]).json().await?;
-        Ok(health_in(&native["Healthcheck"]))
+        let image = self.image_document(name).await?.unwrap_or_default();
+        let Some(id) = image["Id"].as_str().map(bare_id) else { return Ok(None) };
+        let health = match self.api.ping().await? {
+            Product::Docker => health_in(&image["Config"]["Healthcheck"]),
+            // Podman leaves it out of the answer that it gives in Docker's form.
+            Product::Podman { .. } => {
+                let path = format!("/v4.0.0/libpod/images/{id}/json");
+                health_in(&self.api.call(Method::GET, &path, &[]).json::<Value>().await?["Healthcheck"])
+            }
+        };
+        let mut known = lock(&self.image_checks);
+        if known.len() == MOST_REMEMBERED {
+            known.clear();
+        }
+        known.insert(id, health.clone());
+        Ok(health)
     }
 
     /// Gets the image from its registry, whether or not the engine has it. One that has no registry stays

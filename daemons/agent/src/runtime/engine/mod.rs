@@ -36,7 +36,7 @@ use api::{Api, Call, found};
 use http::Method;
 pub(crate) use images::Image;
 use mcp_chassis::database::lock;
-use mcp_proto::{names::ServiceName, v1::TerminalSize};
+use mcp_proto::{names::ServiceName, spec::Health, v1::TerminalSize};
 use model::{COMPONENT, Container, Identified, NETWORK, SERVICE};
 use serde_json::{Value, json};
 pub(crate) use subnets::Pool;
@@ -64,6 +64,7 @@ pub struct Engine {
     pub(crate) rewired: Notify,
     adopted: Mutex<adoption::Adopted>,
     tracker: Tracker,
+    image_checks: Mutex<BTreeMap<String, Option<Health>>>,
     podman_info: Mutex<Option<networks::PodmanInfo>>,
 }
 
@@ -86,6 +87,7 @@ impl Engine {
             rewired: Notify::new(),
             adopted: Mutex::default(),
             tracker: Tracker::new(),
+            image_checks: Mutex::default(),
             podman_info: Mutex::default(),
         }
     }

@@ -68,7 +68,7 @@ fn children(folder: &Path) -> Result<Vec<String>> {
 
 /// Only what any program expects is passed on: the rest of the agent's environment is its own.
 fn environment(launch: &Launch) -> BTreeMap<String, String> {
-    let mut variables = launch.spec.env.clone();
+    let mut variables = BTreeMap::from_iter(launch.spec.env.clone());
     for name in ["PATH", "HOME", "USER", "LANG", "TZ"] {
         if let Ok(value) = env::var(name) {
             variables.entry(name.into()).or_insert(value);

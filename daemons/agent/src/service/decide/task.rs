@@ -229,7 +229,8 @@ impl Reconciler {
                     present.after(&change, &target).map_err(|refusal| Failure::new(refusal.message))?;
                 let next = order.assignment_mut();
                 next.generation += 1;
-                next.direct = Some(DirectChange { what: format!("{} of {target}", change.kind()), caller });
+                next.direct =
+                    Some(Box::new(DirectChange { what: format!("{} of {target}", change.kind()), caller }));
                 // With no master to say so, the only copy has its schedules.
                 let has_schedules = next
                     .spec

@@ -76,7 +76,7 @@ impl Check {
         let endpoint = endpoint(spec, record);
         let answers = endpoint.clone().filter(|_| spec.checked_route().is_some()).map(Question::Answers);
         let of_image = record.image_health.clone().filter(|_| spec.takes_image_health());
-        let declared = spec.health.clone().or_else(|| of_image?.try_into().ok());
+        let declared = spec.health.as_deref().cloned().or_else(|| of_image?.try_into().ok());
         let is_images = declared.is_some() && spec.health.is_none();
         let question = match declared.as_ref().map(|health| health.probe.clone()) {
             Some(Probe::Http(path)) => endpoint.map(|at| Question::Http(at, path)),

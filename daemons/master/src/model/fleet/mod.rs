@@ -5,9 +5,10 @@ mod traffic;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use mcp_proto::{
-    Refusal,
+    Refusal, SmallSet,
     assignment::{Assignment, Precedence, Trial},
     internal::ServiceReport,
     names::{NodeName, SecretName, ServiceName},
@@ -65,6 +66,8 @@ impl Touched {
 pub struct Fleet {
     pub nodes: BTreeMap<NodeName, NodeState>,
     pub services: BTreeMap<ServiceName, ServiceRecord>,
+    /// Of each record's spec, which would otherwise be most of the work of a snapshot.
+    pub(super) digests: BTreeMap<ServiceName, CompactString>,
     /// The services' operations that are running.
     operations: BTreeMap<ServiceName, OperationRecord>,
     /// The last operation of each other service. Encoded, it takes a tenth of the memory.
@@ -73,9 +76,11 @@ pub struct Fleet {
     drains: BTreeMap<NodeName, OperationRecord>,
     recently_ended: VecDeque<Operation>,
     /// The nodes that have reported each service, so that no view of one has to ask them all.
-    reporters: BTreeMap<ServiceName, Vec<NodeName>>,
+    reporters: BTreeMap<ServiceName, SmallSet<NodeName>>,
     pub last_operation: u64,
     pub publications: BTreeMap<ServiceName, Publication>,
+    /// Those of them that are on an edge.
+    pub(super) on_edges: BTreeSet<ServiceName>,
     /// The highest generation among them.
     pub last_publication: u64,
     pub policy: Policy,
@@ -149,6 +154,7 @@ impl Fleet {
                     self.touched.nodes.insert(name.clone());
                 }
                 self.touched.services.insert(record.name.clone());
+                self.digests.insert(record.name.clone(), record.spec.digest().into());
                 // A copy has no spare room.
                 self.services.insert(record.name.clone(), record.clone());
             }
@@ -157,6 +163,7 @@ impl Fleet {
                 self.services.remove(&name);
                 self.operations.remove(&name);
                 self.ended.remove(&name);
+                self.digests.remove(&name);
                 self.touched.services.insert(name);
             }
             Write::Secret(secret) => {
@@ -185,10 +192,17 @@ impl Fleet {
                 {
                     self.touched.services.insert(publication.service.clone());
                 }
+                match publication.content.edges().is_empty() {
+                    true => self.on_edges.remove(&publication.service),
+                    false => self.on_edges.insert(publication.service.clone()),
+                };
                 let edges = before.iter().chain([&publication]).flat_map(|it| it.content.edges());
                 self.touched.routes.extend(edges.cloned());
             }
-            Write::PublicationRemoved(service) => drop(self.publications.remove(&service)),
+            Write::PublicationRemoved(service) => {
+                self.publications.remove(&service);
+                self.on_edges.remove(&service);
+            }
             Write::Operation(record) => self.apply_operation(*record),
         }
     }

@@ -10,7 +10,7 @@ use std::{
 use jiff::Timestamp;
 use mcp_proto::{
     dial::Address,
-    internal::{NodeUpdate, RoutingReport, ServiceReport},
+    internal::{NodeUpdate, RoutingReport, ServiceReport, ServiceUsage},
     names::{NodeName, ServiceName},
     text::printable,
     v1::NodeResources,
@@ -139,6 +139,7 @@ impl Fleet {
             self.touched.nodes.insert(name.clone());
         }
         update.services.into_iter().for_each(|report| self.report(name, report));
+        update.usages.into_iter().for_each(|usage| self.measure(name, usage));
         update.traffic.into_iter().for_each(|report| self.take_traffic(name, report));
         update.routing.into_iter().for_each(|report| self.reroute(name, report));
     }
@@ -154,18 +155,33 @@ impl Fleet {
         }
     }
 
+    fn measure(&mut self, name: &NodeName, usage: ServiceUsage) {
+        let Ok(service) = usage.service.parse::<ServiceName>() else { return };
+        let known = self.nodes.get_mut(name).and_then(|node| node.reports.get_mut(&service));
+        let Some(info) = known.filter(|it| it.sequence <= usage.sequence).and_then(|it| it.info.as_mut())
+        else {
+            return;
+        };
+        for new in usage.components {
+            if let Some(old) = info.components.iter_mut().find(|it| it.name == new.name) {
+                (old.cpu_millicores, old.memory_bytes) = (new.cpu_millicores, new.memory_bytes);
+            }
+        }
+        self.measured.insert((service, name.clone()));
+    }
+
     /// A report comes both by the watch and with an order's result, in either order.
     pub fn report(&mut self, name: &NodeName, mut report: ServiceReport) {
         let service = report.info.as_ref().and_then(|info| info.name.parse::<ServiceName>().ok());
         let Some((node, service)) = self.nodes.get_mut(name).zip(service) else { return };
 
         if let Some(known) = node.reports.get_mut(&service) {
-            if known.sequence > report.sequence {
+            // The same one again has older figures.
+            if known.sequence >= report.sequence.max(1) {
                 return;
             }
-            take_figures(known, &report);
+            known.sequence = report.sequence;
             if *known == report {
-                self.measured.insert((service, name.clone()));
                 return;
             }
         }
@@ -181,18 +197,9 @@ impl Fleet {
             self.touched.events.extend(events::of_report(&service, name, known, &report));
         }
         if node.reports.insert(service.clone(), report).is_none() {
-            let reporters = self.reporters.entry(service.clone()).or_insert_with(|| vec![name.clone()]);
-            reporters.extend((!reporters.contains(name)).then(|| name.clone()));
+            self.reporters.entry(service.clone()).or_default().insert(name.clone());
         }
         self.touched.services.insert(service);
-    }
-}
-
-fn take_figures(known: &mut ServiceReport, news: &ServiceReport) {
-    known.sequence = news.sequence;
-    let components = known.info.iter_mut().flat_map(|info| &mut info.components);
-    for (old, new) in components.zip(news.info.iter().flat_map(|info| &info.components)) {
-        (old.cpu_millicores, old.memory_bytes) = (new.cpu_millicores, new.memory_bytes);
     }
 }
 

@@ -43,13 +43,13 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
     check_arguments(&wire.entrypoint, at, "entrypoint")?;
     let routes = wire.routes.iter().enumerate();
     let spec = ComponentSpec {
-        container: container::read(&wire, at)?,
+        container: container::read(&wire, at)?.shared(),
         schedule: schedule(&wire, at)?,
         image_health: !wire.no_image_health || wire.health.is_some(),
         name: at.key("name").parse(&wire.name)?,
         runtime: at.key("runtime").parse(&wire.runtime)?,
         image: at.key("image").optional(&wire.image)?,
-        env: env(&wire.env, at)?,
+        env: env(&wire.env, at)?.into_iter().collect(),
         volumes: at.each("volumes", &wire.volumes)?,
         ports: at.each("ports", &wire.ports)?,
         network: at.key("network").word(&wire.network, "._-")?,
@@ -62,7 +62,7 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
             .unwrap_or(DEFAULT_LOG_SIZE),
         memory: at_least(at.key("memory"), &wire.memory, LEAST_MEMORY)?,
         millicores: millicores(wire.cpus, at.key("cpus"))?,
-        health: wire.health.map(|wire| health(wire, &at.key("health"))).transpose()?,
+        health: wire.health.map(|wire| health(wire, &at.key("health"))).transpose()?.map(Box::new),
         depends_on: at.each("depends_on", &wire.depends_on)?,
         secrets: secrets(wire.secrets, at, "secrets")?,
         secret_files: secrets(wire.secret_files, at, "secret_files")?,

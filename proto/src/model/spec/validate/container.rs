@@ -69,7 +69,7 @@ pub fn keys(it: &Container) -> [(&'static str, bool); 14] {
 
 /// Refuses what an engine would ignore, or what two engines would take differently.
 pub fn check(spec: &ComponentSpec, at: &FieldPath) -> Checked<()> {
-    let Container { hostname, aliases, cap_drop, privileged, .. } = &spec.container;
+    let Container { hostname, aliases, cap_drop, privileged, .. } = &*spec.container;
     if hostname.as_ref().is_some_and(|it| it.to_string().len() > LONGEST_HOSTNAME) {
         return Err(at
             .key("hostname")

@@ -13,7 +13,7 @@ unsafe extern "C" {
     safe fn malloc_trim(pad: usize) -> c_int;
 }
 
-/// Before any thread starts. Only the first arena can be trimmed whole.
+/// Before any thread starts. What one thread frees then serves another, and only the first arena can be trimmed whole.
 pub fn use_one_arena() {
     #[cfg(target_env = "gnu")]
     mallopt(M_ARENA_MAX, 1);
