@@ -288,7 +288,7 @@ impl Node {
                 let mut next = wanted::successor(&before, trial.assignment.clone(), &terms.secrets);
                 let specs = trial.assignment.spec.iter().flat_map(|spec| &spec.components);
                 next.assignment.images =
-                    specs.filter_map(|it| Some((it.name.to_string(), pin(it)?))).collect();
+                    mcp_proto::assignment::pins(specs.filter_map(|it| Some((it.name.to_string(), pin(it)?))));
                 Output::Prepared(Box::new(Prepared { next, listening: Default::default() }))
             }
             Job::Fetch { spec, .. } => Output::Fetched(pin(&spec)),

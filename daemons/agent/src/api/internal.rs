@@ -82,7 +82,7 @@ impl node_server::Node for Api {
                 held: kind == Some(FailureKind::Held),
                 outdated: kind == Some(FailureKind::Outdated),
                 report: Some(now.report()),
-                images: now.record.assignment.images.clone().into_iter().collect(),
+                images: (*now.record.assignment.images).clone().into_iter().collect(),
             }
         });
         Ok(Response::new(stream(async move |feed| {

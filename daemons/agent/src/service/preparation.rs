@@ -1,6 +1,6 @@
 //! All of a trial that has no effect on what runs: checks, images, and what the service is to hold.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use mcp_proto::{
@@ -130,7 +130,8 @@ impl Service {
         let (id, image) = host.engine()?.adoptable(container).await?;
         next.adopted
             .insert(id, Adoption { component: spec.name.to_string(), fingerprint: launch.fingerprint });
-        next.assignment.images.insert(spec.name.to_string(), ImagePin { id: image, ..ImagePin::default() });
+        Arc::make_mut(&mut next.assignment.images)
+            .insert(spec.name.to_string(), ImagePin { id: image, ..ImagePin::default() });
         Ok(())
     }
 
@@ -147,7 +148,7 @@ impl Service {
                 Some(pin) => self.shared.host.engine()?.image_health(&pin.id).await?.as_ref().map(Into::into),
                 None => None,
             };
-            next.assignment.images.extend(pin.map(|pin| (spec.name.to_string(), pin)));
+            Arc::make_mut(&mut next.assignment.images).extend(pin.map(|pin| (spec.name.to_string(), pin)));
         }
         Ok(())
     }

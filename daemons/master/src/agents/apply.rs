@@ -81,7 +81,7 @@ pub async fn give(
                     () if held => TaskState::Held,
                     () => TaskState::Failed,
                 };
-                return Ending { state, error, last_lines, images: images.into_iter().collect() };
+                return Ending { state, error, last_lines, images: mcp_proto::assignment::pins(images) };
             }
             Err(status) => status,
         };

@@ -298,6 +298,8 @@ fn summary(placement: &PlacementView) -> &'static str {
 
 #[cfg(test)]
 mod tests {
+    use mcp_proto::internal::NodeUpdate;
+
     use super::*;
     use crate::testing::{fleet, spec};
 
@@ -308,13 +310,37 @@ mod tests {
         let mut report = fleet.nodes["oak"].reports["wiki"].clone();
         report.info.as_mut().unwrap().components[0].memory_bytes = Some(7);
         fleet.take_touched();
-        let update = mcp_proto::internal::NodeUpdate { usages: vec![report.usage()], ..Default::default() };
+        let update = NodeUpdate { usages: vec![report.usage()], ..Default::default() };
         fleet.absorb(&"oak".parse().unwrap(), update);
         assert!(fleet.take_touched().is_empty());
         fleet.tell_figures();
         let touched = fleet.take_touched();
         let told = fleet.delta(&touched);
         assert_eq!((told.services.len(), told.usages[0].memory_bytes), (0, Some(7)));
+    }
+
+    #[test]
+    fn figures_and_reports_that_cross_leave_the_newer() {
+        let (mut fleet, oak) = (fleet(&["oak"]), "oak".parse().unwrap());
+        fleet.hear("oak", "wiki", 1, ComponentState::Running);
+        let first = fleet.nodes["oak"].reports["wiki"].clone();
+        let report = |sequence, memory| {
+            let mut report = first.clone();
+            report.sequence += sequence;
+            report.info.as_mut().unwrap().components[0].memory_bytes = Some(memory);
+            report
+        };
+        let figures = |sequence, memory| NodeUpdate {
+            usages: vec![report(sequence, memory).usage()],
+            ..Default::default()
+        };
+        let memory = |fleet: &Fleet| fleet.service_views()[0].placements[0].components[0].memory_bytes;
+        fleet.report(&oak, report(2, 20));
+        fleet.absorb(&oak, figures(1, 10));
+        assert_eq!(memory(&fleet), Some(20));
+        fleet.absorb(&oak, figures(3, 30));
+        fleet.report(&oak, report(2, 20));
+        assert_eq!(memory(&fleet), Some(30));
     }
 
     #[test]

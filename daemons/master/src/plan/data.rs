@@ -116,7 +116,7 @@ fn destinations(
         }
     };
     if !fleet.services.contains_key(service) {
-        let (images, author, origin) = (Pins::new(), caller.to_owned(), String::new());
+        let (images, author, origin) = (Pins::default(), caller.to_owned(), String::new());
         writes.push(Write::Revision(Revision {
             number: 1,
             spec: spec.clone(),

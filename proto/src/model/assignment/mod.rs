@@ -63,7 +63,12 @@ pub enum Precedence {
 }
 
 /// By component, what its tag named when it was deployed. A `BTreeMap` would take 1 KiB for one.
-pub type Pins = LiteMap<String, store::ImagePin>;
+pub type Pins = Arc<LiteMap<String, store::ImagePin>>;
+
+/// With no spare room.
+pub fn pins(pairs: impl IntoIterator<Item = (String, store::ImagePin)>) -> Pins {
+    Arc::new(LiteMap::from_iter(pairs).clone())
+}
 
 /// Two nodes may have come by one image in different ways.
 pub fn same_images(ours: &Pins, theirs: &Pins) -> bool {
@@ -79,12 +84,12 @@ pub fn next_revision(last: Option<(u64, &ServiceSpec, &Pins)>, spec: &ServiceSpe
 }
 
 /// Those of `before`'s pins that `after` has the same image reference for.
-pub fn surviving_pins(pins: &Pins, before: &ServiceSpec, after: &ServiceSpec) -> Pins {
+pub fn surviving_pins(had: &Pins, before: &ServiceSpec, after: &ServiceSpec) -> Pins {
     let kept = after
         .components
         .iter()
         .filter(|it| before.component(&it.name).is_some_and(|old| old.image == it.image));
-    kept.filter_map(|it| Some((it.name.to_string(), pins.get(it.name.as_str())?.clone()))).collect()
+    pins(kept.filter_map(|it| Some((it.name.to_string(), had.get(it.name.as_str())?.clone()))))
 }
 
 /// An assignment that is kept only if the node gets it running.
@@ -227,7 +232,7 @@ impl Assignment {
             revision: 0,
             spec: None,
             stopped: BTreeSet::new(),
-            images: Pins::new(),
+            images: Pins::default(),
             sets_aside: false,
             secrets_version: 0,
             replaces: SmallSet::default(),

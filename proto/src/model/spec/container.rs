@@ -1,12 +1,6 @@
 //! The keys that set up a container's own surroundings: its names, limits and confinement.
 
-use std::{
-    fmt,
-    net::IpAddr,
-    path::PathBuf,
-    str::FromStr,
-    sync::{Arc, LazyLock},
-};
+use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr};
 
 use serde::Serialize;
 
@@ -34,14 +28,6 @@ pub struct Container {
     pub group_add: Vec<String>,
     pub security_opt: Vec<SecurityOption>,
     pub privileged: bool,
-}
-
-impl Container {
-    /// Most components have none of these keys, and share one.
-    pub(super) fn shared(self) -> Arc<Self> {
-        static PLAIN: LazyLock<Arc<Container>> = LazyLock::new(Arc::default);
-        if self == **PLAIN { PLAIN.clone() } else { self.into() }
-    }
 }
 
 /// A name on a container's network. Unlike a hostname on the internet, it may have an underscore.

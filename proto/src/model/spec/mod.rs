@@ -87,7 +87,8 @@ pub struct ServiceSpec {
     pub verify: Option<Period>,
     pub logs: LogRetention,
     pub components: Vec<ComponentSpec>,
-    pub snapshot: Snapshot,
+    #[serde(serialize_with = "unshared")]
+    pub snapshot: Arc<Snapshot>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -136,8 +137,8 @@ fn table<S: Serializer>(env: &LiteMap<String, String>, to: S) -> Result<S::Ok, S
     to.collect_map(env)
 }
 
-fn unshared<S: Serializer>(container: &Container, to: S) -> Result<S::Ok, S::Error> {
-    container.serialize(to)
+fn unshared<S: Serializer>(value: &Arc<impl Serialize>, to: S) -> Result<S::Ok, S::Error> {
+    (**value).serialize(to)
 }
 
 fn sources<S: Serializer>(files: &BTreeMap<String, v1::MountedFiles>, to: S) -> Result<S::Ok, S::Error> {
@@ -164,7 +165,7 @@ impl ServiceSpec {
             verify: None,
             logs: LogRetention::default(),
             components: Vec::new(),
-            snapshot: Snapshot::default(),
+            snapshot: Arc::default(),
         }
     }
 
@@ -244,7 +245,7 @@ impl From<&ServiceSpec> for v1::ServiceSpec {
             comment: spec.comment.clone(),
             tier: spec.tier.to_string(),
             node: or_empty(spec.node.as_ref()),
-            snapshot: Some((&spec.snapshot).into()),
+            snapshot: Some((&*spec.snapshot).into()),
             replicas: match spec.replicas {
                 Replicas::ONE | Replicas::All => 0,
                 Replicas::Count(count) => count,

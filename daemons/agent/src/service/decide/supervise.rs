@@ -1,5 +1,6 @@
 //! Keeping what runs as the stored record says. It goes on through every deploy.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use mcp_proto::{
@@ -243,7 +244,10 @@ impl Reconciler {
         match outcome {
             Ok(Output::Fetched(pin)) => {
                 // One digest is another image on another architecture.
-                self.note(|record| record.assignment.images.extend(pin.map(|pin| (name.to_string(), pin))));
+                self.note(|record| {
+                    Arc::make_mut(&mut record.assignment.images)
+                        .extend(pin.map(|pin| (name.to_string(), pin)))
+                });
                 self.component(name).has_image = true;
             }
             failure => self.could_not_start(name, failure.err().unwrap_or_default(), now),

@@ -147,7 +147,7 @@ pub fn renew_secrets(
 
 /// Adds what the record runs to its history, and returns the ids that fall out of the last `kept`.
 pub(super) fn age_images(record: &mut ServiceRecord, kept: Option<usize>) -> BTreeSet<String> {
-    let current = ImagePins { by_component: record.assignment.images.clone().into_iter().collect() };
+    let current = ImagePins { by_component: (*record.assignment.images).clone().into_iter().collect() };
     record.used_images.retain(|earlier| *earlier != current);
     record.used_images.push(current);
     let aged = record.used_images.drain(..record.used_images.len().saturating_sub(kept.unwrap_or(1)));

@@ -144,7 +144,12 @@ impl Fleet {
                     None => self.add_node(record),
                 }
             }
-            Write::Service(record) => {
+            Write::Service(mut record) => {
+                for (_, placement) in
+                    record.placements.iter_mut().filter(|(_, it)| it.images == record.images)
+                {
+                    placement.images = record.images.clone();
+                }
                 for (name, node) in &mut self.nodes {
                     if record.placements.contains_key(name) {
                         node.placed.insert(record.name.clone());

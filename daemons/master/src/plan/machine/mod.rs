@@ -122,7 +122,7 @@ pub struct Ending {
 
 impl Ending {
     pub fn new(state: TaskState, error: impl Into<String>) -> Self {
-        Self { state, error: error.into(), last_lines: Vec::new(), images: Pins::new() }
+        Self { state, error: error.into(), last_lines: Vec::new(), images: Pins::default() }
     }
 }
 

@@ -9,6 +9,7 @@ use mcp_proto::{
     names::{NodeName, ServiceName},
     v1::{Effect, OperationKind, Outcome, Step},
 };
+use std::sync::Arc;
 
 use super::{Answer, Call, Ending, Purpose, Transition, conclusion};
 use crate::{
@@ -273,7 +274,8 @@ fn after_task(step: &mut Transition, service: &ServiceName, rollout: &mut Rollou
     let later = rollout.tasks[index + 1..].iter_mut().flat_map(|task| &mut task.trial);
     for trial in later.filter(|trial| matches!(trial.mode, TrialMode::Deploy | TrialMode::Pull)) {
         let found = ending.images.iter().filter(|(name, _)| trial.targets.contains(name.as_str()));
-        trial.assignment.images.extend(found.map(|(name, pin)| (name.clone(), pin.clone())));
+        Arc::make_mut(&mut trial.assignment.images)
+            .extend(found.map(|(name, pin)| (name.clone(), pin.clone())));
         trial.mode = TrialMode::Exact;
     }
 }

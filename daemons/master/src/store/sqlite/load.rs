@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use litemap::LiteMap;
 use mcp_chassis::scope::Scope;
 use mcp_proto::{
-    assignment::{Assignment, Pins},
+    assignment::{self, Assignment, Pins},
     names::{NodeName, ServiceName},
     spec::ServiceSpec,
     store, v1,
@@ -64,7 +64,7 @@ fn words<T: std::str::FromStr<Err = mcp_proto::BadValue>, C: FromIterator<T>>(
 }
 
 pub fn pins(row: &Row, column: usize) -> Result<Pins> {
-    Ok(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component.into_iter().collect())
+    Ok(assignment::pins(decoded::<store::ImagePins>(row, column)?.unwrap_or_default().by_component))
 }
 
 fn load_nodes(db: &Transaction) -> Result<Vec<Write>> {

@@ -71,7 +71,7 @@ fn save(db: &Transaction, write: &Write) -> Result<()> {
                 i64::try_from(*number)?,
                 author,
                 created_at.as_millisecond(),
-                store::ImagePins { by_component: images.clone().into_iter().collect() }.encode_to_vec(),
+                store::ImagePins { by_component: (**images).clone().into_iter().collect() }.encode_to_vec(),
                 restores.map(i64::try_from).transpose()?,
                 specs::keep(db, spec.name.as_str(), &v1::ServiceSpec::from(&**spec).encode_to_vec())?,
                 origin,

@@ -1,19 +1,27 @@
 //! The rules of a valid component.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Arc, LazyLock},
+};
 
-use super::{container, route::route};
+use litemap::LiteMap;
+
+use super::{container, route::route, shared};
 use crate::{
     duration::Period,
     names::SecretName,
     size::Size,
     spec::LONGEST_STOP,
     spec::{
-        ComponentSpec, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, InvalidField, Probe,
-        RestartPolicy, Route, RuntimeKind, Schedule, Volume, field::Checked,
+        ComponentSpec, Container, DEFAULT_LOG_SIZE, DEFAULT_STOP_TIMEOUT, FieldPath, Health, InvalidField,
+        Probe, RestartPolicy, Route, RuntimeKind, Schedule, Volume, field::Checked,
     },
     v1,
 };
+
+static PLAIN: LazyLock<Arc<Container>> = LazyLock::new(Arc::default);
 
 /// Of the lists whose items are checked against each other.
 pub const LONGEST_LIST: usize = 256;
@@ -43,13 +51,13 @@ pub fn component(wire: v1::ComponentSpec, at: &FieldPath) -> Checked<ComponentSp
     check_arguments(&wire.entrypoint, at, "entrypoint")?;
     let routes = wire.routes.iter().enumerate();
     let spec = ComponentSpec {
-        container: container::read(&wire, at)?.shared(),
+        container: shared(container::read(&wire, at)?, &PLAIN),
         schedule: schedule(&wire, at)?,
         image_health: !wire.no_image_health || wire.health.is_some(),
         name: at.key("name").parse(&wire.name)?,
         runtime: at.key("runtime").parse(&wire.runtime)?,
         image: at.key("image").optional(&wire.image)?,
-        env: env(&wire.env, at)?.into_iter().collect(),
+        env: env(&wire.env, at)?,
         volumes: at.each("volumes", &wire.volumes)?,
         ports: at.each("ports", &wire.ports)?,
         network: at.key("network").word(&wire.network, "._-")?,
@@ -307,7 +315,7 @@ fn check_runtime(spec: &ComponentSpec, at: &FieldPath) -> Checked<()> {
     }
 }
 
-fn env(entries: &[String], at: &FieldPath) -> Checked<BTreeMap<String, String>> {
+fn env(entries: &[String], at: &FieldPath) -> Checked<LiteMap<String, String>> {
     let mut variables = BTreeMap::new();
     for (index, entry) in entries.iter().enumerate() {
         // The value may be a secret, so it is never quoted back.
@@ -324,7 +332,8 @@ fn env(entries: &[String], at: &FieldPath) -> Checked<BTreeMap<String, String>> 
         };
         return Err(at.item("env", index).invalid(problem));
     }
-    Ok(variables)
+    // A copy has no spare room.
+    Ok(LiteMap::from_iter(variables).clone())
 }
 
 /// The position of the first item that is the same as an earlier one.

@@ -4,6 +4,8 @@ mod component;
 mod container;
 mod route;
 
+use std::sync::{Arc, LazyLock};
+
 use component::{component, repeated};
 
 use super::{
@@ -28,6 +30,13 @@ pub const MOST_FILE_BYTES: usize = 1 << 20;
 
 pub const TOO_MANY_FILES: &str =
     "a service's `files` hold at most 1 MiB; put larger ones in the image, or in a volume with `mcp push`";
+
+static USUAL_SNAPSHOT: LazyLock<Arc<Snapshot>> = LazyLock::new(Arc::default);
+
+/// Most definitions have none of a group's keys, and share one value of it.
+fn shared<T: PartialEq>(value: T, usual: &Arc<T>) -> Arc<T> {
+    if value == **usual { usual.clone() } else { value.into() }
+}
 
 impl TryFrom<v1::ServiceSpec> for ServiceSpec {
     type Error = InvalidField;
@@ -63,7 +72,10 @@ impl TryFrom<v1::ServiceSpec> for ServiceSpec {
             components: components
                 .map(|(index, wire)| component(wire, &root.item("components", index)))
                 .collect::<Checked<_>>()?,
-            snapshot: snapshot(wire.snapshot.unwrap_or_default(), &root.key("snapshot"))?,
+            snapshot: shared(
+                snapshot(wire.snapshot.unwrap_or_default(), &root.key("snapshot"))?,
+                &USUAL_SNAPSHOT,
+            ),
         };
         // A master holds thousands, mostly of one component in a list with room for four.
         spec.components.shrink_to_fit();
