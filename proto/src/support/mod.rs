@@ -1,4 +1,4 @@
-//! Conventions for files and text that clients and daemons share.
+//! Conventions for files, text and memory that clients and daemons share.
 
 pub mod config;
 pub mod diagnostic;

@@ -154,7 +154,7 @@ impl Running<'_> {
             }
             let shared = store.begin_adding(name).await?;
             Ok(Some((
-                agents::snapshot::store(master, service, node, (&record.spec.snapshot).into(), &progress)
+                agents::snapshot::store(master, service, node, (&*record.spec.snapshot).into(), &progress)
                     .await?,
                 shared,
             )))
