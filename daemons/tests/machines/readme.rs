@@ -30,8 +30,11 @@ fn its_commands_take_bare_servers_to_a_page_that_has_moved() {
 
     rig.mcp(&["node", "add", &root_at(&elm)]).ok();
     // `why` rightly fails here, where no public name resolves.
-    let daily = block("A service", "sh").replace("logs -f", "logs").replace("mcp why", "! mcp why");
-    assert!(rig.sh(&daily).ok().ends_with("index.html\n"));
+    let daily =
+        block("A service", "sh").replace("logs -f", "logs").replace("why site", "why site || echo broken");
+    let printed = rig.sh(&daily).ok();
+    assert!(printed.contains("public DNS") && printed.contains("\nbroken\n"), "{printed}");
+    assert!(printed.ends_with("index.html\n"), "{printed}");
     assert_eq!(rig.list(&["ps"])[0]["node"], "elm");
     until_page(&rig, &oak, "www.example.net", "Welcome\n");
     rig.mcp(&["upgrade"]).ok();
