@@ -18,8 +18,9 @@ use crate::{
 /// Has the master append each alert to a file. Returns a reader of those of one kind, as `state subject`.
 pub fn record_alerts(fleet: &mut Fleet, more_keys: &str) -> impl Fn(&str) -> Vec<String> + use<> {
     let file = fleet.home().join("alerts");
+    // The text goes first, so that it is there for a test that has seen the alert.
     let command =
-        format!(r#"['sh', '-c', 'cat >> "$0"; printf "%s\n" "$MCP_ALERT_TEXT" >> "$0.text"', {file:?}]"#);
+        format!(r#"['sh', '-c', 'printf "%s\n" "$MCP_ALERT_TEXT" >> "$0.text"; cat >> "$0"', {file:?}]"#);
     reconfigure(fleet, "master", |config| format!("{config}\n[alerts]\ncommand = {command}\n{more_keys}"));
     move |kind| {
         let text = fs::read_to_string(&file).unwrap_or_default();
