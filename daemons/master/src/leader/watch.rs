@@ -57,9 +57,10 @@ pub async fn keep(master: &Master, node: &NodeName) -> Infallible {
     let (mut pauses, redial, mut pooled) = (retries.build(), master.redial(node), None);
     loop {
         let (mut answers_probes, began) = (false, Instant::now());
+        // The brief steps are boxed, so that the watch of a well node does not carry their memory.
         let error = match Box::pin(pool::connect(master, node)).await {
             Err(error) => error,
-            Ok(dialled) => match open(master, node, &dialled).await {
+            Ok(dialled) => match Box::pin(open(master, node, &dialled)).await {
                 Ok(updates) => {
                     pooled.get_or_insert_with(|| Pooled(master, node));
                     let Err(error) = watch(master, node, &redial, &dialled, updates).await;
@@ -72,17 +73,15 @@ pub async fn keep(master: &Master, node: &NodeName) -> Infallible {
                 }
                 Err(error) => {
                     let mut agent = McpAgentServiceClient::new(dialled.connection);
-                    let probe = timeout(
-                        master.config.timeouts.health_check.0,
-                        agent.health_check(HealthCheckRequest {}),
-                    );
-                    answers_probes = matches!(probe.await, Ok(Ok(_)));
+                    let probe = Box::pin(agent.health_check(HealthCheckRequest {}));
+                    answers_probes =
+                        matches!(timeout(master.config.timeouts.health_check.0, probe).await, Ok(Ok(_)));
                     error
                 }
             },
         };
         pooled = None;
-        let lapse = mark_down(master, node, format!("{error:#}"), answers_probes).await;
+        let lapse = Box::pin(mark_down(master, node, format!("{error:#}"), answers_probes)).await;
         let pause = pauses.next().unwrap_or(LONGEST_RETRY).min(lapse.unwrap_or(LONGEST_RETRY));
         let _ = timeout(pause, redial.notified()).await;
     }

@@ -28,7 +28,7 @@ use crate::{
 /// Some conditions turn on the clock, so they are looked at on a timer and not on each change.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// A look reads every report, so a large fleet is looked at less often.
-const MORE_FOR_EACH_SERVICE: Duration = Duration::from_micros(300);
+const MORE_FOR_EACH_SERVICE: Duration = Duration::from_millis(1);
 
 struct Alerts<'a> {
     master: &'a Master,
