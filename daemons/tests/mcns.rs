@@ -1,4 +1,4 @@
-//! Records kept in MCNS. No MCNS server was at hand, so this one stands in for its REST API.
+//! Records kept in MCNS, against a stand-in for its REST API.
 
 use std::{
     collections::BTreeMap,
