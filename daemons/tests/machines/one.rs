@@ -87,6 +87,8 @@ fn an_idle_node_writes_nothing_to_the_journal(rig: &Rig, oak: &Machine) {
     until_ticks(2);
     // Debian starts these for root, and they say so when they end for lack of work.
     oak.sh("systemctl stop podman.service netavark-dhcp-proxy.service");
+    // Debian's timers, such as the backup of dpkg's database at midnight, write there too.
+    oak.sh("systemctl stop '*.timer' $(systemctl show --property=Triggers --value '*.timer')").ok();
     oak.sh("journalctl --sync; journalctl --quiet --lines=1 --cursor-file=/run/cursor").ok();
     until_ticks(35);
     assert_eq!(oak.sh("journalctl --sync; journalctl --quiet --cursor-file=/run/cursor").ok(), "");
