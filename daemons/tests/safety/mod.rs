@@ -2,6 +2,7 @@
 
 mod audit;
 mod credentials;
+mod hardening;
 mod leaks;
 mod limited;
 mod limits;

@@ -181,7 +181,8 @@ fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_wh
     std::os::unix::fs::chown(&folder, Some(1234), Some(567)).unwrap();
     let script = "cd /db; trap 'exit 0' TERM; for mode in wal delete; do { \
         echo \"PRAGMA busy_timeout = 9000; PRAGMA journal_mode = $mode; PRAGMA synchronous = off; \
-            CREATE TABLE IF NOT EXISTS entries (amount, padding);\"; \
+            CREATE TABLE IF NOT EXISTS entries (amount, padding); \
+            CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text); INSERT INTO words VALUES ('a needle');\"; \
         while usleep 2000; do echo \"BEGIN; INSERT INTO entries VALUES (1, randomblob(3000)); \
             INSERT INTO entries VALUES (-1, randomblob(3000)); COMMIT; SELECT 'done';\"; done; \
         } | /usr/bin/sqlite3 $mode.db > $mode.acks & done; wait";
@@ -204,7 +205,11 @@ fn a_container_that_never_stops_writing_to_sqlite_is_snapshotted_and_restored_wh
         run(Command::new("tar").arg("-C").arg(copy.path()).arg("-xf").arg(newest_archive(&fleet))).ok();
         assert_eq!(names_in(&copy.path().join("db")), ["delete.acks", "delete.db", "wal.acks", "wal.db"]);
         for (mode, count) in before {
-            assert!(rows(&copy.path().join(format!("db/{mode}.db"))) >= 2 * count);
+            let database = copy.path().join(format!("db/{mode}.db"));
+            assert!(rows(&database) >= 2 * count);
+            // The agent's own SQLite has no FTS5.
+            let found = run(Command::new("sqlite3").arg(database).arg("SELECT * FROM words('needle')")).ok();
+            assert_eq!(found.trim(), "a needle");
         }
     }
 
