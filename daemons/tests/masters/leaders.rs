@@ -27,6 +27,12 @@ fn leader(hosts: &Hosts) -> usize {
     hosts.masters.iter().position(|it| it.name == name).unwrap()
 }
 
+/// An old etcd that wakes may revoke every lease, so the lead can change again before all three are back.
+fn heal(hosts: &mut Hosts) {
+    hosts.heal();
+    leader(hosts);
+}
+
 fn strike(hosts: &mut Hosts, master: usize, fault: Fault) {
     match fault {
         Fault::Kill => hosts.masters[master].kill(),
@@ -80,7 +86,7 @@ fn at_each_step(
         }
         let ended = client.finish().json();
         assert_eq!([&ended["outcome"], &ended["effect"]], ["ok", "applied"], "{ended:#}");
-        hosts.heal();
+        heal(hosts);
         assert_eq!(count(hosts), before + 1, "it was not made exactly once");
         check(hosts, round);
         if !is_under_way {
@@ -176,9 +182,10 @@ fn a_leader_that_wakes_changes_nothing_and_a_minority_says_why_it_refuses() {
         let started = hosts.mcp(&["ps", "--json"]).json()[0]["started_at"].clone();
         (started, hosts.mcp(&["audit", "--json"]).json())
     };
-    let before = state(&hosts);
-    hosts.heal();
-    assert_ne!(leader(&hosts), old);
+    let lapses = |hosts: &Hosts| hosts.masters[old].log().matches("neither leading nor following").count();
+    let (before, lapses_before) = (state(&hosts), lapses(&hosts));
+    heal(&mut hosts);
+    assert!(lapses(&hosts) > lapses_before, "{}", hosts.masters[old].log());
     assert_eq!(state(&hosts), before);
     assert_eq!(hosts.mcp(&["exec", "app", "--", "sh", "-c", "echo $V"]).ok(), "new\n");
 
@@ -192,7 +199,6 @@ fn a_leader_that_wakes_changes_nothing_and_a_minority_says_why_it_refuses() {
     only_at(&hosts, lonely, &["stop", "app"])
         .finish()
         .fails_with("cut off from most of the masters, so there is no quorum");
-    hosts.heal();
-    leader(&hosts);
+    heal(&mut hosts);
     assert_eq!(only_at(&hosts, lonely, &["ps", "--json"]).finish().json()[0]["state"], "running");
 }
