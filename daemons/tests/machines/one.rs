@@ -70,8 +70,9 @@ fn a_shutdown_keeps_to_each_components_order_signal_and_timeout(rig: &Rig, oak: 
     until_eq(|| rig.mcp(&["logs", "stack"]).ok().matches("ready").count(), 3);
 
     oak.shut_down();
-    assert_eq!(fs::read_to_string(oak.path("/srv/stack/log/ends")).unwrap(), "app\ndb\n");
+    let ends = fs::read_to_string(oak.path("/srv/stack/log/ends")).unwrap();
     oak.boot();
+    assert_eq!(ends, "app\ndb\n", "{}", oak.sh("journalctl --lines=1000 --output=short-precise").stdout);
     until(|| rig.list(&["ps"]), |rows| !rows.is_empty() && rows.iter().all(|row| row["state"] == "running"));
 }
 
